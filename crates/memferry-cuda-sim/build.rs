@@ -1,0 +1,12 @@
+//! Compiles the copy kernel's own source for the CPU.
+
+fn main() {
+    println!("cargo::rerun-if-changed=src/kernel.c");
+    println!("cargo::rerun-if-changed=../memferry-cuda/kernel/tiles.h");
+    cc::Build::new()
+        .file("src/kernel.c")
+        .include("../memferry-cuda/kernel")
+        .flag("-fno-strict-aliasing")
+        .opt_level(2)
+        .compile("kernel");
+}

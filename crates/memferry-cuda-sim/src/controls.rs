@@ -1,0 +1,38 @@
+//! What tests can ask of the simulated driver beyond the CUDA API.
+
+use std::ffi::{CStr, c_char};
+
+use crate::machine::MACHINE;
+
+/// A number from the environment.
+pub(crate) fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
+}
+
+/// How often this process has called a driver function.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn memferry_sim_calls(function: *const c_char) -> u64 {
+    // SAFETY: the caller passes a C string.
+    let function = unsafe { CStr::from_ptr(function) }.to_string_lossy();
+    MACHINE.lock().calls.get(&*function).copied().unwrap_or(0)
+}
+
+/// Fails the next `times` calls of a driver function with `status`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn memferry_sim_fail(function: *const c_char, status: i32, times: u32) {
+    // SAFETY: the caller passes a C string.
+    let function = unsafe { CStr::from_ptr(function) }.to_string_lossy().into_owned();
+    MACHINE.lock().faults.insert(function, (status, times));
+}
+
+/// While held, queued work runs only for a call that blocks on it.
+#[unsafe(no_mangle)]
+extern "C" fn memferry_sim_hold_streams(held: bool) {
+    MACHINE.lock().streams.held = held;
+}
+
+/// The grid of the latest launch, in blocks.
+#[unsafe(no_mangle)]
+extern "C" fn memferry_sim_last_grid() -> u32 {
+    MACHINE.lock().streams.last_grid
+}

@@ -1,0 +1,46 @@
+//! `CUresult`.
+
+use std::ffi::{CStr, c_char};
+
+use crate::Out;
+
+pub(crate) type Status<T = ()> = Result<T, i32>;
+
+pub(crate) fn require(condition: bool, otherwise: i32) -> Status {
+    if condition { Ok(()) } else { Err(otherwise) }
+}
+
+macro_rules! statuses {
+    ($($name:ident = $code:literal,)*) => {
+        $(pub(crate) const $name: i32 = $code;)*
+
+        fn name_of(status: i32) -> Option<&'static CStr> {
+            match status {
+                $($name => CStr::from_bytes_with_nul(concat!("CUDA_ERROR_", stringify!($name), "\0").as_bytes()).ok(),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+statuses! {
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    NOT_INITIALIZED = 3,
+    NO_DEVICE = 100,
+    INVALID_DEVICE = 101,
+    INVALID_CONTEXT = 201,
+    PEER_ACCESS_UNSUPPORTED = 217,
+    INVALID_PTX = 218,
+    INVALID_HANDLE = 400,
+    NOT_FOUND = 500,
+    NOT_READY = 600,
+    ILLEGAL_ADDRESS = 700,
+    HOST_MEMORY_ALREADY_REGISTERED = 712,
+    HOST_MEMORY_NOT_REGISTERED = 713,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuGetErrorName(status: i32, name: Out<*const c_char>) -> i32 {
+    name_of(status).ok_or(INVALID_VALUE).and_then(|text| name.set(text.as_ptr())).err().unwrap_or(0)
+}

@@ -1,0 +1,51 @@
+//! What a driver call can fail with.
+
+/// The driver's status codes that memferry tells apart.
+#[allow(missing_docs, reason = "named as in cuda.h")]
+pub mod status {
+    pub const SUCCESS: i32 = 0;
+    pub const INVALID_VALUE: i32 = 1;
+    pub const OUT_OF_MEMORY: i32 = 2;
+    pub const NOT_INITIALIZED: i32 = 3;
+    pub const STUB_LIBRARY: i32 = 34;
+    pub const NO_DEVICE: i32 = 100;
+    pub const INVALID_DEVICE: i32 = 101;
+    pub const INVALID_CONTEXT: i32 = 201;
+    pub const PEER_ACCESS_UNSUPPORTED: i32 = 217;
+    pub const NOT_READY: i32 = 600;
+    pub const NOT_SUPPORTED: i32 = 801;
+}
+
+/// A failure of the driver, or its absence.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// No usable driver could be loaded.
+    #[error("no CUDA driver: {0}")]
+    NoDriver(String),
+    /// The context was destroyed or reset, or the memory has none that is active.
+    #[error("the CUDA context of this memory no longer exists")]
+    NoContext,
+    /// A call returned an error.
+    #[error("{call} failed with {name}")]
+    Call {
+        /// The driver function.
+        call: &'static str,
+        /// Its `CUresult`.
+        status: i32,
+        /// The driver's name for that.
+        name: String,
+    },
+}
+
+impl Error {
+    /// The `CUresult`, if a call failed.
+    pub fn status(&self) -> Option<i32> {
+        match self {
+            Self::Call { status, .. } => Some(*status),
+            _ => None,
+        }
+    }
+}
+
+/// The result of a driver call.
+pub type Result<T> = std::result::Result<T, Error>;

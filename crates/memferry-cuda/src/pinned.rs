@@ -1,0 +1,85 @@
+//! Host memory that a GPU can reach directly.
+
+use crate::{Context, Result};
+
+const PORTABLE: u32 = 1;
+const DEVICE_MAP: u32 = 2;
+
+/// Existing host memory, page-locked for every context until this is dropped.
+#[derive(Debug)]
+pub struct Registration {
+    context: &'static Context,
+    address: u64,
+}
+
+impl Registration {
+    /// Page-locks a range.
+    ///
+    /// # Safety
+    ///
+    /// The range must stay mapped until the registration is dropped.
+    pub unsafe fn new(context: &'static Context, address: u64, size: usize) -> Result<Self> {
+        let _entered = context.enter()?;
+        // SAFETY: the caller vouches for the range.
+        unsafe { context.driver.cuMemHostRegister_v2(address, size, PORTABLE | DEVICE_MAP)? };
+        Ok(Self { context, address })
+    }
+
+    /// Where kernels of `context` find the first byte.
+    pub fn device_address(&self, context: &Context) -> Result<u64> {
+        let (_entered, mut address) = (context.enter()?, 0);
+        // SAFETY: `address` is writable.
+        unsafe { context.driver.cuMemHostGetDevicePointer_v2(&mut address, self.address, 0)? };
+        Ok(address)
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.context.enter() {
+            // SAFETY: we registered this range, and its context still exists.
+            let _ = unsafe { self.context.driver.cuMemHostUnregister(self.address) };
+        }
+    }
+}
+
+/// Page-locked host memory that we own.
+pub(crate) struct PinnedBuffer {
+    context: &'static Context,
+    address: u64,
+    size: usize,
+}
+
+impl PinnedBuffer {
+    pub(crate) fn zeroed(context: &'static Context, size: usize) -> Result<Self> {
+        let (_entered, mut address) = (context.enter()?, 0);
+        // SAFETY: `address` is writable, and then points to `size` bytes.
+        unsafe {
+            context.driver.cuMemHostAlloc(&mut address, size, 0)?;
+            std::ptr::write_bytes(address as *mut u8, 0, size);
+        }
+        Ok(Self { context, address, size })
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.size
+    }
+
+    pub(crate) fn as_mut_slice(&mut self) -> &mut [u8] {
+        // SAFETY: the memory is ours and initialised.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.size) }
+    }
+}
+
+impl Drop for PinnedBuffer {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.context.enter() {
+            // SAFETY: the memory is ours, and its context still exists.
+            let _ = unsafe { self.context.driver.cuMemFreeHost(self.address) };
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The test runner.
+
+use std::io::Read;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, ExitCode, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
+use rustix::process::{Pid, Signal, kill_process_group};
+
+const CASE_VARIABLE: &str = "MEMFERRY_TEST_CASE";
+/// A case that hangs fails. None comes near this otherwise.
+const TIME_LIMIT: Duration = Duration::from_secs(90);
+
+/// The CUDA driver that a case runs on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gpu {
+    /// None can be loaded.
+    Absent,
+    /// The simulated driver.
+    Simulated,
+    /// The machine's own. The case is skipped where there is none.
+    Real,
+}
+
+/// One test. It fails by panicking.
+pub struct Case {
+    name: String,
+    gpu: Gpu,
+    environment: Vec<(&'static str, &'static str)>,
+    body: Box<dyn FnOnce() + Send>,
+}
+
+impl Case {
+    /// A case whose name is prefixed with `host::`, `sim::` or `gpu::`.
+    pub fn new(gpu: Gpu, name: &str, body: impl FnOnce() + Send + 'static) -> Self {
+        let prefix = match gpu {
+            Gpu::Absent => "host",
+            Gpu::Simulated => "sim",
+            Gpu::Real => "gpu",
+        };
+        Self { name: format!("{prefix}::{name}"), gpu, environment: Vec::new(), body: Box::new(body) }
+    }
+
+    /// Sets a variable in the case's processes.
+    pub fn env(mut self, name: &'static str, value: &'static str) -> Self {
+        self.environment.push((name, value));
+        self
+    }
+
+    fn run_in_child(&self) -> Result<Completion, Failed> {
+        let mut command = Command::new(std::env::current_exe()?);
+        match self.gpu {
+            Gpu::Absent => command.env("MEMFERRY_CUDA_LIBRARY", "no-such-driver.so"),
+            Gpu::Simulated => {
+                command.env("MEMFERRY_CUDA_LIBRARY", crate::sim::library()).env_remove("CUDA_VISIBLE_DEVICES")
+            }
+            Gpu::Real if Path::new("/dev/nvidiactl").exists() => command.env_remove("MEMFERRY_CUDA_LIBRARY"),
+            Gpu::Real => return Ok(Completion::ignored_with("this machine has no NVIDIA GPU")),
+        };
+        let (mut reader, writer) = std::io::pipe()?;
+        command.env(CASE_VARIABLE, &self.name).envs(self.environment.iter().copied()).process_group(0);
+        let mut child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
+        drop(command);
+
+        let (sender, output) = mpsc::channel();
+        std::thread::spawn(move || {
+            let mut text = Vec::new();
+            let _ = reader.read_to_end(&mut text);
+            let _ = sender.send(String::from_utf8_lossy(&text).into_owned());
+        });
+        let output = output.recv_timeout(TIME_LIMIT).unwrap_or_else(|_| {
+            let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+            format!("{}the case hung", output.recv().unwrap_or_default())
+        });
+        let status = child.wait()?;
+        if status.success() { Ok(Completion::Completed) } else { Err(format!("{output}\n{status}").into()) }
+    }
+}
+
+/// The `main` of a test binary. It takes the usual arguments of `cargo test`.
+pub fn run(cases: Vec<Case>) -> ExitCode {
+    if let Ok(name) = std::env::var(CASE_VARIABLE) {
+        let case = cases.into_iter().find(|case| case.name == name).expect("the case exists");
+        // A panic on any thread, the library's own included, fails the case.
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            report(panic);
+            std::process::abort();
+        }));
+        (case.body)();
+        return ExitCode::SUCCESS;
+    }
+    let trials =
+        cases.into_iter().map(|case| Trial::ignorable_test(case.name.clone(), move || case.run_in_child()));
+    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
+}

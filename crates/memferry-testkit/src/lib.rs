@@ -1,0 +1,25 @@
+//! Runs each test case in a fresh process, which can start a twin that runs the same case.
+
+mod case;
+pub mod sim;
+mod twin;
+
+pub use case::{Case, Gpu, run};
+pub use twin::Twin;
+
+/// Random bytes that are the same in every process.
+pub fn pattern(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// Like `assert_eq!`, but names the first byte that differs instead of printing megabytes.
+#[track_caller]
+pub fn assert_bytes(actual: &[u8], expected: &[u8]) {
+    assert_eq!(actual.len(), expected.len(), "the lengths differ");
+    if actual != expected {
+        let at = actual.iter().zip(expected).position(|(a, b)| a != b).unwrap_or(0);
+        panic!("byte {at} of {} is {:#04x}, not {:#04x}", actual.len(), actual[at], expected[at]);
+    }
+}

@@ -1,0 +1,58 @@
+//! The controls of the simulated driver in this process.
+
+use std::ffi::{CStr, c_char};
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use libloading::Library;
+
+/// The shared library, which cargo puts beside the test binaries.
+pub fn library() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("libmemferry_cuda_sim.so")
+}
+
+/// Whether this case runs on the simulated driver.
+pub fn is_active() -> bool {
+    std::env::var_os("MEMFERRY_CUDA_LIBRARY").is_some_and(|name| name == library())
+}
+
+/// # Safety
+///
+/// `F` must be the type of the function.
+unsafe fn control<F: Copy>(name: &str) -> F {
+    // SAFETY: the simulated driver has no constructors.
+    static LIBRARY: LazyLock<Library> = LazyLock::new(|| unsafe { Library::new(library()) }.unwrap());
+    assert!(is_active(), "the case does not run on the simulated driver");
+    // SAFETY: the caller vouches for the type, and the library stays loaded.
+    *unsafe { LIBRARY.get(name) }.unwrap()
+}
+
+/// How often this process has called a driver function.
+pub fn calls(function: &CStr) -> u64 {
+    // SAFETY: the type is that of the control.
+    unsafe { control::<extern "C" fn(*const c_char) -> u64>("memferry_sim_calls")(function.as_ptr()) }
+}
+
+/// Fails the next `times` calls of a driver function with `status`.
+pub fn fail(function: &CStr, status: i32, times: u32) {
+    // SAFETY: the type is that of the control.
+    unsafe {
+        control::<extern "C" fn(*const c_char, i32, u32)>("memferry_sim_fail")(
+            function.as_ptr(),
+            status,
+            times,
+        )
+    }
+}
+
+/// While held, queued work runs only for a call that blocks on it.
+pub fn hold_streams(held: bool) {
+    // SAFETY: the type is that of the control.
+    unsafe { control::<extern "C" fn(bool)>("memferry_sim_hold_streams")(held) }
+}
+
+/// The grid of the latest launch, in blocks.
+pub fn last_grid() -> u32 {
+    // SAFETY: the type is that of the control.
+    unsafe { control::<extern "C" fn() -> u32>("memferry_sim_last_grid")() }
+}
