@@ -7,6 +7,14 @@ mod twin;
 pub use case::{Case, Gpu, run};
 pub use twin::Twin;
 
+/// Declares `CASES`, a list of these functions with their names.
+#[macro_export]
+macro_rules! cases {
+    ($type:ty: $($name:ident),* $(,)?) => {
+        pub(crate) const CASES: &[(&str, $type)] = &[$((stringify!($name), $name)),*];
+    };
+}
+
 /// Random bytes that are the same in every process.
 pub fn pattern(seed: u64, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];

@@ -31,6 +31,12 @@ impl Twin {
         Self { first: true, channel, child: Some(child) }
     }
 
+    /// Two ends in this process, for two threads.
+    pub fn pair() -> [Self; 2] {
+        let (first, second) = UnixStream::pair().unwrap();
+        [(true, first), (false, second)].map(|(first, channel)| Self { first, channel, child: None })
+    }
+
     /// Sends bytes to the other process.
     pub fn send(&self, bytes: &[u8]) {
         (&self.channel).write_all(&[&bytes.len().to_le_bytes(), bytes].concat()).expect("the twin is alive");

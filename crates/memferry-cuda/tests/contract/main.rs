@@ -1,12 +1,6 @@
 //! What memferry assumes of the CUDA driver. Every case runs on the simulated driver and on a real GPU,
 //! so the two cannot drift apart.
 
-macro_rules! cases {
-    ($($name:ident),* $(,)?) => {
-        pub(crate) const CASES: $crate::Cases = &[$((stringify!($name), $name)),*];
-    };
-}
-
 mod facts;
 mod kernel;
 
@@ -21,8 +15,6 @@ fn main() -> ExitCode {
     });
     memferry_testkit::run(cases.collect())
 }
-
-type Cases = &'static [(&'static str, fn())];
 
 fn context() -> &'static Context {
     Context::primary(0).unwrap()

@@ -1,0 +1,158 @@
+//! Copies that one side makes at the other's request.
+
+use std::sync::Arc;
+
+use super::dispatch::unknown_job;
+use super::jobs::Owner;
+use super::regions::stale_key;
+use super::{Engine, Peer};
+use crate::Error;
+use crate::error::Result;
+use crate::memory::Local;
+use crate::mover::{Leg, Piece};
+use crate::protocol::frame::{Errand, Exposure, Fault, Frame, Reach, Setback, Target};
+use crate::protocol::select::Mover;
+use crate::protocol::shape::{Direction, Side};
+
+impl Engine {
+    pub(super) fn ask_for_help(&mut self, job: u64, peer: Peer, transfer: u64, mover: Mover, leg: &Leg) {
+        let is_staged = mover == Mover::Staged;
+        let errand = |piece: &Piece| Errand {
+            target: piece.target,
+            memory: match is_staged {
+                true => Exposure { address: 0, length: piece.near.length, reach: Reach::Heap },
+                false => self.expose(peer, &piece.near),
+            },
+            shape: piece.shape.clone(),
+        };
+        let pieces = leg.pieces.iter().map(errand).collect();
+        if !is_staged {
+            let regions = self.transfers.get(&transfer).map(|transfer| transfer.local_regions().to_vec());
+            regions.into_iter().flatten().for_each(|region| self.note_helper(region, peer));
+        }
+        self.post(peer, &Frame::Assist { job, direction: leg.direction, mover, pieces });
+    }
+
+    pub(super) fn on_assisted(
+        &mut self,
+        peer: Peer,
+        job: u64,
+        outcome: Result<(), Setback<Fault>>,
+    ) -> Result<()> {
+        self.jobs.get(&job).filter(|job| job.peer == peer && job.awaits_peer).ok_or_else(unknown_job)?;
+        let outcome = outcome.map_err(|setback| match setback {
+            Setback::Failed(fault) => Setback::Failed(fault.into()),
+            Setback::Refused(cause) => Setback::Refused(cause),
+        });
+        self.on_peer_finished(job, outcome);
+        Ok(())
+    }
+
+    pub(super) fn on_assist(
+        &mut self,
+        peer: Peer,
+        number: u64,
+        direction: Direction,
+        mover: Mover,
+        errands: Vec<Errand>,
+    ) -> Result<()> {
+        if mover == Mover::InProcess
+            || errands.is_empty()
+            || self.connections[peer].assists.contains_key(&number)
+        {
+            return Err(Error::protocol("its request for a copy is malformed"));
+        }
+        let pieces = errands.into_iter().map(|errand| self.check_errand(peer, direction, errand));
+        let pieces: Vec<_> = match pieces.collect() {
+            Ok(pieces) => pieces,
+            Err(error) => {
+                self.answer(peer, number, Some(Setback::Failed(error)));
+                return Ok(());
+            }
+        };
+        if pieces.iter().any(|piece: &Piece| piece.near.class().context() != pieces[0].near.class().context())
+        {
+            return Err(Error::protocol("it asks for one copy in two CUDA contexts"));
+        }
+        for piece in &pieces {
+            match piece.target {
+                Target::Region(place) => self.use_region(place.region),
+                Target::Offer(offer) => {
+                    drop(self.connections[peer].offers.entry(offer).and_modify(|offer| offer.assists += 1))
+                }
+            }
+        }
+        let id = self.fresh_id();
+        self.connections[peer].assists.insert(number, id);
+        self.start_job(
+            id,
+            peer,
+            Owner::Peer(number),
+            Leg { side: Side::Target, direction, pieces },
+            Some(mover),
+            false,
+        );
+        Ok(())
+    }
+
+    /// The peer has checked all this too, but our memory does not rest on that.
+    fn check_errand(
+        &mut self,
+        peer: Peer,
+        direction: Direction,
+        Errand { target, memory, shape }: Errand,
+    ) -> Result<Piece> {
+        let (near, far, size) =
+            (self.target_buffer(peer, direction, target)?, self.resolve(peer, memory)?, shape.measure()?);
+        size.check(Side::Target, near.length)?;
+        size.check(Side::Initiator, far.length)?;
+        if size.bytes == 0 {
+            return Err(Error::protocol("it asks for an empty copy"));
+        }
+        Ok(Piece { near, far, target, shape, bytes: size.bytes })
+    }
+
+    fn target_buffer(&self, peer: Peer, direction: Direction, target: Target) -> Result<Arc<Local>> {
+        match target {
+            Target::Region(place) => {
+                let region = self.live_region(place.region).ok_or_else(stale_key)?;
+                region.rights.check(direction)?;
+                region.part("remote", place).cloned()
+            }
+            Target::Offer(offer) => {
+                let offer = self.connections[peer].offers.get(&offer).filter(|_| direction == Direction::Get);
+                offer
+                    .map(|offer| offer.local.clone())
+                    .ok_or_else(|| Error::protocol("it names a message that was not offered"))
+            }
+        }
+    }
+
+    pub(super) fn on_abort(&mut self, peer: Peer, number: u64) {
+        if let Some(&job) = self.connections[peer].assists.get(&number) {
+            self.stop_job(job, Error::cancelled());
+        }
+    }
+
+    pub(super) fn finish_assist(&mut self, peer: Peer, number: u64, leg: Leg, setback: Option<Setback>) {
+        self.connections[peer].assists.remove(&number);
+        for piece in leg.pieces {
+            match piece.target {
+                Target::Region(place) => self.stop_using_region(place.region),
+                Target::Offer(offer) => {
+                    drop(self.connections[peer].offers.entry(offer).and_modify(|offer| offer.assists -= 1))
+                }
+            }
+        }
+        self.answer(peer, number, setback);
+    }
+
+    fn answer(&mut self, peer: Peer, job: u64, setback: Option<Setback>) {
+        let outcome = match setback {
+            None => Ok(()),
+            Some(Setback::Failed(error)) => Err(Setback::Failed(Fault::from(&error))),
+            Some(Setback::Refused(cause)) => Err(Setback::Refused(cause)),
+        };
+        self.post(peer, &Frame::Assisted { job, outcome });
+    }
+}

@@ -1,0 +1,341 @@
+//! The lock around the engine, and how threads wait on it.
+
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::service::{self, Mode, Token};
+use super::{Engine, Report, RequestKey};
+use crate::error::Result;
+use crate::link::Wake;
+use crate::memory::shared::Recalls;
+use crate::protocol::sealed::{Address, WorkerId};
+use crate::sys::poll::{Flag, Poller};
+use crate::sys::socket::Socket;
+use crate::sys::{self, process};
+use crate::{Error, WorkerBuilder};
+
+/// A waiter polls this long after the last sign of work, which is several times what waking costs.
+const SPIN: Duration = Duration::from_micros(200);
+/// A GPU rings no doorbell, so sleeping on one would only hand the polling to the service thread.
+const SPIN_ON_GPU: Duration = Duration::from_millis(20);
+/// From here on a waiter offers its processor to others, in case the peer needs it.
+const SPIN_ALONE: Duration = Duration::from_micros(10);
+const POLLS_PER_CLOCK_READING: u32 = 64;
+
+/// Who is looking at the engine, and who wants to be told.
+#[derive(Default)]
+pub(super) struct Attention {
+    pub(super) service: Mode,
+    /// Application threads that are polling in a wait, and those asleep in one.
+    pub(super) spinning: u32,
+    asleep: u32,
+    descriptor_armed: bool,
+    /// Rounds of progress by the application, and urgent frames handled by anybody.
+    pub(super) polls: u64,
+    pub(super) urgent: u64,
+    /// A thread went away from work that no doorbell will announce.
+    pub(super) left_over: bool,
+    /// `Requests::news` as sleepers last heard it, and as the application last took it.
+    news_told: u64,
+    news_taken: u64,
+}
+
+/// What a worker's handles and its service thread share.
+pub(crate) struct Core {
+    pub(crate) id: WorkerId,
+    engine: Mutex<Engine>,
+    /// Threads that want the lock. One that polls in a loop makes way for them.
+    contenders: AtomicU32,
+    news: Condvar,
+    news_flag: Flag,
+}
+
+/// The locked engine. Letting go wakes whoever now has cause to wake.
+pub(crate) struct Guard<'a> {
+    core: &'a Core,
+    engine: Option<MutexGuard<'a, Engine>>,
+    in_service: bool,
+}
+
+impl Core {
+    pub(crate) fn start(settings: WorkerBuilder) -> Result<(Arc<Self>, Address, JoinHandle<()>)> {
+        let address = Address { worker: sys::random()?, secret: sys::random()? };
+        let listener = Socket::listen(address.worker)
+            .map_err(|cause| Error::system("listen on a Unix socket", cause))?;
+        let recalls = Arc::new(Recalls { segments: Mutex::default(), alarm: Flag::new()? });
+        let (poller, news_flag, card) = (Arc::new(Poller::new()?), Flag::new()?, process::own_card()?);
+        poller.watch(&listener, Token::Door.into())?;
+        poller.watch(&recalls.alarm, Token::Alarm.into())?;
+
+        let core = Arc::new_cyclic(|core| Self {
+            id: address.worker,
+            engine: Mutex::new(Engine::new(
+                core.clone(),
+                settings,
+                (address, card),
+                (poller.clone(), recalls, listener),
+            )),
+            contenders: AtomicU32::new(0),
+            news: Condvar::new(),
+            news_flag,
+        });
+        let (thread, served) = (std::thread::Builder::new().name("memferry".into()), core.clone());
+        let service = process::with_signals_blocked(|| thread.spawn(move || service::run(&served, &poller)));
+        Ok((core, address, service.map_err(|cause| Error::system("start the service thread", cause))?))
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> Guard<'_> {
+        Guard { core: self, engine: Some(self.acquire()), in_service: false }
+    }
+
+    pub(super) fn lock_for_service(&self) -> Guard<'_> {
+        Guard { core: self, engine: Some(self.acquire()), in_service: true }
+    }
+
+    #[inline]
+    fn acquire(&self) -> MutexGuard<'_, Engine> {
+        self.engine.try_lock().unwrap_or_else(|| self.contend())
+    }
+
+    #[cold]
+    fn contend(&self) -> MutexGuard<'_, Engine> {
+        self.contenders.fetch_add(1, Relaxed);
+        let engine = self.engine.lock();
+        self.contenders.fetch_sub(1, Relaxed);
+        engine
+    }
+
+    /// Drives the engine, and then sleeps, until `ready` gives something or the timeout has passed.
+    #[inline]
+    pub(crate) fn wait_until<T>(
+        &self,
+        timeout: Option<Duration>,
+        mut ready: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Option<T> {
+        let mut engine = self.lock();
+        if let Some(found) = ready(&mut engine) {
+            return Some(found);
+        }
+        engine.attention.spinning += 1;
+        let mut pace = Pace { timeout, clock: None, polls: 0 };
+        let found = loop {
+            let busy = engine.poll();
+            if let Some(found) = ready(&mut engine) {
+                break Some(found);
+            }
+            pace.polls += 1;
+            let has_more_to_consider =
+                busy || pace.polls.is_multiple_of(POLLS_PER_CLOCK_READING) || engine.is_contended();
+            if has_more_to_consider && !pace.go_on(&mut engine, busy) {
+                break ready(&mut engine);
+            }
+        };
+        engine.attention.spinning -= 1;
+        found
+    }
+
+    pub(crate) fn arm(&self) -> bool {
+        let mut engine = self.lock();
+        engine.attention.descriptor_armed = false;
+        self.news_flag.clear();
+        engine.catch_up();
+        engine.leave_to_service();
+        engine.attention.descriptor_armed = !engine.take_news();
+        engine.attention.descriptor_armed
+    }
+
+    pub(crate) fn news_descriptor(&self) -> BorrowedFd<'_> {
+        self.news_flag.as_fd()
+    }
+
+    /// Closes everything, and says whether the service thread saw the end of that in time.
+    pub(crate) fn shut_down(&self, patience: Duration) -> bool {
+        self.lock().begin_shutdown();
+        self.wait_until(Some(patience), |engine| (engine.attention.service == Mode::Stopped).then_some(()))
+            .is_some()
+    }
+}
+
+/// One wait's sense of time. The clock is first read when the wait turns out not to be short.
+struct Pace {
+    timeout: Option<Duration>,
+    /// When the wait began, and when it last saw work.
+    clock: Option<(Instant, Instant)>,
+    polls: u32,
+}
+
+impl Pace {
+    /// Lets other threads in, or sleeps. It says whether there is time left.
+    #[cold]
+    fn go_on(&mut self, engine: &mut Guard<'_>, busy: bool) -> bool {
+        let now = Instant::now();
+        let (began, last_work) = self.clock.get_or_insert((now, now));
+        if busy {
+            *last_work = now;
+        }
+        let (left, idle) =
+            (self.timeout.map(|timeout| timeout.saturating_sub(now - *began)), now - *last_work);
+        if left == Some(Duration::ZERO) {
+            return false;
+        }
+        if idle < if engine.on_gpu > 0 { SPIN_ON_GPU } else { SPIN } {
+            engine.make_way(idle >= SPIN_ALONE);
+        } else {
+            engine.sleep(left);
+            *last_work = Instant::now();
+        }
+        true
+    }
+}
+
+impl Engine {
+    pub(super) fn has_sleepers(&self) -> bool {
+        self.attention.asleep > 0 || self.requests.awaited > 0 || self.attention.descriptor_armed
+    }
+
+    pub(crate) fn take_news(&mut self) -> bool {
+        std::mem::replace(&mut self.attention.news_taken, self.requests.news) != self.requests.news
+    }
+
+    /// The result, or else the waker is woken when there is one.
+    pub(crate) fn take_or_wake(&mut self, request: RequestKey, waker: &Waker) -> Option<Result<Report>> {
+        if !self.requests.is_finished(request) {
+            self.poll();
+        }
+        if !self.requests.is_finished(request) {
+            self.requests.set_waker(request, waker);
+            self.leave_to_service();
+        }
+        self.requests.take(request)
+    }
+
+    /// For a thread that will not poll again until it is woken.
+    fn leave_to_service(&mut self) {
+        if self.arm_links(Wake::Always) {
+            self.attention.left_over = true;
+        }
+    }
+
+    #[inline]
+    fn needs_service(&self) -> bool {
+        match self.attention.service {
+            Mode::Parked => self.has_own_work(),
+            Mode::Watching => self.has_own_work() && self.has_sleepers(),
+            Mode::Driving | Mode::Stopped => false,
+        }
+    }
+
+    pub(super) fn call_service(&mut self) {
+        if self.attention.service != Mode::Stopped {
+            self.attention.service = Mode::Driving;
+            self.recalls.alarm.set();
+        }
+    }
+}
+
+impl Guard<'_> {
+    #[inline]
+    pub(super) fn is_contended(&self) -> bool {
+        self.core.contenders.load(Relaxed) > 0
+    }
+
+    /// Unlocks for as long as other threads need to get in.
+    pub(super) fn make_way(&mut self, give_up_processor: bool) {
+        self.release();
+        if give_up_processor {
+            std::thread::yield_now();
+        }
+        for attempt in 0..128 {
+            match attempt {
+                _ if !self.is_contended() => break,
+                ..120 => std::hint::spin_loop(),
+                _ => std::thread::yield_now(),
+            }
+        }
+        self.engine = Some(self.core.acquire());
+    }
+
+    fn sleep(&mut self, timeout: Option<Duration>) {
+        if self.arm_links(Wake::Always) {
+            return self.make_way(false);
+        }
+        self.attention.spinning -= 1;
+        self.attention.asleep += 1;
+        self.attention.news_told = self.requests.news;
+        if self.needs_service() {
+            self.call_service();
+        }
+        let (news, deadline) =
+            (&self.core.news, timeout.and_then(|timeout| Instant::now().checked_add(timeout)));
+        if let Some(engine) = &mut self.engine {
+            match deadline {
+                Some(deadline) => drop(news.wait_until(engine, deadline)),
+                None => news.wait(engine),
+            }
+        }
+        self.attention.asleep -= 1;
+        self.attention.spinning += 1;
+    }
+
+    #[inline]
+    fn release(&mut self) {
+        let Some(engine) = self.engine.take() else { return };
+        let has_listeners = engine.attention.asleep > 0 || engine.attention.descriptor_armed;
+        let has_errands = !engine.requests.to_wake.is_empty() || !engine.requests.to_drop.is_empty();
+        if has_listeners || has_errands || engine.needs_service() {
+            self.release_and_wake(engine);
+        }
+    }
+
+    #[cold]
+    fn release_and_wake(&self, mut engine: MutexGuard<'_, Engine>) {
+        if engine.needs_service() {
+            engine.call_service();
+        }
+        let news = engine.requests.news;
+        let has_news = std::mem::replace(&mut engine.attention.news_told, news) != news;
+        if news != engine.attention.news_taken && std::mem::take(&mut engine.attention.descriptor_armed) {
+            self.core.news_flag.set();
+        }
+        let wakers = std::mem::take(&mut engine.requests.to_wake);
+        // A buffer's drop may block, or need a lock such as Python's, so it is left to an application thread.
+        let _buffers = (!self.in_service).then(|| std::mem::take(&mut engine.requests.to_drop));
+        drop(engine);
+        if has_news {
+            self.core.news.notify_all();
+        }
+        wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Deref for Guard<'_> {
+    type Target = Engine;
+
+    #[inline]
+    fn deref(&self) -> &Engine {
+        self.engine.as_ref().expect("a guard is unlocked only inside its own methods")
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Engine {
+        self.engine.as_mut().expect("a guard is unlocked only inside its own methods")
+    }
+}
+
+impl Drop for Guard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.release();
+    }
+}

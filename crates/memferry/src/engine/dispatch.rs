@@ -1,0 +1,169 @@
+//! Reading links and sockets, and handing what comes to whoever deals with it.
+
+use super::{Arrival, Engine, Payload, Peer, Report};
+use crate::error::Result;
+use crate::link::Incoming;
+use crate::protocol::frame::{Body, Frame};
+use crate::protocol::matching::Label;
+use crate::protocol::signal::{MAX_SIGNAL, Signal};
+use crate::sys::socket::Reading;
+use crate::{Error, Notification, Path};
+
+/// One busy peer gets this many records read before the next has its turn.
+const RECORDS_PER_TURN: usize = 32;
+/// More than a ring holds.
+const RECORDS_PER_DRAIN: usize = 1 << 16;
+
+#[derive(PartialEq, Eq)]
+enum Read {
+    Nothing,
+    Something,
+    /// It filled the only receive. What follows is better left in the ring than copied aside.
+    Enough,
+}
+
+impl Engine {
+    #[inline]
+    pub(super) fn poll_links(&mut self) -> bool {
+        let (mut busy, mut index) = (false, 0);
+        while let Some(&peer) = self.linked.get(index) {
+            for _ in 0..RECORDS_PER_TURN {
+                let read = self.read_link(peer);
+                busy |= read != Read::Nothing;
+                if read != Read::Something {
+                    break;
+                }
+            }
+            if !self.connections[peer].outbox.is_empty() {
+                busy |= self.flush_outbox(peer);
+            }
+            index += 1;
+        }
+        busy
+    }
+
+    pub(super) fn drain_link(&mut self, peer: Peer) {
+        for _ in 0..if self.linked.contains(&peer) { RECORDS_PER_DRAIN } else { 0 } {
+            if self.read_link(peer) == Read::Nothing {
+                break;
+            }
+        }
+    }
+
+    #[inline]
+    fn read_link(&mut self, peer: Peer) -> Read {
+        self.read_record(peer).unwrap_or_else(|violation| {
+            self.break_off(peer, violation);
+            Read::Nothing
+        })
+    }
+
+    #[inline]
+    fn read_record(&mut self, peer: Peer) -> Result<Read> {
+        let connection = &mut self.connections[peer];
+        let Some(link) = &mut connection.link else { return Ok(Read::Nothing) };
+        let record = match link.peek()? {
+            None => return Ok(Read::Nothing),
+            Some(Incoming::Tagged(record)) => record,
+            Some(Incoming::Frame) => {
+                link.read_frame()?.map_or(Ok(()), |frame| self.on_frame(peer, frame))?;
+                return Ok(Read::Something);
+            }
+        };
+        let (tag, length, sender) = (record.tag, record.length, connection.endpoint.clone());
+        match self.matcher.take_receive(Label { tag, sender: sender.serial() }) {
+            Some(posted) if posted.local.gpu().is_none() && length as u64 <= posted.local.length => {
+                // SAFETY: the pending receive holds host memory of at least that length.
+                unsafe { record.copy_to(posted.local.address as *mut u8) };
+                link.advance(length);
+                let report =
+                    Report { length: length as u64, path: Path::Inline, origin: Some((sender, tag)) };
+                self.requests.finish(posted.request, Ok(report));
+                Ok(if self.matcher.has_receives() { Read::Something } else { Read::Enough })
+            }
+            posted => {
+                let mut bytes = Vec::new();
+                record.append_to(&mut bytes);
+                link.advance(length);
+                self.pair(
+                    Arrival { peer: sender, tag, header: Vec::new(), payload: Payload::Inline(bytes) },
+                    posted,
+                );
+                Ok(Read::Something)
+            }
+        }
+    }
+
+    fn on_frame(&mut self, peer: Peer, frame: Frame) -> Result<()> {
+        self.attention.urgent += u64::from(frame.is_urgent());
+        let connection = &mut self.connections[peer];
+        let is_ending = connection.ending.is_some();
+        match frame {
+            Frame::Abilities(rights) => connection.process.peer_vm = rights,
+            Frame::Notify(bytes) => {
+                self.notifications
+                    .push(Notification { peer: connection.endpoint.clone(), bytes: bytes.into_vec() });
+                self.requests.news += 1;
+            }
+            Frame::Message { tag, header, body: body @ Body::Inline(_) } => {
+                self.on_message(peer, tag, header, body)?
+            }
+            Frame::Settle { offer, outcome } => self.on_settle(peer, offer, outcome),
+            Frame::Released(region) => self.on_released(peer, region),
+            Frame::Assisted { job, outcome } => self.on_assisted(peer, job, outcome)?,
+            // The rest ask for work, which a connection that is ending does not take on.
+            _ if is_ending => {}
+            Frame::Message { tag, header, body } => self.on_message(peer, tag, header, body)?,
+            Frame::Withdraw { offer } => self.on_withdraw(peer, offer),
+            Frame::Open(region) => self.on_open(peer, region),
+            Frame::Opened { region, grant } => self.on_opened(peer, region, grant)?,
+            Frame::Revoke { region, buffer_ids } => self.on_revoke(peer, region, buffer_ids),
+            Frame::Forget { loan } => self.on_forget(peer, loan),
+            Frame::Assist { job, direction, mover, pieces } => {
+                self.on_assist(peer, job, direction, mover, pieces)?
+            }
+            Frame::Abort { job } => self.on_abort(peer, job),
+            Frame::Chunk { job, from_initiator, slot, length } => {
+                self.on_chunk(peer, job, from_initiator, slot, length)?
+            }
+            Frame::SlotFree { slot } => self.on_slot_free(peer, slot),
+        }
+        Ok(())
+    }
+
+    /// Reads a connection's socket, and looks whether its process is still there.
+    pub(super) fn read_signals(&mut self, peer: Peer) {
+        if !self.connections.contains(peer) {
+            return;
+        }
+        self.read_answer(peer);
+        // Asked first, so that a goodbye sent just before the exit is not missed.
+        let exited = self.has_exited(peer);
+        if self.drain_socket(peer) || exited {
+            self.on_hang_up(peer, exited);
+        }
+    }
+
+    /// Says whether the stream has ended.
+    pub(super) fn drain_socket(&mut self, peer: Peer) -> bool {
+        let connection = &mut self.connections[peer];
+        let Some(link) = &connection.link else { return false };
+        loop {
+            match link.socket.receive(&mut [0; MAX_SIGNAL]) {
+                Reading::Nothing => return false,
+                Reading::End => return true,
+                Reading::Message(bytes, descriptor) => match Signal::decode(bytes) {
+                    Some(Signal::Loan(loan)) if connection.ending.is_none() => {
+                        connection.loans.borrow(loan, descriptor)
+                    }
+                    Some(Signal::Goodbye) => connection.said_goodbye = true,
+                    _ => {}
+                },
+            }
+        }
+    }
+}
+
+pub(super) fn unknown_job() -> Error {
+    Error::protocol("it names a job that it has no part in")
+}

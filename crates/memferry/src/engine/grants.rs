@@ -1,0 +1,148 @@
+//! Peers' regions that we opened.
+//!
+//! A grant outlives its handles, so that opening the key again costs no round trip. It lasts until its
+//! owner revokes it or the connection ends.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+
+use super::regions::stale_key;
+use super::{Engine, Peer};
+use crate::Endpoint;
+use crate::error::Result;
+use crate::memory::{Remote, imports};
+use crate::protocol::frame::{Exposure, Frame, Place, Rights};
+use crate::protocol::sealed::RegionId;
+use crate::protocol::shape::Direction;
+use crate::region::no_such_part;
+
+enum State {
+    Opening,
+    Open(Rights, Vec<Arc<Remote>>),
+    Stale,
+}
+
+pub(super) struct Grant {
+    state: State,
+    /// Handles and unfinished transfers. While there are any, the grant's GPU mappings are not idle.
+    users: u32,
+    /// Transfers that have started.
+    running: u32,
+    /// For each `Revoke` that waits for them, the allocations to unmap.
+    releases_owed: Vec<Vec<u64>>,
+}
+
+impl Grant {
+    pub(super) fn is_opening(&self) -> bool {
+        matches!(self.state, State::Opening)
+    }
+
+    pub(super) fn part(&self, place: Place, direction: Direction) -> Result<&Arc<Remote>> {
+        let State::Open(rights, parts) = &self.state else { return Err(stale_key()) };
+        rights.check(direction)?;
+        parts.get(place.part as usize).ok_or_else(|| no_such_part("remote", place.part, parts.len()))
+    }
+
+    pub(super) fn unpin(&self) {
+        if let State::Open(_, parts) = &self.state {
+            parts.iter().for_each(|part| part.unpin());
+        }
+    }
+}
+
+impl Engine {
+    pub(crate) fn open_region(&mut self, endpoint: &Endpoint, region: RegionId) -> Result<()> {
+        self.use_grant(endpoint.live_peer()?, region);
+        Ok(())
+    }
+
+    pub(crate) fn close_region(&mut self, endpoint: &Endpoint, region: RegionId) {
+        if let Ok(peer) = endpoint.live_peer() {
+            self.stop_using_grant(peer, region, false);
+        }
+    }
+
+    pub(super) fn use_grant(&mut self, peer: Peer, region: RegionId) {
+        match self.connections[peer].grants.entry(region) {
+            Entry::Occupied(grant) => grant.into_mut().users += 1,
+            Entry::Vacant(place) => {
+                place.insert(Grant {
+                    state: State::Opening,
+                    users: 1,
+                    running: 0,
+                    releases_owed: Vec::new(),
+                });
+                self.post(peer, &Frame::Open(region));
+            }
+        }
+    }
+
+    pub(super) fn start_running_on(&mut self, peer: Peer, region: RegionId) {
+        self.connections[peer].grants.entry(region).and_modify(|grant| grant.running += 1);
+    }
+
+    pub(super) fn stop_using_grant(&mut self, peer: Peer, region: RegionId, was_running: bool) {
+        if let Some(grant) = self.connections[peer].grants.get_mut(&region) {
+            grant.users -= 1;
+            grant.running -= u32::from(was_running);
+            self.tidy_grant(peer, region);
+        }
+    }
+
+    fn tidy_grant(&mut self, peer: Peer, region: RegionId) {
+        let grants = &mut self.connections[peer].grants;
+        let Some(grant) = grants.get_mut(&region).filter(|grant| grant.running == 0) else { return };
+        let owed = std::mem::take(&mut grant.releases_owed);
+        if grant.users == 0 {
+            grant.unpin();
+            if let State::Stale = grant.state {
+                grants.remove(&region);
+            }
+        }
+        owed.into_iter().for_each(|buffer_ids| self.release(peer, region, buffer_ids));
+    }
+
+    pub(super) fn on_opened(
+        &mut self,
+        peer: Peer,
+        region: RegionId,
+        grant: Option<(Rights, Vec<Exposure>)>,
+    ) -> Result<()> {
+        let state = match grant {
+            Some((rights, parts)) => State::Open(
+                rights,
+                parts.into_iter().map(|part| self.resolve(peer, part)).collect::<Result<_>>()?,
+            ),
+            None => State::Stale,
+        };
+        if let Some(grant) = self.connections[peer].grants.get_mut(&region).filter(|grant| grant.is_opening())
+        {
+            grant.state = state;
+            self.tidy_grant(peer, region);
+            self.advance_order(peer);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_revoke(&mut self, peer: Peer, region: RegionId, buffer_ids: Vec<u64>) {
+        let Some(grant) = self.connections[peer].grants.get_mut(&region) else {
+            return self.release(peer, region, buffer_ids);
+        };
+        grant.state = State::Stale;
+        grant.releases_owed.push(buffer_ids);
+        if grant.users > 0 {
+            self.stop_transfers(peer, &stale_key(), |transfer| transfer.names(region));
+        }
+        self.tidy_grant(peer, region);
+    }
+
+    fn release(&mut self, peer: Peer, region: RegionId, buffer_ids: Vec<u64>) {
+        if !buffer_ids.is_empty() {
+            let buffer_ids: FxHashSet<_> = buffer_ids.into_iter().collect();
+            imports::evict(self.connections[peer].process.incarnation, |id| buffer_ids.contains(&id));
+        }
+        self.post(peer, &Frame::Released(region));
+    }
+}

@@ -1,0 +1,210 @@
+//! A job is one leg of a transfer, as one side runs it.
+//!
+//! It ends only when its own work has stopped, the GPU has nothing of it queued, and a peer that was asked
+//! to help has answered. That holds for failure and cancellation too, so a finished request is safe to reuse.
+
+use super::gpu::Launch;
+use super::transfers::Refusals;
+use super::{Engine, Peer};
+use crate::Error;
+use crate::memory::imports::Import;
+use crate::mover::Leg;
+use crate::mover::direct::{self, Direct, HostCopy};
+use crate::mover::staged::Stager;
+use crate::protocol::frame::{Frame, Setback};
+use crate::protocol::select::{Mover, Route};
+
+/// A host copy up to this size is made by the call that starts it.
+const COPY_AT_ONCE: u64 = 64 << 10;
+
+pub(super) enum Owner {
+    Transfer {
+        id: u64,
+        route: Route,
+        refusals: Refusals,
+    },
+    /// The peer asked for it, under this number.
+    Peer(u64),
+}
+
+pub(super) enum Work {
+    Done,
+    Host(HostCopy),
+    Staged(Stager),
+}
+
+pub(super) struct Job {
+    pub(super) peer: Peer,
+    pub(super) owner: Owner,
+    pub(super) work: Work,
+    pub(super) on_gpu: u32,
+    pub(super) awaits_peer: bool,
+    leg: Leg,
+    imports: Vec<Import>,
+    setback: Option<Setback>,
+}
+
+impl Job {
+    pub(super) fn has_setback(&self) -> bool {
+        self.setback.is_some()
+    }
+}
+
+impl Engine {
+    pub(super) fn start_own_job(
+        &mut self,
+        id: u64,
+        peer: Peer,
+        transfer: u64,
+        route: Route,
+        leg: Leg,
+        refusals: Refusals,
+    ) {
+        let awaits_peer = !matches!(route, Route::Own(_));
+        if awaits_peer {
+            self.ask_for_help(id, peer, transfer, route.mover(), &leg);
+        }
+        let own_part = (!matches!(route, Route::Peer(_))).then(|| route.mover());
+        self.start_job(
+            id,
+            peer,
+            Owner::Transfer { id: transfer, route, refusals },
+            leg,
+            own_part,
+            awaits_peer,
+        );
+    }
+
+    /// The job may have ended by the time this returns.
+    pub(super) fn start_job(
+        &mut self,
+        id: u64,
+        peer: Peer,
+        owner: Owner,
+        leg: Leg,
+        mover: Option<Mover>,
+        awaits_peer: bool,
+    ) {
+        let mut job = Job {
+            peer,
+            owner,
+            work: Work::Done,
+            on_gpu: 0,
+            awaits_peer,
+            leg,
+            imports: Vec::new(),
+            setback: None,
+        };
+        let begun = mover.map_or(Ok(()), |mover| self.begin_work(id, &mut job, mover));
+        let (packs, copies) =
+            (matches!(&job.work, Work::Staged(stager) if stager.packs), matches!(job.work, Work::Host(_)));
+        let is_short = job.leg.bytes() <= COPY_AT_ONCE;
+        self.jobs.insert(id, job);
+        match begun {
+            Err(setback) => self.set_back(id, setback),
+            Ok(()) if packs => self.start_packing(peer, id),
+            Ok(()) if copies && is_short => self.step_job(id),
+            Ok(()) if copies => self.runnable.push_back(id),
+            Ok(()) => self.settle_job(id),
+        }
+    }
+
+    fn begin_work(&mut self, id: u64, job: &mut Job, mover: Mover) -> Result<(), Setback> {
+        let connection = &self.connections[job.peer];
+        if let (Mover::Staged, Some(link)) = (mover, &connection.link) {
+            job.work = Work::Staged(Stager::new(&job.leg, &link.staging).map_err(Setback::Failed)?);
+            return Ok(());
+        }
+        let process = &connection.process;
+        match direct::prepare(
+            &job.leg,
+            mover,
+            (process.incarnation, process.pid.filter(|_| process.own_vm.read)),
+        )? {
+            Direct::Host(copy) => job.work = Work::Host(copy),
+            Direct::Gpu(context, list, imports) => {
+                // SAFETY: the job holds both sides and the imports until the launch has come back.
+                unsafe { self.launch(context, list, Launch::Copy { job: id }) }.map_err(Setback::Failed)?;
+                (job.on_gpu, job.imports) = (1, imports);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn step_job(&mut self, id: u64) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let Work::Host(copy) = &mut job.work else { return };
+        // SAFETY: our buffers are held until the job ends. The peer's are held until we answer its revocation,
+        // settle its offer or let go of the connection, each of which waits for the job too.
+        match unsafe { copy.step() } {
+            Ok(false) => self.runnable.push_back(id),
+            Ok(true) => {
+                job.work = Work::Done;
+                self.settle_job(id);
+            }
+            Err(setback) => {
+                if let (Setback::Refused(Some(_)), peer, writes) = (&setback, job.peer, job.leg.is_outgoing())
+                {
+                    let rights = &mut self.connections[peer].process.own_vm;
+                    (rights.read, rights.write) = (rights.read && writes, false);
+                    let abilities = Frame::Abilities(*rights);
+                    self.post(peer, &abilities);
+                }
+                self.set_back(id, setback);
+            }
+        }
+    }
+
+    pub(super) fn stop_job(&mut self, id: u64, error: Error) {
+        self.set_back(id, Setback::Failed(error));
+    }
+
+    fn set_back(&mut self, id: u64, setback: Setback) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.work = Work::Done;
+        if job.setback.is_none() {
+            job.setback = Some(setback);
+            if let (true, peer) = (job.awaits_peer, job.peer) {
+                self.post(peer, &Frame::Abort { job: id });
+            }
+        }
+        self.settle_job(id);
+    }
+
+    /// The peer touches nothing of the job any more.
+    pub(super) fn on_peer_finished(&mut self, id: u64, outcome: Result<(), Setback>) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.awaits_peer = false;
+        match outcome {
+            Err(setback) => self.set_back(id, setback),
+            Ok(()) if matches!(job.work, Work::Staged(_)) => {
+                self.stop_job(id, Error::protocol("it ended a staged copy early"))
+            }
+            Ok(()) => self.settle_job(id),
+        }
+    }
+
+    /// Ends the job if nothing of it is left.
+    pub(super) fn settle_job(&mut self, id: u64) {
+        let is_over = |job: &Job| matches!(job.work, Work::Done) && job.on_gpu == 0 && !job.awaits_peer;
+        if self.jobs.get(&id).is_some_and(is_over)
+            && let Some(Job { peer, owner, leg, imports, setback, .. }) = self.jobs.remove(&id)
+        {
+            drop(imports);
+            match owner {
+                Owner::Transfer { id: transfer, route, refusals } => {
+                    self.on_job_finished(transfer, id, route, leg, refusals, setback)
+                }
+                Owner::Peer(number) => self.finish_assist(peer, number, leg, setback),
+            }
+        }
+    }
+
+    pub(super) fn jobs_of(&self, peer: Peer) -> Vec<u64> {
+        self.jobs.iter().filter(|(_, job)| job.peer == peer).map(|(&id, _)| id).collect()
+    }
+
+    pub(super) fn has_gpu_work_for(&self, peer: Peer) -> bool {
+        self.jobs.values().any(|job| job.peer == peer && job.on_gpu > 0)
+    }
+}

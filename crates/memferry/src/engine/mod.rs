@@ -1,0 +1,209 @@
+//! A worker's state, and everything that changes it.
+//!
+//! One lock guards it all (`core`). Nothing in here blocks or runs the application's code. Each file adds
+//! the methods of one concern to [`Engine`]:
+//!
+//! - `connect`, `teardown`: a connection's beginning and end
+//! - `outbox`, `dispatch`: frames going out and coming in
+//! - `messages`: tagged and active messages
+//! - `regions`, `grants`, `loans`: our regions, peers' regions, and the shared buffers under them
+//! - `transfers`: gets, puts and rendezvous, split by route into `jobs`, which `assist`, `staging` and `gpu` serve
+
+mod assist;
+mod connect;
+mod connection;
+mod core;
+mod dispatch;
+mod gpu;
+mod grants;
+mod jobs;
+mod loans;
+mod messages;
+mod outbox;
+mod regions;
+mod requests;
+mod service;
+mod staging;
+mod teardown;
+mod transfers;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+
+use memferry_cuda::CopyQueue;
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+pub(crate) use self::connection::Peer;
+pub(crate) use self::core::Core;
+pub(crate) use self::messages::{Arrival, Heading, Payload};
+use self::requests::Cancel;
+pub(crate) use self::requests::{Report, RequestKey, Started};
+use crate::link::Wake;
+use crate::memory::shared::Recalls;
+use crate::protocol::matching::Matcher;
+use crate::protocol::sealed::{Address, RegionId, WorkerId};
+use crate::protocol::signal::ProcessCard;
+use crate::sys::poll::Poller;
+use crate::sys::socket::Socket;
+use crate::{Error, Event, Notification, WorkerBuilder};
+
+/// `catch_up` stops after this many rounds, which empties any ring, even if peers keep sending.
+const CATCH_UP_ROUNDS: usize = 4096;
+const MAX_EVENTS: usize = 1 << 16;
+
+pub(crate) struct Engine {
+    core: Weak<Core>,
+    settings: WorkerBuilder,
+    address: Address,
+    process: ProcessCard,
+    poller: Arc<Poller>,
+    recalls: Arc<Recalls>,
+    door: connect::Door,
+    shut_down: bool,
+
+    connections: Slab<connection::Connection>,
+    /// Those that have a link to poll.
+    linked: Vec<Peer>,
+    /// Those that have not begun to end.
+    by_worker: FxHashMap<WorkerId, Peer>,
+    ending: Vec<Peer>,
+    /// Whether a dial, an accept or a death is waiting for time to pass.
+    has_timers: bool,
+
+    pub(crate) requests: requests::Requests,
+    matcher: Matcher<messages::Posted, Arrival>,
+    active: messages::ActiveQueues,
+    pub(crate) notifications: Vec<Notification>,
+    pub(crate) events: VecDeque<Event>,
+
+    regions: FxHashMap<RegionId, regions::OwnedRegion>,
+    transfers: FxHashMap<u64, transfers::Transfer>,
+    jobs: FxHashMap<u64, jobs::Job>,
+    /// Host copies with steps left.
+    runnable: VecDeque<u64>,
+    gpu_queues: Vec<CopyQueue<gpu::Launch>>,
+    on_gpu: usize,
+    last_id: u64,
+
+    attention: self::core::Attention,
+}
+
+impl Engine {
+    fn new(
+        core: Weak<Core>,
+        settings: WorkerBuilder,
+        (address, process): (Address, ProcessCard),
+        (poller, recalls, listener): (Arc<Poller>, Arc<Recalls>, Socket),
+    ) -> Self {
+        Self {
+            core,
+            settings,
+            address,
+            process,
+            poller,
+            recalls,
+            door: connect::Door::new(listener),
+            shut_down: false,
+            connections: Slab::new(),
+            linked: Vec::new(),
+            by_worker: FxHashMap::default(),
+            ending: Vec::new(),
+            has_timers: false,
+            requests: requests::Requests::default(),
+            matcher: Matcher::new(),
+            active: messages::ActiveQueues::default(),
+            notifications: Vec::new(),
+            events: VecDeque::new(),
+            regions: FxHashMap::default(),
+            transfers: FxHashMap::default(),
+            jobs: FxHashMap::default(),
+            runnable: VecDeque::new(),
+            gpu_queues: Vec::new(),
+            on_gpu: 0,
+            last_id: 0,
+            attention: self::core::Attention::default(),
+        }
+    }
+
+    /// One bounded round of work, by an application thread. It says whether there was any.
+    #[inline]
+    pub(crate) fn poll(&mut self) -> bool {
+        self.attention.polls += 1;
+        self.progress()
+    }
+
+    #[inline]
+    fn progress(&mut self) -> bool {
+        let mut busy = self.poll_links();
+        if self.on_gpu > 0 {
+            busy |= self.poll_gpus();
+        }
+        if let Some(job) = self.runnable.pop_front() {
+            self.step_job(job);
+            busy = true;
+        }
+        if !self.ending.is_empty() {
+            busy |= self.advance_endings();
+        }
+        busy
+    }
+
+    /// Takes in everything that peers had sent before the call.
+    pub(crate) fn catch_up(&mut self) {
+        self.poll();
+        for _ in 0..CATCH_UP_ROUNDS {
+            if !self.poll_links() {
+                break;
+            }
+        }
+    }
+
+    /// Whether something here would stall unless somebody keeps calling `progress`.
+    #[inline]
+    fn has_own_work(&self) -> bool {
+        self.on_gpu > 0 || !self.runnable.is_empty() || self.has_timers || self.attention.left_over
+    }
+
+    /// Asks peers to ring, and looks once more. If that finds work, there may be more that nobody will ring for.
+    fn arm_links(&mut self, level: Wake) -> bool {
+        for &peer in &self.linked {
+            if let Some(link) = &self.connections[peer].link {
+                link.arm(level);
+            }
+        }
+        self.progress()
+    }
+
+    pub(crate) fn cancel(&mut self, request: RequestKey) {
+        match self.requests.how_to_cancel(request) {
+            Cancel::Never => {}
+            Cancel::Receive => self.cancel_receive(request),
+            Cancel::Send { peer, offer } => self.cancel_send(request, peer, offer),
+            Cancel::Transfer(transfer) => self.stop_transfer(transfer, Error::cancelled()),
+        }
+    }
+
+    /// The request's handle was dropped, so its buffer is ours to keep until it has finished.
+    pub(crate) fn abandon(&mut self, request: RequestKey, buffer: Box<dyn Send>) {
+        if let Cancel::Receive = self.requests.how_to_cancel(request) {
+            self.cancel_receive(request);
+        }
+        self.requests.abandon(request, buffer);
+    }
+
+    /// Numbers offers, loans, transfers and jobs. They only grow, and are never 0.
+    #[inline]
+    fn fresh_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    fn report(&mut self, event: Event) {
+        if self.events.len() == MAX_EVENTS {
+            self.events.pop_front();
+        }
+        self.events.push_back(event);
+        self.requests.news += 1;
+    }
+}

@@ -1,0 +1,149 @@
+//! The thread that reads a worker's sockets, and drives it while the application does not.
+
+use std::time::{Duration, Instant};
+
+use super::core::Guard;
+use super::{Core, Engine, Peer};
+use crate::link::Wake;
+use crate::sys::poll::Poller;
+
+/// How often it checks that the application is still polling, and looks at timers.
+const TICK: Duration = Duration::from_millis(1);
+/// An application that polls less often than this is not driving the worker.
+const DRIVING_POLL_INTERVAL: Duration = Duration::from_micros(20);
+/// After serving a peer it polls on for this long, because more usually follows.
+const LINGER: Duration = Duration::from_micros(50);
+const GPU_POLL_INTERVAL: Duration = Duration::from_micros(50);
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Mode {
+    /// Asleep until a descriptor wakes it.
+    #[default]
+    Parked,
+    /// The application is polling, so peers ring no doorbells. It takes over within a tick or two.
+    Watching,
+    /// Awake, or about to be, or waiting for a timer.
+    Driving,
+    Stopped,
+}
+
+/// What a descriptor in the poller belongs to. A stale token is harmless: its reader finds nothing.
+#[derive(Clone, Copy)]
+pub(super) enum Token {
+    Alarm,
+    /// The listener, and sockets that have not said hello yet.
+    Door,
+    Connection(Peer),
+}
+
+impl From<Token> for u64 {
+    fn from(token: Token) -> Self {
+        match token {
+            Token::Alarm => 0,
+            Token::Door => 1,
+            Token::Connection(peer) => 2 + peer as u64,
+        }
+    }
+}
+
+/// The engine's counters when the service thread last went to sleep.
+struct Glance {
+    at: Instant,
+    polls: u64,
+    urgent: u64,
+}
+
+impl Glance {
+    fn of(engine: &Engine) -> Self {
+        Self { at: Instant::now(), polls: engine.attention.polls, urgent: engine.attention.urgent }
+    }
+
+    fn application_drives(&self, engine: &Engine) -> bool {
+        let expected_polls = (self.at.elapsed().as_nanos() / DRIVING_POLL_INTERVAL.as_nanos()).max(8) as u64;
+        !engine.has_sleepers()
+            && (engine.attention.spinning > 0 || engine.attention.polls - self.polls >= expected_polls)
+    }
+}
+
+pub(super) fn run(core: &Core, poller: &Poller) {
+    let (mut timeout, mut glance) = (None, Glance::of(&core.lock_for_service()));
+    loop {
+        let tokens = poller.wait(timeout);
+        let mut engine = core.lock_for_service();
+        let was_watching = engine.attention.service == Mode::Watching;
+        engine.attention.service = Mode::Driving;
+        let timers_are_due = std::mem::take(&mut engine.has_timers);
+        for token in tokens {
+            match token {
+                0 => engine.on_alarm(),
+                1 => engine.answer_door(),
+                _ => engine.read_signals(token as Peer - 2),
+            }
+        }
+        if timers_are_due {
+            engine.answer_door();
+            engine.redial();
+            engine.check_deaths();
+        }
+        (engine.attention.service, timeout) = if glance.application_drives(&engine) {
+            let quiet = was_watching && glance.urgent == engine.attention.urgent;
+            watch(&mut engine, quiet)
+        } else {
+            drive(&mut engine)
+        };
+        if engine.shut_down && engine.connections.is_empty() && engine.on_gpu == 0 {
+            engine.finish_shutdown();
+            engine.attention.service = Mode::Stopped;
+            engine.requests.news += 1;
+            return;
+        }
+        glance = Glance::of(&engine);
+    }
+}
+
+fn watch(engine: &mut Engine, quiet: bool) -> (Mode, Option<Duration>) {
+    engine.attention.left_over = false;
+    if quiet && !engine.has_own_work() && !engine.arm_links(Wake::Urgent) && !engine.has_own_work() {
+        (Mode::Parked, None)
+    } else {
+        (Mode::Watching, Some(TICK))
+    }
+}
+
+fn drive(engine: &mut Guard<'_>) -> (Mode, Option<Duration>) {
+    let (began, urgent, news) = (Instant::now(), engine.attention.urgent, engine.requests.news);
+    let had_sleepers = engine.has_sleepers();
+    let mut last_work = began;
+    loop {
+        let (busy, now) = (engine.progress(), Instant::now());
+        if busy {
+            last_work = now;
+        }
+        // A thread that has just been woken may need this processor.
+        let woke_somebody = had_sleepers && engine.requests.news != news;
+        let expects_more = engine.on_gpu > 0 || (engine.attention.urgent != urgent && !woke_somebody);
+        if !busy && (!expects_more || now - last_work > LINGER) {
+            break;
+        }
+        if now - began > TICK {
+            return (Mode::Driving, Some(Duration::ZERO));
+        }
+        if busy || engine.is_contended() {
+            engine.make_way(false);
+            if engine.attention.spinning > 0 && !engine.has_sleepers() {
+                return (Mode::Watching, Some(TICK));
+            }
+        }
+    }
+    engine.attention.left_over = false;
+    let level = if engine.has_sleepers() { Wake::Always } else { Wake::Urgent };
+    if engine.arm_links(level) {
+        (Mode::Driving, Some(Duration::ZERO))
+    } else if engine.on_gpu > 0 {
+        (Mode::Driving, Some(GPU_POLL_INTERVAL))
+    } else if engine.has_timers {
+        (Mode::Driving, Some(TICK))
+    } else {
+        (Mode::Parked, None)
+    }
+}

@@ -1,0 +1,130 @@
+//! How operations fail.
+
+use std::fmt;
+use std::sync::Arc;
+
+/// The cause of an [`Error`], for programs to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or a setting makes no sense, or is past a stated limit.
+    InvalidArgument,
+    /// The bytes are not a worker's address, or were damaged.
+    InvalidAddress,
+    /// The bytes are not a key, were damaged, or are the key of another worker's region.
+    InvalidKey,
+    /// The address or key comes from a memferry with another wire format.
+    VersionMismatch,
+    /// No worker answers at the address: it has exited, or is not on this host.
+    Unreachable,
+    /// A block or span lies outside its buffer.
+    OutOfBounds,
+    /// The region or buffer may not be read, or may not be written.
+    AccessDenied,
+    /// The region was revoked, so its key is stale.
+    Revoked,
+    /// The message is longer than the receive buffer. It is consumed, and the buffer is unchanged.
+    Truncated,
+    /// The request was cancelled.
+    Cancelled,
+    /// The connection or the worker was closed, by either side.
+    Closed,
+    /// The peer's process died.
+    PeerLost,
+    /// A raw pointer does not point to as much memory as was claimed.
+    BadPointer,
+    /// The peer broke the protocol, and the connection was closed.
+    Protocol,
+    /// The CUDA driver is missing or reported an error.
+    Cuda,
+    /// A system call failed.
+    System,
+}
+
+/// A failure: its [kind](Self::kind), and a message that names the cause.
+#[derive(Clone)]
+pub struct Error(Arc<(ErrorKind, String)>);
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new((kind, message.into())))
+    }
+
+    pub(crate) fn system(doing: &str, cause: impl Into<std::io::Error>) -> Self {
+        Self::new(ErrorKind::System, format!("cannot {doing}: {}", cause.into()))
+    }
+
+    pub(crate) fn cuda(cause: memferry_cuda::Error) -> Self {
+        Self::new(ErrorKind::Cuda, cause.to_string())
+    }
+
+    pub(crate) fn protocol(violation: &str) -> Self {
+        Self::new(ErrorKind::Protocol, format!("the peer broke the protocol: {violation}"))
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "the request was cancelled")
+    }
+
+    /// The cause, for programs to act on.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.1)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// An error, and the buffer that the failed operation gives back. `?` turns it into an [`Error`].
+#[non_exhaustive]
+pub struct Failure<B = ()> {
+    /// What went wrong.
+    pub error: Error,
+    /// Nothing touches it any more. A destination may have been partly written.
+    pub buffer: B,
+}
+
+impl<B> Failure<B> {
+    /// The kind of the error.
+    pub fn kind(&self) -> ErrorKind {
+        self.error.kind()
+    }
+}
+
+impl<B> From<Failure<B>> for Error {
+    fn from(failure: Failure<B>) -> Self {
+        failure.error
+    }
+}
+
+impl<B> fmt::Display for Failure<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Debug for Failure<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for Failure<B> {}

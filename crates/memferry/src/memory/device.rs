@@ -1,0 +1,57 @@
+//! GPU memory for programs that have no CUDA library of their own.
+
+use memferry_cuda::{Allocation, Allocator, Context};
+
+use super::Local;
+use crate::error::Result;
+use crate::{Buffer, Error, Memory};
+
+/// Zeroed GPU memory, as from `cudaMalloc`, in the GPU's primary context.
+#[derive(Debug)]
+pub struct DeviceBuffer {
+    allocation: Allocation,
+    length: usize,
+}
+
+impl DeviceBuffer {
+    /// Allocates `length` bytes on the GPU with this ordinal. This initialises CUDA, and fails with
+    /// [`ErrorKind::Cuda`](crate::ErrorKind::Cuda) where there is no driver or no such GPU.
+    pub fn new(gpu: u32, length: usize) -> Result<Self> {
+        let context = Context::primary(i32::try_from(gpu).unwrap_or(i32::MAX));
+        let allocation = context.and_then(|context| Allocation::zeroed(context, Allocator::Plain, length));
+        Ok(Self { allocation: allocation.map_err(Error::cuda)?, length })
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.length
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
+    /// Copies bytes to the host, and waits for it.
+    pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        // SAFETY: the memory is ours.
+        unsafe { Local::inspect(self.memory())?.read(offset, out) }
+    }
+
+    /// Copies bytes from the host, and waits for it.
+    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the memory is ours, and nobody else is using it.
+        unsafe { Local::inspect(self.memory())?.write(offset, bytes) }
+    }
+}
+
+// SAFETY: the allocation stays in place until the buffer is dropped.
+unsafe impl Buffer for DeviceBuffer {
+    fn memory(&self) -> Memory {
+        Memory::new(self.allocation.address() as *const u8, self.length)
+    }
+
+    fn memory_mut(&mut self) -> Option<Memory> {
+        Some(self.memory())
+    }
+}

@@ -1,0 +1,11 @@
+//! What is known about buffers, ours and peers', and the mappings through which we reach the latter.
+
+pub(crate) mod device;
+pub(crate) mod imports;
+mod local;
+pub(crate) mod mapped;
+mod remote;
+pub(crate) mod shared;
+
+pub(crate) use local::Local;
+pub(crate) use remote::Remote;

@@ -1,0 +1,123 @@
+//! Choosing messages, and holding one that has not been received yet.
+
+use std::fmt;
+
+use crate::buffer::read_only;
+use crate::engine::{Arrival, Payload};
+use crate::memory::Local;
+use crate::protocol::matching::Pattern;
+use crate::{Buffer, Endpoint, Received, Request};
+
+/// Which messages a receive or a probe accepts. A bare `u64` is a filter for that tag, from any peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Filter<'a> {
+    tag: u64,
+    mask: u64,
+    pub(crate) peer: Option<&'a Endpoint>,
+}
+
+impl<'a> Filter<'a> {
+    /// Messages with this tag.
+    pub fn tag(tag: u64) -> Self {
+        Self { tag, mask: u64::MAX, peer: None }
+    }
+
+    /// Messages with any tag.
+    pub fn any() -> Self {
+        Self::tag(0).mask(0)
+    }
+
+    /// Compares only the bits of the tag that are set in `mask`.
+    #[must_use]
+    pub fn mask(self, mask: u64) -> Self {
+        Self { mask, ..self }
+    }
+
+    /// Accepts only this sender. Such a receive fails when the connection ends; one for any peer waits on.
+    #[must_use]
+    pub fn peer(self, peer: &'a Endpoint) -> Self {
+        Self { peer: Some(peer), ..self }
+    }
+
+    pub(crate) fn pattern(&self) -> Pattern {
+        Pattern { tag: self.tag, mask: self.mask, sender: self.peer.map(Endpoint::serial) }
+    }
+}
+
+impl From<u64> for Filter<'_> {
+    fn from(tag: u64) -> Self {
+        Self::tag(tag)
+    }
+}
+
+/// What is known of a message before it is received.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Envelope {
+    /// The sender.
+    pub peer: Endpoint,
+    /// The tag that it was sent with, or the id of an active message.
+    pub tag: u64,
+    /// The length of its payload in bytes.
+    pub length: u64,
+}
+
+/// A [claimed](crate::Worker::claim) or active message, which no other receive can take.
+/// Dropping it discards the payload.
+pub struct Message {
+    envelope: Envelope,
+    header: Vec<u8>,
+    payload: Payload,
+}
+
+impl Message {
+    pub(crate) fn new(arrival: Arrival) -> Self {
+        Self { envelope: arrival.envelope(), header: arrival.header, payload: arrival.payload }
+    }
+
+    /// Its sender, tag and length.
+    pub fn envelope(&self) -> &Envelope {
+        &self.envelope
+    }
+
+    /// The header of an active message. It is empty for a tagged one.
+    pub fn header(&self) -> &[u8] {
+        &self.header
+    }
+
+    /// The payload, if it came with the message, as small ones from host memory do.
+    pub fn payload(&self) -> Option<&[u8]> {
+        match &self.payload {
+            Payload::Inline(bytes) => Some(bytes),
+            Payload::Offered { .. } => None,
+        }
+    }
+
+    /// Receives the payload.
+    pub fn recv<B: Buffer>(mut self, mut buffer: B) -> Request<B, Received<B>> {
+        let started = buffer.memory_mut().ok_or_else(read_only).and_then(Local::inspect).and_then(|local| {
+            let Envelope { peer, tag, .. } = self.envelope.clone();
+            let arrival = Arrival { peer, tag, header: Vec::new(), payload: self.take_payload() };
+            self.envelope.peer.core().lock().receive_claimed(arrival, local)
+        });
+        Request::receive(self.envelope.peer.core(), started, buffer)
+    }
+
+    fn take_payload(&mut self) -> Payload {
+        std::mem::replace(&mut self.payload, Payload::Inline(Vec::new()))
+    }
+}
+
+impl Drop for Message {
+    fn drop(&mut self) {
+        if let Payload::Offered { offer, .. } = self.payload {
+            self.envelope.peer.core().lock().decline(&self.envelope.peer, offer);
+        }
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Message").field(&self.envelope).finish()
+    }
+}

@@ -1,0 +1,136 @@
+//! The movers that need one copy and one side: in-process, mapped, `process_vm_*` and CUDA IPC.
+
+use memferry_cuda::{BlockSide, Context, CopyList};
+use rustix::io::Errno;
+use rustix::process::Pid;
+
+use super::Leg;
+use crate::memory::imports::Import;
+use crate::protocol::frame::Setback;
+use crate::protocol::select::Mover;
+use crate::protocol::shape::{Cursor, Side, Stretch};
+use crate::sys::process::{self, MAX_RANGES};
+use crate::{Error, ErrorKind};
+
+/// The most that a host copy moves before the worker attends to other things.
+const STEP_BYTES: u64 = 1 << 20;
+
+/// A leg that is ready to run.
+pub(crate) enum Direct {
+    Host(HostCopy),
+    /// The imports must be kept until the list has run.
+    Gpu(&'static Context, CopyList, Vec<Import>),
+}
+
+/// Maps what the leg needs. `peer` is the other process's incarnation, and its pid if we know it.
+pub(crate) fn prepare(
+    leg: &Leg,
+    mover: Mover,
+    (exporter, pid): (u64, Option<Pid>),
+) -> Result<Direct, Setback> {
+    let (context, mut imports) = (leg.context(), Vec::new());
+    let stretches = leg.pieces.iter().map(|piece| {
+        let far = match (mover, context) {
+            (Mover::InProcess, _) => piece.far.address,
+            (Mover::ProcessVm, None) if pid.is_some() => piece.far.address,
+            (Mover::Mapped, _) => piece.far.mapped_address(context)?,
+            (Mover::CudaIpc, Some(context)) => {
+                let (address, import) = piece.far.import(exporter, context)?;
+                imports.push(import);
+                address
+            }
+            _ => return Err(format!("{mover:?} does not apply to this memory")),
+        };
+        Ok(leg.stretch(piece, far))
+    });
+    let stretches: Vec<_> =
+        stretches.collect::<Result<_, _>>().map_err(|cause| Setback::Refused(Some(cause)))?;
+    let source = leg.direction.source();
+    Ok(match context {
+        Some(context) => Direct::Gpu(context, copy_list(&stretches, source), imports),
+        None => Direct::Host(HostCopy {
+            cursor: Cursor::new(stretches),
+            left: leg.bytes(),
+            source,
+            near: leg.side,
+            through_kernel: pid.filter(|_| mover == Mover::ProcessVm),
+        }),
+    })
+}
+
+fn copy_list(stretches: &[Stretch], source: Side) -> CopyList {
+    let mut list = CopyList::default();
+    let sides = [source, source.other()];
+    for Stretch { bases, shape } in stretches {
+        match shape.as_runs() {
+            Ok(runs) => {
+                for run in runs {
+                    let [from, to] = sides.map(|side| side.of(bases) + side.of(&run.offsets));
+                    list.push_span(from, to, run.length);
+                }
+            }
+            Err(blocks) => {
+                let [from, to] = sides.map(|side| {
+                    let layout = side.of(&blocks.layouts);
+                    BlockSide {
+                        base: side.of(bases) + layout.offset,
+                        block_stride: layout.block_stride,
+                        row_size: layout.row_size,
+                        row_stride: layout.row_stride,
+                        ids: layout.ids.clone(),
+                    }
+                });
+                list.push_blocks(from, to, blocks.size, blocks.piece());
+            }
+        }
+    }
+    list
+}
+
+/// A copy by the CPU, made in steps.
+pub(crate) struct HostCopy {
+    cursor: Cursor,
+    left: u64,
+    source: Side,
+    near: Side,
+    through_kernel: Option<Pid>,
+}
+
+impl HostCopy {
+    /// Makes the next step, and says whether it was the last.
+    ///
+    /// # Safety
+    ///
+    /// The leg's buffers must still be held, on both sides.
+    pub(crate) unsafe fn step(&mut self) -> Result<bool, Setback> {
+        let (mut budget, mut near, mut far) = (STEP_BYTES, Vec::new(), Vec::new());
+        for _ in 0..MAX_RANGES {
+            let Some(run) = self.cursor.next(budget) else { break };
+            budget -= run.length;
+            if self.through_kernel.is_some() {
+                near.push(process::range(*self.near.of(&run.offsets), run.length));
+                far.push(process::range(*self.near.other().of(&run.offsets), run.length));
+            } else {
+                let (from, to) = (*self.source.of(&run.offsets), *self.source.other().of(&run.offsets));
+                // SAFETY: the run is within buffers that the caller vouches for.
+                unsafe { (from as *const u8).copy_to(to as *mut u8, run.length as usize) };
+            }
+        }
+        let bytes = STEP_BYTES - budget;
+        if let Some(pid) = self.through_kernel {
+            // SAFETY: the ranges are within buffers that the caller vouches for.
+            match unsafe { process::copy(pid, self.source == self.near, &near, &far) } {
+                Ok(copied) if copied == bytes => {}
+                Ok(_) | Err(Errno::FAULT) => {
+                    let message = "part of the buffer, on one side or the other, is unmapped or read-only";
+                    return Err(Setback::Failed(Error::new(ErrorKind::BadPointer, message)));
+                }
+                // The peer is exiting. Its socket will say so, and that deserves no warning about speed.
+                Err(Errno::SRCH) => return Err(Setback::Refused(None)),
+                Err(cause) => return Err(Setback::Refused(Some(format!("process_vm_*: {cause}")))),
+            }
+        }
+        self.left -= bytes;
+        Ok(self.left == 0)
+    }
+}

@@ -1,0 +1,54 @@
+//! Movers carry bulk data. They copy what they are told to: the engine has checked it.
+
+pub(crate) mod direct;
+pub(crate) mod staged;
+
+use std::sync::Arc;
+
+use memferry_cuda::Context;
+
+use crate::memory::{Local, Remote};
+use crate::protocol::frame::Target;
+use crate::protocol::shape::{Direction, Shape, Side, Stretch};
+
+/// The copies between one of our buffers and one of a peer's. The shape has bytes, and fits both.
+#[derive(Clone)]
+pub(crate) struct Piece {
+    pub(crate) near: Arc<Local>,
+    pub(crate) far: Arc<Remote>,
+    /// How the side that did not start the transfer knows its buffer.
+    pub(crate) target: Target,
+    pub(crate) shape: Shape,
+    pub(crate) bytes: u64,
+}
+
+/// Pieces that take one route. Their near buffers are all on the host, or all in one CUDA context.
+pub(crate) struct Leg {
+    /// Which side we are.
+    pub(crate) side: Side,
+    pub(crate) direction: Direction,
+    pub(crate) pieces: Vec<Piece>,
+}
+
+impl Leg {
+    pub(crate) fn context(&self) -> Option<&'static Context> {
+        self.pieces.first()?.near.context()
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.pieces.iter().fold(0, |bytes, piece| bytes.saturating_add(piece.bytes))
+    }
+
+    /// Whether our side is the source.
+    pub(crate) fn is_outgoing(&self) -> bool {
+        self.direction.source() == self.side
+    }
+
+    fn stretch(&self, piece: &Piece, far: u64) -> Stretch {
+        let near = piece.near.address;
+        Stretch {
+            bases: if self.side == Side::Initiator { [near, far] } else { [far, near] },
+            shape: piece.shape.clone(),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The mover that always works: one side packs into slots of shared memory while the other unpacks.
+
+use std::collections::VecDeque;
+
+use memferry_cuda::{Context, CopyList};
+
+use super::Leg;
+use crate::error::Result;
+use crate::memory::mapped::Mapped;
+use crate::protocol::shape::{Cursor, Side};
+
+pub(crate) const SLOTS: u8 = 8;
+pub(crate) const SLOT_SIZE: u64 = 512 << 10;
+pub(crate) const AREA_SIZE: u64 = SLOTS as u64 * SLOT_SIZE;
+/// A short transfer is cut finer than the slots, so that both sides still work at once.
+const MIN_CHUNK: u64 = 64 << 10;
+
+/// A link's two staging areas. Their pages are allocated when first used.
+pub(crate) struct Staging {
+    areas: Mapped,
+    outgoing: u64,
+    incoming: u64,
+    /// A bit for each outgoing slot.
+    free: u8,
+    /// The jobs that have bytes left to pack, oldest first.
+    pub(crate) packers: VecDeque<u64>,
+}
+
+impl Staging {
+    /// `outgoing` and `incoming` are the areas' indices.
+    pub(crate) fn new(areas: Mapped, outgoing: u64, incoming: u64) -> Self {
+        Self { areas, outgoing, incoming, free: u8::MAX, packers: VecDeque::new() }
+    }
+
+    pub(crate) fn take_slot(&mut self) -> Option<u8> {
+        let slot = self.free.trailing_zeros() as u8;
+        (slot < SLOTS).then(|| {
+            self.free &= !(1 << slot);
+            slot
+        })
+    }
+
+    pub(crate) fn free_slot(&mut self, slot: u8) {
+        self.free |= 1 << (slot % SLOTS);
+    }
+}
+
+/// What to do for one chunk.
+pub(crate) enum Chunk {
+    Copied,
+    Launch(&'static Context, CopyList),
+}
+
+/// One side's half of a staged leg.
+pub(crate) struct Stager {
+    cursor: Cursor,
+    side: Side,
+    context: Option<&'static Context>,
+    area: u64,
+    chunk: u64,
+    pub(crate) packs: bool,
+    pub(crate) left: u64,
+}
+
+impl Stager {
+    pub(crate) fn new(leg: &Leg, staging: &Staging) -> Result<Self> {
+        let (context, packs, left) = (leg.context(), leg.is_outgoing(), leg.bytes());
+        let index = if packs { staging.outgoing } else { staging.incoming };
+        Ok(Self {
+            cursor: Cursor::new(leg.pieces.iter().map(|piece| leg.stretch(piece, 0)).collect()),
+            side: leg.side,
+            context,
+            area: staging.areas.address_for(context)? + index * AREA_SIZE,
+            chunk: (left / u64::from(SLOTS)).next_multiple_of(MIN_CHUNK).clamp(MIN_CHUNK, SLOT_SIZE),
+            packs,
+            left,
+        })
+    }
+
+    /// How much to pack next.
+    pub(crate) fn next_length(&self) -> u64 {
+        self.chunk.min(self.left)
+    }
+
+    /// Packs or unpacks the next bytes.
+    ///
+    /// # Safety
+    ///
+    /// The leg's buffer and the link must still be held, the slot must exist, and `length` must be no more
+    /// than a slot holds or than is left.
+    pub(crate) unsafe fn advance(&mut self, slot: u8, length: u64) -> Chunk {
+        let (mut list, mut done) = (CopyList::default(), 0);
+        while let Some(run) = self.cursor.next(length - done) {
+            let (ours, staged) =
+                (*self.side.of(&run.offsets), self.area + u64::from(slot) * SLOT_SIZE + done);
+            let (from, to) = if self.packs { (ours, staged) } else { (staged, ours) };
+            match self.context {
+                Some(_) => list.push_span(from, to, run.length),
+                // SAFETY: the run is within the buffer and the slot, which the caller vouches for.
+                None => unsafe {
+                    (from as *const u8).copy_to_nonoverlapping(to as *mut u8, run.length as usize)
+                },
+            }
+            done += run.length;
+        }
+        self.left -= length;
+        self.context.map_or(Chunk::Copied, |context| Chunk::Launch(context, list))
+    }
+}

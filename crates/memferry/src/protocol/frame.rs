@@ -1,0 +1,213 @@
+//! What travels on a link, apart from small tagged messages, which have a record of their own.
+//!
+//! A frame that decodes is only well formed. Its receiver checks every id, offset and length in it.
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::sealed::RegionId;
+use super::select::{Mover, VmRights};
+use super::shape::{Direction, Shape};
+use super::{decode, encode};
+use crate::error::Result;
+use crate::{Error, ErrorKind};
+
+/// The longest notification or active-message header.
+pub(crate) const MAX_ATTACHMENT: usize = 1 << 20;
+pub(crate) const MAX_FRAME: usize = 1 << 30;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Frame {
+    /// What the sender can do to the receiver's heap. It is the first frame, and is repeated on a change.
+    Abilities(VmRights),
+
+    /// A tagged message or, with a header, an active one.
+    Message {
+        tag: u64,
+        header: Option<ByteBuf>,
+        body: Body,
+    },
+    /// Asks for an offer back. If it has not matched yet, `Settle` answers.
+    Withdraw {
+        offer: u64,
+    },
+    /// The receiver has finished with an offer.
+    Settle {
+        offer: u64,
+        outcome: Result<Option<Mover>, Fault>,
+    },
+    Notify(ByteBuf),
+
+    Open(RegionId),
+    Opened {
+        region: RegionId,
+        grant: Option<(Rights, Vec<Exposure>)>,
+    },
+    /// Stop using the region, unmap these GPU allocations, and answer with `Released`.
+    Revoke {
+        region: RegionId,
+        buffer_ids: Vec<u64>,
+    },
+    Released(RegionId),
+    /// No later frame names this loan.
+    Forget {
+        loan: u64,
+    },
+
+    /// Asks the receiver to make a copy that the sender cannot, or its half of a staged one.
+    Assist {
+        job: u64,
+        direction: Direction,
+        mover: Mover,
+        pieces: Vec<Errand>,
+    },
+    Abort {
+        job: u64,
+    },
+    /// The one answer to an `Assist`. From here on its sender touches nothing of that job.
+    Assisted {
+        job: u64,
+        outcome: Result<(), Setback<Fault>>,
+    },
+    /// A staging slot holds a job's next bytes. The job has the number that its `Assist` gave it.
+    Chunk {
+        job: u64,
+        from_initiator: bool,
+        slot: u8,
+        length: u64,
+    },
+    SlotFree {
+        slot: u8,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Body {
+    Inline(ByteBuf),
+    /// The payload stays with the sender until `Settle`.
+    Offer {
+        offer: u64,
+        memory: Exposure,
+    },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Rights {
+    pub(crate) read: bool,
+    pub(crate) write: bool,
+}
+
+impl Rights {
+    /// Whether a peer may do this.
+    pub(crate) fn check(self, direction: Direction) -> Result<()> {
+        let refusal = match direction {
+            Direction::Get if !self.read => "the remote region is write-only",
+            Direction::Put if !self.write => "the remote region is read-only",
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::AccessDenied, refusal))
+    }
+}
+
+/// One buffer of a region.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub(crate) region: RegionId,
+    pub(crate) part: u64,
+}
+
+/// A buffer at the side that did not start a transfer.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Target {
+    Region(Place),
+    Offer(u64),
+}
+
+/// The part of an `Assist` between one of the receiver's buffers and one of the sender's.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Errand {
+    pub(crate) target: Target,
+    pub(crate) memory: Exposure,
+    pub(crate) shape: Shape,
+}
+
+/// A buffer of the sender, and how the receiver can reach it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Exposure {
+    pub(crate) address: u64,
+    pub(crate) length: u64,
+    pub(crate) reach: Reach,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Reach {
+    Heap,
+    Shared { loan: u64, offset: u64 },
+    Gpu { context: u64, export: Option<Export> },
+}
+
+/// A GPU allocation that can be mapped by CUDA IPC.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Export {
+    pub(crate) gpu: [u8; 16],
+    pub(crate) buffer_id: u64,
+    pub(crate) base: u64,
+    pub(crate) size: u64,
+    #[serde(with = "serde_bytes")]
+    pub(crate) handle: [u8; 64],
+}
+
+/// Why a job did not finish.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Setback<E = Error> {
+    Failed(E),
+    /// This route does not work, but another may. The text, if any, is worth a warning.
+    Refused(Option<String>),
+}
+
+/// An [`Error`] on the wire.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Fault(u8, String);
+
+/// A kind's code is its index here. Those that a peer has no cause to report come back as `Protocol`.
+const FAULT_KINDS: [ErrorKind; 8] = {
+    use ErrorKind::*;
+    [Protocol, OutOfBounds, AccessDenied, Revoked, Cancelled, BadPointer, Cuda, System]
+};
+
+impl From<&Error> for Fault {
+    fn from(error: &Error) -> Self {
+        Self(FAULT_KINDS.iter().position(|kind| *kind == error.kind()).unwrap_or(0) as u8, error.to_string())
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(Fault(code, message): Fault) -> Self {
+        match FAULT_KINDS.get(usize::from(code)).copied().unwrap_or(ErrorKind::Protocol) {
+            ErrorKind::Cancelled => Self::cancelled(),
+            kind => Self::new(kind, format!("the peer reports: {message}")),
+        }
+    }
+}
+
+impl Frame {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        encode(self, Vec::with_capacity(192))
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        decode(bytes).ok_or_else(|| Error::protocol("a frame does not decode"))
+    }
+
+    /// Whether the sender may be waiting for an answer, so that the frame must not wait until the
+    /// receiver's application next calls the library.
+    pub(crate) fn is_urgent(&self) -> bool {
+        !matches!(
+            self,
+            Self::Message { body: Body::Inline(_), .. }
+                | Self::Settle { .. }
+                | Self::Notify(_)
+                | Self::Abilities(_)
+        )
+    }
+}

@@ -1,0 +1,23 @@
+//! Formats and decisions, with no I/O, no clock and no unsafe code.
+
+#![forbid(unsafe_code)]
+
+pub(crate) mod frame;
+pub(crate) mod matching;
+pub(crate) mod order;
+pub(crate) mod sealed;
+pub(crate) mod select;
+pub(crate) mod shape;
+pub(crate) mod signal;
+
+/// Of frames, signals, rings, addresses and keys together. Any change to one of them needs a new version.
+const WIRE_VERSION: u16 = 1;
+
+fn encode(value: &impl serde::Serialize, prefix: Vec<u8>) -> Vec<u8> {
+    // This fails only for a sequence of unknown length, and we have none.
+    postcard::to_extend(value, prefix).unwrap_or_default()
+}
+
+fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    postcard::take_from_bytes(bytes).ok().filter(|(_, rest)| rest.is_empty()).map(|(value, _)| value)
+}

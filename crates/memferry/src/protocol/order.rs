@@ -1,0 +1,76 @@
+//! When the gets, puts and notifications of one connection start, and when a flush is over.
+
+use std::collections::{BTreeSet, VecDeque};
+
+enum Step<F> {
+    Transfer(u64),
+    Fence,
+    Flush(F),
+}
+
+pub(crate) enum Next<F> {
+    Start(u64),
+    Flushed(F),
+}
+
+/// Transfers start in the order they were submitted, which must be the order of their numbers.
+pub(crate) struct Order<F> {
+    queued: VecDeque<Step<F>>,
+    running: BTreeSet<u64>,
+    /// Each with the latest transfer that was running when its turn came.
+    flushes: VecDeque<(u64, F)>,
+}
+
+impl<F> Order<F> {
+    pub(crate) fn new() -> Self {
+        Self { queued: VecDeque::new(), running: BTreeSet::new(), flushes: VecDeque::new() }
+    }
+
+    pub(crate) fn push_transfer(&mut self, transfer: u64) {
+        self.queued.push_back(Step::Transfer(transfer));
+    }
+
+    pub(crate) fn push_fence(&mut self) {
+        self.queued.push_back(Step::Fence);
+    }
+
+    pub(crate) fn push_flush(&mut self, flush: F) {
+        self.queued.push_back(Step::Flush(flush));
+    }
+
+    /// Forgets a transfer that has finished, whether or not it ever started.
+    pub(crate) fn remove(&mut self, transfer: u64) {
+        if !self.running.remove(&transfer)
+            && let Some(index) =
+                self.queued.iter().position(|step| matches!(step, Step::Transfer(id) if *id == transfer))
+        {
+            self.queued.remove(index);
+        }
+    }
+
+    /// What to do now. A transfer that is not `ready` holds up those behind it.
+    pub(crate) fn next(&mut self, ready: impl Fn(u64) -> bool) -> Option<Next<F>> {
+        loop {
+            if let Some((last, _)) = self.flushes.front()
+                && self.running.first().is_none_or(|oldest| oldest > last)
+            {
+                return self.flushes.pop_front().map(|(_, flush)| Next::Flushed(flush));
+            }
+            match self.queued.front()? {
+                Step::Transfer(transfer) if !ready(*transfer) => return None,
+                Step::Fence if !self.running.is_empty() => return None,
+                _ => {}
+            }
+            match self.queued.pop_front()? {
+                Step::Transfer(transfer) => {
+                    self.running.insert(transfer);
+                    return Some(Next::Start(transfer));
+                }
+                Step::Flush(flush) => {
+                    self.flushes.push_back((self.running.last().copied().unwrap_or(0), flush))
+                }
+                Step::Fence => {}
+            }
+        }
+    }
+}

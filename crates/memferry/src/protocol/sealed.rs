@@ -1,0 +1,88 @@
+//! Addresses and keys, which users carry between processes: four letters, the version, the body, a checksum.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{WIRE_VERSION, decode, encode};
+use crate::error::Result;
+use crate::{Error, ErrorKind};
+
+/// Random, so that a restarted worker is a different one.
+pub(crate) type WorkerId = u128;
+/// Random, so that knowing it is the right to use the region.
+pub(crate) type RegionId = u128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Address {
+    pub(crate) worker: WorkerId,
+    pub(crate) secret: u128,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Key {
+    pub(crate) worker: WorkerId,
+    pub(crate) region: RegionId,
+    pub(crate) lengths: Vec<u64>,
+}
+
+pub(super) struct Seal {
+    pub(super) magic: [u8; 4],
+    pub(super) name: &'static str,
+    pub(super) invalid: ErrorKind,
+}
+
+const ADDRESS: Seal = Seal { magic: *b"MFad", name: "worker address", invalid: ErrorKind::InvalidAddress };
+const KEY: Seal = Seal { magic: *b"MFky", name: "region key", invalid: ErrorKind::InvalidKey };
+
+impl Seal {
+    pub(super) fn apply(&self, body: &impl Serialize) -> Vec<u8> {
+        let mut bytes = encode(body, [&self.magic[..], &WIRE_VERSION.to_le_bytes()].concat());
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        bytes
+    }
+
+    pub(super) fn open<T: DeserializeOwned>(&self, bytes: &[u8]) -> Result<T> {
+        let name = self.name;
+        if !bytes.starts_with(&self.magic) {
+            return Err(Error::new(
+                self.invalid,
+                format!("these {} bytes are not a memferry {name}", bytes.len()),
+            ));
+        }
+        let damaged = || Error::new(self.invalid, format!("the {name} is damaged or cut short"));
+        let (checked, checksum) = bytes.split_last_chunk().ok_or_else(damaged)?;
+        if crc32fast::hash(checked) != u32::from_le_bytes(*checksum) {
+            return Err(damaged());
+        }
+        let (&[_, _, _, _, low, high], body) = checked.split_first_chunk().ok_or_else(damaged)?;
+        match u16::from_le_bytes([low, high]) {
+            WIRE_VERSION => decode(body).ok_or_else(damaged),
+            other => Err(Error::new(
+                ErrorKind::VersionMismatch,
+                format!(
+                    "the {name} has wire version {other}, and this memferry {WIRE_VERSION}; use one release on both sides"
+                ),
+            )),
+        }
+    }
+}
+
+impl Address {
+    pub(crate) fn seal(&self) -> Vec<u8> {
+        ADDRESS.apply(self)
+    }
+
+    pub(crate) fn unseal(bytes: &[u8]) -> Result<Self> {
+        ADDRESS.open(bytes)
+    }
+}
+
+impl Key {
+    pub(crate) fn seal(&self) -> Vec<u8> {
+        KEY.apply(self)
+    }
+
+    pub(crate) fn unseal(bytes: &[u8]) -> Result<Self> {
+        KEY.open(bytes)
+    }
+}

@@ -1,0 +1,60 @@
+//! Shared memory with no name, which vanishes with its last holder.
+
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use crate::Error;
+use crate::error::Result;
+
+/// Zeroed memory whose size is sealed. Pages are allocated when first touched.
+pub(crate) fn create(name: &str, size: u64) -> Result<OwnedFd> {
+    let sealed = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).and_then(|file| {
+        ftruncate(&file, size)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok(file)
+    });
+    sealed.map_err(|cause| Error::system(&format!("create {size} bytes of shared memory"), cause))
+}
+
+/// The size of a peer's memory. It must be sealed, or the peer could shrink it and make us fault.
+pub(crate) fn sealed_size(file: &OwnedFd) -> Result<u64> {
+    let sealed = fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+    let size = fstat(file).ok().filter(|_| sealed).map(|status| status.st_size as u64);
+    size.ok_or_else(|| Error::protocol("its shared memory is not sealed"))
+}
+
+/// A readable and writable mapping.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    address: u64,
+    length: u64,
+}
+
+impl Mapping {
+    pub(crate) fn new(file: &OwnedFd, offset: u64, length: u64) -> Result<Self> {
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice.
+        let address =
+            unsafe { mmap(std::ptr::null_mut(), length as usize, rights, MapFlags::SHARED, file, offset) };
+        let address =
+            address.map_err(|cause| Error::system(&format!("map {length} bytes of shared memory"), cause))?;
+        Ok(Self { address: address as u64, length })
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub(crate) fn length(&self) -> u64 {
+        self.length
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is our mapping, and whatever points into it holds it.
+        let _ = unsafe { munmap(self.address as *mut _, self.length as usize) };
+    }
+}

@@ -1,0 +1,64 @@
+//! Sleeping until a descriptor is readable.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use crate::Error;
+use crate::error::Result;
+
+pub(crate) struct Poller(OwnedFd);
+
+impl Poller {
+    pub(crate) fn new() -> Result<Self> {
+        epoll::create(CreateFlags::CLOEXEC).map(Self).map_err(|cause| Error::system("create an epoll", cause))
+    }
+
+    /// Reports `token` each time there is something new to read. The reader must then drain the descriptor.
+    pub(crate) fn watch(&self, descriptor: impl AsFd, token: u64) -> Result<()> {
+        let (data, flags) = (EventData::new_u64(token), EventFlags::IN | EventFlags::ET);
+        epoll::modify(&self.0, &descriptor, data, flags)
+            .or_else(|_| epoll::add(&self.0, &descriptor, data, flags))
+            .map_err(|cause| Error::system("watch a descriptor", cause))
+    }
+
+    pub(crate) fn wait(&self, timeout: Option<Duration>) -> Vec<u64> {
+        // epoll_wait counts in milliseconds, so the sleep is a ppoll.
+        is_readable(&self.0, timeout);
+        let mut space = [const { MaybeUninit::uninit() }; 64];
+        let ready = epoll::wait(&self.0, &mut space, Some(&Timespec::default()));
+        ready.map(|(ready, _)| ready.iter().map(|event| event.data.u64()).collect()).unwrap_or_default()
+    }
+}
+
+pub(crate) fn is_readable(descriptor: impl AsFd, timeout: Option<Duration>) -> bool {
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref()) == Ok(1)
+}
+
+/// A descriptor that is readable from `set` to `clear`.
+pub(crate) struct Flag(OwnedFd);
+
+impl Flag {
+    pub(crate) fn new() -> Result<Self> {
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        eventfd(0, flags).map(Self).map_err(|cause| Error::system("create an eventfd", cause))
+    }
+
+    pub(crate) fn set(&self) {
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub(crate) fn clear(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl AsFd for Flag {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

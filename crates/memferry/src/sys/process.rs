@@ -1,0 +1,85 @@
+//! This process's identity, and access to other processes.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use libc::iovec;
+use parking_lot::Mutex;
+use rustix::io::Errno;
+use rustix::process::{PTracer, Pid, set_ptracer};
+
+use crate::Error;
+use crate::error::Result;
+use crate::protocol::select::VmRights;
+use crate::protocol::signal::ProcessCard;
+
+/// The most ranges in one `process_vm_*` call: `UIO_MAXIOV`.
+pub(crate) const MAX_RANGES: usize = 1024;
+
+/// The incarnation, for peers to read, and a word for them to overwrite.
+static PROBE: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+
+pub(crate) fn own_card() -> Result<ProcessCard> {
+    // A forked child inherits the words, but is another process.
+    static DRAWN_BY: Mutex<u32> = Mutex::new(0);
+    let mut drawn_by = DRAWN_BY.lock();
+    if *drawn_by != std::process::id() {
+        PROBE[0].store(super::random()? as u64, Ordering::Relaxed);
+        *drawn_by = std::process::id();
+    }
+    Ok(ProcessCard { incarnation: PROBE[0].load(Ordering::Relaxed), probe_address: PROBE.as_ptr() as u64 })
+}
+
+pub(crate) fn range(address: u64, length: u64) -> iovec {
+    iovec { iov_base: address as *mut _, iov_len: length as usize }
+}
+
+/// Copies to or from another process, and returns the bytes copied. It stops at the first page that faults.
+///
+/// # Safety
+///
+/// Whichever ranges are written must be free to be written.
+pub(crate) unsafe fn copy(pid: Pid, write: bool, local: &[iovec], remote: &[iovec]) -> Result<u64, Errno> {
+    let call = if write { libc::process_vm_writev } else { libc::process_vm_readv };
+    // SAFETY: the lists have these lengths, the kernel checks the ranges, and the caller vouches for them.
+    let copied = unsafe {
+        call(pid.as_raw_pid(), local.as_ptr(), local.len() as _, remote.as_ptr(), remote.len() as _, 0)
+    };
+    u64::try_from(copied)
+        .map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
+/// Tries both calls. Reading the incarnation first proves that `pid` is the peer, before anything is written.
+pub(crate) fn probe(pid: Pid, card: ProcessCard) -> VmRights {
+    let mut word = 0u64;
+    let local = [range(&raw mut word as u64, 8)];
+    // SAFETY: the first call writes `word`, and the second the word that the peer set aside for it.
+    unsafe {
+        let read =
+            copy(pid, false, &local, &[range(card.probe_address, 8)]) == Ok(8) && word == card.incarnation;
+        VmRights {
+            read,
+            write: read && copy(pid, true, &local, &[range(card.probe_address.wrapping_add(8), 8)]) == Ok(8),
+        }
+    }
+}
+
+pub(crate) fn allow_tracing() -> Result<()> {
+    match set_ptracer(PTracer::Any) {
+        // Without Yama there is no restriction to lift.
+        Ok(()) | Err(Errno::INVAL) => Ok(()),
+        Err(cause) => Err(Error::system("allow tracing", cause)),
+    }
+}
+
+/// Runs `spawn` with all signals blocked. Its thread inherits that, so the application's handlers never run there.
+pub(crate) fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: an all-zero signal set is valid, and the pointers are to locals.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        spawned
+    }
+}

@@ -1,0 +1,115 @@
+//! Unix sockets that keep message boundaries, never block, and have abstract names, so leave no file.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::io::{Errno, Result, retry_on_intr};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
+};
+use rustix::process::Pid;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const ONE_DESCRIPTOR: usize = rustix::cmsg_space!(ScmRights(1));
+
+pub(crate) struct Socket(OwnedFd);
+
+pub(crate) enum Reading<'a> {
+    /// The descriptor is missing if none was sent, and also if we had no room for it.
+    Message(&'a [u8], Option<OwnedFd>),
+    Nothing,
+    End,
+}
+
+fn name_of(worker: u128) -> Result<SocketAddrUnix> {
+    SocketAddrUnix::new_abstract_name(format!("memferry-{worker:032x}").as_bytes())
+}
+
+impl Socket {
+    fn new() -> Result<Self> {
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Self)
+    }
+
+    pub(crate) fn listen(worker: u128) -> Result<Self> {
+        let socket = Self::new()?;
+        net::bind(&socket, &name_of(worker)?)?;
+        net::listen(&socket, i32::MAX)?;
+        Ok(socket)
+    }
+
+    /// `None` if the listener's queue is full for now.
+    pub(crate) fn dial(worker: u128) -> Result<Option<Self>> {
+        let socket = Self::new()?;
+        match net::connect(&socket, &name_of(worker)?) {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+            connected => connected.map(|()| Some(socket)),
+        }
+    }
+
+    pub(crate) fn pair() -> Result<(Self, Self)> {
+        net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+            .map(|(a, b)| (Self(a), Self(b)))
+    }
+
+    pub(crate) fn accept(&self) -> Result<Option<Self>> {
+        match retry_on_intr(|| net::accept_with(self, FLAGS)) {
+            Err(Errno::AGAIN) => Ok(None),
+            accepted => accepted.map(|socket| Some(Self(socket))),
+        }
+    }
+
+    pub(crate) fn send(&self, bytes: &[u8], descriptor: Option<BorrowedFd<'_>>) -> Result<()> {
+        let mut space = [MaybeUninit::uninit(); ONE_DESCRIPTOR];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if descriptor.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
+        }
+        retry_on_intr(|| net::sendmsg(self, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL))
+            .map(drop)
+    }
+
+    pub(crate) fn receive<'a>(&self, buffer: &'a mut [u8]) -> Reading<'a> {
+        let mut space = [MaybeUninit::uninit(); ONE_DESCRIPTOR];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let length = loop {
+            match net::recvmsg(self, &mut [IoSliceMut::new(buffer)], &mut control, RecvFlags::CMSG_CLOEXEC) {
+                Ok(message) => break message.bytes,
+                Err(Errno::AGAIN) => return Reading::Nothing,
+                // A reset is reported once, ahead of the messages that the peer sent before it closed.
+                Err(Errno::INTR | Errno::CONNRESET) => {}
+                Err(_) => break 0,
+            }
+        };
+        let descriptor = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        if length == 0 { Reading::End } else { Reading::Message(&buffer[..length], descriptor) }
+    }
+
+    /// Ends our half of the stream, even if a forked child still holds the socket.
+    pub(crate) fn stop_sending(&self) {
+        let _ = net::shutdown(self, Shutdown::Write);
+    }
+
+    /// `None` if the peer is in a PID namespace that we cannot see into.
+    pub(crate) fn peer_pid(&self) -> Option<Pid> {
+        // rustix's type for this cannot hold the pid 0 that the kernel gives in that case.
+        let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let mut size = size_of::<libc::ucred>() as libc::socklen_t;
+        let place = (&raw mut credentials).cast();
+        // SAFETY: `place` has `size` writable bytes.
+        unsafe {
+            libc::getsockopt(self.0.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut size)
+        };
+        Pid::from_raw(credentials.pid)
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

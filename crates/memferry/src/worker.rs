@@ -1,0 +1,250 @@
+//! The owner of connections, regions and matching queues.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::buffer::read_only;
+use crate::engine::{Core, Engine, Started};
+use crate::error::Result;
+use crate::memory::Local;
+use crate::protocol::sealed::Address;
+use crate::{
+    Access, Buffer, Endpoint, Envelope, Error, Failure, Filter, Memory, Message, Received, Region, Request,
+    WorkerBuilder,
+};
+
+/// How long dropping a worker waits for its peers to let go.
+const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(1);
+
+type Handler = Arc<dyn Fn(Message) + Send + Sync>;
+
+/// Bytes from [`Endpoint::notify`], or from a get or put whose data has landed.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Notification {
+    /// The sender.
+    pub peer: Endpoint,
+    /// What it sent.
+    pub bytes: Vec<u8>,
+}
+
+/// A change in a worker's connections.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A connection was made, by either side.
+    Joined(Endpoint),
+    /// A connection has ended, and the peer touches none of our memory. The error says why.
+    Left(Endpoint, Error),
+}
+
+/// Connects to other workers, receives their messages and registers memory for them. Any thread may call it.
+///
+/// A thread that waits or polls drives the worker itself. At other times a service thread answers peers, and
+/// sleeps when there is nothing to do.
+///
+/// Dropping the worker closes its connections and fails its pending requests. It waits up to a second for
+/// peers to let go; buffers that a stopped peer could still touch stay held after that.
+pub struct Worker {
+    core: Arc<Core>,
+    address: Vec<u8>,
+    handlers: Mutex<HashMap<u64, Handler>>,
+    /// Held while handlers run, so that they run one at a time and in order.
+    dispatching: Mutex<()>,
+    service: Option<JoinHandle<()>>,
+}
+
+impl Worker {
+    /// Starts a worker with the default settings. It does not initialise CUDA.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Settings for a new worker.
+    pub fn builder() -> WorkerBuilder {
+        WorkerBuilder::new()
+    }
+
+    pub(crate) fn start(settings: WorkerBuilder) -> Result<Self> {
+        let (core, address, service) = Core::start(settings)?;
+        let (handlers, dispatching) = Default::default();
+        Ok(Self { core, address: address.seal(), handlers, dispatching, service: Some(service) })
+    }
+
+    /// The bytes with which others [connect](Self::connect). They hold a secret: whoever has them is trusted.
+    pub fn address(&self) -> &[u8] {
+        &self.address
+    }
+
+    /// Connects to a worker on this host, which may be this one. This never blocks, and the endpoint can be
+    /// used at once. Two workers have one connection, whichever of them asks and however often.
+    pub fn connect(&self, address: &[u8]) -> Result<Endpoint> {
+        let address = Address::unseal(address)?;
+        self.core.lock().connect(address)
+    }
+
+    /// Receives the oldest message that the filter accepts, or the next one to come.
+    #[inline]
+    pub fn recv<'a, B: Buffer>(
+        &self,
+        mut buffer: B,
+        filter: impl Into<Filter<'a>>,
+    ) -> Request<B, Received<B>> {
+        let started = self.start_receive(buffer.memory_mut(), filter.into());
+        Request::receive(&self.core, started, buffer)
+    }
+
+    fn start_receive(&self, memory: Option<Memory>, filter: Filter<'_>) -> Result<Started> {
+        if filter.peer.is_some_and(|peer| !Arc::ptr_eq(peer.core(), &self.core)) {
+            return Err(Error::invalid("the filter names an endpoint of another worker"));
+        }
+        let local = Local::inspect(memory.ok_or_else(read_only)?)?;
+        self.core.lock().receive(local, filter)
+    }
+
+    /// Describes the message that a receive would take now, and leaves it in place.
+    pub fn probe<'a>(&self, filter: impl Into<Filter<'a>>) -> Option<Envelope> {
+        let pattern = filter.into().pattern();
+        self.caught_up(|engine| engine.probe(pattern))
+    }
+
+    /// Takes the message that a receive would take now, to receive it once its length is known.
+    pub fn claim<'a>(&self, filter: impl Into<Filter<'a>>) -> Option<Message> {
+        let pattern = filter.into().pattern();
+        self.caught_up(|engine| engine.claim(pattern)).map(Message::new)
+    }
+
+    /// Sets the handler of [active messages](Endpoint::send_active) for `id`. Those that came earlier have
+    /// waited for it.
+    ///
+    /// Handlers run only inside [`progress`](Self::progress) and [`wait`](Self::wait), one at a time and in the
+    /// order of arrival. They may call the library.
+    pub fn set_handler(&self, id: u64, handler: impl Fn(Message) + Send + Sync + 'static) {
+        let _replaced = self.handlers.lock().insert(id, Arc::new(handler));
+        self.core.lock().accept_active(id);
+    }
+
+    /// Registers a buffer, so that batches can name it and peers that are given its key can reach it.
+    pub fn register<B: Buffer>(&self, mut buffer: B, access: Access) -> Result<Region<B>, Failure<B>> {
+        let parts = [describe(&mut buffer)];
+        Region::register(&self.core, buffer, &parts, access)
+    }
+
+    /// Registers many buffers under one key, as the [parts](crate::View::part) of one region.
+    pub fn register_all<B: Buffer>(
+        &self,
+        mut buffers: Vec<B>,
+        access: Access,
+    ) -> Result<Region<Vec<B>>, Failure<Vec<B>>> {
+        let parts: Vec<_> = buffers.iter_mut().map(describe).collect();
+        Region::register(&self.core, buffers, &parts, access)
+    }
+
+    /// Takes the notifications that have arrived.
+    pub fn notifications(&self) -> Vec<Notification> {
+        self.caught_up(|engine| std::mem::take(&mut engine.notifications))
+    }
+
+    /// Takes the events that have happened. The latest 65,536 are kept.
+    pub fn events(&self) -> Vec<Event> {
+        self.core.lock().events.drain(..).collect()
+    }
+
+    /// Makes [`finished`](Self::finished) report `token` when the request has finished, so that thousands of
+    /// requests need not be polled one by one. A request has one token, the latest.
+    pub fn watch<B: Send + 'static, T>(&self, request: &Request<B, T>, token: u64) -> Result<()> {
+        match request.pending() {
+            Some((core, _)) if !Arc::ptr_eq(core, &self.core) => {
+                Err(Error::invalid("the request belongs to another worker"))
+            }
+            pending => {
+                self.core.lock().requests.watch(pending.map(|(_, key)| key), token);
+                Ok(())
+            }
+        }
+    }
+
+    /// Takes the tokens of the [watched](Self::watch) requests that have finished, in that order.
+    pub fn finished(&self) -> Vec<u64> {
+        self.caught_up(|engine| engine.requests.take_tokens())
+    }
+
+    /// Does a bounded amount of work without blocking, and runs handlers. It says whether there was any.
+    pub fn progress(&self) -> bool {
+        let mut engine = self.core.lock();
+        let (busy, has_active) = (engine.poll(), engine.active_count() > 0);
+        drop(engine);
+        (has_active && self.run_handlers()) || busy
+    }
+
+    /// Waits for news, then runs handlers. It returns false if `timeout` passed first.
+    ///
+    /// News is a message, notification or event that arrived, or a pending request that finished, since this
+    /// or [`arm`](Self::arm) last reported some. It is reported once, so one thread should own this loop.
+    pub fn wait(&self, timeout: Option<Duration>) -> bool {
+        let news = self.core.wait_until(timeout, |engine| engine.take_news().then_some(())).is_some();
+        self.run_handlers() || news
+    }
+
+    /// Prepares to sleep on the worker's [descriptor](AsFd), as [`wait`](Self::wait) does for an event loop of
+    /// your own. If it returns true, the descriptor becomes readable at the next news. If false, there already
+    /// is news: handle it, and arm again.
+    #[must_use = "sleeping after false would miss news"]
+    pub fn arm(&self) -> bool {
+        self.core.arm()
+    }
+
+    fn caught_up<T>(&self, look: impl FnOnce(&mut Engine) -> T) -> T {
+        let mut engine = self.core.lock();
+        engine.catch_up();
+        look(&mut engine)
+    }
+
+    fn run_handlers(&self) -> bool {
+        let Some(_dispatching) = self.dispatching.try_lock() else { return false };
+        // Only those that are here now: handlers that answer each other must not keep the caller for ever.
+        let count = self.core.lock().active_count();
+        for _ in 0..count {
+            let Some(arrival) = self.core.lock().next_active() else { break };
+            let message = Message::new(arrival);
+            let handler = self.handlers.lock().get(&message.envelope().tag).cloned();
+            if let Some(handler) = handler {
+                handler(message);
+            }
+        }
+        count > 0
+    }
+}
+
+fn describe(buffer: &mut impl Buffer) -> (Memory, bool) {
+    buffer.memory_mut().map_or_else(|| (buffer.memory(), false), |memory| (memory, true))
+}
+
+/// The descriptor to poll after [`Worker::arm`]. Do not read from it.
+impl AsFd for Worker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.core.news_descriptor()
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let stopped = self.core.shut_down(SHUTDOWN_PATIENCE);
+        if let Some(service) = self.service.take().filter(|_| stopped) {
+            let _ = service.join();
+            drop(self.core.lock());
+        }
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Worker({:08x})", self.core.id as u32)
+    }
+}

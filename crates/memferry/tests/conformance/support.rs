@@ -1,0 +1,300 @@
+//! The two sides of a scenario, their memory, and the path that each pair of them must take.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use memferry::{
+    Access, Buffer, DeviceBuffer, Endpoint, ErrorKind, Failure, Memory, Path, Region, RemoteRegion,
+    SharedBuffer, Slice, Worker,
+};
+use memferry_cuda::{Allocation, Allocator, Context, DeviceMemory};
+use memferry_testkit::{Case, Gpu, Twin};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+pub(crate) const KIB: usize = 1 << 10;
+pub(crate) const MIB: usize = 1 << 20;
+/// What destinations hold before a transfer.
+pub(crate) const POISON: u8 = 0xa5;
+/// Long enough for a request that wrongly finishes to have done so. No test relies on anything being quick.
+pub(crate) const A_WHILE: Duration = Duration::from_millis(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Heap,
+    Shared,
+    Cuda,
+    Pool,
+    Vmm,
+    Managed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Placement {
+    Processes,
+    /// Seccomp denies `process_vm_*` to both, to the first, or to the second.
+    Sandboxed,
+    FirstDenied,
+    SecondDenied,
+    /// Two workers in one process.
+    OneProcess,
+}
+
+pub(crate) type Scenario = fn(&mut Side);
+pub(crate) type Any = Box<dyn Buffer + Sync>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Setup {
+    pub(crate) placement: Placement,
+    pub(crate) kinds: [Kind; 2],
+}
+
+impl Setup {
+    pub(crate) fn case(self, gpu: Gpu, name: &str, scenario: Scenario) -> Case {
+        let [first, second] = self.kinds;
+        let name = format!("{:?}::{first:?}_{second:?}::{name}", self.placement).to_lowercase();
+        Case::new(gpu, &name, move || match self.placement {
+            Placement::OneProcess => std::thread::scope(|scope| {
+                for twin in Twin::pair() {
+                    scope.spawn(move || self.play(twin, scenario));
+                }
+            }),
+            _ => self.play(Twin::start(), scenario),
+        })
+    }
+
+    fn play(self, twin: Twin, scenario: Scenario) {
+        if self.is_denied(twin.first) {
+            deny_process_vm();
+        }
+        let worker = Worker::new().unwrap();
+        // Both dial at once.
+        let peer = worker.connect(&twin.exchange(worker.address())).unwrap();
+        peer.flush().wait().unwrap();
+        twin.meet();
+        let mut side = Side { first: twin.first, worker, peer, twin, setup: self, alone: false };
+        scenario(&mut side);
+        if !side.alone {
+            side.twin.meet();
+        }
+    }
+
+    fn is_denied(&self, first: bool) -> bool {
+        [Placement::Sandboxed, if first { Placement::FirstDenied } else { Placement::SecondDenied }]
+            .contains(&self.placement)
+    }
+}
+
+/// One side of a scenario. Both run the same function. As a rule the first starts transfers: it gets,
+/// puts and receives.
+pub(crate) struct Side {
+    pub(crate) first: bool,
+    pub(crate) worker: Worker,
+    pub(crate) peer: Endpoint,
+    pub(crate) twin: Twin,
+    setup: Setup,
+    alone: bool,
+}
+
+impl Side {
+    pub(crate) fn kind(&self) -> Kind {
+        self.setup.kinds[usize::from(!self.first)]
+    }
+
+    /// Memory of this side's kind with these bytes.
+    pub(crate) fn buffer(&self, bytes: &[u8]) -> Any {
+        allocate(self.kind(), bytes)
+    }
+
+    pub(crate) fn poisoned(&self, length: usize) -> Any {
+        self.buffer(&vec![POISON; length])
+    }
+
+    /// The same, in the middle of a larger allocation, at an odd address.
+    pub(crate) fn framed(&self, bytes: &[u8], margin: usize) -> Slice<Any> {
+        Slice::new(self.buffer(&framed(bytes, margin)), margin..margin + bytes.len()).unwrap()
+    }
+
+    pub(crate) fn register(&self, bytes: &[u8]) -> Region<Any> {
+        self.worker.register(self.buffer(bytes), Access::ReadWrite).unwrap()
+    }
+
+    /// Registers these bytes and sends the key.
+    pub(crate) fn share(&self, bytes: &[u8]) -> Region<Any> {
+        let region = self.register(bytes);
+        self.twin.send(region.key());
+        region
+    }
+
+    pub(crate) fn open(&self) -> RemoteRegion {
+        self.peer.open(&self.twin.recv()).unwrap()
+    }
+
+    pub(crate) fn kill_second(&mut self) {
+        self.alone = true;
+        self.twin.kill();
+    }
+
+    pub(crate) fn next_notification(&self) -> Vec<u8> {
+        loop {
+            match &mut self.worker.notifications()[..] {
+                [] => drop(self.worker.wait(None)),
+                [one] if one.peer == self.peer => return std::mem::take(&mut one.bytes),
+                several => panic!("expected one notification from the peer, not {several:?}"),
+            }
+        }
+    }
+
+    /// The path of a get, put or rendezvous that the first side starts.
+    pub(crate) fn path(&self, bytes: usize) -> Path {
+        use Kind::{Cuda, Heap, Shared};
+        let (one_process, [near, far]) = (self.setup.placement == Placement::OneProcess, self.setup.kinds);
+        match (near, far) {
+            _ if bytes == 0 => Path::Inline,
+            (Heap | Shared, Heap | Shared) | (Cuda, Cuda) if one_process => Path::InProcess,
+            (Shared, Heap) if bytes < 64 * KIB && !self.setup.is_denied(true) => Path::ProcessVm,
+            (Shared, _) | (_, Shared) => Path::Mapped,
+            (Heap, Heap) if self.setup.placement != Placement::Sandboxed => Path::ProcessVm,
+            (Heap, _) | (_, Heap) => Path::Staged,
+            (Cuda, _) | (_, Cuda) => Path::CudaIpc,
+            _ => Path::Staged,
+        }
+    }
+
+    /// The path of a message from the second side to the first.
+    pub(crate) fn message_path(&self, bytes: usize) -> Path {
+        let from_host = matches!(self.setup.kinds[1], Kind::Heap | Kind::Shared);
+        if from_host && bytes <= 32 * KIB { Path::Inline } else { self.path(bytes) }
+    }
+}
+
+pub(crate) fn framed(bytes: &[u8], margin: usize) -> Vec<u8> {
+    [&vec![POISON; margin], bytes, &vec![POISON; margin]].concat()
+}
+
+/// Memory from a framework's allocator, as another crate would wrap it.
+struct Foreign(Allocation, usize);
+
+// SAFETY: the allocation stays in place until it is dropped.
+unsafe impl Buffer for Foreign {
+    fn memory(&self) -> Memory {
+        Memory::new(self.0.address() as *const u8, self.1)
+    }
+
+    fn memory_mut(&mut self) -> Option<Memory> {
+        Some(self.memory())
+    }
+}
+
+pub(crate) fn allocate(kind: Kind, bytes: &[u8]) -> Any {
+    let foreign = |allocator| {
+        Foreign(Allocation::new(Context::primary(0).unwrap(), allocator, bytes.len()).unwrap(), bytes.len())
+    };
+    let mut buffer: Any = match kind {
+        Kind::Heap => Box::new(vec![0u8; bytes.len()]),
+        Kind::Shared => Box::new(SharedBuffer::new(bytes.len()).unwrap()),
+        Kind::Cuda => Box::new(DeviceBuffer::new(0, bytes.len()).unwrap()),
+        Kind::Pool => Box::new(foreign(Allocator::Pool)),
+        Kind::Vmm => Box::new(foreign(Allocator::Vmm)),
+        Kind::Managed => Box::new(foreign(Allocator::Managed)),
+    };
+    overwrite(&mut buffer, bytes);
+    buffer
+}
+
+pub(crate) fn overwrite(buffer: &mut impl Buffer, bytes: &[u8]) {
+    let memory = buffer.memory_mut().unwrap();
+    assert_eq!(memory.len(), bytes.len());
+    // SAFETY: both ranges have that length.
+    unsafe { copy(memory, bytes.as_ptr(), memory.as_ptr().cast_mut()) };
+}
+
+pub(crate) fn contents(buffer: &impl Buffer) -> Vec<u8> {
+    let (memory, mut bytes) = (buffer.memory(), vec![0; buffer.memory().len()]);
+    // SAFETY: both ranges have that length.
+    unsafe { copy(memory, memory.as_ptr(), bytes.as_mut_ptr()) };
+    bytes
+}
+
+unsafe fn copy(memory: Memory, from: *const u8, to: *mut u8) {
+    // SAFETY: the caller vouches for the ranges.
+    unsafe {
+        match DeviceMemory::containing(memory.as_ptr() as u64).unwrap() {
+            Some(device) => device.context.copy(from as u64, to as u64, memory.len() as u64).unwrap(),
+            None => from.copy_to(to, memory.len()),
+        }
+    }
+}
+
+/// The bytes of a region's part, while it stays registered.
+pub(crate) fn peek<B: Send>(region: &Region<B>, part: usize) -> Vec<u8> {
+    let mut bytes = vec![0; region.lengths()[part] as usize];
+    region.read(part, 0, &mut bytes).unwrap();
+    bytes
+}
+
+pub(crate) fn block(id: usize, size: usize) -> Range<usize> {
+    id * size..(id + 1) * size
+}
+
+/// Checks the kind of a failure, and gives back its buffer.
+#[track_caller]
+pub(crate) fn fails<T: Debug, B>(result: Result<T, Failure<B>>, kind: ErrorKind) -> B {
+    let failure = result.unwrap_err();
+    assert_eq!(failure.kind(), kind, "{failure}");
+    failure.buffer
+}
+
+/// Waits for something that another thread or process does unasked. If it never happens, the case hangs.
+pub(crate) fn eventually(mut condition: impl FnMut() -> bool) {
+    while !condition() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// In every thread of this process, as a container's profile would.
+pub(crate) fn deny_process_vm() {
+    let calls = BTreeMap::from(
+        [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev].map(|call| (call, Vec::new())),
+    );
+    let architecture = std::env::consts::ARCH.try_into().unwrap();
+    let filter = SeccompFilter::new(
+        calls,
+        SeccompAction::Allow,
+        SeccompAction::Errno(libc::EPERM as u32),
+        architecture,
+    );
+    seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+}
+
+/// Collects this process's warnings.
+#[derive(Clone, Default)]
+pub(crate) struct Warnings(Arc<Mutex<Vec<u8>>>);
+
+impl Warnings {
+    pub(crate) fn capture() -> Self {
+        let warnings = Self::default();
+        let writer = warnings.clone();
+        tracing_subscriber::fmt()
+            .with_max_level(tracing::Level::WARN)
+            .with_writer(move || writer.clone())
+            .init();
+        warnings
+    }
+
+    pub(crate) fn lines(&self) -> Vec<String> {
+        String::from_utf8_lossy(&self.0.lock().unwrap()).lines().map(str::to_owned).collect()
+    }
+}
+
+impl std::io::Write for Warnings {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
