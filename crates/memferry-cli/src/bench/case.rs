@@ -1,0 +1,95 @@
+//! One thing to measure.
+
+use std::fmt;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+/// Blocks are drawn from a pool this many times their total, up to this size, so that caches do not flatter.
+const POOL_FACTOR: u64 = 16;
+const ROOMY_POOL: u64 = 1 << 30;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub(super) enum Test {
+    /// Tagged ping-pong: half a round trip.
+    Latency,
+    /// Tagged messages one way, 32 in flight.
+    Stream,
+    /// One batch of blocks at random offsets, from the peer.
+    Get,
+    /// The same, to the peer.
+    Put,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub(super) enum Kind {
+    Host,
+    Shared,
+    Cuda,
+    CudaVmm,
+    CudaPool,
+    CudaManaged,
+}
+
+impl Kind {
+    pub(super) fn is_gpu(self) -> bool {
+        !matches!(self, Self::Host | Self::Shared)
+    }
+}
+
+pub(super) fn name(value: &impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Case {
+    pub(super) test: Test,
+    pub(super) size: u64,
+    /// Blocks in a batch, and 1 for messages.
+    pub(super) count: u64,
+    /// The source's kind, and the destination's.
+    pub(super) memory: [Kind; 2],
+}
+
+impl Test {
+    pub(super) fn is_batch(self) -> bool {
+        matches!(self, Self::Get | Self::Put)
+    }
+}
+
+impl Case {
+    pub(super) fn uses_gpu(&self) -> bool {
+        self.memory.iter().any(|kind| kind.is_gpu())
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.size * self.count
+    }
+
+    /// How many blocks each side's buffer has room for.
+    pub(super) fn slots(&self) -> u64 {
+        match self.test.is_batch() {
+            true => (ROOMY_POOL / self.size.max(1)).clamp(2 * self.count, POOL_FACTOR * self.count),
+            false => 1,
+        }
+    }
+
+    pub(super) fn memory_name(&self) -> String {
+        let [source, destination] = self.memory.each_ref().map(name);
+        if source == destination { source } else { format!("{source},{destination}") }
+    }
+
+    pub(super) fn shape(&self) -> String {
+        let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+        let unit = units.into_iter().find(|(shift, _)| self.size > 0 && self.size.is_multiple_of(1 << shift));
+        let (shift, unit) = unit.unwrap_or((0, "B"));
+        let size = format!("{} {unit}", self.size >> shift);
+        if self.test.is_batch() { format!("{} x {size}", self.count) } else { size }
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {} in {} memory", name(&self.test), self.shape(), self.memory_name())
+    }
+}

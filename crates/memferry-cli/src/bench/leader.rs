@@ -1,0 +1,158 @@
+//! The first process, which times each case between two checked repetitions.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use memferry::{Batch, Endpoint, Path, RemoteRegion, Worker};
+
+use super::case::{Case, Test};
+use super::control::{Control, Order};
+use super::fixture::Fixture;
+use super::memory::Expectation;
+use super::messages::{Player, WINDOW};
+
+const MIN_SAMPLES: usize = 5;
+/// Messages are timed in rounds of at least this long, so that reading the clock and filling the window
+/// do not count.
+const LATENCY_ROUND: Duration = Duration::from_micros(200);
+const STREAM_ROUND: Duration = Duration::from_millis(10);
+
+pub(super) struct Measurement {
+    pub(super) path: Path,
+    /// For each round or batch, the seconds that one message or batch took. Sorted.
+    pub(super) samples: Vec<f64>,
+    pub(super) verified: bool,
+}
+
+pub(super) struct Leader {
+    peer: Endpoint,
+    /// Dropped before the channel, whose drop waits for the peer, which may be waiting for a message.
+    worker: Worker,
+    control: Control,
+}
+
+/// Draws distinct block ids.
+struct Deck(Vec<u32>);
+
+impl Deck {
+    fn draw(&mut self, count: usize) -> &[u32] {
+        for index in 0..count {
+            let other = fastrand::usize(index..self.0.len());
+            self.0.swap(index, other);
+        }
+        &self.0[..count]
+    }
+}
+
+/// A case in progress.
+struct Trial<'a> {
+    leader: &'a mut Leader,
+    fixture: Fixture,
+    theirs: Option<RemoteRegion>,
+    /// Ours, and the peer's.
+    seeds: [u64; 2],
+    decks: [Deck; 2],
+    path: Path,
+}
+
+impl Leader {
+    pub(super) fn start(mut control: Control, cpus: Option<[usize; 2]>) -> Result<Self> {
+        let address: Vec<u8> = control.ask(&Order::Begin { cpu: cpus.map(|cpus| cpus[1]) })?;
+        super::pin(cpus.map(|cpus| cpus[0]))?;
+        let worker = Worker::new()?;
+        let peer = worker.connect(&address)?;
+        peer.flush().wait()?;
+        Ok(Self { peer, worker, control })
+    }
+
+    pub(super) fn measure(&mut self, case: &Case, duration: Duration) -> Result<Measurement> {
+        let seeds = [fastrand::u64(..), fastrand::u64(..)];
+        let key: Option<Vec<u8>> = self.control.ask(&Order::Prepare { case: *case, seed: seeds[1] })?;
+        let mut trial = Trial {
+            fixture: Fixture::new(&self.worker, *case, true, seeds[0])?,
+            theirs: key.map(|key| self.peer.open(&key)).transpose()?,
+            leader: self,
+            seeds,
+            decks: [(); 2].map(|()| Deck((0..case.slots() as u32).collect())),
+            path: Path::Inline,
+        };
+        let right_before = trial.checked_repetition()?;
+        let mut samples = if case.test.is_batch() { trial.time_batches(duration)? } else { trial.time_messages(duration)? };
+        samples.sort_by(f64::total_cmp);
+        Ok(Measurement { path: trial.path, samples, verified: trial.checked_repetition()? && right_before })
+    }
+}
+
+impl Trial<'_> {
+    fn checked_repetition(&mut self) -> Result<bool> {
+        let Case { test, count, .. } = self.fixture.case;
+        self.leader.control.ask::<()>(&Order::Poison)?;
+        self.fixture.destination.as_ref().map(|area| area.poison()).transpose()?;
+        if test.is_batch() {
+            self.batch()?;
+        } else {
+            self.rounds(1, 1)?;
+        }
+        let [ours, theirs] = self.decks.each_ref().map(|deck| deck.0[..count as usize].iter().copied());
+        let mut right = true;
+        if let Some(area) = &self.fixture.destination {
+            right &= area.holds(Expectation { seed: self.seeds[1], blocks: ours.clone().zip(theirs.clone()).collect() })?;
+        }
+        if test != Test::Get {
+            let expectation = Expectation { seed: self.seeds[0], blocks: theirs.zip(ours).collect() };
+            right &= self.leader.control.ask::<bool>(&Order::Check(expectation))?;
+        }
+        Ok(right)
+    }
+
+    fn time_batches(&mut self, duration: Duration) -> Result<Vec<f64>> {
+        let (start, mut samples) = (Instant::now(), Vec::new());
+        while samples.len() < MIN_SAMPLES || start.elapsed() < duration {
+            samples.push(self.batch()?.as_secs_f64());
+        }
+        Ok(samples)
+    }
+
+    /// Times one batch of freshly drawn blocks, from handing over their ids to completion.
+    fn batch(&mut self) -> Result<Duration> {
+        let (Case { test, size, count, .. }, peer) = (self.fixture.case, &self.leader.peer);
+        let (pool, theirs) = self.fixture.pool.as_ref().zip(self.theirs.as_ref()).context("there is no pool")?;
+        let [our_ids, their_ids] = self.decks.each_mut().map(|deck| deck.draw(count as usize));
+
+        let start = Instant::now();
+        let batch = Batch::new().blocks(pool, our_ids, theirs, their_ids, size);
+        self.path = if test == Test::Get { peer.get(&batch, None) } else { peer.put(&batch, None) }.wait()?.path;
+        Ok(start.elapsed())
+    }
+
+    fn time_messages(&mut self, duration: Duration) -> Result<Vec<f64>> {
+        let (mut messages, long_enough, trips) = match self.fixture.case.test {
+            Test::Latency => (1, LATENCY_ROUND, 2.0),
+            _ => (WINDOW, STREAM_ROUND, 1.0),
+        };
+        // The first of the two pays for waking the peer.
+        let round = loop {
+            match self.rounds(2, messages)?.into_iter().min().unwrap_or(long_enough) {
+                round if round >= long_enough => break round,
+                _ => messages *= 2,
+            }
+        };
+        let rounds = (duration.div_duration_f64(round) as u64).max(MIN_SAMPLES as u64);
+        Ok(self.rounds(rounds, messages)?.iter().map(|round| round.as_secs_f64() / messages as f64 / trips).collect())
+    }
+
+    fn rounds(&mut self, rounds: u64, messages: u64) -> Result<Vec<Duration>> {
+        self.leader.control.ask::<()>(&Order::Play { rounds, messages })?;
+        let player = Player { worker: &self.leader.worker, peer: &self.leader.peer };
+        let (source, destination) = (self.fixture.source()?, self.fixture.destination().ok());
+        let round = |_| {
+            let start = Instant::now();
+            self.path = match destination {
+                Some(destination) => player.ping(source, destination, messages)?,
+                None => player.pour(source, messages)?,
+            };
+            Ok(start.elapsed())
+        };
+        (0..rounds).map(round).collect()
+    }
+}

@@ -1,0 +1,155 @@
+//! The command line, and the cases that it asks for.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+
+use super::case::{Case, Kind, Test, name};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+const MAX_BYTES: u64 = 1 << 40;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Link {
+    Shm,
+    Tcp,
+    Rdma,
+}
+
+#[derive(Args)]
+pub(crate) struct Options {
+    /// What to measure. Without it: all four if a size, count or memory is given, or else a short suite.
+    #[arg(ignore_case = true)]
+    case: Option<Test>,
+
+    /// Bytes in a message or block, such as 576, 32K or 256M; K is 1024 [default: 8 for latency, 1M for
+    /// stream, 32K for get and put]
+    #[arg(long, value_parser = parse_size)]
+    size: Option<u64>,
+
+    /// Blocks in a get or put [default: as many as make 512M, up to 16384]
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..=1 << 24))]
+    count: Option<u64>,
+
+    /// host, shared, cuda, cuda-vmm, cuda-pool or cuda-managed; of two, the first is the source [default: host]
+    #[arg(long, value_name = "KIND[,KIND]", value_parser = parse_memory)]
+    memory: Option<[Kind; 2]>,
+
+    /// The link between the two processes. This version has only shm.
+    #[arg(long, ignore_case = true, default_value = "shm")]
+    link: Link,
+
+    /// How long to time each case [default: 1, or 0.3 in the suite]
+    #[arg(long, value_parser = parse_seconds)]
+    seconds: Option<Duration>,
+
+    /// Pins this process and its peer to these processors.
+    #[arg(long, value_name = "A,B", value_parser = parse_cpus)]
+    pub(super) cpus: Option<[usize; 2]>,
+
+    /// Waits at this loopback host:port to be the peer of one `bench --connect`, which chooses the cases.
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["connect", "case", "size", "count", "memory", "seconds", "cpus", "json"])]
+    pub(super) listen: Option<String>,
+
+    /// Uses the `bench --listen` at this host:port as the peer, instead of starting one.
+    #[arg(long, value_name = "ADDR")]
+    pub(super) connect: Option<String>,
+
+    /// Prints one JSON object a line.
+    #[arg(long)]
+    pub(super) json: bool,
+}
+
+impl Options {
+    pub(super) fn check(&self) -> Result<()> {
+        ensure!(self.link == Link::Shm, "this version of memferry has no {} link, only shm", name(&self.link));
+        ensure!(self.count.is_none() || self.case.is_none_or(Test::is_batch), "--count applies to get and put only");
+        Ok(())
+    }
+
+    fn is_suite(&self) -> bool {
+        self.case.is_none() && self.size.is_none() && self.count.is_none() && self.memory.is_none()
+    }
+
+    pub(super) fn may_use_gpu(&self) -> bool {
+        self.is_suite() || self.memory.into_iter().flatten().any(Kind::is_gpu)
+    }
+
+    pub(super) fn duration(&self) -> Duration {
+        self.seconds.unwrap_or(Duration::from_millis(if self.is_suite() { 300 } else { 1000 }))
+    }
+
+    pub(super) fn cases(&self, has_gpu: bool) -> Result<Vec<Case>> {
+        if self.is_suite() {
+            return Ok(suite().into_iter().filter(|case| has_gpu || !case.uses_gpu()).collect());
+        }
+        let tests = self.case.as_ref().map_or(Test::value_variants(), std::slice::from_ref);
+        let case = |&test: &Test| {
+            let size = self.size.unwrap_or(match test {
+                Test::Latency => 8,
+                Test::Stream => MIB,
+                Test::Get | Test::Put => 32 * KIB,
+            });
+            let count = if test.is_batch() { self.count.unwrap_or((512 * MIB / size.max(1)).clamp(1, 16384)) } else { 1 };
+            ensure!(size.saturating_mul(count) <= MAX_BYTES, "{count} x {size} bytes is more than 1 TiB");
+            Ok(Case { test, size, count, memory: self.memory.unwrap_or([Kind::Host; 2]) })
+        };
+        tests.iter().map(case).collect()
+    }
+}
+
+fn suite() -> [Case; 11] {
+    use Kind::{Cuda, Host, Shared};
+    use Test::{Get, Latency, Put, Stream};
+    [
+        (Latency, 8, 1, Host),
+        (Stream, 8, 1, Host),
+        (Stream, MIB, 1, Host),
+        (Stream, MIB, 1, Shared),
+        (Get, 4 * KIB, 4096, Host),
+        (Get, 4 * KIB, 4096, Shared),
+        (Latency, 4 * KIB, 1, Cuda),
+        (Stream, 256 * MIB, 1, Cuda),
+        (Get, 4 * KIB, 16384, Cuda),
+        (Get, 32 * KIB, 16384, Cuda),
+        (Put, 32 * KIB, 16384, Cuda),
+    ]
+    .map(|(test, size, count, kind)| Case { test, size, count, memory: [kind; 2] })
+}
+
+fn parse_size(text: &str) -> Result<u64, String> {
+    let text = text.trim().to_lowercase();
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let scale = match unit.trim() {
+        "" | "b" => Some(1),
+        "k" | "kb" | "kib" => Some(KIB),
+        "m" | "mb" | "mib" => Some(MIB),
+        "g" | "gb" | "gib" => Some(1 << 30),
+        _ => None,
+    };
+    let size = number.parse::<u64>().ok().zip(scale).and_then(|(number, scale)| number.checked_mul(scale));
+    size.ok_or_else(|| "expected a whole number of bytes, with K, M or G if you like, such as 32K".into())
+}
+
+fn parse_memory(text: &str) -> Result<[Kind; 2], String> {
+    let kind = |text: &str| {
+        Kind::from_str(text.trim(), true).map_err(|_| {
+            let kinds: Vec<_> = Kind::value_variants().iter().map(name).collect();
+            format!("expected one or two of {}", kinds.join(", "))
+        })
+    };
+    let (source, destination) = text.split_once(',').unwrap_or((text, text));
+    Ok([kind(source)?, kind(destination)?])
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse().ok().filter(|seconds| *seconds > 0.0 && *seconds <= 86400.0);
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| "expected a number above 0 and up to 86400, such as 0.5".into())
+}
+
+fn parse_cpus(text: &str) -> Result<[usize; 2], String> {
+    let cpus = text.split_once(',').and_then(|(a, b)| Some([a.trim().parse().ok()?, b.trim().parse().ok()?]));
+    cpus.ok_or_else(|| "expected two processor numbers, such as 0,1".into())
+}

@@ -1,0 +1,129 @@
+//! Progress on standard error, and results on standard output.
+
+use std::fmt;
+use std::io::{ErrorKind, Write};
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+use memferry_cuda::Gpu;
+use serde::Serialize;
+
+use super::case::{Case, name};
+use super::leader::Measurement;
+
+/// Whoever reads the results, such as `head`, has seen enough.
+#[derive(Debug)]
+pub(crate) struct OutputClosed;
+
+impl fmt::Display for OutputClosed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("standard output was closed")
+    }
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    case: String,
+    size: u64,
+    count: u64,
+    memory: String,
+    path: String,
+    median_us: f64,
+    p10_us: f64,
+    p90_us: f64,
+    samples: usize,
+    gb_per_s: f64,
+    messages_per_s: f64,
+    verified: bool,
+    simulated: bool,
+    gpu: Option<&'a str>,
+}
+
+pub(super) struct Report {
+    json: bool,
+    gpu: Option<Gpu>,
+    /// It is drawn only between cases, and only on a terminal.
+    progress: ProgressBar,
+}
+
+impl Report {
+    pub(super) fn begin(json: bool, cases: usize, gpu: Option<Gpu>) -> Result<Self> {
+        let progress = ProgressBar::new(cases as u64).with_style(ProgressStyle::with_template("[{bar:11}] {pos}/{len} {msg}")?.progress_chars("=> "));
+        let report = Self { json, gpu, progress };
+        if !json {
+            if let Some(gpu) = &report.gpu {
+                report.print(&format!("GPU: {}\n", gpu.name))?;
+            }
+            report.print(&row(["case", "size", "memory", "path", "median", "GB/s", "per second", "bytes"]))?;
+        }
+        Ok(report)
+    }
+
+    pub(super) fn announce(&self, case: &Case) {
+        self.progress.set_message(case.to_string());
+    }
+
+    pub(super) fn add(&mut self, case: &Case, Measurement { path, samples, verified }: &Measurement) -> Result<()> {
+        let percentile = |percent: usize| samples[samples.len() * percent / 100];
+        let gpu = self.gpu.as_ref().filter(|_| case.uses_gpu()).map(|gpu| gpu.name.as_str());
+        let line = Line {
+            case: name(&case.test),
+            size: case.size,
+            count: case.count,
+            memory: case.memory_name(),
+            path: path.to_string(),
+            median_us: percentile(50) * 1e6,
+            p10_us: percentile(10) * 1e6,
+            p90_us: percentile(90) * 1e6,
+            samples: samples.len(),
+            gb_per_s: case.bytes() as f64 / percentile(50) / 1e9,
+            messages_per_s: case.count as f64 / percentile(50),
+            verified: *verified,
+            simulated: gpu.is_some_and(|name| name.contains("simulated")),
+            gpu,
+        };
+        self.print(&if self.json { serde_json::to_string(&line)? } else { table_row(case, &line) })?;
+        self.progress.inc(1);
+        Ok(())
+    }
+
+    fn print(&self, text: &str) -> Result<()> {
+        match self.progress.suspend(|| writeln!(std::io::stdout(), "{text}")) {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(anyhow::Error::msg(OutputClosed)),
+            written => Ok(written?),
+        }
+    }
+}
+
+impl Drop for Report {
+    fn drop(&mut self) {
+        self.progress.finish_and_clear();
+    }
+}
+
+fn table_row(case: &Case, line: &Line<'_>) -> String {
+    let [median, bandwidth, rate] = match line.simulated {
+        true => ["simulated", "-", "-"].map(str::to_owned),
+        false => [
+            scaled(line.median_us * 1e3, &[" ns", " us", " ms", " s"]),
+            scaled(line.gb_per_s, &[""]),
+            scaled(line.messages_per_s, &["", " k", " M", " G"]),
+        ],
+    };
+    let verdict = if line.verified { "right" } else { "WRONG" };
+    row([&line.case, &case.shape(), &line.memory, &line.path, &median, &bandwidth, &rate, verdict])
+}
+
+fn row([case, size, memory, path, median, bandwidth, rate, verdict]: [&str; 8]) -> String {
+    format!("{case:<8}{size:>15}  {memory:<14} {path:<10}{median:>10}{bandwidth:>8}{rate:>12}  {verdict}")
+}
+
+/// Three significant digits, in the largest of these units, each a thousand times the last, that fits.
+fn scaled(mut value: f64, units: &[&str]) -> String {
+    let mut unit = 0;
+    while value >= 999.5 && unit + 1 < units.len() {
+        (value, unit) = (value / 1e3, unit + 1);
+    }
+    let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
+    format!("{value:.decimals$}{}", units[unit])
+}
