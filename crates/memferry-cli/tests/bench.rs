@@ -30,7 +30,12 @@ fn without_arguments_it_prints_a_table_of_what_the_machine_has() {
     let table = stdout(bench(NO_DRIVER, "--seconds 0.01").output().unwrap());
     let rows: Vec<_> = table.lines().collect();
     assert!(rows[0].starts_with("case") && rows.len() == 7 && !table.contains("cuda"), "{table}");
-    assert!(rows[1..].iter().all(|row| row.ends_with("right")) && rows[1].contains("inline") && rows[6].contains("mapped"), "{table}");
+    assert!(
+        rows[1..].iter().all(|row| row.ends_with("right"))
+            && rows[1].contains("inline")
+            && rows[6].contains("mapped"),
+        "{table}"
+    );
 }
 
 #[test]
@@ -45,12 +50,20 @@ fn every_case_verifies_in_every_kind_of_memory() {
         ("cuda-vmm,cuda-managed", "staged"),
     ] {
         let lines = lines(bench(sim::library(), &format!("--memory {memory} --size 70001 --count 9")));
-        assert_eq!(lines.iter().map(|line| &line["case"]).collect::<Vec<_>>(), ["latency", "stream", "get", "put"]);
+        assert_eq!(
+            lines.iter().map(|line| &line["case"]).collect::<Vec<_>>(),
+            ["latency", "stream", "get", "put"]
+        );
         for (line, count) in lines.iter().zip([1, 1, 9, 9]) {
-            let fields = ["size", "count", "memory", "path", "verified", "simulated"].map(|field| &line[field]);
+            let fields =
+                ["size", "count", "memory", "path", "verified", "simulated"].map(|field| &line[field]);
             assert_eq!(json!(fields), json!([70001, count, memory, path, true, memory.contains("cuda")]));
-            let [median, bandwidth, rate] = ["median_us", "gb_per_s", "messages_per_s"].map(|field| line[field].as_f64().unwrap());
-            assert!((rate * median / 1e6 / count as f64 - 1.0).abs() < 1e-9 && (rate * 70001e-9 / bandwidth - 1.0).abs() < 1e-9);
+            let [median, bandwidth, rate] =
+                ["median_us", "gb_per_s", "messages_per_s"].map(|field| line[field].as_f64().unwrap());
+            assert!(
+                (rate * median / 1e6 / count as f64 - 1.0).abs() < 1e-9
+                    && (rate * 70001e-9 / bandwidth - 1.0).abs() < 1e-9
+            );
         }
     }
 }
@@ -100,6 +113,9 @@ fn bad_input_names_its_cause() {
     ] {
         let output = bench(NO_DRIVER, arguments).output().unwrap();
         let complaint = String::from_utf8_lossy(&output.stderr);
-        assert!(matches!(output.status.code(), Some(1 | 2)) && complaint.contains(cause), "{arguments}: {complaint}");
+        assert!(
+            matches!(output.status.code(), Some(1 | 2)) && complaint.contains(cause),
+            "{arguments}: {complaint}"
+        );
     }
 }

@@ -10,7 +10,7 @@ pub use twin::Twin;
 /// Declares `CASES`, a list of these functions with their names.
 #[macro_export]
 macro_rules! cases {
-    ($type:ty: $($name:ident),* $(,)?) => {
+    ($type:ty, $($name:ident),* $(,)?) => {
         pub(crate) const CASES: &[(&str, $type)] = &[$((stringify!($name), $name)),*];
     };
 }

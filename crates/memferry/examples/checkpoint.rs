@@ -21,7 +21,9 @@ fn main() -> ExitCode {
         [flag, path] if flag == RECEIVER => receive(path.as_ref()),
         _ => Err("usage: checkpoint MODEL.safetensors".into()),
     };
-    result.inspect_err(|error| eprintln!("checkpoint: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    result
+        .inspect_err(|error| eprintln!("checkpoint: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 fn send(path: &std::path::Path) -> Result<()> {
@@ -32,7 +34,8 @@ fn send(path: &std::path::Path) -> Result<()> {
     }
 
     // The address and the key are all that the receiver needs. After that, this process only waits.
-    let mut receiver = Command::new(std::env::current_exe()?).arg(RECEIVER).arg(path).stdin(Stdio::piped()).spawn()?;
+    let mut receiver =
+        Command::new(std::env::current_exe()?).arg(RECEIVER).arg(path).stdin(Stdio::piped()).spawn()?;
     let introduction = [&[worker.address().len() as u8], worker.address(), weights.key()].concat();
     receiver.stdin.take().ok_or("the receiver has no input")?.write_all(&introduction)?;
     if !receiver.wait()?.success() {
@@ -57,7 +60,12 @@ fn receive(path: &std::path::Path) -> Result<()> {
     let start = Instant::now();
     let done = peer.get(&batch, None).wait()?;
     let (elapsed, tensors) = (start.elapsed(), load(path)?);
-    println!("{} tensors, {} bytes, in one batch by {}: {elapsed:.1?} with the first mappings", tensors.len(), done.length, done.path);
+    println!(
+        "{} tensors, {} bytes, in one batch by {}: {elapsed:.1?} with the first mappings",
+        tensors.len(),
+        done.length,
+        done.path
+    );
 
     for (part, (name, expected)) in tensors.iter().enumerate() {
         let mut actual = vec![0; expected.len()];
@@ -73,8 +81,10 @@ fn receive(path: &std::path::Path) -> Result<()> {
 /// Each tensor's name and bytes, in the order of the names.
 fn load(path: &std::path::Path) -> Result<Vec<(String, Vec<u8>)>> {
     let file = std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-    let parsed = SafeTensors::deserialize(&file).map_err(|error| format!("{} is not a safetensors file: {error}", path.display()))?;
-    let mut tensors: Vec<_> = parsed.iter().map(|(name, tensor)| (name.to_owned(), tensor.data().to_vec())).collect();
+    let parsed = SafeTensors::deserialize(&file)
+        .map_err(|error| format!("{} is not a safetensors file: {error}", path.display()))?;
+    let mut tensors: Vec<_> =
+        parsed.iter().map(|(name, tensor)| (name.to_owned(), tensor.data().to_vec())).collect();
     tensors.sort();
     Ok(tensors)
 }
@@ -83,7 +93,11 @@ fn load(path: &std::path::Path) -> Result<Vec<(String, Vec<u8>)>> {
 fn allocate(worker: &Worker, lengths: impl Iterator<Item = u64>) -> Result<Region<Vec<Box<dyn Buffer>>>> {
     let has_gpu = DeviceBuffer::new(0, 0).is_ok();
     let buffer = |length: u64| -> Result<Box<dyn Buffer>> {
-        Ok(if has_gpu { Box::new(DeviceBuffer::new(0, length as usize)?) } else { Box::new(vec![0u8; length as usize]) })
+        Ok(if has_gpu {
+            Box::new(DeviceBuffer::new(0, length as usize)?)
+        } else {
+            Box::new(vec![0u8; length as usize])
+        })
     };
     Ok(worker.register_all(lengths.map(buffer).collect::<Result<_>>()?, Access::Read)?)
 }

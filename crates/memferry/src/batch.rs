@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::engine::PeerId;
 use crate::error::Result;
 use crate::protocol::frame::Place;
 use crate::protocol::shape::{Blocks, Layout, Run, Shape, Size};
@@ -38,8 +39,8 @@ pub(crate) struct Entry {
 pub(crate) struct Plan {
     pub(crate) entries: Vec<Entry>,
     pub(crate) bytes: u64,
-    /// The serial of the endpoint on which its remote regions were opened.
-    pub(crate) peer: Option<u64>,
+    /// The endpoint on which its remote regions were opened.
+    pub(crate) peer: Option<PeerId>,
     items: u64,
 }
 
@@ -154,7 +155,7 @@ impl Batch {
 
     fn try_add(&mut self, local: Option<Place>, remote: View<'_, RemoteRegion>, shape: Shape) -> Result<()> {
         let (plan, size) = (Arc::make_mut(&mut self.plan), shape.measure()?);
-        let peer = remote.region.endpoint().serial();
+        let peer = remote.region.endpoint().id();
         if *plan.peer.get_or_insert(peer) != peer {
             return Err(Error::invalid(
                 "a batch names the regions of one peer, and this one names two peers'",

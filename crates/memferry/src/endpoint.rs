@@ -2,34 +2,27 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use crate::batch::Plan;
 use crate::buffer::read_only;
-use crate::engine::{Core, Heading, Peer, Started};
+use crate::engine::{Core, Heading, INLINE_LIMIT, PeerId, RequestKey};
 use crate::error::Result;
 use crate::memory::Local;
 use crate::protocol::frame::MAX_ATTACHMENT;
-use crate::protocol::sealed::{Key, WorkerId};
+use crate::protocol::sealed::Key;
 use crate::protocol::shape::Direction;
-use crate::{Batch, Buffer, Error, ErrorKind, Memory, RemoteRegion, Request, View};
-
-struct Inner {
-    core: Arc<Core>,
-    peer: Peer,
-    serial: u64,
-    worker: WorkerId,
-    /// Set before the engine lets go of `peer`, which it may then use for another connection.
-    ended: OnceLock<Error>,
-}
+use crate::{Batch, Buffer, Done, Error, Memory, Path, RemoteRegion, Request, View};
 
 /// A connection to a worker. Clones are cheap and compare equal.
 ///
 /// The connection lasts until either side [closes](Self::close) it, drops its worker or dies. After that
 /// every request on it fails with the same error, and connecting again gives a different endpoint.
 #[derive(Clone)]
-pub struct Endpoint(Arc<Inner>);
+pub struct Endpoint {
+    core: Arc<Core>,
+    id: PeerId,
+}
 
 impl Endpoint {
     /// Sends a tagged message. Messages from one sender match receives in the order they were sent.
@@ -37,42 +30,44 @@ impl Endpoint {
     /// A small one from host memory finishes once it is on its way; any other once it has been received. Do
     /// not rely on the former: two peers that both wait for a send before they receive can deadlock.
     #[inline]
-    pub fn send<B: Buffer>(&self, buffer: B, tag: u64) -> Request<B> {
+    pub fn send<B: Buffer>(&self, buffer: B, tag: u64) -> Request<Done<B>> {
+        let Memory { address, length, known_host } = buffer.memory();
+        if self.try_send(tag, address, length, known_host) {
+            return Request::finished(Done { buffer, length, path: Path::Inline });
+        }
         self.send_as(buffer, tag, Ok(Heading::Plain))
     }
 
+    /// Its arguments are scalars because, on this path, copying a struct costs as much as the message.
+    fn try_send(&self, tag: u64, address: u64, length: u64, known_host: bool) -> bool {
+        length <= INLINE_LIMIT
+            && Local::is_valid_host(address, length, known_host)
+            // SAFETY: the caller holds the buffer.
+            && unsafe { self.core.lock().try_send(self.id, tag, address, length) }
+    }
+
     /// Like [`send`](Self::send), but finishes only after a receive has matched the message.
-    pub fn send_sync<B: Buffer>(&self, buffer: B, tag: u64) -> Request<B> {
+    pub fn send_sync<B: Buffer>(&self, buffer: B, tag: u64) -> Request<Done<B>> {
         self.send_as(buffer, tag, Ok(Heading::Synchronous))
     }
 
     /// Sends a message to the peer's [handler](crate::Worker::set_handler) for `id`. The header, of at most
     /// 1 MiB, is copied.
-    pub fn send_active<B: Buffer>(&self, payload: B, id: u64, header: &[u8]) -> Request<B> {
+    pub fn send_active<B: Buffer>(&self, payload: B, id: u64, header: &[u8]) -> Request<Done<B>> {
         self.send_as(payload, id, attachment("header", header).map(Heading::Active))
     }
 
-    #[inline]
-    fn send_as<B: Buffer>(&self, buffer: B, tag: u64, heading: Result<Heading>) -> Request<B> {
-        let started = heading.and_then(|heading| self.start_send(buffer.memory(), tag, heading));
-        Request::new(self.core(), started, buffer)
-    }
-
-    fn start_send(&self, memory: Memory, tag: u64, heading: Heading) -> Result<Started> {
-        let local = Local::inspect(memory)?;
-        self.core().lock().send(self, local, tag, heading)
+    fn send_as<B: Buffer>(&self, buffer: B, tag: u64, heading: Result<Heading>) -> Request<Done<B>> {
+        let started = Local::inspect(buffer.memory())
+            .and_then(|local| self.core.lock().send(self.id, local, tag, heading?));
+        Request::new(&self.core, started, buffer)
     }
 
     /// Opens one of the peer's regions by its [key](crate::Region::key). This never blocks: a damaged key
     /// fails here, a stale one fails the requests that use it.
     pub fn open(&self, key: &[u8]) -> Result<RemoteRegion> {
         let key = Key::unseal(key)?;
-        if key.worker != self.0.worker {
-            let message =
-                "the key is for another worker's region; if the peer restarted, ask it for a new key";
-            return Err(Error::new(ErrorKind::InvalidKey, message));
-        }
-        self.core().lock().open_region(self, key.region)?;
+        self.core.lock().open_region(self.id, &key)?;
         Ok(RemoteRegion::new(self.clone(), key))
     }
 
@@ -82,13 +77,13 @@ impl Endpoint {
     /// The peer's application takes no part. Gets and puts are unordered unless a [fence](Self::fence)
     /// parts them, and are not ordered against either side's CUDA streams.
     pub fn get(&self, batch: &Batch, notify: Option<&[u8]>) -> Request {
-        Request::new(self.core(), self.transfer(Direction::Get, batch.plan(), None, notify), ())
+        Request::new(&self.core, self.transfer(Direction::Get, batch.plan(), None, notify), ())
     }
 
     /// Copies the batch from our regions into the peer's, and is otherwise like [`get`](Self::get). It
     /// finishes when the data has landed.
     pub fn put(&self, batch: &Batch, notify: Option<&[u8]>) -> Request {
-        Request::new(self.core(), self.transfer(Direction::Put, batch.plan(), None, notify), ())
+        Request::new(&self.core, self.transfer(Direction::Put, batch.plan(), None, notify), ())
     }
 
     /// A [get](Self::get) that fills one buffer, which need not be registered.
@@ -97,11 +92,11 @@ impl Endpoint {
         mut buffer: B,
         from: impl Into<View<'a, RemoteRegion>>,
         notify: Option<&[u8]>,
-    ) -> Request<B> {
+    ) -> Request<Done<B>> {
         let memory = buffer.memory_mut().ok_or_else(read_only);
         let started =
             memory.and_then(|memory| self.transfer_one(Direction::Get, memory, from.into(), notify));
-        Request::new(self.core(), started, buffer)
+        Request::new(&self.core, started, buffer)
     }
 
     /// A [put](Self::put) of one buffer, which need not be registered.
@@ -110,9 +105,9 @@ impl Endpoint {
         buffer: B,
         to: impl Into<View<'a, RemoteRegion>>,
         notify: Option<&[u8]>,
-    ) -> Request<B> {
+    ) -> Request<Done<B>> {
         Request::new(
-            self.core(),
+            &self.core,
             self.transfer_one(Direction::Put, buffer.memory(), to.into(), notify),
             buffer,
         )
@@ -124,7 +119,7 @@ impl Endpoint {
         memory: Memory,
         remote: View<'_, RemoteRegion>,
         notify: Option<&[u8]>,
-    ) -> Result<Started> {
+    ) -> Result<RequestKey> {
         let local = Local::inspect(memory)?.into_shared();
         self.transfer(direction, Batch::single(memory.length, remote).plan(), Some(local), notify)
     }
@@ -135,13 +130,9 @@ impl Endpoint {
         plan: Result<&Arc<Plan>>,
         buffer: Option<Arc<Local>>,
         notify: Option<&[u8]>,
-    ) -> Result<Started> {
+    ) -> Result<RequestKey> {
         let (plan, notify) = (plan?, notify.map(|bytes| attachment("notification", bytes)).transpose()?);
-        if plan.peer.is_some_and(|peer| peer != self.serial()) {
-            self.live_peer()?;
-            return Err(Error::invalid("the remote region was opened on another endpoint"));
-        }
-        self.core().lock().submit(self, direction, plan.clone(), buffer, notify)
+        self.core.lock().submit(self.id, direction, plan.clone(), buffer, notify)
     }
 
     /// Gives the peer a [notification](crate::Worker::notifications) of at most 1 MiB. It does not wait for
@@ -153,56 +144,37 @@ impl Endpoint {
     /// Makes later gets, puts and notifications start only after the earlier ones have finished, whether or
     /// not they succeeded.
     pub fn fence(&self) {
-        self.core().lock().fence(self);
+        self.core.lock().fence(self.id);
     }
 
     /// Finishes when the connection is made, all earlier gets, puts and notifications have finished, and all
     /// earlier messages are on their way. Their own requests tell whether they succeeded.
     pub fn flush(&self) -> Request {
-        let started = self.core().lock().flush(self);
-        Request::new(self.core(), started, ())
+        let started = self.core.lock().flush(self.id);
+        Request::new(&self.core, started, ())
     }
 
-    /// Ends the connection for both sides. Pending requests fail with [`ErrorKind::Closed`]; messages and
+    /// Ends the connection for both sides. Pending requests fail with [`Closed`](crate::ErrorKind::Closed); messages and
     /// notifications whose requests had finished are still delivered. The request finishes when the peer
     /// has let go of all our memory, or died.
     pub fn close(&self) -> Request {
-        let started = self.core().lock().close(self);
-        Request::new(self.core(), Ok(started), ())
+        let started = self.core.lock().close(self.id);
+        Request::new(&self.core, Ok(started), ())
     }
 
-    pub(crate) fn new(core: Arc<Core>, peer: Peer, worker: WorkerId) -> Self {
-        static SERIALS: AtomicU64 = AtomicU64::new(0);
-        let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
-        Self(Arc::new(Inner { core, peer, serial, worker, ended: OnceLock::new() }))
-    }
-
-    pub(crate) fn core(&self) -> &Arc<Core> {
-        &self.0.core
-    }
-
-    /// Unique in the process.
-    pub(crate) fn serial(&self) -> u64 {
-        self.0.serial
-    }
-
-    pub(crate) fn worker(&self) -> WorkerId {
-        self.0.worker
-    }
-
-    /// The engine's slot for the connection. It may hold another by now.
-    pub(crate) fn slot(&self) -> Peer {
-        self.0.peer
-    }
-
-    /// The connection, unless it has begun to end. The answer holds while the engine is locked.
     #[inline]
-    pub(crate) fn live_peer(&self) -> Result<Peer> {
-        self.0.ended.get().map_or(Ok(self.0.peer), |error| Err(error.clone()))
+    pub(crate) fn new(core: Arc<Core>, id: PeerId) -> Self {
+        Self { core, id }
     }
 
-    pub(crate) fn mark_ended(&self, error: Error) {
-        let _ = self.0.ended.set(error);
+    #[inline]
+    pub(crate) fn core(&self) -> &Arc<Core> {
+        &self.core
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> PeerId {
+        self.id
     }
 }
 
@@ -218,7 +190,7 @@ fn attachment(what: &str, bytes: &[u8]) -> Result<Vec<u8>> {
 
 impl PartialEq for Endpoint {
     fn eq(&self, other: &Self) -> bool {
-        self.serial() == other.serial()
+        self.id == other.id
     }
 }
 
@@ -226,12 +198,12 @@ impl Eq for Endpoint {}
 
 impl Hash for Endpoint {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.serial().hash(state);
+        self.id.hash(state);
     }
 }
 
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Endpoint({:08x})", self.0.worker as u32)
+        write!(f, "Endpoint({})", self.id.serial())
     }
 }

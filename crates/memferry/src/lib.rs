@@ -60,7 +60,7 @@ pub use memory::shared::SharedBuffer;
 pub use message::{Envelope, Filter, Message};
 pub use path::Path;
 pub use region::{Access, Region, RemoteRegion};
-pub use request::{Done, Received, Request};
+pub use request::{Done, Outcome, Received, Request};
 pub use view::View;
 pub use worker::{Event, Notification, Worker};
 

@@ -1,9 +1,10 @@
 //! Choosing messages, and holding one that has not been received yet.
 
 use std::fmt;
+use std::sync::Arc;
 
 use crate::buffer::read_only;
-use crate::engine::{Arrival, Payload};
+use crate::engine::{Arrival, Core, Payload};
 use crate::memory::Local;
 use crate::protocol::matching::Pattern;
 use crate::{Buffer, Endpoint, Received, Request};
@@ -39,8 +40,9 @@ impl<'a> Filter<'a> {
         Self { peer: Some(peer), ..self }
     }
 
+    #[inline]
     pub(crate) fn pattern(&self) -> Pattern {
-        Pattern { tag: self.tag, mask: self.mask, sender: self.peer.map(Endpoint::serial) }
+        Pattern { tag: self.tag, mask: self.mask, sender: self.peer.map_or(0, |peer| peer.id().0) }
     }
 }
 
@@ -62,6 +64,12 @@ pub struct Envelope {
     pub length: u64,
 }
 
+impl Envelope {
+    pub(crate) fn of(core: &Arc<Core>, arrival: &Arrival) -> Self {
+        Self { peer: Endpoint::new(core.clone(), arrival.peer), tag: arrival.tag, length: arrival.length() }
+    }
+}
+
 /// A [claimed](crate::Worker::claim) or active message, which no other receive can take.
 /// Dropping it discards the payload.
 pub struct Message {
@@ -71,8 +79,8 @@ pub struct Message {
 }
 
 impl Message {
-    pub(crate) fn new(arrival: Arrival) -> Self {
-        Self { envelope: arrival.envelope(), header: arrival.header, payload: arrival.payload }
+    pub(crate) fn new(core: &Arc<Core>, arrival: Arrival) -> Self {
+        Self { envelope: Envelope::of(core, &arrival), header: arrival.header, payload: arrival.payload }
     }
 
     /// Its sender, tag and length.
@@ -94,13 +102,13 @@ impl Message {
     }
 
     /// Receives the payload.
-    pub fn recv<B: Buffer>(mut self, mut buffer: B) -> Request<B, Received<B>> {
+    pub fn recv<B: Buffer>(mut self, mut buffer: B) -> Request<Received<B>> {
         let started = buffer.memory_mut().ok_or_else(read_only).and_then(Local::inspect).and_then(|local| {
-            let Envelope { peer, tag, .. } = self.envelope.clone();
+            let (peer, tag) = (self.envelope.peer.id(), self.envelope.tag);
             let arrival = Arrival { peer, tag, header: Vec::new(), payload: self.take_payload() };
             self.envelope.peer.core().lock().receive_claimed(arrival, local)
         });
-        Request::receive(self.envelope.peer.core(), started, buffer)
+        Request::new(self.envelope.peer.core(), started, buffer)
     }
 
     fn take_payload(&mut self) -> Payload {
@@ -111,7 +119,7 @@ impl Message {
 impl Drop for Message {
     fn drop(&mut self) {
         if let Payload::Offered { offer, .. } = self.payload {
-            self.envelope.peer.core().lock().decline(&self.envelope.peer, offer);
+            self.envelope.peer.core().lock().decline(self.envelope.peer.id(), offer);
         }
     }
 }

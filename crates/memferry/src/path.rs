@@ -7,6 +7,8 @@ use crate::protocol::select::Mover;
 /// How a request's bytes travelled. A batch that took several paths reports the slowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+// A whole word: copying the padding after a byte stalls the processor on every small message.
+#[repr(u64)]
 pub enum Path {
     /// Inside the link's own messages: a small payload, or none at all.
     Inline,

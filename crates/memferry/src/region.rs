@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::memory::Local;
 use crate::protocol::frame::Rights;
 use crate::protocol::sealed::{Key, RegionId};
-use crate::{Endpoint, Error, ErrorKind, Failure, Memory, Request, View, sys};
+use crate::{Done, Endpoint, Error, ErrorKind, Failure, Memory, Request, View, sys};
 
 /// The most buffers under one key.
 const MAX_PARTS: usize = 1 << 20;
@@ -95,7 +95,7 @@ impl<B: Send + 'static> Region<B> {
     /// The request gives the buffer back when our own batches on the region have finished, and every peer that
     /// used it has let go and unmapped it, or died. Peers' applications take no part, but a stopped process
     /// holds the request up until it resumes.
-    pub fn revoke(mut self) -> Request<B> {
+    pub fn revoke(mut self) -> Request<Done<B>> {
         let buffer = self.buffer.take().expect("only revoking takes the buffer");
         self.registration.revoke(buffer)
     }
@@ -140,7 +140,7 @@ impl Registration {
         Ok(Self { core: core.clone(), id, key: key.seal(), lengths: key.lengths, parts, writable })
     }
 
-    fn revoke<B: Send + 'static>(&self, buffer: B) -> Request<B> {
+    fn revoke<B: Send + 'static>(&self, buffer: B) -> Request<Done<B>> {
         let started = self.core.lock().revoke(self.id);
         Request::new(&self.core, Ok(started), buffer)
     }
@@ -195,7 +195,7 @@ impl RemoteRegion {
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        self.endpoint.core().lock().close_region(&self.endpoint, self.key.region);
+        self.endpoint.core().lock().close_region(self.endpoint.id(), self.key.region);
     }
 }
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use crate::engine::{Core, Report, RequestKey, Started};
+use crate::engine::{Core, Report, RequestKey};
 use crate::error::Result;
-use crate::{Endpoint, Error, ErrorKind, Failure, Path};
+use crate::{Endpoint, Failure, Path};
 
 /// A request that succeeded.
 #[non_exhaustive]
@@ -36,13 +36,50 @@ pub struct Received<B> {
     pub path: Path,
 }
 
-enum State {
-    Finished(Result<Report>),
-    Pending(Arc<Core>, RequestKey),
+/// What a [`Request`] ends in if it succeeds: [`Done`] or [`Received`]. No other type can implement this.
+#[allow(private_interfaces, reason = "they seal the trait")]
+pub trait Outcome: Sized {
+    /// What the request holds, and gives back.
+    type Buffer: Send + 'static;
+
+    #[doc(hidden)]
+    fn assemble(core: Arc<Core>, report: Report, buffer: Self::Buffer) -> Self;
+}
+
+#[allow(private_interfaces)]
+impl<B: Send + 'static> Outcome for Done<B> {
+    type Buffer = B;
+
+    #[inline]
+    fn assemble(_: Arc<Core>, Report { length, path, .. }: Report, buffer: B) -> Self {
+        Self { buffer, length, path }
+    }
+}
+
+#[allow(private_interfaces)]
+impl<B: Send + 'static> Outcome for Received<B> {
+    type Buffer = B;
+
+    #[inline]
+    fn assemble(core: Arc<Core>, Report { length, path, sender, tag }: Report, buffer: B) -> Self {
+        Self { buffer, peer: Endpoint::new(core, sender), tag, length, path }
+    }
+}
+
+type Ending<T> = Result<T, Failure<<T as Outcome>::Buffer>>;
+
+enum State<T: Outcome> {
+    Pending {
+        core: Arc<Core>,
+        key: RequestKey,
+        buffer: T::Buffer,
+    },
+    /// It finished as it started.
+    Finished(Ending<T>),
     Taken,
 }
 
-/// An operation that holds a buffer `B` and ends in a `T`, or in a [`Failure`] with the same buffer.
+/// An operation that holds a buffer, and ends in a `T` or a [`Failure`], either of which gives it back.
 ///
 /// [Poll](Self::is_finished) it, [wait](Self::wait) for it, or `.await` it on any runtime. Once it has
 /// finished, also by failing or being cancelled, nothing touches its buffer any more.
@@ -50,64 +87,37 @@ enum State {
 /// Dropping a receive cancels it. Any other request that is dropped runs to its end, and the worker keeps its
 /// buffer until then.
 #[must_use = "only the request tells whether the operation succeeded"]
-pub struct Request<B: Send + 'static = (), T = Done<B>> {
-    state: State,
-    buffer: Option<B>,
-    assemble: fn(Report, B) -> Result<T, Failure<B>>,
-}
+pub struct Request<T: Outcome = Done>(State<T>);
 
-impl<B: Send + 'static> Request<B> {
+impl<T: Outcome> Request<T> {
     #[inline]
-    pub(crate) fn new(core: &Arc<Core>, started: Result<Started>, buffer: B) -> Self {
-        Self::with(core, started, buffer, |report, buffer| {
-            Ok(Done { buffer, length: report.length, path: report.path })
+    pub(crate) fn new(core: &Arc<Core>, started: Result<RequestKey>, buffer: T::Buffer) -> Self {
+        Self(match started {
+            Ok(key) => State::Pending { core: core.clone(), key, buffer },
+            Err(error) => State::Finished(Err(Failure { error, buffer })),
         })
     }
-}
 
-impl<B: Send + 'static> Request<B, Received<B>> {
     #[inline]
-    pub(crate) fn receive(core: &Arc<Core>, started: Result<Started>, buffer: B) -> Self {
-        Self::with(core, started, buffer, |Report { length, path, origin }, buffer| match origin {
-            Some((peer, tag)) => Ok(Received { buffer, peer, tag, length, path }),
-            None => {
-                Err(Failure { error: Error::new(ErrorKind::Protocol, "a message has no sender"), buffer })
-            }
-        })
-    }
-}
-
-impl<B: Send + 'static, T> Request<B, T> {
-    #[inline]
-    fn with(
-        core: &Arc<Core>,
-        started: Result<Started>,
-        buffer: B,
-        assemble: fn(Report, B) -> Result<T, Failure<B>>,
-    ) -> Self {
-        let state = match started {
-            Ok(Started::Pending(key)) => State::Pending(core.clone(), key),
-            Ok(Started::Finished(report)) => State::Finished(Ok(report)),
-            Err(error) => State::Finished(Err(error)),
-        };
-        Self { state, buffer: Some(buffer), assemble }
+    pub(crate) fn finished(outcome: T) -> Self {
+        Self(State::Finished(Ok(outcome)))
     }
 
     /// Makes progress without blocking, and says whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
-        let State::Pending(core, key) = &self.state else { return true };
+        let Some((core, key)) = self.pending() else { return true };
         let mut engine = core.lock();
-        if !engine.requests.is_finished(*key) {
+        if !engine.requests.is_finished(key) {
             engine.poll();
         }
-        engine.requests.is_finished(*key)
+        engine.requests.is_finished(key)
     }
 
     /// Waits at most `timeout`, and says whether the request has finished. If not, it stays pending.
     #[must_use = "the request may still be pending"]
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
-        let State::Pending(core, key) = &self.state else { return true };
-        core.wait_until(Some(timeout), |engine| engine.requests.is_finished(*key).then_some(())).is_some()
+        let Some((core, key)) = self.pending() else { return true };
+        core.lock().wait_until(Some(timeout), |engine| engine.requests.is_finished(key))
     }
 
     /// Waits for the end, and gives the buffer back.
@@ -116,69 +126,71 @@ impl<B: Send + 'static, T> Request<B, T> {
     ///
     /// If the request has already given its buffer back, by being polled to the end as a future.
     #[inline]
-    pub fn wait(mut self) -> Result<T, Failure<B>> {
-        if let State::Pending(core, key) = &self.state
-            && let Some(result) = core.wait_until(None, |engine| engine.requests.take(*key))
-        {
-            self.state = State::Finished(result);
-        }
-        self.take().expect("the request was already awaited")
+    pub fn wait(mut self) -> Ending<T> {
+        let result = self.pending().map(|(core, key)| core.wait_for(key));
+        self.take(result).expect("the request was already awaited")
     }
 
     /// Asks for the operation to stop. It has only once the request has finished: with
-    /// [`ErrorKind::Cancelled`], or as usual if it was too late.
+    /// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), or as usual if it was too late.
     ///
-    /// It is too late for a message once it has matched a receive. Notifications, flushes, revocations and
-    /// closes cannot be cancelled once under way.
+    /// It is too late for a message once it has matched a receive. Flushes, revocations and closes cannot be
+    /// cancelled.
     pub fn cancel(&self) {
-        if let State::Pending(core, key) = &self.state {
-            core.lock().cancel(*key);
+        if let Some((core, key)) = self.pending() {
+            core.lock().cancel(key);
         }
     }
 
+    #[inline]
     pub(crate) fn pending(&self) -> Option<(&Arc<Core>, RequestKey)> {
-        match &self.state {
-            State::Pending(core, key) => Some((core, *key)),
+        if let State::Pending { core, key, .. } = &self.0 { Some((core, *key)) } else { None }
+    }
+
+    /// A pending request comes with the result that was just taken from the engine.
+    #[inline]
+    fn take(&mut self, result: Option<Result<Report>>) -> Option<Ending<T>> {
+        match (std::mem::replace(&mut self.0, State::Taken), result) {
+            (State::Pending { core, buffer, .. }, Some(Ok(report))) => {
+                Some(Ok(T::assemble(core, report, buffer)))
+            }
+            (State::Pending { buffer, .. }, Some(Err(error))) => Some(Err(Failure { error, buffer })),
+            (State::Finished(ending), _) => Some(ending),
             _ => None,
         }
     }
 
-    #[inline]
-    fn take(&mut self) -> Option<Result<T, Failure<B>>> {
-        let State::Finished(result) = std::mem::replace(&mut self.state, State::Taken) else { return None };
-        let buffer = self.buffer.take()?;
-        Some(match result {
-            Ok(report) => (self.assemble)(report, buffer),
-            Err(error) => Err(Failure { error, buffer }),
-        })
+    #[cold]
+    fn abandon(&mut self) {
+        if let State::Pending { core, key, buffer } = std::mem::replace(&mut self.0, State::Taken) {
+            core.lock().abandon(key, Box::new(buffer));
+        }
     }
 }
 
-impl<B: Send + 'static, T> Unpin for Request<B, T> {}
+impl<T: Outcome> Unpin for Request<T> {}
 
-impl<B: Send + 'static, T> Future for Request<B, T> {
-    type Output = Result<T, Failure<B>>;
+impl<T: Outcome> Future for Request<T> {
+    type Output = Ending<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if let State::Pending(core, key) = &self.state {
-            let Some(result) = core.lock().take_or_wake(*key, context.waker()) else { return Poll::Pending };
-            self.state = State::Finished(result);
+        match self.pending().map(|(core, key)| core.lock().take_or_wake(key, context.waker())) {
+            Some(None) => Poll::Pending,
+            result => self.take(result.flatten()).map_or(Poll::Pending, Poll::Ready),
         }
-        self.take().map_or(Poll::Pending, Poll::Ready)
     }
 }
 
-impl<B: Send + 'static, T> Drop for Request<B, T> {
+impl<T: Outcome> Drop for Request<T> {
     #[inline]
     fn drop(&mut self) {
-        if let State::Pending(core, key) = &self.state {
-            let buffer = Box::new(self.buffer.take());
-            core.lock().abandon(*key, buffer);
+        if let State::Pending { .. } = self.0 {
+            self.abandon();
         }
     }
 }
 
-impl<B: Send + 'static, T> fmt::Debug for Request<B, T> {
+impl<T: Outcome> fmt::Debug for Request<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Request").finish_non_exhaustive()
     }
@@ -194,11 +206,7 @@ impl<B> fmt::Debug for Received<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { peer, tag, length, path, .. } = self;
         let mut fields = f.debug_struct("Received");
-        fields
-            .field("peer", peer)
-            .field("tag", tag)
-            .field("length", length)
-            .field("path", path)
-            .finish_non_exhaustive()
+        fields.field("peer", peer).field("tag", tag).field("length", length).field("path", path);
+        fields.finish_non_exhaustive()
     }
 }

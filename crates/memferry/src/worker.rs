@@ -10,13 +10,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::buffer::read_only;
-use crate::engine::{Core, Engine, Started};
+use crate::engine::{Core, Engine, PeerId, RequestKey};
 use crate::error::Result;
 use crate::memory::Local;
 use crate::protocol::sealed::Address;
 use crate::{
-    Access, Buffer, Endpoint, Envelope, Error, Failure, Filter, Memory, Message, Received, Region, Request,
-    WorkerBuilder,
+    Access, Buffer, Endpoint, Envelope, Error, Failure, Filter, Memory, Message, Outcome, Received, Region,
+    Request, WorkerBuilder,
 };
 
 /// How long dropping a worker waits for its peers to let go.
@@ -86,38 +86,35 @@ impl Worker {
     /// used at once. Two workers have one connection, whichever of them asks and however often.
     pub fn connect(&self, address: &[u8]) -> Result<Endpoint> {
         let address = Address::unseal(address)?;
-        self.core.lock().connect(address)
+        self.core.lock().connect(address).map(|id| self.endpoint(id))
     }
 
     /// Receives the oldest message that the filter accepts, or the next one to come.
     #[inline]
-    pub fn recv<'a, B: Buffer>(
-        &self,
-        mut buffer: B,
-        filter: impl Into<Filter<'a>>,
-    ) -> Request<B, Received<B>> {
+    pub fn recv<'a, B: Buffer>(&self, mut buffer: B, filter: impl Into<Filter<'a>>) -> Request<Received<B>> {
         let started = self.start_receive(buffer.memory_mut(), filter.into());
-        Request::receive(&self.core, started, buffer)
+        Request::new(&self.core, started, buffer)
     }
 
-    fn start_receive(&self, memory: Option<Memory>, filter: Filter<'_>) -> Result<Started> {
+    #[inline]
+    fn start_receive(&self, memory: Option<Memory>, filter: Filter<'_>) -> Result<RequestKey> {
         if filter.peer.is_some_and(|peer| !Arc::ptr_eq(peer.core(), &self.core)) {
             return Err(Error::invalid("the filter names an endpoint of another worker"));
         }
         let local = Local::inspect(memory.ok_or_else(read_only)?)?;
-        self.core.lock().receive(local, filter)
+        self.core.lock().receive(local, filter.pattern())
     }
 
     /// Describes the message that a receive would take now, and leaves it in place.
     pub fn probe<'a>(&self, filter: impl Into<Filter<'a>>) -> Option<Envelope> {
         let pattern = filter.into().pattern();
-        self.caught_up(|engine| engine.probe(pattern))
+        self.caught_up(|engine| engine.probe(pattern).map(|arrival| Envelope::of(&self.core, arrival)))
     }
 
     /// Takes the message that a receive would take now, to receive it once its length is known.
     pub fn claim<'a>(&self, filter: impl Into<Filter<'a>>) -> Option<Message> {
         let pattern = filter.into().pattern();
-        self.caught_up(|engine| engine.claim(pattern)).map(Message::new)
+        self.caught_up(|engine| engine.claim(pattern)).map(|arrival| Message::new(&self.core, arrival))
     }
 
     /// Sets the handler of [active messages](Endpoint::send_active) for `id`. Those that came earlier have
@@ -148,17 +145,22 @@ impl Worker {
 
     /// Takes the notifications that have arrived.
     pub fn notifications(&self) -> Vec<Notification> {
-        self.caught_up(|engine| std::mem::take(&mut engine.notifications))
+        let arrived = self.caught_up(|engine| std::mem::take(&mut engine.notifications));
+        arrived.into_iter().map(|(id, bytes)| Notification { peer: self.endpoint(id), bytes }).collect()
     }
 
     /// Takes the events that have happened. The latest 65,536 are kept.
     pub fn events(&self) -> Vec<Event> {
-        self.core.lock().events.drain(..).collect()
+        let event = |(id, left)| match left {
+            None => Event::Joined(self.endpoint(id)),
+            Some(why) => Event::Left(self.endpoint(id), why),
+        };
+        self.core.lock().events.drain(..).map(event).collect()
     }
 
     /// Makes [`finished`](Self::finished) report `token` when the request has finished, so that thousands of
     /// requests need not be polled one by one. A request has one token, the latest.
-    pub fn watch<B: Send + 'static, T>(&self, request: &Request<B, T>, token: u64) -> Result<()> {
+    pub fn watch<T: Outcome>(&self, request: &Request<T>, token: u64) -> Result<()> {
         match request.pending() {
             Some((core, _)) if !Arc::ptr_eq(core, &self.core) => {
                 Err(Error::invalid("the request belongs to another worker"))
@@ -188,7 +190,7 @@ impl Worker {
     /// News is a message, notification or event that arrived, or a pending request that finished, since this
     /// or [`arm`](Self::arm) last reported some. It is reported once, so one thread should own this loop.
     pub fn wait(&self, timeout: Option<Duration>) -> bool {
-        let news = self.core.wait_until(timeout, |engine| engine.take_news().then_some(())).is_some();
+        let news = self.core.lock().wait_until(timeout, Engine::take_news);
         self.run_handlers() || news
     }
 
@@ -198,6 +200,10 @@ impl Worker {
     #[must_use = "sleeping after false would miss news"]
     pub fn arm(&self) -> bool {
         self.core.arm()
+    }
+
+    fn endpoint(&self, id: PeerId) -> Endpoint {
+        Endpoint::new(self.core.clone(), id)
     }
 
     fn caught_up<T>(&self, look: impl FnOnce(&mut Engine) -> T) -> T {
@@ -212,7 +218,7 @@ impl Worker {
         let count = self.core.lock().active_count();
         for _ in 0..count {
             let Some(arrival) = self.core.lock().next_active() else { break };
-            let message = Message::new(arrival);
+            let message = Message::new(&self.core, arrival);
             let handler = self.handlers.lock().get(&message.envelope().tag).cloned();
             if let Some(handler) = handler {
                 handler(message);

@@ -27,13 +27,22 @@ fn every_tensor_arrives_on_the_host_and_on_a_simulated_gpu() {
         ("empty", Dtype::F32, vec![0, 3], vec![]),
         ("mask", Dtype::U8, vec![7], pattern(3, 7)),
     ];
-    let views = tensors.iter().map(|(name, dtype, shape, bytes)| (*name, TensorView::new(*dtype, shape.clone(), bytes).unwrap()));
+    let views = tensors
+        .iter()
+        .map(|(name, dtype, shape, bytes)| (*name, TensorView::new(*dtype, shape.clone(), bytes).unwrap()));
     let file = scratch("small.safetensors", &safetensors::serialize(views, None).unwrap());
-    for (driver, paths) in [("no-such-driver.so".into(), &["process-vm", "staged"][..]), (sim::library(), &["cuda-ipc"])] {
+    for (driver, paths) in
+        [("no-such-driver.so".into(), &["process-vm", "staged"][..]), (sim::library(), &["cuda-ipc"])]
+    {
         let output = run(&driver, &file);
         let text = String::from_utf8_lossy(&output.stdout);
         assert!(output.status.success() && text.ends_with("bit for bit\n"), "{output:?}");
-        assert!(paths.iter().any(|path| text.starts_with(&format!("4 tensors, 600615 bytes, in one batch by {path}"))), "{text}");
+        assert!(
+            paths
+                .iter()
+                .any(|path| text.starts_with(&format!("4 tensors, 600615 bytes, in one batch by {path}"))),
+            "{text}"
+        );
     }
 }
 
@@ -41,5 +50,8 @@ fn every_tensor_arrives_on_the_host_and_on_a_simulated_gpu() {
 fn another_kind_of_file_is_named() {
     let output = run(&sim::library(), &scratch("page.safetensors", b"<html>not found</html>"));
     assert_eq!(output.status.code(), Some(1));
-    assert!(String::from_utf8_lossy(&output.stderr).contains("page.safetensors is not a safetensors file"), "{output:?}");
+    assert!(
+        String::from_utf8_lossy(&output.stderr).contains("page.safetensors is not a safetensors file"),
+        "{output:?}"
+    );
 }

@@ -18,12 +18,20 @@ use super::memory::Expectation;
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {
     /// Answered with the follower's worker address.
-    Begin { cpu: Option<usize> },
+    Begin {
+        cpu: Option<usize>,
+    },
     /// Allocates. Answered with the key of the pool, if there is one.
-    Prepare { case: Case, seed: u64 },
+    Prepare {
+        case: Case,
+        seed: u64,
+    },
     Poison,
     /// Answered at once; then it takes its part in this many rounds of messages.
-    Play { rounds: u64, messages: u64 },
+    Play {
+        rounds: u64,
+        messages: u64,
+    },
     /// Answered with whether the destination is as expected.
     Check(Expectation),
 }
@@ -50,14 +58,18 @@ impl Control {
     }
 
     pub(super) fn accept(address: &str) -> Result<Self> {
-        let listener = TcpListener::bind(&loopback(address)?[..]).with_context(|| format!("cannot listen at {address}"))?;
+        let listener = TcpListener::bind(&loopback(address)?[..])
+            .with_context(|| format!("cannot listen at {address}"))?;
         eprintln!("listening at {}", listener.local_addr()?);
         Ok(Self::on(listener.accept()?.0, None))
     }
 
     pub(super) fn connect(address: &str) -> Result<Self> {
         let stream = TcpStream::connect(&loopback(address)?[..]);
-        Ok(Self::on(stream.with_context(|| format!("no `memferry bench --listen` answers at {address}"))?, None))
+        Ok(Self::on(
+            stream.with_context(|| format!("no `memferry bench --listen` answers at {address}"))?,
+            None,
+        ))
     }
 
     pub(super) fn send(&mut self, value: &impl Serialize) -> Result<()> {
@@ -71,7 +83,9 @@ impl Control {
         if self.stream.read_line(&mut line).unwrap_or(0) == 0 {
             return Ok(None);
         }
-        serde_json::from_str(&line).map(Some).context("the other end is not a `memferry bench` of this version")
+        serde_json::from_str(&line)
+            .map(Some)
+            .context("the other end is not a `memferry bench` of this version")
     }
 
     pub(super) fn ask<T: DeserializeOwned>(&mut self, order: &Order) -> Result<T> {
@@ -94,6 +108,9 @@ impl Drop for Control {
 fn loopback(address: &str) -> Result<Vec<SocketAddr>> {
     let resolved = address.to_socket_addrs().with_context(|| format!("{address} is not a host:port"))?;
     let addresses: Vec<_> = resolved.filter(|address| address.ip().is_loopback()).collect();
-    ensure!(!addresses.is_empty(), "{address} is not a loopback address, and this version connects only processes on one host");
+    ensure!(
+        !addresses.is_empty(),
+        "{address} is not a loopback address, and this version connects only processes on one host"
+    );
     Ok(addresses)
 }

@@ -46,12 +46,19 @@ impl Follower {
             }
             Order::Poison => json!(destination.map(|area| area.poison()).transpose()?),
             Order::Play { .. } => Value::Null,
-            Order::Check(expectation) => json!(destination.context("this side receives nothing")?.holds(expectation)?),
+            Order::Check(expectation) => {
+                json!(destination.context("this side receives nothing")?.holds(expectation)?)
+            }
         })
     }
 
     fn play(&self, rounds: u64, messages: u64) -> Result<()> {
-        let ((worker, peer), fixture) = self.worker.as_ref().zip(self.peer.as_ref()).zip(self.fixture.as_ref()).context("no case is prepared")?;
+        let ((worker, peer), fixture) = self
+            .worker
+            .as_ref()
+            .zip(self.peer.as_ref())
+            .zip(self.fixture.as_ref())
+            .context("no case is prepared")?;
         let player = Player { worker, peer };
         for _ in 0..rounds {
             match fixture.case.test {

@@ -77,7 +77,11 @@ impl Leader {
             path: Path::Inline,
         };
         let right_before = trial.checked_repetition()?;
-        let mut samples = if case.test.is_batch() { trial.time_batches(duration)? } else { trial.time_messages(duration)? };
+        let mut samples = if case.test.is_batch() {
+            trial.time_batches(duration)?
+        } else {
+            trial.time_messages(duration)?
+        };
         samples.sort_by(f64::total_cmp);
         Ok(Measurement { path: trial.path, samples, verified: trial.checked_repetition()? && right_before })
     }
@@ -96,7 +100,10 @@ impl Trial<'_> {
         let [ours, theirs] = self.decks.each_ref().map(|deck| deck.0[..count as usize].iter().copied());
         let mut right = true;
         if let Some(area) = &self.fixture.destination {
-            right &= area.holds(Expectation { seed: self.seeds[1], blocks: ours.clone().zip(theirs.clone()).collect() })?;
+            right &= area.holds(Expectation {
+                seed: self.seeds[1],
+                blocks: ours.clone().zip(theirs.clone()).collect(),
+            })?;
         }
         if test != Test::Get {
             let expectation = Expectation { seed: self.seeds[0], blocks: theirs.zip(ours).collect() };
@@ -116,12 +123,14 @@ impl Trial<'_> {
     /// Times one batch of freshly drawn blocks, from handing over their ids to completion.
     fn batch(&mut self) -> Result<Duration> {
         let (Case { test, size, count, .. }, peer) = (self.fixture.case, &self.leader.peer);
-        let (pool, theirs) = self.fixture.pool.as_ref().zip(self.theirs.as_ref()).context("there is no pool")?;
+        let (pool, theirs) =
+            self.fixture.pool.as_ref().zip(self.theirs.as_ref()).context("there is no pool")?;
         let [our_ids, their_ids] = self.decks.each_mut().map(|deck| deck.draw(count as usize));
 
         let start = Instant::now();
         let batch = Batch::new().blocks(pool, our_ids, theirs, their_ids, size);
-        self.path = if test == Test::Get { peer.get(&batch, None) } else { peer.put(&batch, None) }.wait()?.path;
+        self.path =
+            if test == Test::Get { peer.get(&batch, None) } else { peer.put(&batch, None) }.wait()?.path;
         Ok(start.elapsed())
     }
 
@@ -138,7 +147,11 @@ impl Trial<'_> {
             }
         };
         let rounds = (duration.div_duration_f64(round) as u64).max(MIN_SAMPLES as u64);
-        Ok(self.rounds(rounds, messages)?.iter().map(|round| round.as_secs_f64() / messages as f64 / trips).collect())
+        Ok(self
+            .rounds(rounds, messages)?
+            .iter()
+            .map(|round| round.as_secs_f64() / messages as f64 / trips)
+            .collect())
     }
 
     fn rounds(&mut self, rounds: u64, messages: u64) -> Result<Vec<Duration>> {

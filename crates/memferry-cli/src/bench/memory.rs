@@ -43,8 +43,10 @@ impl Area {
             (Storage::Host { _owner: owner }, address)
         };
         let on_gpu = |allocator| {
-            let allocation = Context::primary(0).and_then(|context| Allocation::new(context, allocator, whole));
-            let allocation = allocation.with_context(|| format!("cannot allocate {whole} bytes on the GPU"))?;
+            let allocation =
+                Context::primary(0).and_then(|context| Allocation::new(context, allocator, whole));
+            let allocation =
+                allocation.with_context(|| format!("cannot allocate {whole} bytes on the GPU"))?;
             let address = allocation.address();
             anyhow::Ok((Storage::Gpu(allocation), address))
         };
@@ -100,7 +102,11 @@ impl Area {
             let first = blocks.partition_point(|&(to, _)| start_of(to) + self.block_size <= start);
             for &(to, from) in blocks[first..].iter().take_while(|&&(to, _)| start_of(to) < end) {
                 let (low, high) = (start_of(to).max(start), (start_of(to) + self.block_size).min(end));
-                generate(seed, start_of(from) + low - start_of(to), &mut expected[(low - start) as usize..(high - start) as usize]);
+                generate(
+                    seed,
+                    start_of(from) + low - start_of(to),
+                    &mut expected[(low - start) as usize..(high - start) as usize],
+                );
             }
             actual.resize(length, 0);
             // SAFETY: the window is within the area, and the vector is as long.
@@ -161,6 +167,11 @@ fn ensure_host_has(bytes: u64) -> Result<()> {
     let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.trim().strip_suffix(" kB"));
     let available = line.and_then(|kib| kib.parse::<u64>().ok()).map_or(u64::MAX, |kib| kib << 10);
-    ensure!(bytes <= available, "a buffer of {} MiB does not fit the {} MiB of free host memory", bytes >> 20, available >> 20);
+    ensure!(
+        bytes <= available,
+        "a buffer of {} MiB does not fit the {} MiB of free host memory",
+        bytes >> 20,
+        available >> 20
+    );
     Ok(())
 }

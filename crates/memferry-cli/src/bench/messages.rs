@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use memferry::{Endpoint, Error, Filter, Path, RawBuffer, Request, Worker};
+use memferry::{Endpoint, Error, Filter, Outcome, Path, RawBuffer, Request, Worker};
 
 /// As in `ucx_perftest -t tag_bw`, which also uses one buffer for all of them.
 pub(super) const WINDOW: u64 = 32;
@@ -21,7 +21,12 @@ impl Player<'_> {
         Filter::tag(tag).peer(self.peer)
     }
 
-    pub(super) fn ping(&self, source: RawBuffer, destination: RawBuffer, round_trips: u64) -> Result<Path, Error> {
+    pub(super) fn ping(
+        &self,
+        source: RawBuffer,
+        destination: RawBuffer,
+        round_trips: u64,
+    ) -> Result<Path, Error> {
         let mut path = Path::Inline;
         for _ in 0..round_trips {
             path = self.peer.send(source, DATA).wait()?.path;
@@ -30,7 +35,12 @@ impl Player<'_> {
         Ok(path)
     }
 
-    pub(super) fn pong(&self, source: RawBuffer, destination: RawBuffer, round_trips: u64) -> Result<(), Error> {
+    pub(super) fn pong(
+        &self,
+        source: RawBuffer,
+        destination: RawBuffer,
+        round_trips: u64,
+    ) -> Result<(), Error> {
         for _ in 0..round_trips {
             self.worker.recv(destination, self.tagged(DATA)).wait()?;
             self.peer.send(source, DATA).wait()?;
@@ -53,7 +63,7 @@ impl Player<'_> {
 }
 
 /// Even after a failure it waits for every request, because they do not own their memory.
-fn windowed<T>(count: u64, mut start: impl FnMut() -> Request<RawBuffer, T>) -> Result<Option<T>, Error> {
+fn windowed<T: Outcome>(count: u64, mut start: impl FnMut() -> Request<T>) -> Result<Option<T>, Error> {
     let mut window: VecDeque<_> = (0..count.min(WINDOW)).map(|_| start()).collect();
     let (mut left, mut last) = (count - window.len() as u64, Ok(None));
     while let Some(oldest) = window.pop_front() {

@@ -27,7 +27,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let gpu = options.may_use_gpu().then(|| memferry_cuda::gpus().map(|gpus| gpus.into_iter().next()));
     let cases = options.cases(matches!(gpu, Some(Ok(Some(_)))))?;
     let gpu = match gpu {
-        Some(Err(error)) if cases.iter().any(case::Case::uses_gpu) => return Err(error).context("CUDA memory needs a GPU"),
+        Some(Err(error)) if cases.iter().any(case::Case::uses_gpu) => {
+            return Err(error).context("CUDA memory needs a GPU");
+        }
         gpu => gpu.and_then(Result::ok).flatten(),
     };
 

@@ -64,8 +64,15 @@ pub(crate) struct Options {
 
 impl Options {
     pub(super) fn check(&self) -> Result<()> {
-        ensure!(self.link == Link::Shm, "this version of memferry has no {} link, only shm", name(&self.link));
-        ensure!(self.count.is_none() || self.case.is_none_or(Test::is_batch), "--count applies to get and put only");
+        ensure!(
+            self.link == Link::Shm,
+            "this version of memferry has no {} link, only shm",
+            name(&self.link)
+        );
+        ensure!(
+            self.count.is_none() || self.case.is_none_or(Test::is_batch),
+            "--count applies to get and put only"
+        );
         Ok(())
     }
 
@@ -92,7 +99,11 @@ impl Options {
                 Test::Stream => MIB,
                 Test::Get | Test::Put => 32 * KIB,
             });
-            let count = if test.is_batch() { self.count.unwrap_or((512 * MIB / size.max(1)).clamp(1, 16384)) } else { 1 };
+            let count = if test.is_batch() {
+                self.count.unwrap_or((512 * MIB / size.max(1)).clamp(1, 16384))
+            } else {
+                1
+            };
             ensure!(size.saturating_mul(count) <= MAX_BYTES, "{count} x {size} bytes is more than 1 TiB");
             Ok(Case { test, size, count, memory: self.memory.unwrap_or([Kind::Host; 2]) })
         };
@@ -146,7 +157,9 @@ fn parse_memory(text: &str) -> Result<[Kind; 2], String> {
 
 fn parse_seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.trim().parse().ok().filter(|seconds| *seconds > 0.0 && *seconds <= 86400.0);
-    seconds.map(Duration::from_secs_f64).ok_or_else(|| "expected a number above 0 and up to 86400, such as 0.5".into())
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| "expected a number above 0 and up to 86400, such as 0.5".into())
 }
 
 fn parse_cpus(text: &str) -> Result<[usize; 2], String> {

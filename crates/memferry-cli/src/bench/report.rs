@@ -48,13 +48,23 @@ pub(super) struct Report {
 
 impl Report {
     pub(super) fn begin(json: bool, cases: usize, gpu: Option<Gpu>) -> Result<Self> {
-        let progress = ProgressBar::new(cases as u64).with_style(ProgressStyle::with_template("[{bar:11}] {pos}/{len} {msg}")?.progress_chars("=> "));
+        let progress = ProgressBar::new(cases as u64)
+            .with_style(ProgressStyle::with_template("[{bar:11}] {pos}/{len} {msg}")?.progress_chars("=> "));
         let report = Self { json, gpu, progress };
         if !json {
             if let Some(gpu) = &report.gpu {
                 report.print(&format!("GPU: {}\n", gpu.name))?;
             }
-            report.print(&row(["case", "size", "memory", "path", "median", "GB/s", "per second", "bytes"]))?;
+            report.print(&row([
+                "case",
+                "size",
+                "memory",
+                "path",
+                "median",
+                "GB/s",
+                "per second",
+                "bytes",
+            ]))?;
         }
         Ok(report)
     }
@@ -63,7 +73,11 @@ impl Report {
         self.progress.set_message(case.to_string());
     }
 
-    pub(super) fn add(&mut self, case: &Case, Measurement { path, samples, verified }: &Measurement) -> Result<()> {
+    pub(super) fn add(
+        &mut self,
+        case: &Case,
+        Measurement { path, samples, verified }: &Measurement,
+    ) -> Result<()> {
         let percentile = |percent: usize| samples[samples.len() * percent / 100];
         let gpu = self.gpu.as_ref().filter(|_| case.uses_gpu()).map(|gpu| gpu.name.as_str());
         let line = Line {

@@ -7,7 +7,8 @@ use memferry_testkit::{Twin, assert_bytes, pattern};
 
 use crate::{context, download, upload};
 
-memferry_testkit::cases![fn():
+memferry_testkit::cases![
+    fn(),
     asking_about_a_pointer_does_not_initialise_cuda,
     attributes_need_no_current_context,
     only_plain_allocations_export,

@@ -5,7 +5,8 @@ use memferry_testkit::{assert_bytes, pattern};
 
 use crate::{context, download, upload};
 
-memferry_testkit::cases![fn():
+memferry_testkit::cases![
+    fn(),
     kernel_copies_every_size_at_every_alignment,
     kernel_copies_spans_at_the_very_ends_of_allocations,
     kernel_expands_blocks_and_strided_views,

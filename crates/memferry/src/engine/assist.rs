@@ -78,7 +78,7 @@ impl Engine {
             match piece.target {
                 Target::Region(place) => self.use_region(place.region),
                 Target::Offer(offer) => {
-                    drop(self.connections[peer].offers.entry(offer).and_modify(|offer| offer.assists += 1))
+                    self.connections[peer].offers.entry(offer).and_modify(|offer| offer.assists += 1);
                 }
             }
         }
@@ -140,7 +140,7 @@ impl Engine {
             match piece.target {
                 Target::Region(place) => self.stop_using_region(place.region),
                 Target::Offer(offer) => {
-                    drop(self.connections[peer].offers.entry(offer).and_modify(|offer| offer.assists -= 1))
+                    self.connections[peer].offers.entry(offer).and_modify(|offer| offer.assists -= 1);
                 }
             }
         }

@@ -11,8 +11,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::connection::{Connection, PeerProcess};
 use super::service::Token;
-use super::teardown::worker_dropped;
-use super::{Engine, Peer};
+use super::{Engine, Peer, PeerId};
 use crate::error::Result;
 use crate::link::ShmLink;
 use crate::protocol::frame::Frame;
@@ -20,7 +19,7 @@ use crate::protocol::sealed::{Address, WorkerId};
 use crate::protocol::signal::{Hello, MAX_SIGNAL, ProcessCard, Signal};
 use crate::sys::process;
 use crate::sys::socket::{Reading, Socket};
-use crate::{Endpoint, Error, ErrorKind, Event};
+use crate::{Error, ErrorKind};
 
 /// Past this many sockets that have not said hello, the oldest is closed.
 const MAX_STRANGERS: usize = 256;
@@ -48,12 +47,12 @@ pub(super) struct Dial {
 }
 
 impl Engine {
-    pub(crate) fn connect(&mut self, address: Address) -> Result<Endpoint> {
+    pub(crate) fn connect(&mut self, address: Address) -> Result<PeerId> {
         if let Some(&peer) = self.by_worker.get(&address.worker) {
-            return Ok(self.connections[peer].endpoint.clone());
+            return Ok(self.connections[peer].id);
         }
-        let peer = self.add_connection(address.worker)?;
-        let endpoint = self.connections[peer].endpoint.clone();
+        let peer = self.add_connection(address.worker);
+        let endpoint = self.connections[peer].id;
         let begun = if address.worker == self.address.worker {
             ShmLink::loopback().and_then(|link| self.establish(peer, link, self.process, None))
         } else {
@@ -62,13 +61,11 @@ impl Engine {
         begun.inspect_err(|error| self.end(peer, error.clone())).map(|()| endpoint)
     }
 
-    fn add_connection(&mut self, worker: WorkerId) -> Result<Peer> {
-        let (core, entry) =
-            (self.core.upgrade().ok_or_else(worker_dropped)?, self.connections.vacant_entry());
-        let peer = entry.key();
-        entry.insert(Connection::new(Endpoint::new(core, peer, worker)));
+    fn add_connection(&mut self, worker: WorkerId) -> Peer {
+        let peer = self.connections.vacant_key();
+        self.connections.insert(Connection::new(PeerId::new(peer), worker));
         self.by_worker.insert(worker, peer);
-        Ok(peer)
+        peer
     }
 
     fn dial(&mut self, peer: Peer, address: Address) -> Result<()> {
@@ -180,7 +177,7 @@ impl Engine {
             // The caller has given up, or has taken our own dial instead.
             return Ok(());
         }
-        let peer = existing.map_or_else(|| self.add_connection(hello.worker), Ok)?;
+        let peer = existing.unwrap_or_else(|| self.add_connection(hello.worker));
         self.establish(peer, link, hello.process, pid).inspect_err(|error| self.end(peer, error.clone()))
     }
 
@@ -198,13 +195,13 @@ impl Engine {
         connection.process =
             PeerProcess { incarnation: card.incarnation, pid, pidfd, own_vm, ..PeerProcess::default() };
         (connection.dial, connection.link) = (None, Some(link));
-        let endpoint = connection.endpoint.clone();
+        let endpoint = connection.id;
         self.linked.push(peer);
         self.post_first(peer, &Frame::Abilities(own_vm));
         // The link is not armed yet, so nobody would ring for what arrives on it.
         self.attention.left_over = true;
-        tracing::debug!(?endpoint, ?own_vm, "connected");
-        self.report(Event::Joined(endpoint));
+        tracing::debug!(endpoint = endpoint.serial(), ?own_vm, "connected");
+        self.report(endpoint, None);
         Ok(())
     }
 }

@@ -2,25 +2,51 @@
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 use rustix::process::Pid;
 
-use super::RequestKey;
 use super::connect::Dial;
 use super::grants::Grant;
 use super::loans::Loans;
 use super::messages::Offer;
 use super::outbox::Outgoing;
+use super::{Engine, RequestKey};
+use crate::error::Result;
 use crate::link::ShmLink;
 use crate::protocol::order::Order;
-use crate::protocol::sealed::RegionId;
+use crate::protocol::sealed::{RegionId, WorkerId};
 use crate::protocol::select::VmRights;
-use crate::{Endpoint, Error};
+use crate::{Error, ErrorKind};
 
 /// A connection's index. It is reused, but only after every request, transfer and job on it has finished.
 pub(crate) type Peer = usize;
+
+/// Names a connection for good, in the whole process: a serial number above its index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct PeerId(pub(crate) u64);
+
+impl PeerId {
+    pub(super) const NOBODY: Self = Self(0);
+    /// A connection takes two descriptors and two mappings, so Linux runs out long before these bits do.
+    const INDEX_BITS: u32 = 24;
+
+    pub(super) fn new(peer: Peer) -> Self {
+        static SERIALS: AtomicU64 = AtomicU64::new(1);
+        Self(SERIALS.fetch_add(1, Ordering::Relaxed) << Self::INDEX_BITS | peer as u64)
+    }
+
+    pub(crate) fn serial(self) -> u64 {
+        self.0 >> Self::INDEX_BITS
+    }
+
+    #[inline]
+    pub(super) fn index(self) -> Peer {
+        self.0 as usize % (1 << Self::INDEX_BITS)
+    }
+}
 
 #[derive(Default)]
 pub(super) struct PeerProcess {
@@ -44,7 +70,8 @@ pub(super) struct Ending {
 }
 
 pub(super) struct Connection {
-    pub(super) endpoint: Endpoint,
+    pub(super) id: PeerId,
+    pub(super) worker: WorkerId,
     /// One of these two is set, unless the dial failed.
     pub(super) dial: Option<Dial>,
     pub(super) link: Option<ShmLink>,
@@ -68,9 +95,10 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(endpoint: Endpoint) -> Self {
+    pub(super) fn new(id: PeerId, worker: WorkerId) -> Self {
         Self {
-            endpoint,
+            id,
+            worker,
             dial: None,
             link: None,
             process: PeerProcess::default(),
@@ -85,5 +113,28 @@ impl Connection {
             advancing: false,
             assists: FxHashMap::default(),
         }
+    }
+}
+
+impl Engine {
+    /// The connection, until it has ended.
+    #[inline]
+    pub(super) fn find(&self, id: PeerId) -> Option<&Connection> {
+        self.connections.get(id.index()).filter(|connection| connection.id == id)
+    }
+
+    /// The connection, until it begins to end, and from then on the reason.
+    #[inline]
+    pub(crate) fn live(&self, id: PeerId) -> Result<Peer> {
+        match self.find(id) {
+            Some(Connection { ending: None, .. }) => Ok(id.index()),
+            _ => Err(self.why_ended(id)),
+        }
+    }
+
+    #[cold]
+    fn why_ended(&self, id: PeerId) -> Error {
+        let forgotten = || Error::new(ErrorKind::Closed, "the connection ended long ago");
+        self.ended.get(&id).cloned().unwrap_or_else(forgotten)
     }
 }

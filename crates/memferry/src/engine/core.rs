@@ -9,8 +9,10 @@ use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::lock_api::{Mutex, MutexGuard};
+use rustix::thread::{Timespec, futex};
 
+use super::lock::RawLock;
 use super::service::{self, Mode, Token};
 use super::{Engine, Report, RequestKey};
 use crate::error::Result;
@@ -51,17 +53,16 @@ pub(super) struct Attention {
 /// What a worker's handles and its service thread share.
 pub(crate) struct Core {
     pub(crate) id: WorkerId,
-    engine: Mutex<Engine>,
-    /// Threads that want the lock. One that polls in a loop makes way for them.
-    contenders: AtomicU32,
-    news: Condvar,
+    engine: Mutex<RawLock, Engine>,
+    /// The futex that waiters sleep on. It changes only under the lock.
+    wake_ups: AtomicU32,
     news_flag: Flag,
 }
 
 /// The locked engine. Letting go wakes whoever now has cause to wake.
 pub(crate) struct Guard<'a> {
     core: &'a Core,
-    engine: Option<MutexGuard<'a, Engine>>,
+    engine: Option<MutexGuard<'a, RawLock, Engine>>,
     in_service: bool,
 }
 
@@ -70,21 +71,16 @@ impl Core {
         let address = Address { worker: sys::random()?, secret: sys::random()? };
         let listener = Socket::listen(address.worker)
             .map_err(|cause| Error::system("listen on a Unix socket", cause))?;
-        let recalls = Arc::new(Recalls { segments: Mutex::default(), alarm: Flag::new()? });
+        let recalls = Arc::new(Recalls { segments: Default::default(), alarm: Flag::new()? });
         let (poller, news_flag, card) = (Arc::new(Poller::new()?), Flag::new()?, process::own_card()?);
         poller.watch(&listener, Token::Door.into())?;
         poller.watch(&recalls.alarm, Token::Alarm.into())?;
 
-        let core = Arc::new_cyclic(|core| Self {
+        let engine = Engine::new(settings, (address, card), (poller.clone(), recalls, listener));
+        let core = Arc::new(Self {
             id: address.worker,
-            engine: Mutex::new(Engine::new(
-                core.clone(),
-                settings,
-                (address, card),
-                (poller.clone(), recalls, listener),
-            )),
-            contenders: AtomicU32::new(0),
-            news: Condvar::new(),
+            engine: Mutex::new(engine),
+            wake_ups: AtomicU32::new(0),
             news_flag,
         });
         let (thread, served) = (std::thread::Builder::new().name("memferry".into()), core.clone());
@@ -94,53 +90,24 @@ impl Core {
 
     #[inline]
     pub(crate) fn lock(&self) -> Guard<'_> {
-        Guard { core: self, engine: Some(self.acquire()), in_service: false }
+        Guard { core: self, engine: Some(self.engine.lock()), in_service: false }
     }
 
     pub(super) fn lock_for_service(&self) -> Guard<'_> {
-        Guard { core: self, engine: Some(self.acquire()), in_service: true }
+        Guard { core: self, engine: Some(self.engine.lock()), in_service: true }
     }
 
     #[inline]
-    fn acquire(&self) -> MutexGuard<'_, Engine> {
-        self.engine.try_lock().unwrap_or_else(|| self.contend())
+    fn raw_lock(&self) -> &RawLock {
+        // SAFETY: it is only asked about contention, never unlocked.
+        unsafe { self.engine.raw() }
     }
 
-    #[cold]
-    fn contend(&self) -> MutexGuard<'_, Engine> {
-        self.contenders.fetch_add(1, Relaxed);
-        let engine = self.engine.lock();
-        self.contenders.fetch_sub(1, Relaxed);
-        engine
-    }
-
-    /// Drives the engine, and then sleeps, until `ready` gives something or the timeout has passed.
     #[inline]
-    pub(crate) fn wait_until<T>(
-        &self,
-        timeout: Option<Duration>,
-        mut ready: impl FnMut(&mut Engine) -> Option<T>,
-    ) -> Option<T> {
+    pub(crate) fn wait_for(&self, request: RequestKey) -> Result<Report> {
         let mut engine = self.lock();
-        if let Some(found) = ready(&mut engine) {
-            return Some(found);
-        }
-        engine.attention.spinning += 1;
-        let mut pace = Pace { timeout, clock: None, polls: 0 };
-        let found = loop {
-            let busy = engine.poll();
-            if let Some(found) = ready(&mut engine) {
-                break Some(found);
-            }
-            pace.polls += 1;
-            let has_more_to_consider =
-                busy || pace.polls.is_multiple_of(POLLS_PER_CLOCK_READING) || engine.is_contended();
-            if has_more_to_consider && !pace.go_on(&mut engine, busy) {
-                break ready(&mut engine);
-            }
-        };
-        engine.attention.spinning -= 1;
-        found
+        engine.wait_until(None, |engine| engine.requests.is_finished(request));
+        engine.requests.take(request)
     }
 
     pub(crate) fn arm(&self) -> bool {
@@ -159,9 +126,9 @@ impl Core {
 
     /// Closes everything, and says whether the service thread saw the end of that in time.
     pub(crate) fn shut_down(&self, patience: Duration) -> bool {
-        self.lock().begin_shutdown();
-        self.wait_until(Some(patience), |engine| (engine.attention.service == Mode::Stopped).then_some(()))
-            .is_some()
+        let mut engine = self.lock();
+        engine.begin_shutdown();
+        engine.wait_until(Some(patience), |engine| engine.attention.service == Mode::Stopped)
     }
 }
 
@@ -215,7 +182,7 @@ impl Engine {
             self.requests.set_waker(request, waker);
             self.leave_to_service();
         }
-        self.requests.take(request)
+        self.requests.is_finished(request).then(|| self.requests.take(request))
     }
 
     /// For a thread that will not poll again until it is woken.
@@ -243,45 +210,63 @@ impl Engine {
 }
 
 impl Guard<'_> {
+    /// Drives the engine, and then sleeps, until it is `ready` or the timeout has passed.
     #[inline]
-    pub(super) fn is_contended(&self) -> bool {
-        self.core.contenders.load(Relaxed) > 0
+    pub(crate) fn wait_until(
+        &mut self,
+        timeout: Option<Duration>,
+        mut ready: impl FnMut(&mut Engine) -> bool,
+    ) -> bool {
+        if ready(self) {
+            return true;
+        }
+        self.attention.spinning += 1;
+        let mut pace = Pace { timeout, clock: None, polls: 0 };
+        let is_ready = loop {
+            let busy = self.poll();
+            if ready(self) {
+                break true;
+            }
+            pace.polls = pace.polls.wrapping_add(1);
+            let looks_up = busy || pace.polls.is_multiple_of(POLLS_PER_CLOCK_READING) || self.is_contended();
+            if looks_up && !pace.go_on(self, busy) {
+                break ready(self);
+            }
+        };
+        self.attention.spinning -= 1;
+        is_ready
     }
 
-    /// Unlocks for as long as other threads need to get in.
+    #[inline]
+    pub(super) fn is_contended(&self) -> bool {
+        self.core.raw_lock().is_contended()
+    }
+
+    /// Unlocks, wakes whoever has cause to wake, and lets another thread have its turn.
     pub(super) fn make_way(&mut self, give_up_processor: bool) {
         self.release();
         if give_up_processor {
             std::thread::yield_now();
         }
-        for attempt in 0..128 {
-            match attempt {
-                _ if !self.is_contended() => break,
-                ..120 => std::hint::spin_loop(),
-                _ => std::thread::yield_now(),
-            }
-        }
-        self.engine = Some(self.core.acquire());
+        self.core.raw_lock().let_a_contender_in();
+        self.engine = Some(self.core.engine.lock());
     }
 
+    /// Sleeps until there is news, or perhaps less. The caller has checked, under this lock, that it must.
     fn sleep(&mut self, timeout: Option<Duration>) {
         if self.arm_links(Wake::Always) {
             return self.make_way(false);
         }
+        if self.attention.asleep == 0 {
+            self.attention.news_told = self.requests.news;
+        }
         self.attention.spinning -= 1;
         self.attention.asleep += 1;
-        self.attention.news_told = self.requests.news;
-        if self.needs_service() {
-            self.call_service();
-        }
-        let (news, deadline) =
-            (&self.core.news, timeout.and_then(|timeout| Instant::now().checked_add(timeout)));
-        if let Some(engine) = &mut self.engine {
-            match deadline {
-                Some(deadline) => drop(news.wait_until(engine, deadline)),
-                None => news.wait(engine),
-            }
-        }
+        let seen = self.core.wake_ups.load(Relaxed);
+        self.release();
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let _ = futex::wait(&self.core.wake_ups, futex::Flags::PRIVATE, seen, timeout.as_ref());
+        self.engine = Some(self.core.engine.lock());
         self.attention.asleep -= 1;
         self.attention.spinning += 1;
     }
@@ -297,21 +282,25 @@ impl Guard<'_> {
     }
 
     #[cold]
-    fn release_and_wake(&self, mut engine: MutexGuard<'_, Engine>) {
+    fn release_and_wake(&self, mut engine: MutexGuard<'_, RawLock, Engine>) {
         if engine.needs_service() {
             engine.call_service();
         }
         let news = engine.requests.news;
-        let has_news = std::mem::replace(&mut engine.attention.news_told, news) != news;
+        let has_news =
+            engine.attention.asleep > 0 && std::mem::replace(&mut engine.attention.news_told, news) != news;
         if news != engine.attention.news_taken && std::mem::take(&mut engine.attention.descriptor_armed) {
             self.core.news_flag.set();
+        }
+        if has_news {
+            self.core.wake_ups.fetch_add(1, Relaxed);
         }
         let wakers = std::mem::take(&mut engine.requests.to_wake);
         // A buffer's drop may block, or need a lock such as Python's, so it is left to an application thread.
         let _buffers = (!self.in_service).then(|| std::mem::take(&mut engine.requests.to_drop));
         drop(engine);
         if has_news {
-            self.core.news.notify_all();
+            let _ = futex::wake(&self.core.wake_ups, futex::Flags::PRIVATE, i32::MAX as u32);
         }
         wakers.into_iter().for_each(Waker::wake);
     }

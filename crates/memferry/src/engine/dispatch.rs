@@ -1,13 +1,13 @@
 //! Reading links and sockets, and handing what comes to whoever deals with it.
 
-use super::{Arrival, Engine, Payload, Peer, Report};
+use super::{Engine, Peer, Report};
 use crate::error::Result;
 use crate::link::Incoming;
 use crate::protocol::frame::{Body, Frame};
 use crate::protocol::matching::Label;
 use crate::protocol::signal::{MAX_SIGNAL, Signal};
 use crate::sys::socket::Reading;
-use crate::{Error, Notification, Path};
+use crate::{Error, Path};
 
 /// One busy peer gets this many records read before the next has its turn.
 const RECORDS_PER_TURN: usize = 32;
@@ -70,30 +70,29 @@ impl Engine {
                 return Ok(Read::Something);
             }
         };
-        let (tag, length, sender) = (record.tag, record.length, connection.endpoint.clone());
-        match self.matcher.take_receive(Label { tag, sender: sender.serial() }) {
-            Some(posted) if posted.local.gpu().is_none() && length as u64 <= posted.local.length => {
-                // SAFETY: the pending receive holds host memory of at least that length.
-                unsafe { record.copy_to(posted.local.address as *mut u8) };
-                link.advance(length);
-                let report =
-                    Report { length: length as u64, path: Path::Inline, origin: Some((sender, tag)) };
-                self.requests.finish(posted.request, Ok(report));
-                Ok(if self.matcher.has_receives() { Read::Something } else { Read::Enough })
-            }
-            posted => {
-                let mut bytes = Vec::new();
-                record.append_to(&mut bytes);
-                link.advance(length);
-                self.pair(
-                    Arrival { peer: sender, tag, header: Vec::new(), payload: Payload::Inline(bytes) },
-                    posted,
-                );
-                Ok(Read::Something)
-            }
+        let (tag, length, sender) = (record.tag, record.length, connection.id);
+        if let Some((index, posted)) = self.matcher.find_receive(Label { tag, sender: sender.0 })
+            && posted.local.gpu().is_none()
+            && length as u64 <= posted.local.length
+        {
+            // SAFETY: the pending receive holds host memory of at least that length.
+            unsafe { record.copy_to(posted.local.address as *mut u8) };
+            link.advance(length);
+            self.requests.finish(
+                posted.request,
+                Ok(Report { length: length as u64, path: Path::Inline, sender, tag }),
+            );
+            self.matcher.take_receive_at(index);
+            return Ok(if self.matcher.has_receives() { Read::Something } else { Read::Enough });
         }
+        let mut bytes = Vec::new();
+        record.append_to(&mut bytes);
+        link.advance(length);
+        self.on_message(peer, tag, None, Body::Inline(bytes.into()))?;
+        Ok(Read::Something)
     }
 
+    #[inline(never)]
     fn on_frame(&mut self, peer: Peer, frame: Frame) -> Result<()> {
         self.attention.urgent += u64::from(frame.is_urgent());
         let connection = &mut self.connections[peer];
@@ -101,8 +100,7 @@ impl Engine {
         match frame {
             Frame::Abilities(rights) => connection.process.peer_vm = rights,
             Frame::Notify(bytes) => {
-                self.notifications
-                    .push(Notification { peer: connection.endpoint.clone(), bytes: bytes.into_vec() });
+                self.notifications.push((connection.id, bytes.into_vec()));
                 self.requests.news += 1;
             }
             Frame::Message { tag, header, body: body @ Body::Inline(_) } => {

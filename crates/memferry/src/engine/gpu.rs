@@ -55,10 +55,10 @@ impl Engine {
     ) {
         let mut list = CopyList::default();
         list.push_span(payload.as_ptr() as u64, to, payload.len() as u64);
+        let upload = Launch::Upload { request, report, _payload: payload };
         // SAFETY: the launch holds the payload, and the request, which it finishes, holds the destination.
-        if let Err(error) =
-            unsafe { self.launch(context, list, Launch::Upload { request, report, _payload: payload }) }
-        {
+        let launched = unsafe { self.launch(context, list, upload) };
+        if let Err(error) = launched {
             self.requests.finish(request, Err(error));
         }
     }

@@ -9,14 +9,14 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::regions::stale_key;
-use super::{Engine, Peer};
-use crate::Endpoint;
+use super::{Engine, Peer, PeerId};
 use crate::error::Result;
 use crate::memory::{Remote, imports};
 use crate::protocol::frame::{Exposure, Frame, Place, Rights};
-use crate::protocol::sealed::RegionId;
+use crate::protocol::sealed::{Key, RegionId};
 use crate::protocol::shape::Direction;
 use crate::region::no_such_part;
+use crate::{Error, ErrorKind};
 
 enum State {
     Opening,
@@ -53,13 +53,19 @@ impl Grant {
 }
 
 impl Engine {
-    pub(crate) fn open_region(&mut self, endpoint: &Endpoint, region: RegionId) -> Result<()> {
-        self.use_grant(endpoint.live_peer()?, region);
+    pub(crate) fn open_region(&mut self, endpoint: PeerId, key: &Key) -> Result<()> {
+        let peer = self.live(endpoint)?;
+        if key.worker != self.connections[peer].worker {
+            let message =
+                "the key is for another worker's region; if the peer restarted, ask it for a new key";
+            return Err(Error::new(ErrorKind::InvalidKey, message));
+        }
+        self.use_grant(peer, key.region);
         Ok(())
     }
 
-    pub(crate) fn close_region(&mut self, endpoint: &Endpoint, region: RegionId) {
-        if let Ok(peer) = endpoint.live_peer() {
+    pub(crate) fn close_region(&mut self, endpoint: PeerId, region: RegionId) {
+        if let Ok(peer) = self.live(endpoint) {
             self.stop_using_grant(peer, region, false);
         }
     }

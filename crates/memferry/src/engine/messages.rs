@@ -9,19 +9,20 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 use serde_bytes::ByteBuf;
 
+use super::connection::Connection;
 use super::outbox::Outgoing;
 use super::requests::Cancel;
 use super::teardown::worker_dropped;
-use super::{Engine, Peer, Report, RequestKey, Started};
+use super::{Engine, Peer, PeerId, Report, RequestKey};
 use crate::error::Result;
 use crate::memory::{Local, Remote};
 use crate::protocol::frame::{Body, Fault, Frame};
 use crate::protocol::matching::{Label, Pattern};
 use crate::protocol::select::Mover;
-use crate::{Endpoint, Envelope, Error, ErrorKind, Filter, Path};
+use crate::{Error, ErrorKind, Path};
 
 /// Up to here, two copies through the ring are quicker than a round trip and a system call.
-const INLINE_LIMIT: u64 = 32 << 10;
+pub(crate) const INLINE_LIMIT: u64 = 32 << 10;
 
 pub(crate) enum Heading {
     Plain,
@@ -68,22 +69,18 @@ pub(crate) enum Payload {
 
 /// A message that has not been received.
 pub(crate) struct Arrival {
-    pub(crate) peer: Endpoint,
+    pub(crate) peer: PeerId,
     pub(crate) tag: u64,
     pub(crate) header: Vec<u8>,
     pub(crate) payload: Payload,
 }
 
 impl Arrival {
-    fn length(&self) -> u64 {
+    pub(crate) fn length(&self) -> u64 {
         match &self.payload {
             Payload::Inline(bytes) => bytes.len() as u64,
             Payload::Offered { memory, .. } => memory.length,
         }
-    }
-
-    pub(crate) fn envelope(&self) -> Envelope {
-        Envelope { peer: self.peer.clone(), tag: self.tag, length: self.length() }
     }
 }
 
@@ -95,27 +92,37 @@ pub(super) struct ActiveQueues {
 }
 
 impl Engine {
+    /// Sends a small tagged message from host memory at once, if nothing is in its way.
+    ///
+    /// # Safety
+    ///
+    /// `length` bytes at `address` must be readable.
     #[inline]
+    pub(crate) unsafe fn try_send(&mut self, endpoint: PeerId, tag: u64, address: u64, length: u64) -> bool {
+        match self.connections.get_mut(endpoint.index()) {
+            Some(Connection { id, link: Some(link), ending: None, outbox, .. })
+                if *id == endpoint && outbox.is_empty() =>
+            {
+                // SAFETY: the caller vouches for the payload.
+                length <= INLINE_LIMIT
+                    && unsafe { link.send_tagged(tag, address as *const u8, length as usize) }
+            }
+            _ => false,
+        }
+    }
+
     pub(crate) fn send(
         &mut self,
-        endpoint: &Endpoint,
+        endpoint: PeerId,
         local: Local,
         tag: u64,
         heading: Heading,
-    ) -> Result<Started> {
-        let peer = endpoint.live_peer()?;
-        let connection = &mut self.connections[peer];
-        if let (Heading::Plain, true, Some(link)) = (&heading, connection.outbox.is_empty(), &mut connection.link)
-            && fits_inline(&local)
-            // SAFETY: the caller holds the buffer.
-            && unsafe { link.send_tagged(tag, local.address as *const u8, local.length as usize) }
-        {
-            return Ok(Started::Finished(Report::moved(local.length, Path::Inline)));
-        }
+    ) -> Result<RequestKey> {
+        let peer = self.live(endpoint)?;
         let offer = self.fresh_id();
         let request = self.requests.insert(Cancel::Send { peer, offer });
         self.enqueue(peer, Outgoing::Message(Unsent { request, local, tag, heading, offer }));
-        self.requests.started(request)
+        Ok(request)
     }
 
     /// A message's turn has come. Unless it has just gone as a tagged record, this is its frame.
@@ -154,7 +161,7 @@ impl Engine {
     }
 
     pub(super) fn on_withdraw(&mut self, peer: Peer, offer: u64) {
-        let sender = self.connections[peer].endpoint.clone();
+        let sender = self.connections[peer].id;
         let is_it = |arrival: &Arrival| {
             arrival.peer == sender
                 && matches!(arrival.payload, Payload::Offered { offer: id, .. } if id == offer)
@@ -178,36 +185,39 @@ impl Engine {
     }
 
     /// Lets the sender of an offer go, with nothing read. An inline send would have succeeded too.
-    pub(crate) fn decline(&mut self, sender: &Endpoint, offer: u64) {
-        if let Ok(peer) = sender.live_peer() {
+    pub(crate) fn decline(&mut self, sender: PeerId, offer: u64) {
+        if let Ok(peer) = self.live(sender) {
             self.post(peer, &Frame::Settle { offer, outcome: Ok(None) });
         }
     }
 
     #[inline]
-    pub(crate) fn receive(&mut self, local: Local, filter: Filter<'_>) -> Result<Started> {
-        let pattern = filter.pattern();
-        if let Some(arrival) = self.matcher.take_message(pattern) {
+    pub(crate) fn receive(&mut self, local: Local, pattern: Pattern) -> Result<RequestKey> {
+        if self.matcher.has_messages()
+            && let Some(arrival) = self.matcher.take_message(pattern)
+        {
+            // The application is keeping up, so the service thread must not set more of the ring aside.
+            self.attention.polls += 1;
             return self.receive_claimed(arrival, local);
         }
-        // The last messages of a connection that is still ending may be in its ring.
-        if let Some(sender) = filter.peer
-            && self.connections.get(sender.slot()).is_none_or(|connection| connection.endpoint != *sender)
-        {
-            sender.live_peer()?;
+        // A connection that is still ending may have its last messages in its ring.
+        let sender = PeerId(pattern.sender);
+        if sender != PeerId::NOBODY && self.find(sender).is_none() {
+            self.live(sender)?;
         }
         let request = self.requests.insert(Cancel::Receive);
         self.matcher.push_receive(pattern, Posted { request, local });
-        Ok(Started::Pending(request))
+        Ok(request)
     }
 
-    pub(crate) fn receive_claimed(&mut self, arrival: Arrival, local: Local) -> Result<Started> {
+    #[inline(never)]
+    pub(crate) fn receive_claimed(&mut self, arrival: Arrival, local: Local) -> Result<RequestKey> {
         if self.shut_down {
             return Err(worker_dropped());
         }
         let request = self.requests.insert(Cancel::Never);
         self.deliver(arrival, Posted { request, local });
-        self.requests.started(request)
+        Ok(request)
     }
 
     pub(super) fn cancel_receive(&mut self, request: RequestKey) {
@@ -216,8 +226,8 @@ impl Engine {
         }
     }
 
-    pub(crate) fn probe(&self, pattern: Pattern) -> Option<Envelope> {
-        self.matcher.peek_message(pattern).map(Arrival::envelope)
+    pub(crate) fn probe(&self, pattern: Pattern) -> Option<&Arrival> {
+        self.matcher.peek_message(pattern)
     }
 
     pub(crate) fn claim(&mut self, pattern: Pattern) -> Option<Arrival> {
@@ -235,36 +245,30 @@ impl Engine {
             Body::Inline(bytes) => Payload::Inline(bytes.into_vec()),
             Body::Offer { offer, memory } => Payload::Offered { offer, memory: self.resolve(peer, memory)? },
         };
-        let mut arrival =
-            Arrival { peer: self.connections[peer].endpoint.clone(), tag, header: Vec::new(), payload };
+        let mut arrival = Arrival { peer: self.connections[peer].id, tag, header: Vec::new(), payload };
         if let Some(header) = header {
             arrival.header = header.into_vec();
             let ActiveQueues { with_handler, ready, unhandled } = &mut self.active;
             if with_handler.contains(&tag) { ready } else { unhandled }.push_back(arrival);
             self.requests.news += 1;
         } else {
-            let posted = self.matcher.take_receive(Label { tag, sender: arrival.peer.serial() });
-            self.pair(arrival, posted);
-        }
-        Ok(())
-    }
-
-    /// Gives a tagged message to the receive that it matched, or keeps it for a later one.
-    pub(super) fn pair(&mut self, arrival: Arrival, posted: Option<Posted>) {
-        match posted {
-            Some(posted) => self.deliver(arrival, posted),
-            None => {
-                self.matcher.push_message(Label { tag: arrival.tag, sender: arrival.peer.serial() }, arrival);
-                self.requests.news += 1;
+            let label = Label { tag, sender: arrival.peer.0 };
+            match self.matcher.take_receive(label) {
+                Some(posted) => self.deliver(arrival, posted),
+                None => {
+                    self.matcher.push_message(label, arrival);
+                    self.requests.news += 1;
+                }
             }
         }
+        Ok(())
     }
 
     fn deliver(&mut self, arrival: Arrival, Posted { request, local }: Posted) {
         let (length, Arrival { peer, tag, payload, .. }) = (arrival.length(), arrival);
         if length > local.length {
             if let Payload::Offered { offer, .. } = payload {
-                self.decline(&peer, offer);
+                self.decline(peer, offer);
             }
             let message = format!(
                 "the message with tag {tag} has {length} bytes, but the receive buffer only {}",
@@ -278,7 +282,7 @@ impl Engine {
             }
             Payload::Inline(bytes) => bytes,
         };
-        let report = Report { length, path: Path::Inline, origin: Some((peer, tag)) };
+        let report = Report { length, path: Path::Inline, sender: peer, tag };
         match local.context().filter(|_| length > 0) {
             Some(context) => self.upload(context, bytes, local.address, (request, report)),
             None => {

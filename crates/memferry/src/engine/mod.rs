@@ -18,6 +18,7 @@ mod gpu;
 mod grants;
 mod jobs;
 mod loans;
+mod lock;
 mod messages;
 mod outbox;
 mod regions;
@@ -27,18 +28,18 @@ mod staging;
 mod teardown;
 mod transfers;
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use memferry_cuda::CopyQueue;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-pub(crate) use self::connection::Peer;
+pub(crate) use self::connection::{Peer, PeerId};
 pub(crate) use self::core::Core;
-pub(crate) use self::messages::{Arrival, Heading, Payload};
+pub(crate) use self::messages::{Arrival, Heading, INLINE_LIMIT, Payload};
 use self::requests::Cancel;
-pub(crate) use self::requests::{Report, RequestKey, Started};
+pub(crate) use self::requests::{Report, RequestKey};
 use crate::link::Wake;
 use crate::memory::shared::Recalls;
 use crate::protocol::matching::Matcher;
@@ -46,14 +47,14 @@ use crate::protocol::sealed::{Address, RegionId, WorkerId};
 use crate::protocol::signal::ProcessCard;
 use crate::sys::poll::Poller;
 use crate::sys::socket::Socket;
-use crate::{Error, Event, Notification, WorkerBuilder};
+use crate::{Error, WorkerBuilder};
 
 /// `catch_up` stops after this many rounds, which empties any ring, even if peers keep sending.
 const CATCH_UP_ROUNDS: usize = 4096;
-const MAX_EVENTS: usize = 1 << 16;
+/// How many events are kept, and as many reasons for connections' ends.
+const MAX_HISTORY: usize = 1 << 16;
 
 pub(crate) struct Engine {
-    core: Weak<Core>,
     settings: WorkerBuilder,
     address: Address,
     process: ProcessCard,
@@ -68,14 +69,17 @@ pub(crate) struct Engine {
     /// Those that have not begun to end.
     by_worker: FxHashMap<WorkerId, Peer>,
     ending: Vec<Peer>,
+    /// Why the latest connections ended.
+    ended: BTreeMap<PeerId, Error>,
     /// Whether a dial, an accept or a death is waiting for time to pass.
     has_timers: bool,
 
     pub(crate) requests: requests::Requests,
     matcher: Matcher<messages::Posted, Arrival>,
     active: messages::ActiveQueues,
-    pub(crate) notifications: Vec<Notification>,
-    pub(crate) events: VecDeque<Event>,
+    pub(crate) notifications: Vec<(PeerId, Vec<u8>)>,
+    /// A peer joined or, with the reason, left.
+    pub(crate) events: VecDeque<(PeerId, Option<Error>)>,
 
     regions: FxHashMap<RegionId, regions::OwnedRegion>,
     transfers: FxHashMap<u64, transfers::Transfer>,
@@ -91,13 +95,11 @@ pub(crate) struct Engine {
 
 impl Engine {
     fn new(
-        core: Weak<Core>,
         settings: WorkerBuilder,
         (address, process): (Address, ProcessCard),
         (poller, recalls, listener): (Arc<Poller>, Arc<Recalls>, Socket),
     ) -> Self {
         Self {
-            core,
             settings,
             address,
             process,
@@ -109,6 +111,7 @@ impl Engine {
             linked: Vec::new(),
             by_worker: FxHashMap::default(),
             ending: Vec::new(),
+            ended: BTreeMap::new(),
             has_timers: false,
             requests: requests::Requests::default(),
             matcher: Matcher::new(),
@@ -199,11 +202,11 @@ impl Engine {
         self.last_id
     }
 
-    fn report(&mut self, event: Event) {
-        if self.events.len() == MAX_EVENTS {
+    fn report(&mut self, peer: PeerId, left: Option<Error>) {
+        if self.events.len() == MAX_HISTORY {
             self.events.pop_front();
         }
-        self.events.push_back(event);
+        self.events.push_back((peer, left));
         self.requests.news += 1;
     }
 }

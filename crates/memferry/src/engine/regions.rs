@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::requests::Cancel;
-use super::{Engine, Peer, Report, RequestKey, Started};
+use super::{Engine, Peer, Report, RequestKey};
 use crate::error::Result;
 use crate::memory::Local;
 use crate::protocol::frame::{Frame, Place, Rights};
@@ -80,14 +80,15 @@ impl Engine {
         self.post(peer, &Frame::Opened { region: id, grant });
     }
 
-    pub(crate) fn revoke(&mut self, id: RegionId) -> Started {
-        let Some(region) = self.regions.get_mut(&id) else { return Started::Finished(Report::EMPTY) };
-        let request = self.requests.insert(Cancel::Never);
-        region.revocation = Some(request);
-        let holders = std::mem::take(&mut region.holders);
+    pub(crate) fn revoke(&mut self, id: RegionId) -> RequestKey {
+        let (request, mut holders) = (self.requests.insert(Cancel::Never), Vec::new());
+        if let Some(region) = self.regions.get_mut(&id) {
+            region.revocation = Some(request);
+            holders = std::mem::take(&mut region.holders);
+        }
         self.ask_to_release(id, holders);
         self.advance_revocation(id);
-        Started::Pending(request)
+        request
     }
 
     fn ask_to_release(&mut self, id: RegionId, peers: Vec<Peer>) {

@@ -2,33 +2,28 @@
 
 use std::task::Waker;
 
-use slab::Slab;
-
-use super::Peer;
+use super::{Peer, PeerId};
 use crate::error::Result;
-use crate::{Endpoint, ErrorKind, Path};
+use crate::{Error, ErrorKind, Path};
 
 /// Valid until the request has finished and its handle has taken the result or gone.
 pub(crate) type RequestKey = usize;
 
+#[derive(Clone, Copy)]
 pub(crate) struct Report {
     pub(crate) length: u64,
     pub(crate) path: Path,
-    /// The sender and tag of a received message.
-    pub(crate) origin: Option<(Endpoint, u64)>,
+    /// These two mean something only for a receive.
+    pub(crate) sender: PeerId,
+    pub(crate) tag: u64,
 }
 
 impl Report {
     pub(super) const EMPTY: Self = Self::moved(0, Path::Inline);
 
     pub(super) const fn moved(length: u64, path: Path) -> Self {
-        Self { length, path, origin: None }
+        Self { length, path, sender: PeerId::NOBODY, tag: 0 }
     }
-}
-
-pub(crate) enum Started {
-    Finished(Report),
-    Pending(RequestKey),
 }
 
 #[derive(Clone, Copy)]
@@ -39,18 +34,28 @@ pub(super) enum Cancel {
     Transfer(u64),
 }
 
-struct Slot {
-    result: Option<Result<Report>>,
-    cancel: Cancel,
+/// Who else has an interest in a request. Most have none.
+#[derive(Default)]
+struct Observers {
     waker: Option<Waker>,
     token: Option<u64>,
     /// The buffer of a request whose handle was dropped.
     orphan: Option<Box<dyn Send>>,
 }
 
+struct Slot {
+    /// `None` once it has finished.
+    cancel: Option<Cancel>,
+    report: Report,
+    error: Option<Error>,
+    observers: Option<Box<Observers>>,
+}
+
 #[derive(Default)]
 pub(crate) struct Requests {
-    slots: Slab<Slot>,
+    /// Reused in place. A slab would move each result out, which is felt on the path of a small message.
+    slots: Vec<Slot>,
+    free: Vec<RequestKey>,
     tokens: Vec<u64>,
     /// Counts finished requests and arrivals, for those who wait for anything.
     pub(super) news: u64,
@@ -64,7 +69,12 @@ pub(crate) struct Requests {
 impl Requests {
     #[inline]
     pub(super) fn insert(&mut self, cancel: Cancel) -> RequestKey {
-        self.slots.insert(Slot { result: None, cancel, waker: None, token: None, orphan: None })
+        let key = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(Slot { cancel: None, report: Report::EMPTY, error: None, observers: None });
+            self.slots.len() - 1
+        });
+        self.slots[key].cancel = Some(cancel);
+        key
     }
 
     /// Nothing may touch the request's buffer from here on.
@@ -72,23 +82,28 @@ impl Requests {
     pub(super) fn finish(&mut self, key: RequestKey, result: Result<Report>) {
         self.news += 1;
         let slot = &mut self.slots[key];
-        debug_assert!(slot.result.is_none(), "a request finished twice");
-        slot.result = Some(result);
-        if slot.token.is_some() || slot.waker.is_some() || slot.orphan.is_some() {
+        debug_assert!(slot.cancel.is_some(), "a request finished twice");
+        slot.cancel = None;
+        match result {
+            Ok(report) => slot.report = report,
+            Err(error) => slot.error = Some(error),
+        }
+        if slot.observers.is_some() {
             self.announce(key);
         }
     }
 
+    #[cold]
     fn announce(&mut self, key: RequestKey) {
-        let slot = &mut self.slots[key];
-        self.tokens.extend(slot.token.take());
-        if let Some(waker) = slot.waker.take() {
+        let Some(mut observers) = self.slots[key].observers.take() else { return };
+        self.tokens.extend(observers.token);
+        if let Some(waker) = observers.waker.take() {
             self.awaited -= 1;
             self.to_wake.push(waker);
         }
-        if let Some(buffer) = slot.orphan.take() {
+        if let Some(buffer) = observers.orphan.take() {
             self.to_drop.push(buffer);
-            if let Some(Err(error)) = self.slots.remove(key).result
+            if let Err(error) = self.take(key)
                 && !matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Closed)
             {
                 tracing::warn!(%error, "a request failed after it was dropped");
@@ -96,35 +111,38 @@ impl Requests {
         }
     }
 
-    /// The start of an operation that may have finished on the spot.
-    pub(super) fn started(&mut self, key: RequestKey) -> Result<Started> {
-        self.take(key).map_or(Ok(Started::Pending(key)), |result| result.map(Started::Finished))
-    }
-
     #[inline]
     pub(crate) fn is_finished(&self, key: RequestKey) -> bool {
-        self.slots[key].result.is_some()
+        self.slots[key].cancel.is_none()
     }
 
+    /// Removes a request that has finished.
     #[inline]
-    pub(crate) fn take(&mut self, key: RequestKey) -> Option<Result<Report>> {
-        if self.is_finished(key) { self.slots.remove(key).result } else { None }
+    pub(super) fn take(&mut self, key: RequestKey) -> Result<Report> {
+        self.free.push(key);
+        let slot = &mut self.slots[key];
+        slot.error.take().map_or(Ok(slot.report), Err)
     }
 
     pub(super) fn how_to_cancel(&self, key: RequestKey) -> Cancel {
-        if self.is_finished(key) { Cancel::Never } else { self.slots[key].cancel }
+        self.slots[key].cancel.unwrap_or(Cancel::Never)
+    }
+
+    /// Of a request that is pending.
+    fn observers(&mut self, key: RequestKey) -> &mut Observers {
+        self.slots[key].observers.get_or_insert_default()
     }
 
     pub(super) fn set_waker(&mut self, key: RequestKey, waker: &Waker) {
-        if !self.slots[key].waker.as_ref().is_some_and(|held| held.will_wake(waker)) {
+        if !self.observers(key).waker.as_ref().is_some_and(|held| held.will_wake(waker)) {
             self.clear_waker(key);
-            self.slots[key].waker = Some(waker.clone());
+            self.observers(key).waker = Some(waker.clone());
             self.awaited += 1;
         }
     }
 
     fn clear_waker(&mut self, key: RequestKey) {
-        if let Some(waker) = self.slots[key].waker.take() {
+        if let Some(waker) = self.observers(key).waker.take() {
             self.awaited -= 1;
             self.to_drop.push(Box::new(waker));
         }
@@ -132,17 +150,16 @@ impl Requests {
 
     pub(super) fn abandon(&mut self, key: RequestKey, buffer: Box<dyn Send>) {
         self.clear_waker(key);
-        if self.take(key).is_some() {
-            self.to_drop.push(buffer);
-        } else {
-            self.slots[key].orphan = Some(buffer);
+        self.observers(key).orphan = Some(buffer);
+        if self.is_finished(key) {
+            self.announce(key);
         }
     }
 
     /// A request without a key finished as it started.
     pub(crate) fn watch(&mut self, key: Option<RequestKey>, token: u64) {
         match key.filter(|&key| !self.is_finished(key)) {
-            Some(key) => self.slots[key].token = Some(token),
+            Some(key) => self.observers(key).token = Some(token),
             None => {
                 self.tokens.push(token);
                 self.news += 1;

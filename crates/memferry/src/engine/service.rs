@@ -103,7 +103,8 @@ pub(super) fn run(core: &Core, poller: &Poller) {
 
 fn watch(engine: &mut Engine, quiet: bool) -> (Mode, Option<Duration>) {
     engine.attention.left_over = false;
-    if quiet && !engine.has_own_work() && !engine.arm_links(Wake::Urgent) && !engine.has_own_work() {
+    let quiet = !engine.progress() && quiet && !engine.has_own_work();
+    if quiet && !engine.arm_links(Wake::Urgent) && !engine.has_own_work() {
         (Mode::Parked, None)
     } else {
         (Mode::Watching, Some(TICK))

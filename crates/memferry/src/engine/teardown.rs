@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use super::connection::Ending;
 use super::requests::Cancel;
-use super::{Engine, Payload, Peer, Report, Started};
+use super::{Engine, MAX_HISTORY, Payload, Peer, PeerId, Report, RequestKey};
 use crate::memory::imports;
 use crate::sys::poll::is_readable;
-use crate::{Endpoint, Error, ErrorKind, Event};
+use crate::{Error, ErrorKind};
 
 /// A dying process closes its socket before the driver has stopped its kernels, so we wait for the exit.
 /// One that called `exec` has lost both, but never exits.
@@ -22,17 +22,18 @@ pub(super) fn worker_dropped() -> Error {
 }
 
 impl Engine {
-    pub(crate) fn close(&mut self, endpoint: &Endpoint) -> Started {
-        let peer = endpoint.slot();
-        if self.connections.get(peer).is_none_or(|connection| connection.endpoint != *endpoint) {
-            return Started::Finished(Report::EMPTY);
-        }
-        self.end(peer, Error::new(ErrorKind::Closed, "the connection was closed"));
+    pub(crate) fn close(&mut self, endpoint: PeerId) -> RequestKey {
         let request = self.requests.insert(Cancel::Never);
-        if let Some(ending) = &mut self.connections[peer].ending {
-            ending.closes.push(request);
+        if let Ok(peer) = self.live(endpoint) {
+            self.end(peer, Error::new(ErrorKind::Closed, "the connection was closed"));
         }
-        Started::Pending(request)
+        let connection =
+            self.connections.get_mut(endpoint.index()).filter(|connection| connection.id == endpoint);
+        match connection.and_then(|connection| connection.ending.as_mut()) {
+            Some(ending) => ending.closes.push(request),
+            None => self.requests.finish(request, Ok(Report::EMPTY)),
+        }
+        request
     }
 
     /// Begins to end a connection, unless that has begun. The connection stays until `advance_endings`.
@@ -42,8 +43,11 @@ impl Engine {
         }
         self.flush_outbox(peer);
         let connection = &mut self.connections[peer];
-        tracing::debug!(endpoint = ?connection.endpoint, %error, "the connection is ending");
-        connection.endpoint.mark_ended(error.clone());
+        tracing::debug!(endpoint = connection.id.serial(), %error, "the connection is ending");
+        self.ended.insert(connection.id, error.clone());
+        if self.ended.len() > MAX_HISTORY {
+            self.ended.pop_first();
+        }
         connection.dial = None;
         connection.ending = Some(Ending {
             error: error.clone(),
@@ -52,8 +56,8 @@ impl Engine {
             dying_since: None,
             closes: Vec::new(),
         });
-        let endpoint = connection.endpoint.clone();
-        self.by_worker.remove(&endpoint.worker());
+        let endpoint = connection.id;
+        self.by_worker.remove(&connection.worker);
         self.ending.push(peer);
         self.attention.left_over = true;
 
@@ -159,7 +163,7 @@ impl Engine {
         let connection = self.connections.remove(peer);
         let Some(Ending { error, closes, .. }) = connection.ending else { return };
 
-        let sender = Some(connection.endpoint.serial());
+        let sender = connection.id.0;
         let receives = self
             .matcher
             .remove_receives(|pattern| pattern.sender == sender)
@@ -172,7 +176,7 @@ impl Engine {
             self.requests.finish(request, Ok(Report::EMPTY));
         }
         if connection.link.is_some() {
-            self.report(Event::Left(connection.endpoint, error));
+            self.report(connection.id, Some(error));
         }
         if self.shut_down {
             self.call_service();
@@ -191,7 +195,7 @@ impl Engine {
         self.call_service();
     }
 
-    /// Drops whatever holds an endpoint, since an endpoint holds the engine.
+    /// Endpoints and requests can keep the engine for long after its worker, but need none of this.
     pub(super) fn finish_shutdown(&mut self) {
         self.discard_arrivals(|_| true);
         self.notifications.clear();

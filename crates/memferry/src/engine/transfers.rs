@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use super::outbox::Outgoing;
 use super::regions::stale_key;
 use super::requests::Cancel;
-use super::{Engine, Peer, Report, RequestKey, Started};
+use super::{Engine, Peer, PeerId, Report, RequestKey};
 use crate::batch::Plan;
 use crate::buffer::read_only;
 use crate::error::Result;
@@ -19,7 +19,7 @@ use crate::protocol::order::Next;
 use crate::protocol::sealed::RegionId;
 use crate::protocol::select::{Detour, Facts, Mover, Route, select};
 use crate::protocol::shape::{Direction, Run, Shape, Side};
-use crate::{Endpoint, Error, ErrorKind, Path};
+use crate::{Error, ErrorKind, Path};
 
 pub(super) struct Transfer {
     peer: Peer,
@@ -34,7 +34,7 @@ pub(super) struct Transfer {
 }
 
 enum Purpose {
-    Fetch { origin: (Endpoint, u64), offer: u64 },
+    Fetch { origin: (PeerId, u64), offer: u64 },
     OneSided(OneSided),
 }
 
@@ -77,13 +77,16 @@ pub(super) struct Refusals {
 impl Engine {
     pub(crate) fn submit(
         &mut self,
-        endpoint: &Endpoint,
+        endpoint: PeerId,
         direction: Direction,
         plan: Arc<Plan>,
         buffer: Option<Arc<Local>>,
         notify: Option<Vec<u8>>,
-    ) -> Result<Started> {
-        let peer = endpoint.live_peer()?;
+    ) -> Result<RequestKey> {
+        let peer = self.live(endpoint)?;
+        if plan.peer.is_some_and(|opened_on| opened_on != endpoint) {
+            return Err(Error::invalid("the remote region was opened on another endpoint"));
+        }
         self.check_local_side(&plan, direction)?;
         let mut local_regions: Vec<_> =
             plan.entries.iter().filter_map(|entry| Some(entry.local?.region)).collect();
@@ -100,7 +103,7 @@ impl Engine {
         self.transfers.insert(id, Transfer::new(peer, request, bytes, Purpose::OneSided(one_sided)));
         self.connections[peer].order.push_transfer(id);
         self.advance_order(peer);
-        self.requests.started(request)
+        Ok(request)
     }
 
     fn check_local_side(&self, plan: &Plan, direction: Direction) -> Result<()> {
@@ -121,18 +124,18 @@ impl Engine {
         Ok(())
     }
 
-    pub(crate) fn fence(&mut self, endpoint: &Endpoint) {
-        if let Ok(peer) = endpoint.live_peer() {
+    pub(crate) fn fence(&mut self, endpoint: PeerId) {
+        if let Ok(peer) = self.live(endpoint) {
             self.connections[peer].order.push_fence();
             self.advance_order(peer);
         }
     }
 
-    pub(crate) fn flush(&mut self, endpoint: &Endpoint) -> Result<Started> {
-        let (peer, request) = (endpoint.live_peer()?, self.requests.insert(Cancel::Never));
+    pub(crate) fn flush(&mut self, endpoint: PeerId) -> Result<RequestKey> {
+        let (peer, request) = (self.live(endpoint)?, self.requests.insert(Cancel::Never));
         self.connections[peer].order.push_flush(request);
         self.advance_order(peer);
-        self.requests.started(request)
+        Ok(request)
     }
 
     /// Starts whatever may start. Transfers that finish on the spot come back here, which must not recurse.
@@ -182,7 +185,7 @@ impl Engine {
         buffer: Option<&Arc<Local>>,
     ) -> Result<Vec<Piece>> {
         let connection = &self.connections[peer];
-        connection.endpoint.live_peer()?;
+        self.live(connection.id)?;
         let mut pieces = Vec::with_capacity(plan.entries.len());
         for entry in &plan.entries {
             let far = connection
@@ -210,12 +213,12 @@ impl Engine {
     pub(super) fn fetch(
         &mut self,
         request: RequestKey,
-        origin: (Endpoint, u64),
+        origin: (PeerId, u64),
         offer: u64,
         far: Arc<Remote>,
         near: Local,
     ) {
-        let peer = match origin.0.live_peer() {
+        let peer = match self.live(origin.0) {
             Ok(peer) => peer,
             Err(error) => return self.requests.finish(request, Err(error)),
         };
@@ -344,7 +347,7 @@ impl Engine {
     ) {
         let report = Report::moved(bytes, Path::by(slowest));
         match purpose {
-            Purpose::Fetch { origin, offer } => {
+            Purpose::Fetch { origin: (sender, tag), offer } => {
                 self.post(
                     peer,
                     &Frame::Settle {
@@ -352,8 +355,7 @@ impl Engine {
                         outcome: error.as_ref().map_or(Ok(slowest), |error| Err(Fault::from(error))),
                     },
                 );
-                self.requests
-                    .finish(request, error.map_or(Ok(Report { origin: Some(origin), ..report }), Err));
+                self.requests.finish(request, error.map_or(Ok(Report { sender, tag, ..report }), Err));
             }
             Purpose::OneSided(OneSided { local_regions, remote_regions, notify, started, .. }) => {
                 match (error, notify) {

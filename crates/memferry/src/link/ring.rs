@@ -18,6 +18,8 @@ const CAPACITY: u64 = 256 << 10;
 /// A record that starts near the end runs on into this much spare room, and so never wraps.
 const MAX_RECORD: u64 = CAPACITY / 4;
 const HEADER: u64 = 16;
+/// Far enough ahead that a line is ours by the time a stream of small records reaches it.
+const PREFETCH_DISTANCE: u64 = 16 * LINE;
 const CONTROL_SIZE: u64 = 64 << 10;
 
 pub(super) const MAX_PAYLOAD: usize = (MAX_RECORD - HEADER) as usize;
@@ -89,6 +91,18 @@ fn record_size(payload: usize) -> u64 {
     (HEADER + payload as u64).next_multiple_of(LINE)
 }
 
+/// The fence after each record waits for its store, which is slow if the reader's cache still has the line.
+#[inline]
+fn prefetch_for_writing(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint, and never faults.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 pub(super) struct Writer {
     ring: Ring,
     head: u64,
@@ -125,6 +139,7 @@ impl Writer {
         tag_word.store(tag, Relaxed);
         word.store(u64::from(stamp(self.head)) << 32 | u64::from(kind) << 24 | length as u64, Release);
         self.head = end;
+        prefetch_for_writing(self.ring.payload(end + PREFETCH_DISTANCE));
         true
     }
 

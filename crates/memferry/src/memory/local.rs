@@ -38,6 +38,14 @@ impl Local {
         Ok(Self { address, length, kind })
     }
 
+    /// Whether `inspect` would find host memory.
+    #[inline]
+    pub(crate) fn is_valid_host(address: u64, length: u64, known_host: bool) -> bool {
+        address != 0
+            && address.checked_add(length).is_some()
+            && (known_host || matches!(DeviceMemory::containing(address), Ok(None)))
+    }
+
     /// Prepares for a mover, which also needs to know whether host memory can be mapped.
     pub(crate) fn into_shared(mut self) -> Arc<Self> {
         if let Kind::Host = self.kind

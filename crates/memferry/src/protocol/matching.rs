@@ -6,7 +6,8 @@ use std::collections::VecDeque;
 pub(crate) struct Pattern {
     pub(crate) tag: u64,
     pub(crate) mask: u64,
-    pub(crate) sender: Option<u64>,
+    /// 0 for any.
+    pub(crate) sender: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -18,7 +19,7 @@ pub(crate) struct Label {
 impl Pattern {
     #[inline]
     fn accepts(&self, label: Label) -> bool {
-        (self.tag ^ label.tag) & self.mask == 0 && self.sender.is_none_or(|sender| sender == label.sender)
+        (self.tag ^ label.tag) & self.mask == 0 && (self.sender == 0 || self.sender == label.sender)
     }
 }
 
@@ -47,9 +48,26 @@ impl<R, M> Matcher<R, M> {
         self.messages.push_back((label, message));
     }
 
+    /// The receive that a message matches, and its place for `take_receive_at`.
     #[inline]
+    pub(crate) fn find_receive(&self, label: Label) -> Option<(usize, &R)> {
+        let index = self.receives.iter().position(|(pattern, _)| pattern.accepts(label))?;
+        Some((index, &self.receives[index].1))
+    }
+
+    #[inline]
+    pub(crate) fn take_receive_at(&mut self, index: usize) -> Option<R> {
+        if index == 0 { self.receives.pop_front() } else { self.receives.remove(index) }
+            .map(|(_, receive)| receive)
+    }
+
     pub(crate) fn take_receive(&mut self, label: Label) -> Option<R> {
-        take_first(&mut self.receives, |(pattern, _)| pattern.accepts(label)).map(|(_, receive)| receive)
+        self.take_receive_at(self.find_receive(label)?.0)
+    }
+
+    #[inline]
+    pub(crate) fn has_messages(&self) -> bool {
+        !self.messages.is_empty()
     }
 
     #[inline]

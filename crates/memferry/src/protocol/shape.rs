@@ -216,7 +216,10 @@ impl Cursor {
 
     /// The next 1 to `limit` contiguous bytes, with addresses for offsets.
     pub(crate) fn next(&mut self, limit: u64) -> Option<Run> {
-        while limit > 0 {
+        if limit == 0 {
+            return None;
+        }
+        loop {
             let Stretch { bases, shape } = self.stretches.get(self.stretch)?;
             let Some((run, item_length)) = shape.run_at(self.item, self.byte) else {
                 (self.stretch, self.item) = (self.stretch + 1, 0);
@@ -231,6 +234,5 @@ impl Cursor {
                 return Some(Run { offsets: [0, 1].map(|side| bases[side] + run.offsets[side]), length });
             }
         }
-        None
     }
 }

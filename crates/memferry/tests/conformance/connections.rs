@@ -5,7 +5,8 @@ use memferry_testkit::{assert_bytes, pattern};
 
 use crate::support::{A_WHILE, MIB, Scenario, Side, eventually, fails, peek};
 
-memferry_testkit::cases![Scenario:
+memferry_testkit::cases![
+    Scenario,
     dialling_each_other_at_once_makes_one_connection,
     a_worker_talks_to_itself,
     damaged_addresses_and_keys_are_refused,

@@ -5,7 +5,8 @@ use memferry_testkit::{assert_bytes, pattern};
 
 use crate::support::{A_WHILE, MIB, POISON, Scenario, Side, contents, fails, peek};
 
-memferry_testkit::cases![Scenario:
+memferry_testkit::cases![
+    Scenario,
     a_death_fails_what_waits_on_the_peer,
     a_death_in_mid_transfer_ends_every_request,
     a_stopped_peer_holds_up_a_revocation_until_it_resumes,

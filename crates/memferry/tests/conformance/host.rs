@@ -6,7 +6,8 @@ use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
 
 use crate::support::{MIB, Scenario, Side, Warnings, deny_process_vm, eventually, fails, peek};
 
-memferry_testkit::cases![Scenario:
+memferry_testkit::cases![
+    Scenario,
     a_denial_in_mid_connection_falls_back_and_warns_once,
     process_vm_can_be_switched_off,
     a_batch_of_mixed_memory_reports_its_slowest_path,

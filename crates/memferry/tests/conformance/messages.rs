@@ -7,7 +7,8 @@ use memferry_testkit::{assert_bytes, pattern};
 
 use crate::support::{A_WHILE, KIB, MIB, POISON, Scenario, Side, contents, eventually, fails, framed};
 
-memferry_testkit::cases![Scenario:
+memferry_testkit::cases![
+    Scenario,
     messages_of_every_size_land_exactly,
     messages_match_in_order_under_masks,
     probing_and_claiming,

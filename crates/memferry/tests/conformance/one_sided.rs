@@ -6,7 +6,8 @@ use memferry_testkit::{assert_bytes, pattern};
 
 use crate::support::{KIB, MIB, POISON, Scenario, Side, block, contents, fails, framed, overwrite, peek};
 
-memferry_testkit::cases![Scenario:
+memferry_testkit::cases![
+    Scenario,
     single_gets_and_puts_land_exactly,
     blocks_across_many_regions_move_as_one_batch,
     strided_views_regroup_rows,

@@ -12,7 +12,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::support::{A_WHILE, KIB, MIB, Scenario, Side, eventually, fails};
 
-memferry_testkit::cases![Scenario:
+memferry_testkit::cases![
+    Scenario,
     a_wait_that_times_out_leaves_the_request_pending,
     requests_are_futures_that_need_no_runtime,
     finished_requests_are_drained_by_token,

@@ -7,7 +7,8 @@ use memferry_testkit::{assert_bytes, pattern};
 use super::receive;
 use crate::support::{KIB, Kind, MIB, Scenario, Side, Warnings, allocate, contents, fails, peek};
 
-memferry_testkit::cases![Scenario:
+memferry_testkit::cases![
+    Scenario,
     a_new_allocation_at_an_old_address_delivers_its_own_bytes,
     a_host_only_peer_never_initialises_cuda,
     the_callers_context_is_left_as_found,

@@ -9,7 +9,8 @@ use memferry_testkit::{assert_bytes, pattern, sim};
 use super::{open_mappings, opens, receive};
 use crate::support::{A_WHILE, Kind, MIB, Scenario, Side, allocate, contents, eventually, fails, peek};
 
-memferry_testkit::cases![Scenario:
+memferry_testkit::cases![
+    Scenario,
     a_batch_is_one_launch_in_either_direction,
     all_workers_and_threads_open_a_handle_once,
     idle_mappings_are_bounded_by_count_and_bytes,

@@ -1,0 +1,83 @@
+//! The engine's lock.
+//!
+//! A mutex that parks its waiters needs an atomic exchange to unlock, and a small message pays for several
+//! of those. This one unlocks with a plain store, because nobody has to be woken: waiters spin, then yield,
+//! then nap. It also counts them, so that a thread which polls in a loop can make way.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
+
+use parking_lot::lock_api::RawMutex;
+
+/// About as long as the longest step of a host copy.
+const NAP: Duration = Duration::from_micros(50);
+
+pub(super) struct RawLock {
+    held: AtomicBool,
+    contenders: AtomicU32,
+}
+
+impl RawLock {
+    #[inline]
+    pub(super) fn is_contended(&self) -> bool {
+        self.contenders.load(Relaxed) > 0
+    }
+
+    /// For a thread that has just unlocked and wants the lock straight back.
+    pub(super) fn let_a_contender_in(&self) {
+        for attempt in 0..256 {
+            if !self.is_contended() || self.is_locked() {
+                break;
+            }
+            pause(attempt);
+        }
+    }
+
+    #[cold]
+    fn contend(&self) {
+        self.contenders.fetch_add(1, Relaxed);
+        let mut attempt = 0u32;
+        while self.is_locked() || self.try_lock().is_none() {
+            pause(attempt);
+            attempt = attempt.saturating_add(1);
+        }
+        self.contenders.fetch_sub(1, Relaxed);
+    }
+}
+
+fn pause(attempt: u32) {
+    match attempt {
+        ..100 => std::hint::spin_loop(),
+        100..254 => std::thread::yield_now(),
+        _ => std::thread::sleep(NAP),
+    }
+}
+
+// SAFETY: only the thread whose exchange turned `held` on holds the lock, and acquire pairs with release.
+unsafe impl RawMutex for RawLock {
+    const INIT: Self = Self { held: AtomicBool::new(false), contenders: AtomicU32::new(0) };
+
+    type Guard = ();
+
+    #[inline]
+    fn lock(&self) {
+        if self.try_lock().is_none() {
+            self.contend();
+        }
+    }
+
+    #[inline]
+    fn try_lock(&self) -> Option<()> {
+        (!self.held.swap(true, Acquire)).then_some(())
+    }
+
+    fn is_locked(&self) -> bool {
+        self.held.load(Relaxed)
+    }
+
+    #[inline]
+    unsafe fn unlock(&self, (): ()) {
+        self.held.store(false, Release);
+    }
+}
