@@ -6,6 +6,11 @@ use crate::{Context, Result};
 /// As PyTorch's expandable segments use.
 const VMM_CHUNK: usize = 20 << 20;
 
+/// Another process maps a plain allocation with pages of this size only if it is a whole number of them.
+pub const LARGE_PAGE: usize = 64 << 10;
+/// The driver packs smaller plain allocations together, and gives larger ones whole blocks of this size.
+const BLOCK: usize = 2 << 20;
+
 const ATTACH_GLOBAL: u32 = 1;
 const ALLOCATION_PINNED: i32 = 1;
 const HANDLE_POSIX_DESCRIPTOR: i32 = 1;
@@ -36,14 +41,20 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    /// Allocates at least one byte, and leaves it as the driver gave it.
+    /// Allocates at least one byte, and leaves it as the driver gave it. A plain allocation of over 2 MiB
+    /// is rounded up to whole [`LARGE_PAGE`]s, which it would occupy anyway.
     pub fn new(context: &'static Context, allocator: Allocator, size: usize) -> Result<Self> {
         let (driver, _entered) = (context.driver, context.enter()?);
         let (mut address, mut size) = (0, size.max(1));
         // SAFETY: `address` is writable.
         unsafe {
             match allocator {
-                Allocator::Plain => driver.cuMemAlloc_v2(&mut address, size)?,
+                Allocator::Plain => {
+                    if size > BLOCK {
+                        size = size.checked_next_multiple_of(LARGE_PAGE).unwrap_or(size);
+                    }
+                    driver.cuMemAlloc_v2(&mut address, size)?
+                }
                 Allocator::Managed => driver.cuMemAllocManaged(&mut address, size, ATTACH_GLOBAL)?,
                 Allocator::Pool => {
                     context.run_blocking(|stream| driver.cuMemAllocAsync(&mut address, size, stream))?

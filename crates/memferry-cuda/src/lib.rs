@@ -13,7 +13,7 @@ mod pinned;
 mod pointer;
 mod queue;
 
-pub use allocation::{Allocation, Allocator};
+pub use allocation::{Allocation, Allocator, LARGE_PAGE};
 pub use context::{Context, Gpu, Uuid, gpus};
 pub use driver::{Driver, LIBRARY_VARIABLE, driver};
 pub use error::{Error, Result, status};

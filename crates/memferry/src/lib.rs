@@ -32,6 +32,14 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("memferry runs on 64-bit Linux only");
 
+/// Logs a warning the first time that this place in the code is reached.
+macro_rules! warn_once {
+    ($($message:tt)*) => {{
+        static WARNED: std::sync::Once = std::sync::Once::new();
+        WARNED.call_once(|| tracing::warn!($($message)*));
+    }};
+}
+
 mod batch;
 mod buffer;
 mod config;

@@ -53,7 +53,7 @@ fn asking_about_a_pointer_does_not_initialise_cuda() {
 fn attributes_need_no_current_context() {
     for (allocator, size) in [
         (Allocator::Plain, 1000),
-        (Allocator::Plain, 3 * MIB + 1),
+        (Allocator::Plain, MIB + 1),
         (Allocator::Pool, 3 * MIB),
         (Allocator::Managed, 3 * MIB),
         (Allocator::Vmm, 40 * MIB),

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicI64, AtomicU64};
 
-use memferry_cuda::{Context, IpcHandle, IpcMapping, Uuid, status};
+use memferry_cuda::{Context, IpcHandle, IpcMapping, LARGE_PAGE, Uuid, status};
 use parking_lot::{Mutex, RwLock};
 
 use crate::protocol::frame::Export;
@@ -73,6 +73,12 @@ impl Import {
 
     pub(crate) fn address(&self) -> u64 {
         self.0.mapping.address()
+    }
+
+    /// Whether it has so many small pages that random access misses the GPU's address cache.
+    pub(crate) fn has_small_pages(&self) -> bool {
+        let size = self.0.range.end - self.0.range.start;
+        size > 64 << 20 && !size.is_multiple_of(LARGE_PAGE as u64)
     }
 
     pub(crate) fn context_id(&self) -> u64 {

@@ -8,7 +8,7 @@ use super::Leg;
 use crate::memory::imports::Import;
 use crate::protocol::frame::Setback;
 use crate::protocol::select::Mover;
-use crate::protocol::shape::{Cursor, Side, Stretch};
+use crate::protocol::shape::{Cursor, Shape, Side, Stretch};
 use crate::sys::process::{self, MAX_RANGES};
 use crate::{Error, ErrorKind};
 
@@ -36,6 +36,12 @@ pub(crate) fn prepare(
             (Mover::Mapped, _) => piece.far.mapped_address(context)?,
             (Mover::CudaIpc, Some(context)) => {
                 let (address, import) = piece.far.import(exporter, context)?;
+                if import.has_small_pages() && !matches!(piece.shape, Shape::One(_)) {
+                    warn_once!(
+                        "slow path: scattered blocks move up to 4 times slower, because CUDA maps the peer's \
+                         allocation with small pages; round its size up to a multiple of 64 KiB"
+                    );
+                }
                 imports.push(import);
                 address
             }

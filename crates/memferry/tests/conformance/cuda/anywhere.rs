@@ -1,7 +1,7 @@
 //! Scenarios for the simulated driver and a real GPU alike.
 
-use memferry::{Access, Batch, Buffer, ErrorKind, Memory, Path, RawBuffer, Worker};
-use memferry_cuda::{driver, status};
+use memferry::{Access, Batch, Buffer, DeviceBuffer, ErrorKind, Memory, Path, RawBuffer, Worker};
+use memferry_cuda::{Context, driver, status};
 use memferry_testkit::{assert_bytes, pattern};
 
 use super::receive;
@@ -15,6 +15,7 @@ memferry_testkit::cases![
     a_pointer_past_its_allocation_is_refused,
     a_batch_may_mix_host_and_gpu_parts,
     staging_between_gpus_warns_once,
+    scattering_over_small_pages_warns_once,
     a_worker_copies_within_its_own_gpu,
     a_small_share_of_the_card_copies_the_same_bytes,
 ];
@@ -122,6 +123,28 @@ fn staging_between_gpus_warns_once(side: &mut Side) {
         assert_bytes(&contents(&got.buffer), &pattern(1, MIB));
     }
     assert!(warnings.lines()[0].contains("cudaMalloc"));
+}
+
+fn scattering_over_small_pages_warns_once(side: &mut Side) {
+    const SIZE: usize = 64 * MIB + 512;
+    let (warnings, pool) = (Warnings::capture(), side.register(&pattern(1, MIB)));
+    let (rounded, mut odd) = (DeviceBuffer::new(0, SIZE).unwrap(), 0);
+    let _entered = Context::primary(0).unwrap().enter().unwrap();
+    // SAFETY: the pointer is to a local, and the allocation is never freed.
+    let odd = unsafe {
+        driver().unwrap().cuMemAlloc_v2(&mut odd, SIZE).unwrap();
+        RawBuffer::new(Memory::new(odd as *const u8, SIZE))
+    };
+    let buffers: Vec<Box<dyn Buffer>> = vec![Box::new(rounded), Box::new(odd)];
+    let region = side.worker.register_all(buffers, Access::Read).unwrap();
+    let theirs = side.peer.open(&side.twin.exchange(region.key())).unwrap();
+    for (part, expected_warnings) in [(0, 0), (1, 1), (1, 1)] {
+        let batch = Batch::new().blocks(&pool, &[0, 1], theirs.view().part(part), &[9, 5], 4096);
+        let path = side.peer.get(&batch, None).wait().unwrap().path;
+        assert_eq!((path, warnings.lines().len()), (Path::CudaIpc, expected_warnings));
+    }
+    assert!(warnings.lines()[0].contains("64 KiB"));
+    side.twin.meet();
 }
 
 fn a_worker_copies_within_its_own_gpu(side: &mut Side) {
