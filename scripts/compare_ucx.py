@@ -58,7 +58,9 @@ def ucx_us(program: str, case: Case, cpus: list[str]) -> float:
             for _ in range(50):
                 time.sleep(0.1)
                 client = [*command, "-c", cpus[0], "127.0.0.1"]
-                run = subprocess.run(client, env=environment, capture_output=True, text=True, timeout=120)
+                run = subprocess.run(
+                    client, check=False, env=environment, capture_output=True, text=True, timeout=120
+                )
                 if run.returncode == 0:
                     # The overall message rate has more digits than the latency columns.
                     return 1e6 / float(run.stdout.split()[-1])
