@@ -1,6 +1,7 @@
 //! The `memferry` command.
 
 mod bench;
+mod run;
 
 use std::process::ExitCode;
 
@@ -18,6 +19,8 @@ struct Arguments {
 enum Command {
     /// Measures transfers between two processes, and checks their bytes.
     Bench(bench::Options),
+    /// Runs a program, optionally with hooks that report its CUDA allocations.
+    Run(run::Options),
     /// The second process of `bench`, which talks to the first on its standard input.
     #[command(hide = true)]
     BenchPeer,
@@ -29,6 +32,7 @@ fn main() -> ExitCode {
     log.with_writer(std::io::stderr).without_time().with_target(false).init();
     let result = match command {
         Command::Bench(options) => bench::run(&options),
+        Command::Run(options) => run::run(&options).map(drop),
         Command::BenchPeer => bench::serve_parent(),
     };
     let is_closed_pipe = |error: &anyhow::Error| error.downcast_ref::<bench::OutputClosed>().is_some();

@@ -47,7 +47,8 @@ fn every_case_verifies_in_every_kind_of_memory() {
         ("cuda,host", "staged"),
         ("shared,cuda", "mapped"),
         ("cuda-pool,cuda", "cuda-ipc"),
-        ("cuda-vmm,cuda-managed", "staged"),
+        ("cuda-vmm", "cuda-ipc"),
+        ("cuda-pool,cuda-managed", "gpu-staged"),
     ] {
         let lines = lines(bench(sim::library(), &format!("--memory {memory} --size 70001 --count 9")));
         assert_eq!(

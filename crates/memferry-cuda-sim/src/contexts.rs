@@ -1,23 +1,38 @@
-//! Devices, their primary contexts, and each thread's stack of current contexts.
+//! Devices, their contexts, and each thread's stack of current contexts.
 
 use std::cell::{Cell, RefCell};
 
 use crate::Out;
 use crate::controls::setting;
 use crate::machine::Machine;
-use crate::status::{INVALID_CONTEXT, INVALID_DEVICE, INVALID_VALUE, NO_DEVICE, Status, require};
+use crate::status::{
+    CONTEXT_IS_DESTROYED, INVALID_CONTEXT, INVALID_DEVICE, INVALID_VALUE, NO_DEVICE, Status, require,
+};
 
 const NAME: &[u8] = b"memferry simulated GPU\0";
-const MULTIPROCESSOR_COUNT: i32 = 16;
+/// A primary context has this handle plus its ordinal, for good.
+const FIRST_PRIMARY: u64 = 0x100;
 
 pub(crate) struct Device {
     /// Its number before `CUDA_VISIBLE_DEVICES` applies.
     pub(crate) physical: u64,
-    /// Both the handle and the id of its primary context, or 0.
-    context: u64,
     retains: u32,
+}
+
+pub(crate) struct Context {
+    id: u64,
+    pub(crate) ordinal: usize,
+    pub(crate) default_stream: u64,
     /// After a fault, everything in the context fails with it.
     pub(crate) sticky_error: Option<i32>,
+}
+
+pub(crate) fn has_concurrent_managed_access() -> bool {
+    setting("MEMFERRY_SIM_CONCURRENT_MANAGED_ACCESS", 1) == 1
+}
+
+pub(crate) fn has_pageable_access() -> bool {
+    setting("MEMFERRY_SIM_PAGEABLE_ACCESS", 0) == 1
 }
 
 thread_local! {
@@ -30,21 +45,48 @@ fn top_of_stack() -> u64 {
 }
 
 impl Machine {
-    fn device(&mut self, ordinal: i32) -> Status<&mut Device> {
+    pub(crate) fn device(&mut self, ordinal: i32) -> Status<&mut Device> {
         self.devices.get_mut(ordinal as usize).ok_or(INVALID_DEVICE)
     }
 
+    /// Whether one of our GPUs can map memory that lies on a physical one.
+    pub(crate) fn reaches(&self, ordinal: usize, physical: u64) -> bool {
+        self.devices[ordinal].physical == physical || setting("MEMFERRY_SIM_PEER_ACCESS", 1) == 1
+    }
+
+    fn context(&self, handle: u64) -> Status<&Context> {
+        require(handle != 0, INVALID_CONTEXT)?;
+        self.contexts.get(&handle).ok_or(CONTEXT_IS_DESTROYED)
+    }
+
+    /// The real driver would read freed memory.
+    fn refuse_dangling(&self, handle: u64) {
+        let is_primary = (FIRST_PRIMARY..FIRST_PRIMARY + self.devices.len() as u64).contains(&handle);
+        assert!(is_primary || self.contexts.contains_key(&handle), "a destroyed context's handle was used");
+    }
+
     pub(crate) fn ordinal_of(&self, context: u64) -> Status<usize> {
-        self.devices
-            .iter()
-            .position(|device| context != 0 && device.context == context)
-            .ok_or(INVALID_CONTEXT)
+        Ok(self.context(context)?.ordinal)
     }
 
     /// The calling thread's context, if it has one that works.
     pub(crate) fn current(&self) -> Status<u64> {
         let context = top_of_stack();
-        self.devices[self.ordinal_of(context)?].sticky_error.map_or(Ok(context), Err)
+        self.context(context)?.sticky_error.map_or(Ok(context), Err)
+    }
+
+    fn create_context(&mut self, handle: u64, ordinal: i32) {
+        let (id, default_stream) = (self.fresh_id(), self.create_stream(handle));
+        self.contexts
+            .insert(handle, Context { id, ordinal: ordinal as usize, default_stream, sticky_error: None });
+    }
+
+    /// Pool and VMM memory belong to no context, and stay.
+    fn destroy_context(&mut self, handle: u64) {
+        self.contexts.remove(&handle);
+        self.modules.retain(|_, module| module.context != handle);
+        self.memory.ranges.retain(|_, range| range.context != handle);
+        self.streams.forget_context(handle);
     }
 }
 
@@ -56,7 +98,7 @@ entry_points! {
                 Ok(list) => list.split(',').map_while(|id| id.trim().parse().ok().filter(|id| *id < count)).collect(),
                 Err(_) => (0..count).collect(),
             };
-            let device = |physical| Device { physical, context: 0, retains: 0, sticky_error: None };
+            let device = |physical| Device { physical, retains: 0 };
             machine.devices = visible.into_iter().map(device).collect();
         }
         require(!machine.devices.is_empty(), NO_DEVICE)
@@ -87,31 +129,56 @@ entry_points! {
 
     fn cuDeviceGetAttribute(machine, value: Out<i32>, attribute: i32, device: i32) {
         machine.device(device)?;
-        require(attribute == MULTIPROCESSOR_COUNT, INVALID_VALUE)?;
-        value.set(100)
+        value.set(match attribute {
+            16 => 100,
+            88 => has_pageable_access().into(),
+            89 => has_concurrent_managed_access().into(),
+            _ => return Err(INVALID_VALUE),
+        })
     }
 
     fn cuDevicePrimaryCtxGetState(machine, device: i32, flags: Out<u32>, active: Out<i32>) {
+        machine.device(device)?;
         flags.set(0)?;
-        active.set((machine.device(device)?.retains > 0).into())
+        active.set(machine.contexts.contains_key(&(FIRST_PRIMARY + device as u64)).into())
     }
 
     fn cuDevicePrimaryCtxRetain(machine, context: Out<u64>, device: i32) {
-        let fresh = machine.fresh_id();
-        let device = machine.device(device)?;
-        if device.retains == 0 {
-            (device.context, device.sticky_error) = (fresh, None);
+        machine.device(device)?.retains += 1;
+        let handle = FIRST_PRIMARY + device as u64;
+        if !machine.contexts.contains_key(&handle) {
+            machine.create_context(handle, device);
         }
-        device.retains += 1;
-        context.set(device.context)
+        context.set(handle)
     }
 
     fn cuDevicePrimaryCtxRelease_v2(machine, device: i32) {
-        let device = machine.device(device)?;
-        device.retains = device.retains.checked_sub(1).ok_or(INVALID_CONTEXT)?;
-        if device.retains == 0 {
-            device.context = 0;
+        let retains = &mut machine.device(device)?.retains;
+        *retains = retains.checked_sub(1).ok_or(INVALID_CONTEXT)?;
+        if *retains == 0 {
+            machine.destroy_context(FIRST_PRIMARY + device as u64);
         }
+        Ok(())
+    }
+
+    fn cuDevicePrimaryCtxReset_v2(machine, device: i32) {
+        machine.device(device)?;
+        machine.destroy_context(FIRST_PRIMARY + device as u64);
+        Ok(())
+    }
+
+    fn cuCtxCreate_v2(machine, context: Out<u64>, _flags: u32, device: i32) {
+        machine.device(device)?;
+        let handle = machine.fresh_id();
+        machine.create_context(handle, device);
+        STACK.with_borrow_mut(|stack| stack.push(handle));
+        context.set(handle)
+    }
+
+    fn cuCtxDestroy_v2(machine, context: u64) {
+        machine.context(context)?;
+        machine.destroy_context(context);
+        STACK.with_borrow_mut(|stack| stack.pop_if(|top| *top == context));
         Ok(())
     }
 
@@ -120,7 +187,7 @@ entry_points! {
     }
 
     fn cuCtxPushCurrent_v2(machine, context: u64) {
-        machine.ordinal_of(context)?;
+        machine.refuse_dangling(context);
         STACK.try_with(|stack| stack.borrow_mut().push(context)).or(Err(INVALID_CONTEXT))
     }
 
@@ -133,8 +200,8 @@ entry_points! {
     }
 
     fn cuCtxGetId(machine, context: u64, id: Out<u64>) {
-        machine.ordinal_of(context)?;
-        id.set(context)
+        machine.refuse_dangling(context);
+        id.set(machine.context(context)?.id)
     }
 
     fn cuThreadExchangeStreamCaptureMode(_, mode: &mut i32) {

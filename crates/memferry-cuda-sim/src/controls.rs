@@ -36,3 +36,22 @@ extern "C" fn memferry_sim_hold_streams(held: bool) {
 extern "C" fn memferry_sim_last_grid() -> u32 {
     MACHINE.lock().streams.last_grid
 }
+
+/// How many of other processes' allocations and chunks this one has mapped.
+#[unsafe(no_mangle)]
+extern "C" fn memferry_sim_imports() -> usize {
+    MACHINE.lock().memory.ranges.values().filter(|range| range.opens > 0).count()
+}
+
+/// How many bytes of GPU memory this process has allocated.
+#[unsafe(no_mangle)]
+extern "C" fn memferry_sim_allocated() -> u64 {
+    let machine = MACHINE.lock();
+    machine
+        .memory
+        .ranges
+        .values()
+        .filter(|range| range.opens == 0 && !range.kind.is_host())
+        .map(|range| range.size)
+        .sum()
+}

@@ -1,70 +1,108 @@
 //! IPC handles. One names the owner's memfd, which the importer opens through `/proc`.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 
-use rustix::fs::{Mode, OFlags, fstat, open};
+use rustix::fs::{MemfdFlags, Mode, OFlags, fstat, memfd_create, open};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::Out;
-use crate::controls::setting;
+use crate::machine::Machine;
 use crate::memory::{Backing, Kind, Range};
-use crate::status::{INVALID_CONTEXT, INVALID_HANDLE, INVALID_VALUE, PEER_ACCESS_UNSUPPORTED, require};
+use crate::status::{
+    INVALID_CONTEXT, INVALID_HANDLE, INVALID_VALUE, OUT_OF_MEMORY, PEER_ACCESS_UNSUPPORTED, Status, require,
+};
 
+/// It also stands for a pool's pointer and, inside a descriptor, for a chunk or a pool.
 #[repr(C)]
-struct Handle {
-    process: u64,
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub(crate) struct Handle {
+    pub(crate) process: u64,
     descriptor: u64,
-    /// Tells the allocation from a later one that has the same descriptor.
+    /// Tells the file from a later one that has the same descriptor.
     inode: u64,
-    size: u64,
-    gpu: u64,
-    unused: [u64; 3],
+    pub(crate) offset: u64,
+    pub(crate) size: u64,
+    pub(crate) gpu: u64,
+    pub(crate) pool: u64,
+    unused: u64,
 }
 
-fn inode_of(range: &Range) -> Option<u64> {
-    Some(fstat(&range.backing.as_ref()?.file).ok()?.st_ino)
+impl Handle {
+    /// Of nothing yet, on a physical GPU.
+    pub(crate) fn on(gpu: u64) -> Self {
+        Self { process: std::process::id().into(), gpu, ..Self::new_zeroed() }
+    }
+
+    pub(crate) fn of_file(self, file: &OwnedFd, offset: u64, size: u64) -> Status<Self> {
+        let inode = fstat(file).or(Err(INVALID_VALUE))?.st_ino;
+        Ok(Self { descriptor: file.as_raw_fd() as u64, inode, offset, size, ..self })
+    }
+
+    pub(crate) fn is_ours(&self) -> bool {
+        self.process == u64::from(std::process::id())
+    }
+
+    pub(crate) fn open(&self) -> Status<OwnedFd> {
+        let path = format!("/proc/{}/fd/{}", self.process, self.descriptor);
+        let file = open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).or(Err(INVALID_HANDLE))?;
+        require(fstat(&file).is_ok_and(|file| file.st_ino == self.inode), INVALID_HANDLE).map(|()| file)
+    }
+
+    pub(crate) fn to_descriptor(self) -> Status<i32> {
+        let file = memfd_create("simulated-handle", MemfdFlags::CLOEXEC).or(Err(OUT_OF_MEMORY))?;
+        rustix::io::write(&file, self.as_bytes()).or(Err(OUT_OF_MEMORY))?;
+        Ok(file.into_raw_fd())
+    }
+
+    pub(crate) fn from_descriptor(descriptor: usize) -> Status<Self> {
+        let mut handle = Self::new_zeroed();
+        // SAFETY: the caller of the driver keeps the descriptor open.
+        let read =
+            rustix::io::pread(unsafe { BorrowedFd::borrow_raw(descriptor as i32) }, handle.as_mut_bytes(), 0);
+        require(read == Ok(size_of::<Self>()), INVALID_VALUE).map(|()| handle)
+    }
+}
+
+impl Machine {
+    pub(crate) fn handle_of(&self, range: &Range) -> Status<Handle> {
+        let backing = range.backing.as_ref().filter(|_| range.opens == 0).ok_or(INVALID_VALUE)?;
+        Handle::on(self.devices[range.ordinal].physical).of_file(&backing.file, 0, range.size)
+    }
 }
 
 entry_points! {
     fn cuIpcGetMemHandle(machine, handle: Out<Handle>, address: u64) {
         machine.current()?;
         let (_, range) = machine.memory.containing(address).ok_or(INVALID_VALUE)?;
-        let backing = range.backing.as_ref().filter(|_| range.kind == Kind::Plain).ok_or(INVALID_VALUE)?;
-        handle.set(Handle {
-            process: std::process::id().into(),
-            descriptor: backing.file.as_raw_fd() as u64,
-            inode: inode_of(range).ok_or(INVALID_VALUE)?,
-            size: range.size,
-            gpu: machine.devices[machine.ordinal_of(range.context)?].physical,
-            unused: [0; 3],
-        })
+        require(range.kind == Kind::Plain, INVALID_VALUE)?;
+        handle.set(machine.handle_of(range)?)
     }
 
     fn cuIpcOpenMemHandle_v2(machine, address: Out<u64>, handle: Handle, _flags: u32) {
         let context = machine.current()?;
-        require(handle.process != u64::from(std::process::id()), INVALID_CONTEXT)?;
-        let same_gpu = machine.devices[machine.ordinal_of(context)?].physical == handle.gpu;
-        require(same_gpu || setting("MEMFERRY_SIM_PEER_ACCESS", 1) == 1, PEER_ACCESS_UNSUPPORTED)?;
-        for (&base, range) in &mut machine.memory.ranges {
-            let same = range.context == context && inode_of(range) == Some(handle.inode);
-            if let (true, Kind::Imported { opens }) = (same, &mut range.kind) {
-                *opens += 1;
+        let ordinal = machine.ordinal_of(context)?;
+        require(!handle.is_ours(), INVALID_CONTEXT)?;
+        require(machine.reaches(ordinal, handle.gpu), PEER_ACCESS_UNSUPPORTED)?;
+        for (&base, range) in machine.memory.ranges.iter_mut().filter(|(_, range)| range.opens > 0) {
+            let inode = range.backing.as_ref().and_then(|backing| fstat(&backing.file).ok()).map(|file| file.st_ino);
+            if range.ordinal == ordinal && inode == Some(handle.inode) {
+                // A GPU maps a handle in one context only.
+                require(range.context == context, INVALID_HANDLE)?;
+                range.opens += 1;
                 return address.set(base);
             }
         }
-        let path = format!("/proc/{}/fd/{}", handle.process, handle.descriptor);
-        let file = open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).or(Err(INVALID_HANDLE))?;
-        require(fstat(&file).is_ok_and(|file| file.st_ino == handle.inode), INVALID_HANDLE)?;
-        address.set(machine.place(Kind::Imported { opens: 1 }, Backing::map(file, handle.size)?)?)
+        address.set(machine.place(Kind::Plain, 1, Backing::map(handle.open()?, handle.size)?)?)
     }
 
-    // This does not wait for queued work, so closing a mapping that is in use faults.
+    // This does not wait for work that can run, so closing a mapping that is in use faults.
     fn cuIpcCloseMemHandle(machine, address: u64) {
         let context = machine.current()?;
-        let range = machine.memory.ranges.get_mut(&address).ok_or(INVALID_VALUE)?;
+        machine.block_while_streams_wait();
+        let range = machine.memory.ranges.get_mut(&address).filter(|range| range.opens > 0).ok_or(INVALID_VALUE)?;
         require(range.context == context, INVALID_CONTEXT)?;
-        let Kind::Imported { opens } = &mut range.kind else { return Err(INVALID_VALUE) };
-        *opens -= 1;
-        if *opens == 0 {
+        range.opens -= 1;
+        if range.opens == 0 {
             machine.memory.ranges.remove(&address);
         }
         Ok(())

@@ -10,23 +10,29 @@
 macro_rules! entry_points {
     ($(fn $name:ident($machine:pat $(, $argument:ident: $type:ty)*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
+        pub(crate) unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
             crate::machine::call(stringify!($name), |$machine| $body)
         }
     )*};
 }
 
+mod advice;
+mod attributes;
 mod contexts;
 mod controls;
 mod ipc;
+mod lookup;
 mod machine;
 mod memory;
+mod modules;
+mod pools;
 mod status;
 mod streams;
+mod vmm;
 
 /// An argument through which the driver answers. Null is refused.
 #[repr(transparent)]
-struct Out<T>(*mut T);
+pub(crate) struct Out<T>(*mut T);
 
 impl<T> Out<T> {
     fn set(&self, value: T) -> status::Status {

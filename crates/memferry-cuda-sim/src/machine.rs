@@ -3,18 +3,26 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
-use crate::contexts::Device;
+use crate::contexts::{Context, Device};
 use crate::memory::AddressSpace;
-use crate::status::{NOT_INITIALIZED, Status};
-use crate::streams::Streams;
+use crate::modules::Module;
+use crate::pools::Pool;
+use crate::status::{NOT_INITIALIZED, NOT_YET, Status};
+use crate::streams::{self, Streams};
+use crate::vmm::Chunks;
 
 #[derive(Default)]
 pub(crate) struct Machine {
     /// Empty until `cuInit`.
     pub(crate) devices: Vec<Device>,
+    /// These three are by handle.
+    pub(crate) contexts: HashMap<u64, Context>,
+    pub(crate) modules: HashMap<u64, Module>,
+    pub(crate) pools: HashMap<u64, Pool>,
     pub(crate) memory: AddressSpace,
+    pub(crate) chunks: Chunks,
     pub(crate) streams: Streams,
     pub(crate) calls: HashMap<&'static str, u64>,
     /// For a function: the status to fail with, and how many more times.
@@ -32,8 +40,8 @@ impl Machine {
     }
 }
 
-pub(crate) fn call(name: &'static str, body: impl FnOnce(&mut Machine) -> Status) -> i32 {
-    let machine = &mut *MACHINE.lock();
+pub(crate) fn call(name: &'static str, mut body: impl FnMut(&mut Machine) -> Status) -> i32 {
+    let mut machine = MACHINE.lock();
     *machine.calls.entry(name).or_default() += 1;
     if let Some((status, times @ 1..)) = machine.faults.get_mut(name) {
         *times -= 1;
@@ -42,5 +50,10 @@ pub(crate) fn call(name: &'static str, body: impl FnOnce(&mut Machine) -> Status
     if machine.devices.is_empty() && name != "cuInit" {
         return NOT_INITIALIZED;
     }
-    body(machine).err().unwrap_or(0)
+    loop {
+        match body(&mut machine) {
+            Err(NOT_YET) => MutexGuard::unlocked(&mut machine, streams::pause),
+            result => return result.err().unwrap_or(0),
+        }
+    }
 }

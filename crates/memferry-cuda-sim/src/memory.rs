@@ -1,4 +1,4 @@
-//! The unified address space: allocators, page-locked host memory, and pointer attributes.
+//! The unified address space: plain, managed and page-locked memory, and who may touch what.
 //!
 //! Device memory is a memfd that the simulator maps for itself. The address that the application sees is
 //! in a reservation with no access rights, so touching it from the CPU faults.
@@ -12,24 +12,37 @@ use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 use crate::Out;
+use crate::advice::Advice;
 use crate::machine::Machine;
 use crate::status::{
     HOST_MEMORY_ALREADY_REGISTERED, HOST_MEMORY_NOT_REGISTERED, INVALID_VALUE, OUT_OF_MEMORY, Status, require,
 };
 
-const ARENA_SIZE: u64 = 256 << 30;
+pub(crate) const ARENA_SIZE: u64 = 256 << 30;
 /// Allocations start on multiples of this, with a gap between them, so that an overrun faults.
 const GRANULE: u64 = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
     Plain,
-    Pool,
-    Vmm,
+    Global,
+    Pool {
+        pool: u64,
+    },
+    /// The GPUs that have access, a bit for each.
+    Chunk {
+        chunk: u64,
+        access: u64,
+    },
     Managed,
-    Imported { opens: u32 },
     Pinned,
     Registered,
+}
+
+impl Kind {
+    pub(crate) fn is_host(self) -> bool {
+        matches!(self, Self::Pinned | Self::Registered)
+    }
 }
 
 /// The bytes behind an allocation.
@@ -40,7 +53,7 @@ pub(crate) struct Backing {
 }
 
 impl Backing {
-    fn create(size: u64) -> Status<Self> {
+    pub(crate) fn create(size: u64) -> Status<Self> {
         require(size > 0, INVALID_VALUE)?;
         require(size < ARENA_SIZE, OUT_OF_MEMORY)?;
         let file = memfd_create("simulated-gpu", MemfdFlags::CLOEXEC).or(Err(OUT_OF_MEMORY))?;
@@ -66,15 +79,26 @@ impl Drop for Backing {
 pub(crate) struct Range {
     pub(crate) kind: Kind,
     pub(crate) size: u64,
+    /// 0 for pool and VMM memory.
     pub(crate) context: u64,
+    pub(crate) ordinal: usize,
     pub(crate) buffer_id: u64,
+    /// 0 unless it is another process's.
+    pub(crate) opens: u32,
+    pub(crate) advice: Advice,
     pub(crate) backing: Option<Backing>,
 }
 
+/// Kernels of a context on a GPU. The driver's own copies, which have none, reach every GPU's memory.
+pub(crate) type Toucher = Option<(u64, usize)>;
+
 #[derive(Default)]
 pub(crate) struct AddressSpace {
+    /// Twice `ARENA_SIZE`. The second half mirrors the first, and is where the simulator maps VMM chunks.
     arena: u64,
     pub(crate) ranges: BTreeMap<u64, Range>,
+    /// The sizes of VMM reservations.
+    pub(crate) reservations: BTreeMap<u64, u64>,
 }
 
 impl AddressSpace {
@@ -83,11 +107,30 @@ impl AddressSpace {
         (address - base < range.size).then_some((base, range))
     }
 
-    /// Where the CPU finds a range that the GPU can reach.
-    pub(crate) fn translate(&self, address: u64, length: u64) -> Option<*mut u8> {
+    pub(crate) fn reservation_around(&self, address: u64) -> Option<(u64, u64)> {
+        let (&base, &size) = self.reservations.range(..=address).next_back()?;
+        (address - base < size).then_some((base, size))
+    }
+
+    /// Where the CPU finds a range, if the GPU can reach it.
+    pub(crate) fn translate(&self, address: u64, length: u64, toucher: Toucher) -> Option<*mut u8> {
         let (base, range) = self.containing(address)?;
-        let start = range.backing.as_ref().map_or(base, |backing| backing.address) + (address - base);
-        (length <= range.size - (address - base)).then_some(start as *mut u8)
+        let may_touch = match (range.kind, toucher) {
+            (Kind::Chunk { access, .. }, _) => {
+                access & toucher.map_or(u64::MAX, |(_, ordinal)| 1 << ordinal) != 0
+            }
+            (Kind::Plain | Kind::Global, Some((context, _))) => range.context == context,
+            (Kind::Pool { .. }, Some((_, ordinal))) => range.ordinal == ordinal,
+            _ => true,
+        };
+        let (beyond, end) = (length.saturating_sub(range.size - (address - base)), base + range.size);
+        let (start, is_whole) = match range.kind {
+            Kind::Chunk { .. } => {
+                (base + ARENA_SIZE, beyond == 0 || self.translate(end, beyond, toucher).is_some())
+            }
+            _ => (range.backing.as_ref().map_or(base, |backing| backing.address), beyond == 0),
+        };
+        (may_touch && is_whole).then_some((start + (address - base)) as *mut u8)
     }
 
     /// Whether the driver takes this for ordinary host memory.
@@ -97,84 +140,60 @@ impl AddressSpace {
     }
 
     /// The lowest free address, so that one just freed comes back.
-    fn first_fit(&mut self, size: u64) -> Status<u64> {
+    pub(crate) fn first_fit(&mut self, size: u64, alignment: u64) -> Status<u64> {
         if self.arena == 0 {
             let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
             // SAFETY: a new mapping at an address of the kernel's choice.
-            let arena =
-                unsafe { mmap_anonymous(ptr::null_mut(), ARENA_SIZE as usize, ProtFlags::empty(), flags) };
+            let arena = unsafe {
+                mmap_anonymous(ptr::null_mut(), 2 * ARENA_SIZE as usize, ProtFlags::empty(), flags)
+            };
             self.arena = arena.or(Err(OUT_OF_MEMORY))? as u64;
         }
-        let (mut start, end) = (self.arena, self.arena + ARENA_SIZE);
-        for (&base, range) in self.ranges.range(self.arena..end) {
+        let (mut start, end) = (self.arena.next_multiple_of(alignment), self.arena + ARENA_SIZE);
+        let allocated = self.ranges.range(self.arena..end).map(|(&base, range)| (base, range.size));
+        let mut taken: Vec<_> = allocated.chain(self.reservations.clone()).collect();
+        taken.sort_unstable();
+        for (base, length) in taken {
             if start + size < base {
                 break;
             }
-            start = (base + range.size + 1).next_multiple_of(GRANULE);
+            start = start.max((base + length + 1).next_multiple_of(alignment));
         }
         require(start + size <= end, OUT_OF_MEMORY).map(|()| start)
     }
 }
 
 impl Machine {
-    pub(crate) fn place(&mut self, kind: Kind, backing: Backing) -> Status<u64> {
-        let (context, buffer_id, size) = (self.current()?, self.fresh_id(), backing.size);
+    /// A range in the current context, with nothing behind it.
+    pub(crate) fn new_range(&mut self, kind: Kind, size: u64) -> Status<Range> {
+        let (context, buffer_id, advice) = (self.current()?, self.fresh_id(), Advice::default());
+        let ordinal = self.ordinal_of(context)?;
+        let context = if matches!(kind, Kind::Pool { .. } | Kind::Chunk { .. }) { 0 } else { context };
+        Ok(Range { kind, size, context, ordinal, buffer_id, opens: 0, advice, backing: None })
+    }
+
+    pub(crate) fn place(&mut self, kind: Kind, opens: u32, backing: Backing) -> Status<u64> {
+        let range = self.new_range(kind, backing.size)?;
         let address = match kind {
             Kind::Managed | Kind::Pinned => backing.address,
-            _ => self.memory.first_fit(size)?,
+            _ => self.memory.first_fit(range.size, GRANULE)?,
         };
-        self.memory.ranges.insert(address, Range { kind, size, context, buffer_id, backing: Some(backing) });
+        self.memory.ranges.insert(address, Range { opens, backing: Some(backing), ..range });
         Ok(address)
     }
 
-    fn allocate(&mut self, kind: Kind, size: u64, address: &Out<u64>) -> Status {
-        address.set(self.place(kind, Backing::create(size)?)?)
+    pub(crate) fn allocate(&mut self, kind: Kind, size: u64, address: &Out<u64>) -> Status {
+        address.set(self.place(kind, 0, Backing::create(size)?)?)
     }
 
     /// Like the real calls, this waits for all work on the device.
-    fn release(&mut self, address: u64, kinds: &[Kind], otherwise: i32) -> Status {
+    fn release(&mut self, address: u64, is_right_kind: fn(Kind) -> bool, otherwise: i32) -> Status {
         self.current()?;
-        require(
-            self.memory.ranges.get(&address).is_some_and(|range| kinds.contains(&range.kind)),
-            otherwise,
-        )?;
+        require(self.memory.ranges.get(&address).is_some_and(|range| is_right_kind(range.kind)), otherwise)?;
         self.finish_all_streams();
         self.memory.ranges.remove(&address);
         Ok(())
     }
-
-    fn require_vmm(&self, address: u64) -> Status {
-        require(
-            self.memory.containing(address).is_some_and(|(_, range)| range.kind == Kind::Vmm),
-            INVALID_VALUE,
-        )
-    }
-
-    fn attribute(&self, attribute: i32, address: u64) -> Status<Attribute> {
-        use Attribute::{Long, Word};
-        let found = self.memory.containing(address);
-        let or_zero = |read: fn(u64, &Range) -> u64| found.map_or(0, |(base, range)| read(base, range));
-        Ok(match attribute {
-            1 => Long(or_zero(
-                |_, range| if matches!(range.kind, Kind::Pool | Kind::Vmm) { 0 } else { range.context },
-            )),
-            2 => Word(or_zero(
-                |_, range| if matches!(range.kind, Kind::Pinned | Kind::Registered) { 1 } else { 2 },
-            )),
-            7 => Long(or_zero(|_, range| range.buffer_id)),
-            8 => Word(or_zero(|_, range| (range.kind == Kind::Managed).into())),
-            9 => Word(found.map_or(Ok(-2i64 as usize), |(_, range)| self.ordinal_of(range.context))? as u64),
-            10 => Word(or_zero(|_, range| (range.kind == Kind::Plain).into())),
-            11 => Long(or_zero(|base, _| base)),
-            12 => Long(or_zero(|_, range| range.size)),
-            _ => return Err(INVALID_VALUE),
-        })
-    }
-}
-
-enum Attribute {
-    Word(u64),
-    Long(u64),
 }
 
 entry_points! {
@@ -186,41 +205,13 @@ entry_points! {
         machine.allocate(Kind::Managed, size, &address)
     }
 
-    fn cuMemAllocAsync(machine, address: Out<u64>, size: u64, _stream: u64) {
-        machine.allocate(Kind::Pool, size, &address)
+    fn cuMemAllocPitch_v2(machine, address: Out<u64>, pitch: Out<u64>, width: u64, height: u64, _element: u32) {
+        pitch.set(width.next_multiple_of(512))?;
+        machine.allocate(Kind::Plain, width.next_multiple_of(512) * height, &address)
     }
 
     fn cuMemFree_v2(machine, address: u64) {
-        machine.release(address, &[Kind::Plain, Kind::Pool, Kind::Managed], INVALID_VALUE)
-    }
-
-    // A VMM reservation is backed as a whole from the start: its chunks are not modelled.
-    fn cuMemAddressReserve(machine, address: Out<u64>, size: u64, _alignment: u64, _hint: u64, _flags: u64) {
-        machine.allocate(Kind::Vmm, size, &address)
-    }
-
-    fn cuMemAddressFree(machine, address: u64, _size: u64) {
-        machine.release(address, &[Kind::Vmm], INVALID_VALUE)
-    }
-
-    fn cuMemCreate(machine, chunk: Out<u64>, _size: u64, _properties: *const c_void, _flags: u64) {
-        chunk.set(machine.fresh_id())
-    }
-
-    fn cuMemRelease(_, chunk: u64) {
-        require(chunk != 0, INVALID_VALUE)
-    }
-
-    fn cuMemMap(machine, address: u64, _size: u64, _offset: u64, _chunk: u64, _flags: u64) {
-        machine.require_vmm(address)
-    }
-
-    fn cuMemUnmap(machine, address: u64, _size: u64) {
-        machine.require_vmm(address)
-    }
-
-    fn cuMemSetAccess(machine, address: u64, _size: u64, _rights: *const c_void, _count: u64) {
-        machine.require_vmm(address)
+        machine.release(address, |kind| matches!(kind, Kind::Plain | Kind::Pool { .. } | Kind::Managed), INVALID_VALUE)
     }
 
     fn cuMemHostAlloc(machine, address: Out<u64>, size: u64, _flags: u32) {
@@ -228,38 +219,26 @@ entry_points! {
     }
 
     fn cuMemFreeHost(machine, address: u64) {
-        machine.release(address, &[Kind::Pinned], INVALID_VALUE)
+        machine.release(address, |kind| kind == Kind::Pinned, INVALID_VALUE)
     }
 
     fn cuMemHostRegister_v2(machine, address: u64, size: u64, _flags: u32) {
-        let (context, buffer_id) = (machine.current()?, machine.fresh_id());
+        let range = machine.new_range(Kind::Registered, size)?;
         require(size > 0, INVALID_VALUE)?;
         let before_end = machine.memory.ranges.range(..address + size).next_back();
         require(before_end.is_none_or(|(base, range)| base + range.size <= address), HOST_MEMORY_ALREADY_REGISTERED)?;
-        machine.memory.ranges.insert(address, Range { kind: Kind::Registered, size, context, buffer_id, backing: None });
+        machine.memory.ranges.insert(address, range);
         Ok(())
     }
 
     fn cuMemHostUnregister(machine, address: u64) {
-        machine.release(address, &[Kind::Registered], HOST_MEMORY_NOT_REGISTERED)
+        machine.release(address, |kind| kind == Kind::Registered, HOST_MEMORY_NOT_REGISTERED)
     }
 
     fn cuMemHostGetDevicePointer_v2(machine, device_address: Out<u64>, address: u64, _flags: u32) {
         machine.current()?;
         let (_, range) = machine.memory.containing(address).ok_or(INVALID_VALUE)?;
-        require(matches!(range.kind, Kind::Pinned | Kind::Registered), INVALID_VALUE)?;
+        require(range.kind.is_host(), INVALID_VALUE)?;
         device_address.set(address)
-    }
-
-    fn cuPointerGetAttributes(machine, count: u32, attributes: *const i32, values: *const *mut c_void, address: u64) {
-        for index in 0..count as usize {
-            // SAFETY: the caller passes `count` attributes, and as many places for their values.
-            let (attribute, place) = unsafe { (*attributes.add(index), *values.add(index)) };
-            match machine.attribute(attribute, address)? {
-                Attribute::Word(value) => Out(place.cast()).set(value as u32)?,
-                Attribute::Long(value) => Out(place.cast()).set(value)?,
-            }
-        }
-        Ok(())
     }
 }

@@ -6,6 +6,9 @@ use crate::Out;
 
 pub(crate) type Status<T = ()> = Result<T, i32>;
 
+/// No status of the driver's: the call blocks, with the machine unlocked, and is made again.
+pub(crate) const NOT_YET: i32 = -1;
+
 pub(crate) fn require(condition: bool, otherwise: i32) -> Status {
     if condition { Ok(()) } else { Err(otherwise) }
 }
@@ -36,8 +39,10 @@ statuses! {
     NOT_FOUND = 500,
     NOT_READY = 600,
     ILLEGAL_ADDRESS = 700,
+    CONTEXT_IS_DESTROYED = 709,
     HOST_MEMORY_ALREADY_REGISTERED = 712,
     HOST_MEMORY_NOT_REGISTERED = 713,
+    NOT_SUPPORTED = 801,
 }
 
 #[unsafe(no_mangle)]

@@ -1,15 +1,14 @@
-//! Streams, events and the kernel. Work runs only when somebody asks after it, and not before a delay.
+//! Streams and events. Work runs only when somebody asks after it, and not before a delay.
 
 use std::collections::{HashMap, VecDeque};
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::Out;
 use crate::machine::Machine;
-use crate::memory::AddressSpace;
-use crate::status::{
-    ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_PTX, INVALID_VALUE, NOT_FOUND, NOT_READY, Status, require,
-};
+use crate::memory::{AddressSpace, Toucher};
+use crate::status::{ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_VALUE, NOT_READY, NOT_YET, Status, require};
 
 const DELAY: Duration = Duration::from_micros(100);
 
@@ -23,23 +22,42 @@ unsafe extern "C" {
     ) -> i32;
 }
 
-unsafe extern "C" fn translate(memory: *const c_void, address: u64, length: u64) -> *mut u8 {
-    // SAFETY: `simulate_copy` passes back the address space that it was given.
-    unsafe { &*memory.cast::<AddressSpace>() }.translate(address, length).unwrap_or_default()
+unsafe extern "C" fn translate(view: *const c_void, address: u64, length: u64) -> *mut u8 {
+    // SAFETY: `simulate_copy` passes back the pair that it was given.
+    let (memory, toucher) = unsafe { *view.cast::<(&AddressSpace, Toucher)>() };
+    memory.translate(address, length, toucher).unwrap_or_default()
 }
 
-enum Work {
+pub(crate) fn pause() {
+    std::thread::sleep(DELAY);
+}
+
+pub(crate) enum Work {
     Copy { source: u64, destination: u64, length: u64 },
     Fill { address: u64, value: u8, length: u64 },
     Kernel { table: u64, run_count: u64, tile_count: u64 },
+    Sleep { until: Instant },
+    Wait { address: u64, at_least: u32 },
 }
 
 impl Work {
+    fn is_blocked(&self, memory: &AddressSpace) -> bool {
+        match *self {
+            Self::Sleep { until } => Instant::now() < until,
+            Self::Wait { address, at_least } => memory.translate(address, 4, None).is_some_and(|word| {
+                // SAFETY: the word is in memory that the driver knows, and was aligned when it was queued.
+                let value = unsafe { AtomicU32::from_ptr(word.cast()) }.load(Ordering::Acquire);
+                (value.wrapping_sub(at_least) as i32) < 0
+            }),
+            _ => false,
+        }
+    }
+
     /// `None` is a fault.
-    fn run(&self, memory: &AddressSpace) -> Option<()> {
+    fn run(&self, memory: &AddressSpace, toucher: Toucher) -> Option<()> {
         let any_memory = |address, length| match memory.is_pageable(address) {
             true => Some(address as *mut u8),
-            false => memory.translate(address, length),
+            false => memory.translate(address, length, None),
         };
         // SAFETY: `translate` checks every range that the driver knows; the application vouches for the rest.
         unsafe {
@@ -48,23 +66,26 @@ impl Work {
                     any_memory(destination, length)?.copy_from(any_memory(source, length)?, length as usize);
                 }
                 Self::Fill { address, value, length } => {
-                    memory.translate(address, length)?.write_bytes(value, length as usize);
+                    memory.translate(address, length, toucher)?.write_bytes(value, length as usize);
                 }
                 Self::Kernel { table, run_count, tile_count } => {
-                    let (table, memory) = (memory.translate(table, 1)?, std::ptr::from_ref(memory).cast());
-                    return (simulate_copy(table, run_count, tile_count, translate, memory) == 1)
-                        .then_some(());
+                    let (table, view) = (memory.translate(table, 1, toucher)?, (memory, toucher));
+                    let finished =
+                        simulate_copy(table, run_count, tile_count, translate, (&raw const view).cast());
+                    return (finished == 1).then_some(());
                 }
+                Self::Sleep { .. } | Self::Wait { .. } => {}
             }
         }
         Some(())
     }
 }
 
-struct Stream {
+pub(crate) struct Stream {
     context: u64,
     queued: VecDeque<(Instant, Work)>,
     finished: u64,
+    capturing: bool,
 }
 
 struct Event {
@@ -77,16 +98,33 @@ struct Event {
 pub(crate) struct Streams {
     streams: HashMap<u64, Stream>,
     events: HashMap<u64, Event>,
-    /// The context of each loaded module. Its one function has the same handle.
-    modules: HashMap<u64, u64>,
     pub(crate) held: bool,
     pub(crate) last_grid: u32,
 }
 
+impl Streams {
+    pub(crate) fn forget_context(&mut self, context: u64) {
+        self.streams.retain(|_, stream| stream.context != context);
+        self.events.retain(|_, event| event.context != context);
+    }
+}
+
 impl Machine {
-    /// The default stream has no entry: using it would serialise with the application's work.
-    fn stream(&mut self, stream: u64) -> Status<&mut Stream> {
-        let context = self.current()?;
+    pub(crate) fn create_stream(&mut self, context: u64) -> u64 {
+        let id = self.fresh_id();
+        self.streams
+            .streams
+            .insert(id, Stream { context, queued: VecDeque::new(), finished: 0, capturing: false });
+        id
+    }
+
+    /// The null, legacy and per-thread streams are all one stream of the current context.
+    fn resolve(&self, stream: u64) -> Status<u64> {
+        Ok(if stream <= 2 { self.contexts[&self.current()?].default_stream } else { stream })
+    }
+
+    pub(crate) fn stream(&mut self, stream: u64) -> Status<&mut Stream> {
+        let (context, stream) = (self.current()?, self.resolve(stream)?);
         self.streams.streams.get_mut(&stream).filter(|stream| stream.context == context).ok_or(INVALID_HANDLE)
     }
 
@@ -95,55 +133,101 @@ impl Machine {
         self.streams.events.get_mut(&event).filter(|event| event.context == context).ok_or(INVALID_HANDLE)
     }
 
-    fn enqueue(&mut self, stream: u64, work: Work) -> Status {
+    pub(crate) fn enqueue(&mut self, stream: u64, work: Work) -> Status {
         self.stream(stream)?.queued.push_back((Instant::now() + DELAY, work));
         Ok(())
     }
 
-    fn run_stream(&mut self, handle: u64, blocking: bool) {
+    /// Says whether nothing is left.
+    fn run_stream(&mut self, handle: u64, blocking: bool) -> bool {
         let (held, now) = (self.streams.held, Instant::now());
-        let Some(stream) = self.streams.streams.get_mut(&handle) else { return };
+        let Some(stream) = self.streams.streams.get_mut(&handle) else { return true };
+        let Some(context) = self.contexts.get_mut(&stream.context) else { return true };
         while let Some((due, work)) = stream.queued.front()
             && (blocking || (!held && *due <= now))
+            && !work.is_blocked(&self.memory)
         {
-            if work.run(&self.memory).is_none() {
-                let context = stream.context;
+            if work.run(&self.memory, Some((stream.context, context.ordinal))).is_none() {
                 stream.queued.clear();
-                if let Ok(ordinal) = self.ordinal_of(context) {
-                    self.devices[ordinal].sticky_error = Some(ILLEGAL_ADDRESS);
-                }
-                return;
+                context.sticky_error = Some(ILLEGAL_ADDRESS);
             }
             stream.queued.pop_front();
             stream.finished += 1;
         }
+        stream.queued.is_empty()
     }
 
+    /// Other threads' calls go on meanwhile.
+    pub(crate) fn finish_stream(&mut self, stream: u64) -> Status {
+        self.stream(stream)?;
+        require(self.run_stream(self.resolve(stream)?, true), NOT_YET)?;
+        self.current().map(drop)
+    }
+
+    /// As on the real driver, no other thread's call goes on meanwhile.
     pub(crate) fn finish_all_streams(&mut self) {
         for stream in self.streams.streams.keys().copied().collect::<Vec<_>>() {
-            self.run_stream(stream, true);
+            while !self.run_stream(stream, true) {
+                pause();
+            }
+        }
+    }
+
+    /// Nor does any during this.
+    pub(crate) fn block_while_streams_wait(&self) {
+        let waits =
+            |(_, work): &(_, Work)| matches!(work, Work::Wait { .. }) && work.is_blocked(&self.memory);
+        while self.streams.streams.values().any(|stream| stream.queued.iter().any(waits)) {
+            pause();
         }
     }
 }
 
 entry_points! {
     fn cuStreamCreate(machine, handle: Out<u64>, _flags: u32) {
-        let (context, id) = (machine.current()?, machine.fresh_id());
-        machine.streams.streams.insert(id, Stream { context, queued: VecDeque::new(), finished: 0 });
-        handle.set(id)
+        handle.set(machine.create_stream(machine.current()?))
+    }
+
+    fn cuStreamGetCtx(machine, stream: u64, context: Out<u64>) {
+        context.set(machine.streams.streams.get(&machine.resolve(stream)?).ok_or(INVALID_HANDLE)?.context)
+    }
+
+    fn cuStreamGetId(machine, stream: u64, id: Out<u64>) {
+        id.set(machine.resolve(stream)?)
+    }
+
+    fn cuStreamQuery(machine, stream: u64) {
+        machine.stream(stream)?;
+        require(machine.run_stream(machine.resolve(stream)?, false), NOT_READY)
     }
 
     fn cuStreamSynchronize(machine, stream: u64) {
-        machine.stream(stream)?;
-        machine.run_stream(stream, true);
-        machine.current().map(drop)
+        machine.finish_stream(stream)
     }
 
     fn cuStreamDestroy_v2(machine, stream: u64) {
-        machine.stream(stream)?;
-        machine.run_stream(stream, true);
+        machine.finish_stream(stream)?;
         machine.streams.streams.remove(&stream);
         Ok(())
+    }
+
+    fn cuStreamWaitValue32_v2(machine, stream: u64, address: u64, at_least: u32, _flags: u32) {
+        require(address.is_multiple_of(4) && machine.memory.translate(address, 4, None).is_some(), INVALID_VALUE)?;
+        machine.enqueue(stream, Work::Wait { address, at_least })
+    }
+
+    fn cuStreamBeginCapture_v2(machine, stream: u64, _mode: i32) {
+        machine.stream(stream)?.capturing = true;
+        Ok(())
+    }
+
+    fn cuStreamEndCapture(machine, stream: u64, graph: Out<u64>) {
+        machine.stream(stream)?.capturing = false;
+        graph.set(machine.fresh_id())
+    }
+
+    fn cuStreamIsCapturing(machine, stream: u64, status: Out<i32>) {
+        status.set(machine.stream(stream)?.capturing.into())
     }
 
     fn cuEventCreate(machine, handle: Out<u64>, _flags: u32) {
@@ -155,7 +239,7 @@ entry_points! {
     fn cuEventRecord(machine, event: u64, handle: u64) {
         let stream = machine.stream(handle)?;
         let position = stream.finished + stream.queued.len() as u64;
-        machine.event(event)?.after = Some((handle, position));
+        machine.event(event)?.after = Some((machine.resolve(handle)?, position));
         Ok(())
     }
 
@@ -175,41 +259,13 @@ entry_points! {
     fn cuMemcpyAsync(machine, destination: u64, source: u64, length: u64, stream: u64) {
         for address in [source, destination] {
             let memory = &machine.memory;
-            require(memory.is_pageable(address) || memory.translate(address, length).is_some(), INVALID_VALUE)?;
+            require(memory.is_pageable(address) || memory.translate(address, length, None).is_some(), INVALID_VALUE)?;
         }
         machine.enqueue(stream, Work::Copy { source, destination, length })
     }
 
     fn cuMemsetD8Async(machine, address: u64, value: u8, length: u64, stream: u64) {
-        machine.memory.translate(address, length).ok_or(INVALID_VALUE)?;
+        machine.memory.translate(address, length, None).ok_or(INVALID_VALUE)?;
         machine.enqueue(stream, Work::Fill { address, value, length })
-    }
-
-    fn cuModuleLoadData(machine, module: Out<u64>, image: *const c_char) {
-        let (context, id) = (machine.current()?, machine.fresh_id());
-        // SAFETY: PTX is a C string.
-        let ptx = unsafe { CStr::from_ptr(image) }.to_string_lossy();
-        // Driver 12.0 takes nothing newer than PTX 8.0.
-        require(ptx.contains(".version 8.0\n") && ptx.contains(".entry memferry_copy("), INVALID_PTX)?;
-        machine.streams.modules.insert(id, context);
-        module.set(id)
-    }
-
-    fn cuModuleGetFunction(machine, function: Out<u64>, module: u64, name: *const c_char) {
-        require(machine.streams.modules.get(&module) == Some(&machine.current()?), INVALID_HANDLE)?;
-        // SAFETY: the name is a C string.
-        require(unsafe { CStr::from_ptr(name) } == c"memferry_copy", NOT_FOUND)?;
-        function.set(module)
-    }
-
-    fn cuLaunchKernel(
-        machine, function: u64, grid_x: u32, _grid_y: u32, _grid_z: u32, block_x: u32, _block_y: u32, _block_z: u32,
-        _shared_bytes: u32, stream: u64, parameters: &[&u64; 3], _extra: *const c_void
-    ) {
-        require(machine.streams.modules.get(&function) == Some(&machine.current()?), INVALID_HANDLE)?;
-        require(grid_x > 0 && (1..=1024).contains(&block_x), INVALID_VALUE)?;
-        let [table, run_count, tile_count] = parameters.map(|parameter| *parameter);
-        machine.streams.last_grid = grid_x;
-        machine.enqueue(stream, Work::Kernel { table, run_count, tile_count })
     }
 }

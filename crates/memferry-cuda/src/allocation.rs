@@ -1,7 +1,6 @@
 //! GPU memory that we own.
 
-use crate::driver::{AccessRights, ChunkProperties, Location};
-use crate::{Context, Result};
+use crate::{Allocator, Chunk, Context, Reservation, Result};
 
 /// As PyTorch's expandable segments use.
 const VMM_CHUNK: usize = 20 << 20;
@@ -12,32 +11,15 @@ pub const LARGE_PAGE: usize = 64 << 10;
 const BLOCK: usize = 2 << 20;
 
 const ATTACH_GLOBAL: u32 = 1;
-const ALLOCATION_PINNED: i32 = 1;
-const HANDLE_POSIX_DESCRIPTOR: i32 = 1;
-const LOCATION_DEVICE: i32 = 1;
-const ACCESS_READ_WRITE: i32 = 3;
-
-/// The driver's ways to allocate GPU memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Allocator {
-    /// `cuMemAlloc`, which is `cudaMalloc`.
-    Plain,
-    /// `cuMemAllocAsync` from the default pool.
-    Pool,
-    /// `cuMemCreate` and `cuMemMap`, in chunks of 20 MiB.
-    Vmm,
-    /// `cuMemAllocManaged`.
-    Managed,
-}
 
 /// GPU memory, freed on drop.
 #[derive(Debug)]
 pub struct Allocation {
     context: &'static Context,
-    allocator: Allocator,
     address: u64,
     size: usize,
-    mapped_chunks: usize,
+    /// Empty unless it is VMM memory.
+    chunks: Vec<Chunk>,
 }
 
 impl Allocation {
@@ -45,7 +27,7 @@ impl Allocation {
     /// is rounded up to whole [`LARGE_PAGE`]s, which it would occupy anyway.
     pub fn new(context: &'static Context, allocator: Allocator, size: usize) -> Result<Self> {
         let (driver, _entered) = (context.driver, context.enter()?);
-        let (mut address, mut size) = (0, size.max(1));
+        let (mut address, mut size, mut chunks) = (0, size.max(1), Vec::new());
         // SAFETY: `address` is writable.
         unsafe {
             match allocator {
@@ -61,15 +43,15 @@ impl Allocation {
                 }
                 Allocator::Vmm => {
                     size = size.div_ceil(VMM_CHUNK).saturating_mul(VMM_CHUNK);
-                    driver.cuMemAddressReserve(&mut address, size, 0, 0, 0)?;
+                    let reservation = Reservation::new(context, size)?;
+                    address = reservation.address();
+                    for offset in (0..size as u64).step_by(VMM_CHUNK) {
+                        chunks.push(reservation.create(offset, VMM_CHUNK)?);
+                    }
                 }
             }
         }
-        let mut allocation = Self { context, allocator, address, size, mapped_chunks: 0 };
-        if allocator == Allocator::Vmm {
-            allocation.map_chunks()?;
-        }
-        Ok(allocation)
+        Ok(Self { context, address, size, chunks })
     }
 
     /// Allocates, and fills with zeros.
@@ -80,37 +62,6 @@ impl Allocation {
             context.driver.cuMemsetD8Async(allocation.address, 0, allocation.size, stream)
         })?;
         Ok(allocation)
-    }
-
-    fn map_chunks(&mut self) -> Result<()> {
-        let driver = self.context.driver;
-        let location = Location { kind: LOCATION_DEVICE, id: self.context.gpu().ordinal };
-        let properties = ChunkProperties {
-            kind: ALLOCATION_PINNED,
-            handle_types: HANDLE_POSIX_DESCRIPTOR,
-            location,
-            unused: [0; 2],
-        };
-        for offset in (0..self.size).step_by(VMM_CHUNK) {
-            let mut chunk = 0;
-            // SAFETY: the range is in our reservation. The mapping keeps the chunk alive once released.
-            unsafe {
-                driver.cuMemCreate(&mut chunk, VMM_CHUNK, &properties, 0)?;
-                let mapped = driver.cuMemMap(self.address + offset as u64, VMM_CHUNK, 0, chunk, 0);
-                let _ = driver.cuMemRelease(chunk);
-                mapped?;
-            }
-            self.mapped_chunks += 1;
-        }
-        // SAFETY: the whole range is mapped.
-        unsafe {
-            driver.cuMemSetAccess(
-                self.address,
-                self.size,
-                &AccessRights { location, flags: ACCESS_READ_WRITE },
-                1,
-            )
-        }
     }
 
     /// Its first address.
@@ -126,17 +77,9 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let (driver, Ok(_entered)) = (self.context.driver, self.context.enter()) else { return };
-        // SAFETY: the memory is ours, and its context still exists.
-        unsafe {
-            if self.allocator == Allocator::Vmm {
-                for chunk in 0..self.mapped_chunks {
-                    let _ = driver.cuMemUnmap(self.address + (chunk * VMM_CHUNK) as u64, VMM_CHUNK);
-                }
-                let _ = driver.cuMemAddressFree(self.address, self.size);
-            } else {
-                let _ = driver.cuMemFree_v2(self.address);
-            }
+        if let (true, address) = (self.chunks.is_empty(), self.address) {
+            // SAFETY: the memory is ours.
+            self.context.release(move |driver| unsafe { driver.cuMemFree_v2(address) });
         }
     }
 }

@@ -1,59 +1,16 @@
-//! GPUs and their contexts.
+//! The contexts that we work in. They are the application's, which may destroy or reset them at any time.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::c_int;
 use std::marker::PhantomData;
 
 use parking_lot::{Mutex, RwLock};
 
 use crate::driver::Handle;
-use crate::{Driver, Error, Result, driver};
+use crate::{Driver, Error, Gpu, Result, buffer_id_at, driver};
 
-const ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
 const CAPTURE_MODE_RELAXED: c_int = 2;
 const STREAM_NON_BLOCKING: u32 = 1;
 const PTX: &str = concat!(include_str!("../kernel/copy.ptx"), "\0");
-
-/// Names a GPU in every process, whatever `CUDA_VISIBLE_DEVICES` says.
-pub type Uuid = [u8; 16];
-
-/// A GPU that this process can see.
-#[derive(Clone, Debug)]
-pub struct Gpu {
-    /// Its number in this process.
-    pub ordinal: i32,
-    /// Its name everywhere.
-    pub uuid: Uuid,
-    /// Its model.
-    pub name: String,
-    /// How many multiprocessors it has.
-    pub multiprocessors: u32,
-}
-
-impl Gpu {
-    fn describe(driver: &Driver, ordinal: i32) -> Result<Self> {
-        let (mut device, mut uuid, mut name, mut multiprocessors) = (0, [0; 16], [0u8; 256], 0);
-        // SAFETY: every pointer is to a local of the size that the call fills.
-        unsafe {
-            driver.cuDeviceGet(&mut device, ordinal)?;
-            driver.cuDeviceGetUuid_v2(&mut uuid, device)?;
-            driver.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, device)?;
-            driver.cuDeviceGetAttribute(&mut multiprocessors, ATTRIBUTE_MULTIPROCESSOR_COUNT, device)?;
-        }
-        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self { ordinal, uuid, name, multiprocessors: multiprocessors as u32 })
-    }
-}
-
-/// Initialises CUDA and lists the GPUs. It creates no context.
-pub fn gpus() -> Result<Vec<Gpu>> {
-    let (driver, mut count) = (driver()?, 0);
-    // SAFETY: `count` is writable.
-    unsafe {
-        driver.cuInit(0)?;
-        driver.cuDeviceGetCount(&mut count)?;
-    }
-    (0..count).map(|ordinal| Gpu::describe(driver, ordinal)).collect()
-}
 
 /// A CUDA context that memferry has met. There is one record for each, and it is never freed.
 pub struct Context {
@@ -61,60 +18,86 @@ pub struct Context {
     handle: Handle,
     id: u64,
     gpu: Gpu,
+    /// Unlike a primary context's, the handle of one that the application created dangles once it is
+    /// destroyed. So we allocate a page in it, and ask after that: this is its address and buffer id.
+    witness: Option<(u64, u64)>,
     kernel: Mutex<Option<Handle>>,
     blocking_stream: Mutex<Option<Handle>>,
 }
 
 static CONTEXTS: RwLock<Vec<&'static Context>> = RwLock::new(Vec::new());
+static ADOPTING: Mutex<()> = Mutex::new(());
 
 impl Context {
     /// The primary context of a GPU, which this creates if need be.
     pub fn primary(ordinal: i32) -> Result<&'static Self> {
+        let is_it = |context: &Self| context.witness.is_none() && context.gpu.ordinal == ordinal;
+        let latest = CONTEXTS.read().iter().copied().rfind(|context| is_it(context));
+        if let Some(context) = latest.filter(|context| context.is_alive()) {
+            return Ok(context);
+        }
         let driver = driver()?;
         // SAFETY: cuInit takes no pointer.
         unsafe { driver.cuInit(0)? };
-        with_primary(driver, ordinal, |handle| Self::adopt(driver, handle, ordinal))
+        with_primary(driver, ordinal, |handle| Self::adopt(driver, handle))
     }
 
-    /// A context for memory that names none. It never creates one.
-    pub(crate) fn active_on(driver: &'static Driver, ordinal: i32) -> Result<&'static Self> {
-        if primary_is_active(driver, ordinal)? {
-            return with_primary(driver, ordinal, |handle| Self::adopt(driver, handle, ordinal));
-        }
-        let (mut current, mut device) = (0, -1);
+    /// The primary context of a GPU, if the application has created it.
+    pub fn active_primary(ordinal: i32) -> Option<&'static Self> {
+        primary_is_active(driver().ok()?, ordinal).ok()?.then(|| Self::primary(ordinal).ok())?
+    }
+
+    /// The calling thread's context, or else any active primary one. This never initialises CUDA.
+    pub fn any() -> Option<&'static Self> {
+        let (driver, mut current, mut count) = (driver().ok()?, 0, 0);
         // SAFETY: both pointers are to locals.
-        unsafe {
-            driver.cuCtxGetCurrent(&mut current)?;
-            if current != 0 {
-                driver.cuCtxGetDevice(&mut device)?;
-            }
+        unsafe { driver.cuCtxGetCurrent(&mut current).and(driver.cuDeviceGetCount(&mut count)).ok()? };
+        match current {
+            0 => (0..count).find_map(Self::active_primary),
+            handle => Self::adopt(driver, handle).ok(),
         }
-        if device == ordinal { Self::adopt(driver, current, ordinal) } else { Err(Error::NoContext) }
     }
 
-    /// The record of a live context. Handles are reused, so records go by the context's id.
-    pub(crate) fn adopt(driver: &'static Driver, handle: Handle, ordinal: i32) -> Result<&'static Self> {
+    /// The record of a context that the driver has just named. Handles are reused, so records go by id.
+    pub(crate) fn adopt(driver: &'static Driver, handle: Handle) -> Result<&'static Self> {
         let mut id = 0;
         // SAFETY: the driver has just reported this handle.
         unsafe { driver.cuCtxGetId(handle, &mut id)? };
-        let find = |contexts: &[&'static Self]| contexts.iter().copied().find(|context| context.id == id);
-        if let Some(context) = find(&CONTEXTS.read()) {
+        let find = || CONTEXTS.read().iter().copied().rfind(|context| context.id == id);
+        if let Some(context) = find() {
             return Ok(context);
         }
-        let mut contexts = CONTEXTS.write();
-        if let Some(context) = find(&contexts) {
+        let _adopting = ADOPTING.lock();
+        if let Some(context) = find() {
             return Ok(context);
         }
-        let gpu = Gpu::describe(driver, ordinal)?;
-        if primary_is_active(driver, ordinal)? && with_primary(driver, ordinal, Ok)? == handle {
-            // Our streams live in it, so it must outlast the application's last release.
-            // SAFETY: the pointer is to a temporary.
-            unsafe { driver.cuDevicePrimaryCtxRetain(&mut 0, ordinal)? };
-        }
-        let (kernel, blocking_stream) = Default::default();
-        let context = Box::leak(Box::new(Self { driver, handle, id, gpu, kernel, blocking_stream }));
-        contexts.push(context);
+        let (_entered, mut ordinal, mut page) = (Entered::push(driver, handle)?, 0, 0);
+        // SAFETY: the pointers are to locals and a temporary.
+        let witness = unsafe {
+            driver.cuCtxGetDevice(&mut ordinal)?;
+            if primary_is_active(driver, ordinal)? && with_primary(driver, ordinal, Ok)? == handle {
+                // Our streams live in it, so it must outlast the application's last release.
+                driver.cuDevicePrimaryCtxRetain(&mut 0, ordinal)?;
+                None
+            } else {
+                driver.cuMemHostAlloc(&mut page, 1, 0)?;
+                Some((page, buffer_id_at(page).ok_or(Error::NoContext)?))
+            }
+        };
+        let (gpu, (kernel, blocking_stream)) = (Gpu::with_ordinal(ordinal)?, Default::default());
+        let context = Box::leak(Box::new(Self { driver, handle, id, gpu, witness, kernel, blocking_stream }));
+        CONTEXTS.write().push(context);
         Ok(context)
+    }
+
+    /// False once it has been destroyed or reset.
+    pub fn is_alive(&self) -> bool {
+        let mut id = 0;
+        match self.witness {
+            Some((page, buffer_id)) => buffer_id_at(page) == Some(buffer_id),
+            // SAFETY: a primary context's handle stays valid, and `id` is writable.
+            None => unsafe { self.driver.cuCtxGetId(self.handle, &mut id) }.is_ok() && id == self.id,
+        }
     }
 
     /// Unique for the life of the process.
@@ -129,20 +112,7 @@ impl Context {
 
     /// Makes the context current until the guard is dropped.
     pub fn enter(&self) -> Result<Entered> {
-        // SAFETY: the driver validates the handle.
-        unsafe { self.driver.cuCtxPushCurrent_v2(self.handle)? };
-        let mut entered = Entered { driver: self.driver, capture_mode: None, _on_this_thread: PhantomData };
-        let (mut id, mut mode) = (0, CAPTURE_MODE_RELAXED);
-        // SAFETY: the pointers are to locals.
-        unsafe {
-            if self.driver.cuCtxGetId(self.handle, &mut id).is_err() || id != self.id {
-                return Err(Error::NoContext);
-            }
-            // In the default mode, our calls would invalidate a graph that any thread is capturing.
-            self.driver.cuThreadExchangeStreamCaptureMode(&mut mode)?;
-        }
-        entered.capture_mode = Some(mode);
-        Ok(entered)
+        if self.is_alive() { Entered::push(self.driver, self.handle) } else { Err(Error::NoContext) }
     }
 
     /// Compiles and loads the copy kernel, so that the first batch need not.
@@ -184,6 +154,19 @@ impl Context {
         queued.and(unsafe { self.driver.cuStreamSynchronize(stream) })
     }
 
+    /// Makes a call that waits for all work in the context, now or when no stream waits for us any more.
+    /// If the context has gone by then, it has taken with it whatever the call would release.
+    pub(crate) fn release(&'static self, call: impl FnOnce(&Driver) -> Result<()> + Send + 'static) {
+        crate::when_no_stream_waits(move || drop(self.enter().and_then(|_entered| call(self.driver))));
+    }
+
+    /// `cuMemAdvise`, about a GPU or with `None` the host.
+    pub fn advise(&self, address: u64, size: usize, advice: i32, gpu: Option<i32>) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: the driver validates the range, whose bytes do not change.
+        unsafe { self.driver.cuMemAdvise(address, size, advice, gpu.unwrap_or(-1)) }
+    }
+
     /// Copies between any two kinds of memory, and waits for it.
     ///
     /// # Safety
@@ -213,9 +196,23 @@ pub struct Entered {
     _on_this_thread: PhantomData<*mut ()>,
 }
 
+impl Entered {
+    fn push(driver: &'static Driver, context: Handle) -> Result<Self> {
+        // SAFETY: the callers know that the context exists.
+        unsafe { driver.cuCtxPushCurrent_v2(context)? };
+        let mut entered = Self { driver, capture_mode: None, _on_this_thread: PhantomData };
+        // In the default mode, our calls would invalidate a graph that any thread is capturing.
+        let mut mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a local.
+        unsafe { driver.cuThreadExchangeStreamCaptureMode(&mut mode)? };
+        entered.capture_mode = Some(mode);
+        Ok(entered)
+    }
+}
+
 impl Drop for Entered {
     fn drop(&mut self) {
-        // SAFETY: this undoes, on the same thread, what `enter` did.
+        // SAFETY: this undoes, on the same thread, what `push` did.
         unsafe {
             if let Some(mode) = &mut self.capture_mode {
                 let _ = self.driver.cuThreadExchangeStreamCaptureMode(mode);

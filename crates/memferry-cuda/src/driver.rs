@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 use libloading::Library;
 
 use crate::ipc::IpcHandle;
+use crate::pool::PoolPointer;
 use crate::{Error, Result, status};
 
 /// The environment variable that names a driver to load instead of `libcuda.so.1`.
@@ -21,10 +22,19 @@ pub(crate) type Handle = usize;
 /// `CUmemLocation`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(crate) struct Location {
+pub struct Location {
     pub(crate) kind: c_int,
     pub(crate) id: c_int,
 }
+
+impl Location {
+    pub(crate) fn gpu(ordinal: i32) -> Self {
+        Self { kind: 1, id: ordinal }
+    }
+}
+
+/// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
+pub(crate) const HANDLE_DESCRIPTOR: c_int = 1;
 
 /// `CUmemAllocationProp`.
 #[repr(C)]
@@ -38,8 +48,14 @@ pub struct ChunkProperties {
 /// `CUmemAccessDesc`.
 #[repr(C)]
 pub struct AccessRights {
-    pub(crate) location: Location,
-    pub(crate) flags: c_int,
+    location: Location,
+    flags: c_int,
+}
+
+impl AccessRights {
+    pub(crate) fn read_write(ordinal: i32) -> Self {
+        Self { location: Location::gpu(ordinal), flags: 3 }
+    }
 }
 
 macro_rules! driver_functions {
@@ -99,11 +115,13 @@ driver_functions! {
     cuCtxGetDevice(device: *mut c_int);
     cuCtxGetId(context: Handle, id: *mut u64);
     cuThreadExchangeStreamCaptureMode(mode: *mut c_int);
+    cuPointerGetAttribute(value: *mut c_void, attribute: c_int, address: u64);
     cuPointerGetAttributes(count: c_uint, attributes: *const c_int, values: *const *mut c_void, address: u64);
     cuMemAlloc_v2(address: *mut u64, size: usize);
     cuMemAllocManaged(address: *mut u64, size: usize, flags: c_uint);
     cuMemAllocAsync(address: *mut u64, size: usize, stream: Handle);
     cuMemFree_v2(address: u64);
+    cuMemFreeAsync(address: u64, stream: Handle);
     cuMemAddressReserve(address: *mut u64, size: usize, alignment: usize, hint: u64, flags: u64);
     cuMemAddressFree(address: u64, size: usize);
     cuMemCreate(chunk: *mut u64, size: usize, properties: *const ChunkProperties, flags: u64);
@@ -111,6 +129,18 @@ driver_functions! {
     cuMemMap(address: u64, size: usize, offset: usize, chunk: u64, flags: u64);
     cuMemUnmap(address: u64, size: usize);
     cuMemSetAccess(address: u64, size: usize, rights: *const AccessRights, count: usize);
+    cuMemGetAccess(flags: *mut u64, location: *const Location, address: u64);
+    cuMemRetainAllocationHandle(chunk: *mut u64, address: u64);
+    cuMemExportToShareableHandle(descriptor: *mut c_int, chunk: u64, kind: c_int, flags: u64);
+    cuMemImportFromShareableHandle(chunk: *mut u64, descriptor: usize, kind: c_int);
+    cuMemPoolExportToShareableHandle(descriptor: *mut c_int, pool: Handle, kind: c_int, flags: u64);
+    cuMemPoolImportFromShareableHandle(pool: *mut Handle, descriptor: usize, kind: c_int, flags: u64);
+    cuMemPoolExportPointer(pointer: *mut PoolPointer, address: u64);
+    cuMemPoolImportPointer(address: *mut u64, pool: Handle, pointer: *mut PoolPointer);
+    cuMemPoolSetAccess(pool: Handle, rights: *const AccessRights, count: usize);
+    cuMemPoolDestroy(pool: Handle);
+    cuMemAdvise(address: u64, size: usize, advice: c_int, device: c_int);
+    cuMemPrefetchAsync(address: u64, size: usize, device: c_int, stream: Handle);
     cuMemHostAlloc(address: *mut u64, size: usize, flags: c_uint);
     cuMemFreeHost(address: u64);
     cuMemHostRegister_v2(address: u64, size: usize, flags: c_uint);
@@ -122,6 +152,11 @@ driver_functions! {
     cuMemcpyAsync(destination: u64, source: u64, size: usize, stream: Handle);
     cuMemsetD8Async(address: u64, value: u8, size: usize, stream: Handle);
     cuStreamCreate(stream: *mut Handle, flags: c_uint);
+    cuStreamGetCtx(stream: Handle, context: *mut Handle);
+    cuStreamGetId(stream: Handle, id: *mut u64);
+    cuStreamIsCapturing(stream: Handle, status: *mut c_int);
+    cuStreamQuery(stream: Handle);
+    cuStreamWaitValue32_v2(stream: Handle, address: u64, value: u32, flags: c_uint);
     cuStreamSynchronize(stream: Handle);
     cuStreamDestroy_v2(stream: Handle);
     cuEventCreate(event: *mut Handle, flags: c_uint);
@@ -160,13 +195,24 @@ impl Driver {
         Error::Call { call, status, name: name.unwrap_or_else(|| format!("CUDA error {status}")) }
     }
 
-    /// `cuEventQuery`, without the cost of an error value for work that is merely still running.
+    /// `cuEventQuery`.
     pub(crate) unsafe fn event_is_done(&self, event: Handle) -> Result<bool> {
         // SAFETY: the caller passes a live event.
-        match unsafe { (self.cuEventQuery)(event) } {
+        self.is_done("cuEventQuery", unsafe { (self.cuEventQuery)(event) })
+    }
+
+    /// `cuStreamQuery`.
+    pub(crate) unsafe fn stream_is_done(&self, stream: Handle) -> Result<bool> {
+        // SAFETY: the caller passes a live stream.
+        self.is_done("cuStreamQuery", unsafe { (self.cuStreamQuery)(stream) })
+    }
+
+    /// Spares the cost of an error value for work that is merely still running.
+    fn is_done(&self, call: &'static str, status: c_int) -> Result<bool> {
+        match status {
             status::SUCCESS => Ok(true),
             status::NOT_READY => Ok(false),
-            status => Err(self.failure("cuEventQuery", status)),
+            status => Err(self.failure(call, status)),
         }
     }
 

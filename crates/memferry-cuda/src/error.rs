@@ -25,6 +25,15 @@ pub enum Error {
     /// The context was destroyed or reset, or the memory has none that is active.
     #[error("the CUDA context of this memory no longer exists")]
     NoContext,
+    /// The application's stream is capturing a graph, so nothing queued on it runs.
+    #[error("the CUDA stream is capturing a graph, which a transfer cannot be part of")]
+    Capturing,
+    /// So many streams wait for us that one more could block our own.
+    #[error(
+        "{0} CUDA streams already wait for requests, and one more could block the copies that they wait for; \
+         let one stream wait, or raise CUDA_DEVICE_MAX_CONNECTIONS"
+    )]
+    TooManyWaits(usize),
     /// A call returned an error.
     #[error("{call} failed with {name}")]
     Call {

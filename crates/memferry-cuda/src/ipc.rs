@@ -1,6 +1,6 @@
-//! Mapping another process's GPU memory.
+//! Mapping another process's plain allocations.
 
-use crate::{Context, DeviceMemory, Result};
+use crate::{Context, Result};
 
 const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
 
@@ -10,11 +10,11 @@ const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
 pub struct IpcHandle(pub [u8; 64]);
 
 impl IpcHandle {
-    /// The handle of a whole allocation.
-    pub fn of(memory: &DeviceMemory) -> Result<Self> {
-        let (_entered, mut handle) = (memory.context.enter()?, Self([0; 64]));
+    /// The handle of the whole allocation that starts at `base`.
+    pub fn of(context: &Context, base: u64) -> Result<Self> {
+        let (_entered, mut handle) = (context.enter()?, Self([0; 64]));
         // SAFETY: `handle` is writable, and the driver validates the address.
-        unsafe { memory.context.driver.cuIpcGetMemHandle(&mut handle, memory.base)? };
+        unsafe { context.driver.cuIpcGetMemHandle(&mut handle, base)? };
         Ok(handle)
     }
 }
@@ -43,9 +43,8 @@ impl IpcMapping {
 
 impl Drop for IpcMapping {
     fn drop(&mut self) {
-        if let Ok(_entered) = self.context.enter() {
-            // SAFETY: we opened this mapping, and its context still exists.
-            let _ = unsafe { self.context.driver.cuIpcCloseMemHandle(self.address) };
-        }
+        let address = self.address;
+        // SAFETY: we opened this mapping. The driver counts opens, so one of the application's stays.
+        self.context.release(move |driver| unsafe { driver.cuIpcCloseMemHandle(address) });
     }
 }

@@ -17,12 +17,25 @@ impl Registration {
     ///
     /// # Safety
     ///
-    /// The range must stay mapped until the registration is dropped.
+    /// The range must stay mapped until the registration has been dropped and no stream waits for us.
     pub unsafe fn new(context: &'static Context, address: u64, size: usize) -> Result<Self> {
+        // The registration serves every context but dies with one, so that should be the most lasting.
+        let context = Context::active_primary(context.gpu().ordinal).unwrap_or(context);
+        // SAFETY: the caller vouches for the range.
+        unsafe { Self::within(context, address, size) }
+    }
+
+    /// Like `new`, but it lives exactly as long as this context.
+    pub(crate) unsafe fn within(context: &'static Context, address: u64, size: usize) -> Result<Self> {
         let _entered = context.enter()?;
         // SAFETY: the caller vouches for the range.
         unsafe { context.driver.cuMemHostRegister_v2(address, size, PORTABLE | DEVICE_MAP)? };
         Ok(Self { context, address })
+    }
+
+    /// False once its context has gone, and the range is pageable again.
+    pub fn is_alive(&self) -> bool {
+        self.context.is_alive()
     }
 
     /// Where kernels of `context` find the first byte.
@@ -36,10 +49,9 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if let Ok(_entered) = self.context.enter() {
-            // SAFETY: we registered this range, and its context still exists.
-            let _ = unsafe { self.context.driver.cuMemHostUnregister(self.address) };
-        }
+        let address = self.address;
+        // SAFETY: we registered this range.
+        self.context.release(move |driver| unsafe { driver.cuMemHostUnregister(address) });
     }
 }
 
@@ -77,9 +89,8 @@ impl PinnedBuffer {
 
 impl Drop for PinnedBuffer {
     fn drop(&mut self) {
-        if let Ok(_entered) = self.context.enter() {
-            // SAFETY: the memory is ours, and its context still exists.
-            let _ = unsafe { self.context.driver.cuMemFreeHost(self.address) };
-        }
+        let address = self.address;
+        // SAFETY: the memory is ours.
+        self.context.release(move |driver| unsafe { driver.cuMemFreeHost(address) });
     }
 }

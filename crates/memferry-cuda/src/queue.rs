@@ -9,7 +9,7 @@ use crate::driver::Handle;
 use crate::pinned::PinnedBuffer;
 use crate::{Allocation, Allocator, Context, CopyList, Result};
 
-const EVENT_DISABLE_TIMING: u32 = 2;
+pub(crate) const EVENT_DISABLE_TIMING: u32 = 2;
 /// As in the kernel's launch bounds. A block of this size has a multiprocessor to itself.
 const BLOCK_THREADS: u32 = 1024;
 const TILES_PER_BLOCK: u64 = BLOCK_THREADS as u64 / 32;

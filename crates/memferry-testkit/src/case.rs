@@ -1,10 +1,11 @@
 //! The test runner.
 
+use std::ffi::OsString;
 use std::io::Read;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
-use std::sync::mpsc;
+use std::sync::{RwLock, mpsc};
 use std::time::Duration;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
@@ -29,7 +30,8 @@ pub enum Gpu {
 pub struct Case {
     name: String,
     gpu: Gpu,
-    environment: Vec<(&'static str, &'static str)>,
+    environment: Vec<(&'static str, OsString)>,
+    alone: bool,
     body: Box<dyn FnOnce() + Send>,
 }
 
@@ -41,16 +43,29 @@ impl Case {
             Gpu::Simulated => "sim",
             Gpu::Real => "gpu",
         };
-        Self { name: format!("{prefix}::{name}"), gpu, environment: Vec::new(), body: Box::new(body) }
+        Self {
+            name: format!("{prefix}::{name}"),
+            gpu,
+            environment: Vec::new(),
+            alone: false,
+            body: Box::new(body),
+        }
     }
 
     /// Sets a variable in the case's processes.
-    pub fn env(mut self, name: &'static str, value: &'static str) -> Self {
-        self.environment.push((name, value));
+    pub fn env(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
+        self.environment.push((name, value.into()));
         self
     }
 
+    /// Keeps other cases off the real GPU meanwhile, for one that looks at the whole card.
+    pub fn alone(self) -> Self {
+        Self { alone: self.gpu == Gpu::Real, ..self }
+    }
+
     fn run_in_child(&self) -> Result<Completion, Failed> {
+        static CARD: RwLock<()> = RwLock::new(());
+        let _turn = if self.alone { (Some(CARD.write()), None) } else { (None, Some(CARD.read())) };
         let mut command = Command::new(std::env::current_exe()?);
         match self.gpu {
             Gpu::Absent => command.env("MEMFERRY_CUDA_LIBRARY", "no-such-driver.so"),
@@ -61,7 +76,7 @@ impl Case {
             Gpu::Real => return Ok(Completion::ignored_with("this machine has no NVIDIA GPU")),
         };
         let (mut reader, writer) = std::io::pipe()?;
-        command.env(CASE_VARIABLE, &self.name).envs(self.environment.iter().copied()).process_group(0);
+        command.env(CASE_VARIABLE, &self.name).envs(self.environment.iter().cloned()).process_group(0);
         let mut child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
         drop(command);
 

@@ -1,6 +1,7 @@
 //! Runs each test case in a fresh process, which can start a twin that runs the same case.
 
 mod case;
+pub mod cuda;
 pub mod sim;
 mod twin;
 
@@ -13,6 +14,11 @@ macro_rules! cases {
     ($type:ty, $($name:ident),* $(,)?) => {
         pub(crate) const CASES: &[(&str, $type)] = &[$((stringify!($name), $name)),*];
     };
+}
+
+/// The allocation hooks, which cargo puts beside the test binaries.
+pub fn hooks_library() -> std::path::PathBuf {
+    sim::library().with_file_name("libmemferry_hooks.so")
 }
 
 /// Random bytes that are the same in every process.

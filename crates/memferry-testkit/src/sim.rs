@@ -56,3 +56,15 @@ pub fn last_grid() -> u32 {
     // SAFETY: the type is that of the control.
     unsafe { control::<extern "C" fn() -> u32>("memferry_sim_last_grid")() }
 }
+
+/// How many of other processes' allocations and chunks this one has mapped.
+pub fn imports() -> usize {
+    // SAFETY: the type is that of the control.
+    unsafe { control::<extern "C" fn() -> usize>("memferry_sim_imports")() }
+}
+
+/// How many bytes of GPU memory this process has allocated.
+pub fn allocated() -> u64 {
+    // SAFETY: the type is that of the control.
+    unsafe { control::<extern "C" fn() -> u64>("memferry_sim_allocated")() }
+}

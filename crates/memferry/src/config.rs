@@ -9,6 +9,7 @@ use crate::{Error, Worker, sys};
 #[must_use]
 pub struct WorkerBuilder {
     pub(crate) gpu_share: u8,
+    pub(crate) gpu_staging: u64,
     pub(crate) process_vm: bool,
     allow_ptrace: bool,
     idle_imports: Option<(usize, u64)>,
@@ -16,13 +17,27 @@ pub struct WorkerBuilder {
 
 impl WorkerBuilder {
     pub(crate) fn new() -> Self {
-        Self { gpu_share: 100, process_vm: true, allow_ptrace: false, idle_imports: None }
+        Self {
+            gpu_share: 100,
+            gpu_staging: 256 << 20,
+            process_vm: true,
+            allow_ptrace: false,
+            idle_imports: None,
+        }
     }
 
     /// The most of a GPU's multiprocessors that this worker's copy kernel takes, from 1 to 100 percent.
     /// The default is 100. A single contiguous copy is made by the driver and is not capped.
     pub fn gpu_share(mut self, percent: u8) -> Self {
         self.gpu_share = percent;
+        self
+    }
+
+    /// The most GPU memory, for each CUDA context, in which this worker stages what it sends when neither buffer
+    /// can be exported. It is allocated as needed and freed after a second unused. The default is 256 MiB. Under
+    /// 64 KiB, such transfers go through the host.
+    pub fn gpu_staging(mut self, bytes: u64) -> Self {
+        self.gpu_staging = bytes;
         self
     }
 
@@ -42,7 +57,10 @@ impl WorkerBuilder {
     }
 
     /// How many idle mappings of peers' GPU memory stay open, and how many bytes they may cover. The
-    /// defaults are 512 and 16 GiB. All workers of a process share one cache, so this sets it for all.
+    /// defaults are 4096 and 16 GiB. All workers of a process share one cache, so this sets it for all.
+    ///
+    /// With 0, a mapping is closed before its owner's request finishes. CUDA calls it undefined to free memory that
+    /// another process has mapped, and set so in every process, that never happens.
     pub fn idle_gpu_mappings(mut self, count: usize, bytes: u64) -> Self {
         self.idle_imports = Some((count, bytes));
         self

@@ -12,7 +12,7 @@ use crate::memory::Local;
 use crate::protocol::frame::MAX_ATTACHMENT;
 use crate::protocol::sealed::Key;
 use crate::protocol::shape::Direction;
-use crate::{Batch, Buffer, Done, Error, Memory, Path, RemoteRegion, Request, View};
+use crate::{Batch, Buffer, CudaStream, Done, Error, Memory, Path, RemoteRegion, Request, View, stream};
 
 /// A connection to a worker. Clones are cheap and compare equal.
 ///
@@ -22,9 +22,19 @@ use crate::{Batch, Buffer, Done, Error, Memory, Path, RemoteRegion, Request, Vie
 pub struct Endpoint {
     core: Arc<Core>,
     id: PeerId,
+    after: Option<CudaStream>,
 }
 
 impl Endpoint {
+    /// The same connection, on which each send, get, put and notification starts only after the work that is
+    /// queued on the stream when it is called. Neither the host nor the device waits for that.
+    ///
+    /// Messages still match in the order they were sent. One that is late holds up no other operation.
+    #[must_use]
+    pub fn after(&self, stream: CudaStream) -> Self {
+        Self { after: Some(stream), ..self.clone() }
+    }
+
     /// Sends a tagged message. Messages from one sender match receives in the order they were sent.
     ///
     /// A small one from host memory finishes once it is on its way; any other once it has been received. Do
@@ -41,6 +51,7 @@ impl Endpoint {
     /// Its arguments are scalars because, on this path, copying a struct costs as much as the message.
     fn try_send(&self, tag: u64, address: u64, length: u64, known_host: bool) -> bool {
         length <= INLINE_LIMIT
+            && self.after.is_none()
             && Local::is_valid_host(address, length, known_host)
             // SAFETY: the caller holds the buffer.
             && unsafe { self.core.lock().try_send(self.id, tag, address, length) }
@@ -58,8 +69,10 @@ impl Endpoint {
     }
 
     fn send_as<B: Buffer>(&self, buffer: B, tag: u64, heading: Result<Heading>) -> Request<Done<B>> {
-        let started = Local::inspect(buffer.memory())
-            .and_then(|local| self.core.lock().send(self.id, local, tag, heading?));
+        let started = Local::inspect(buffer.memory()).and_then(|local| {
+            let (heading, mark) = (heading?, stream::mark(self.after)?);
+            self.core.lock().send(self.id, local, tag, heading, mark)
+        });
         Request::new(&self.core, started, buffer)
     }
 
@@ -75,7 +88,7 @@ impl Endpoint {
     /// peer the notification, of at most 1 MiB.
     ///
     /// The peer's application takes no part. Gets and puts are unordered unless a [fence](Self::fence)
-    /// parts them, and are not ordered against either side's CUDA streams.
+    /// parts them. They can start [after](Self::after) one of our CUDA streams, but know nothing of the peer's.
     pub fn get(&self, batch: &Batch, notify: Option<&[u8]>) -> Request {
         Request::new(&self.core, self.transfer(Direction::Get, batch.plan(), None, notify), ())
     }
@@ -132,7 +145,8 @@ impl Endpoint {
         notify: Option<&[u8]>,
     ) -> Result<RequestKey> {
         let (plan, notify) = (plan?, notify.map(|bytes| attachment("notification", bytes)).transpose()?);
-        self.core.lock().submit(self.id, direction, plan.clone(), buffer, notify)
+        let mark = stream::mark(self.after)?;
+        self.core.lock().submit(self.id, direction, plan.clone(), buffer, notify, mark)
     }
 
     /// Gives the peer a [notification](crate::Worker::notifications) of at most 1 MiB. It does not wait for
@@ -164,7 +178,7 @@ impl Endpoint {
 
     #[inline]
     pub(crate) fn new(core: Arc<Core>, id: PeerId) -> Self {
-        Self { core, id }
+        Self { core, id, after: None }
     }
 
     #[inline]

@@ -27,6 +27,8 @@ pub enum ErrorKind {
     Truncated,
     /// The request was cancelled.
     Cancelled,
+    /// A CUDA stream that waited for the request ran out of time, and went on before it had finished.
+    TimedOut,
     /// The connection or the worker was closed, by either side.
     Closed,
     /// The peer's process died.
@@ -58,7 +60,9 @@ impl Error {
     }
 
     pub(crate) fn cuda(cause: memferry_cuda::Error) -> Self {
-        Self::new(ErrorKind::Cuda, cause.to_string())
+        let is_misuse =
+            matches!(cause, memferry_cuda::Error::Capturing | memferry_cuda::Error::TooManyWaits(_));
+        Self::new(if is_misuse { ErrorKind::InvalidArgument } else { ErrorKind::Cuda }, cause.to_string())
     }
 
     pub(crate) fn protocol(violation: &str) -> Self {

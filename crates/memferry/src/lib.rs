@@ -40,12 +40,16 @@ macro_rules! warn_once {
     }};
 }
 
+mod advice;
+pub mod allocations;
+mod attributes;
 mod batch;
 mod buffer;
 mod config;
 mod endpoint;
 mod engine;
 mod error;
+mod lease;
 mod link;
 mod memory;
 mod message;
@@ -54,21 +58,26 @@ mod path;
 mod protocol;
 mod region;
 mod request;
+mod stream;
 mod sys;
 mod view;
 mod worker;
 
+pub use advice::{Advised, Hint, Location, SkipReason, advise};
+pub use attributes::{Attributes, Export, MemoryKind};
 pub use batch::{Batch, Span};
 pub use buffer::{Buffer, Memory, RawBuffer, Slice};
 pub use config::WorkerBuilder;
 pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind, Failure};
+pub use lease::Lease;
 pub use memory::device::DeviceBuffer;
 pub use memory::shared::SharedBuffer;
 pub use message::{Envelope, Filter, Message};
 pub use path::Path;
 pub use region::{Access, Region, RemoteRegion};
 pub use request::{Done, Outcome, Received, Request};
+pub use stream::CudaStream;
 pub use view::View;
 pub use worker::{Event, Notification, Worker};
 

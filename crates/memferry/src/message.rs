@@ -7,7 +7,7 @@ use crate::buffer::read_only;
 use crate::engine::{Arrival, Core, Payload};
 use crate::memory::Local;
 use crate::protocol::matching::Pattern;
-use crate::{Buffer, Endpoint, Received, Request};
+use crate::{Buffer, CudaStream, Endpoint, Received, Request, stream};
 
 /// Which messages a receive or a probe accepts. A bare `u64` is a filter for that tag, from any peer.
 #[derive(Clone, Copy, Debug)]
@@ -15,12 +15,13 @@ pub struct Filter<'a> {
     tag: u64,
     mask: u64,
     pub(crate) peer: Option<&'a Endpoint>,
+    pub(crate) after: Option<CudaStream>,
 }
 
 impl<'a> Filter<'a> {
     /// Messages with this tag.
     pub fn tag(tag: u64) -> Self {
-        Self { tag, mask: u64::MAX, peer: None }
+        Self { tag, mask: u64::MAX, peer: None, after: None }
     }
 
     /// Messages with any tag.
@@ -38,6 +39,13 @@ impl<'a> Filter<'a> {
     #[must_use]
     pub fn peer(self, peer: &'a Endpoint) -> Self {
         Self { peer: Some(peer), ..self }
+    }
+
+    /// Makes a receive write its buffer only after the work that is queued on the stream when it is posted. It
+    /// still matches in its turn.
+    #[must_use]
+    pub fn after(self, stream: CudaStream) -> Self {
+        Self { after: Some(stream), ..self }
     }
 
     #[inline]
@@ -76,11 +84,13 @@ pub struct Message {
     envelope: Envelope,
     header: Vec<u8>,
     payload: Payload,
+    after: Option<CudaStream>,
 }
 
 impl Message {
     pub(crate) fn new(core: &Arc<Core>, arrival: Arrival) -> Self {
-        Self { envelope: Envelope::of(core, &arrival), header: arrival.header, payload: arrival.payload }
+        let envelope = Envelope::of(core, &arrival);
+        Self { envelope, header: arrival.header, payload: arrival.payload, after: None }
     }
 
     /// Its sender, tag and length.
@@ -97,16 +107,23 @@ impl Message {
     pub fn payload(&self) -> Option<&[u8]> {
         match &self.payload {
             Payload::Inline(bytes) => Some(bytes),
-            Payload::Offered { .. } => None,
+            _ => None,
         }
+    }
+
+    /// Makes [`recv`](Self::recv) write its buffer only after the work that is queued on the stream by then.
+    #[must_use]
+    pub fn after(mut self, stream: CudaStream) -> Self {
+        self.after = Some(stream);
+        self
     }
 
     /// Receives the payload.
     pub fn recv<B: Buffer>(mut self, mut buffer: B) -> Request<Received<B>> {
         let started = buffer.memory_mut().ok_or_else(read_only).and_then(Local::inspect).and_then(|local| {
-            let (peer, tag) = (self.envelope.peer.id(), self.envelope.tag);
+            let (peer, tag, mark) = (self.envelope.peer.id(), self.envelope.tag, stream::mark(self.after)?);
             let arrival = Arrival { peer, tag, header: Vec::new(), payload: self.take_payload() };
-            self.envelope.peer.core().lock().receive_claimed(arrival, local)
+            self.envelope.peer.core().lock().receive_claimed(arrival, local, mark)
         });
         Request::new(self.envelope.peer.core(), started, buffer)
     }

@@ -14,8 +14,10 @@ pub enum Path {
     Inline,
     /// One copy, between two workers of the same process.
     InProcess,
-    /// One copy by the GPU, through a CUDA IPC mapping of the other process's memory.
+    /// One copy by the GPU, through a mapping of the other process's memory.
     CudaIpc,
+    /// Two copies by the GPU, through a staging pool in its memory.
+    GpuStaged,
     /// One copy, through a mapping of a [`SharedBuffer`](crate::SharedBuffer).
     Mapped,
     /// One copy by the operating system, with `process_vm_readv` or `process_vm_writev`.
@@ -30,6 +32,7 @@ impl Path {
             None => Self::Inline,
             Some(Mover::InProcess) => Self::InProcess,
             Some(Mover::CudaIpc) => Self::CudaIpc,
+            Some(Mover::GpuStaged) => Self::GpuStaged,
             Some(Mover::Mapped) => Self::Mapped,
             Some(Mover::ProcessVm) => Self::ProcessVm,
             Some(Mover::Staged) => Self::Staged,
@@ -43,6 +46,7 @@ impl fmt::Display for Path {
             Self::Inline => "inline",
             Self::InProcess => "in-process",
             Self::CudaIpc => "cuda-ipc",
+            Self::GpuStaged => "gpu-staged",
             Self::Mapped => "mapped",
             Self::ProcessVm => "process-vm",
             Self::Staged => "staged",

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::memory::Local;
 use crate::protocol::frame::Rights;
 use crate::protocol::sealed::{Key, RegionId};
-use crate::{Done, Endpoint, Error, ErrorKind, Failure, Memory, Request, View, sys};
+use crate::{Done, Endpoint, Error, ErrorKind, Failure, Lease, Memory, Request, View, sys};
 
 /// The most buffers under one key.
 const MAX_PARTS: usize = 1 << 20;
@@ -24,6 +24,13 @@ pub enum Access {
     Write,
     /// Get and put.
     ReadWrite,
+}
+
+impl Access {
+    fn rights(self, writable: bool) -> Result<Rights> {
+        let rights = Rights { read: self != Self::Write, write: self != Self::Read };
+        if rights.write && !writable { Err(read_only()) } else { Ok(rights) }
+    }
 }
 
 struct Registration {
@@ -63,6 +70,14 @@ impl<B: Send + 'static> Region<B> {
         &self.registration.key
     }
 
+    /// Makes another key to the region, with rights of its own, that can be revoked alone.
+    pub fn lease(&self, access: Access) -> Result<Lease> {
+        let Registration { core, id: region, lengths, writable, .. } = &self.registration;
+        let (id, rights) = (sys::random()?, access.rights(*writable)?);
+        core.lock().lease(*region, id, rights);
+        Ok(Lease::new(core.clone(), id, Key { worker: core.id, region: id, lengths: lengths.clone() }.seal()))
+    }
+
     /// The length of each part in bytes.
     pub fn lengths(&self) -> &[u64] {
         &self.registration.lengths
@@ -90,11 +105,11 @@ impl<B: Send + 'static> Region<B> {
         unsafe { self.part(part)?.write(offset, bytes) }
     }
 
-    /// Withdraws the key, and fails peers' unfinished gets and puts with [`ErrorKind::Revoked`].
+    /// Withdraws the key and every lease, and fails peers' unfinished gets and puts with [`ErrorKind::Revoked`].
     ///
     /// The request gives the buffer back when our own batches on the region have finished, and every peer that
     /// used it has let go and unmapped it, or died. Peers' applications take no part, but a stopped process
-    /// holds the request up until it resumes.
+    /// holds the request up until it resumes: [`Request::held_up_by`] names it, and so does a warning.
     pub fn revoke(mut self) -> Request<Done<B>> {
         let buffer = self.buffer.take().expect("only revoking takes the buffer");
         self.registration.revoke(buffer)
@@ -122,11 +137,8 @@ impl Registration {
                 parts.len()
             )));
         }
-        let rights = Rights { read: access != Access::Write, write: access != Access::Read };
         let writable = parts.iter().all(|(_, writable)| *writable);
-        if rights.write && !writable {
-            return Err(read_only());
-        }
+        let rights = access.rights(writable)?;
         let inspect = |(memory, _): &(Memory, bool)| {
             let local = Local::inspect(*memory)?;
             // Compiling it takes milliseconds, which must not pass with the worker locked.

@@ -142,6 +142,13 @@ impl<T: Outcome> Request<T> {
         }
     }
 
+    /// The peers that a revocation still waits for. It is empty for any other request.
+    pub fn held_up_by(&self) -> Vec<Endpoint> {
+        let Some((core, key)) = self.pending() else { return Vec::new() };
+        let peers = core.lock().holders_of(key);
+        peers.into_iter().map(|peer| Endpoint::new(core.clone(), peer)).collect()
+    }
+
     #[inline]
     pub(crate) fn pending(&self) -> Option<(&Arc<Core>, RequestKey)> {
         if let State::Pending { core, key, .. } = &self.0 { Some((core, *key)) } else { None }

@@ -16,7 +16,7 @@ use crate::memory::Local;
 use crate::protocol::sealed::Address;
 use crate::{
     Access, Buffer, Endpoint, Envelope, Error, Failure, Filter, Memory, Message, Outcome, Received, Region,
-    Request, WorkerBuilder,
+    Request, WorkerBuilder, stream,
 };
 
 /// How long dropping a worker waits for its peers to let go.
@@ -102,7 +102,8 @@ impl Worker {
             return Err(Error::invalid("the filter names an endpoint of another worker"));
         }
         let local = Local::inspect(memory.ok_or_else(read_only)?)?;
-        self.core.lock().receive(local, filter.pattern())
+        let mark = stream::mark(filter.after)?;
+        self.core.lock().receive(local, filter.pattern(), mark)
     }
 
     /// Describes the message that a receive would take now, and leaves it in place.

@@ -1,7 +1,8 @@
 //! Pointers, contexts and IPC.
 
 use memferry_cuda::{
-    Allocation, Allocator, DeviceMemory, IpcHandle, IpcMapping, Registration, driver, gpus, status,
+    Allocation, Allocator, DeviceMemory, IpcHandle, IpcMapping, Registration, buffer_id_at, driver, gpus,
+    status,
 };
 use memferry_testkit::{Twin, assert_bytes, pattern};
 
@@ -11,7 +12,7 @@ memferry_testkit::cases![
     fn(),
     asking_about_a_pointer_does_not_initialise_cuda,
     attributes_need_no_current_context,
-    only_plain_allocations_export,
+    only_plain_allocations_have_an_ipc_handle,
     a_reused_address_has_a_new_buffer_id,
     allocating_needs_a_context_and_leaves_none_current,
     registered_host_memory_stays_host_memory,
@@ -29,7 +30,7 @@ fn describe(allocation: &Allocation) -> DeviceMemory {
 }
 
 fn handle(allocation: &Allocation) -> IpcHandle {
-    IpcHandle::of(&describe(allocation)).unwrap()
+    IpcHandle::of(context(), allocation.address()).unwrap()
 }
 
 fn open_next(twin: &Twin) -> IpcMapping {
@@ -62,27 +63,37 @@ fn attributes_need_no_current_context() {
         let last = allocation.address() + size as u64 - 1;
         let memory =
             std::thread::spawn(move || DeviceMemory::containing(last)).join().unwrap().unwrap().unwrap();
-        assert_eq!((memory.base, memory.size), (allocation.address(), size as u64), "{allocator:?}");
-        assert_eq!(memory.context.id(), context().id(), "{allocator:?}");
+        let whole = allocation.address()..allocation.address() + size as u64;
+        assert_eq!((memory.allocator, memory.ordinal, &memory.reservation), (allocator, 0, &whole));
+        assert_eq!(
+            memory.range.start,
+            if allocator == Allocator::Vmm { whole.start + 20 * MIB as u64 } else { whole.start }
+        );
+        assert_eq!(memory.context().unwrap().id(), context().id(), "{allocator:?}");
         assert_bytes(&download(allocation.address(), size), &vec![0; size]);
     }
 }
 
-fn only_plain_allocations_export() {
+fn only_plain_allocations_have_an_ipc_handle() {
     for allocator in [Allocator::Plain, Allocator::Pool, Allocator::Managed, Allocator::Vmm] {
         let allocation = Allocation::new(context(), allocator, 2 * MIB).unwrap();
         let (memory, plain) = (describe(&allocation), allocator == Allocator::Plain);
-        assert_eq!(memory.exportable, plain, "{allocator:?}");
-        let refusal = IpcHandle::of(&memory).err().and_then(|error| error.status());
+        assert_eq!(memory.exportable, plain || allocator == Allocator::Vmm, "{allocator:?}");
+        let refusal = IpcHandle::of(context(), memory.range.start).err().and_then(|error| error.status());
         assert_eq!(refusal, (!plain).then_some(status::INVALID_VALUE), "{allocator:?}");
     }
 }
 
 fn a_reused_address_has_a_new_buffer_id() {
     let old = describe(&Allocation::new(context(), Allocator::Plain, 2 * MIB).unwrap());
-    assert!(DeviceMemory::containing(old.base).unwrap().is_none(), "freed memory is not device memory");
-    let new = describe(&Allocation::new(context(), Allocator::Plain, 2 * MIB).unwrap());
-    assert_eq!(new.base, old.base);
+    assert!(
+        DeviceMemory::containing(old.range.start).unwrap().is_none(),
+        "freed memory is not device memory"
+    );
+    let kept = Allocation::new(context(), Allocator::Plain, 2 * MIB).unwrap();
+    let new = describe(&kept);
+    assert_eq!(new.range, old.range);
+    assert_eq!(buffer_id_at(new.range.start), Some(new.buffer_id));
     assert_ne!(new.buffer_id, old.buffer_id);
 }
 

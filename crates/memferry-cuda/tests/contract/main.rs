@@ -3,6 +3,7 @@
 
 mod facts;
 mod kernel;
+mod lifetimes;
 
 use std::process::ExitCode;
 
@@ -11,7 +12,11 @@ use memferry_testkit::{Case, Gpu};
 
 fn main() -> ExitCode {
     let cases = [Gpu::Simulated, Gpu::Real].into_iter().flat_map(|gpu| {
-        facts::CASES.iter().chain(kernel::CASES).map(move |&(name, body)| Case::new(gpu, name, body))
+        facts::CASES
+            .iter()
+            .chain(lifetimes::CASES)
+            .chain(kernel::CASES)
+            .map(move |&(name, body)| Case::new(gpu, name, body))
     });
     memferry_testkit::run(cases.collect())
 }

@@ -16,7 +16,7 @@ use crate::protocol::shape::{Direction, Side};
 
 impl Engine {
     pub(super) fn ask_for_help(&mut self, job: u64, peer: Peer, transfer: u64, mover: Mover, leg: &Leg) {
-        let is_staged = mover == Mover::Staged;
+        let is_staged = matches!(mover, Mover::Staged | Mover::GpuStaged);
         let errand = |piece: &Piece| Errand {
             target: piece.target,
             memory: match is_staged {
@@ -153,6 +153,6 @@ impl Engine {
             Some(Setback::Failed(error)) => Err(Setback::Failed(Fault::from(&error))),
             Some(Setback::Refused(cause)) => Err(Setback::Refused(cause)),
         };
-        self.post(peer, &Frame::Assisted { job, outcome });
+        self.post_completion(peer, Frame::Assisted { job, outcome });
     }
 }

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -17,6 +18,7 @@ use crate::link::ShmLink;
 use crate::protocol::frame::Frame;
 use crate::protocol::sealed::{Address, WorkerId};
 use crate::protocol::signal::{Hello, MAX_SIGNAL, ProcessCard, Signal};
+use crate::sys::poll::is_readable;
 use crate::sys::process;
 use crate::sys::socket::{Reading, Socket};
 use crate::{Error, ErrorKind};
@@ -44,6 +46,13 @@ pub(super) struct Dial {
     address: Address,
     /// `None` between attempts.
     socket: Option<Socket>,
+    /// Of the listener. A forked child can keep its socket open, and never answer, after it has died.
+    pidfd: Option<OwnedFd>,
+}
+
+fn nobody_answers() -> Error {
+    let message = "no worker answers at this address: it has exited, or is on another host or in another network namespace";
+    Error::new(ErrorKind::Unreachable, message)
 }
 
 impl Engine {
@@ -74,17 +83,23 @@ impl Engine {
         let socket = Socket::dial(address.worker)
             .and_then(|socket| socket.map(|socket| socket.send(&hello, None).map(|()| socket)).transpose())
             .map_err(|cause| match cause {
-                Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE => Error::new(
-                    ErrorKind::Unreachable,
-                    "no worker answers at this address: it has exited, or is on another host or in another network namespace",
-                ),
+                Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE => nobody_answers(),
                 _ => Error::system("connect", cause),
             })?;
         match &socket {
             Some(socket) => self.poller.watch(socket, Token::Connection(peer).into())?,
             None => self.has_timers = true,
         }
-        self.connections[peer].dial = Some(Dial { address, socket });
+        let pidfd = match socket
+            .as_ref()
+            .and_then(Socket::peer_pid)
+            .map(|pid| pidfd_open(pid, PidfdFlags::empty()))
+        {
+            Some(Err(Errno::SRCH)) => return Err(nobody_answers()),
+            Some(Ok(pidfd)) => self.poller.watch(&pidfd, Token::Connection(peer).into()).ok().map(|()| pidfd),
+            _ => None,
+        };
+        self.connections[peer].dial = Some(Dial { address, socket, pidfd });
         Ok(())
     }
 
@@ -103,7 +118,9 @@ impl Engine {
         let Some(dial) = &mut self.connections[peer].dial else { return };
         let Some(socket) = dial.socket.take() else { return };
         let mut buffer = [0; MAX_SIGNAL];
+        let has_exited = dial.pidfd.as_ref().is_some_and(|pidfd| is_readable(pidfd, Some(Duration::ZERO)));
         let (answer, memory) = match socket.receive(&mut buffer) {
+            Reading::Nothing if has_exited => return self.end(peer, nobody_answers()),
             Reading::Nothing => return dial.socket = Some(socket),
             Reading::Message(bytes, memory) => (Signal::decode(bytes), memory),
             Reading::End => (None, None),

@@ -9,10 +9,12 @@ use rustc_hash::FxHashMap;
 use rustix::process::Pid;
 
 use super::connect::Dial;
-use super::grants::Grant;
+use super::descriptors::Questions;
+use super::grants::{Grant, Parts};
 use super::loans::Loans;
 use super::messages::Offer;
 use super::outbox::Outgoing;
+use super::sweep::Watched;
 use super::{Engine, RequestKey};
 use crate::error::Result;
 use crate::link::ShmLink;
@@ -85,8 +87,13 @@ pub(super) struct Connection {
     /// Our sends whose payload it may read.
     pub(super) offers: FxHashMap<u64, Offer>,
     pub(super) loans: Loans,
+    pub(super) questions: Questions,
+    /// By their names.
+    pub(super) watched: FxHashMap<u64, Watched>,
     /// Its regions that we opened.
     pub(super) grants: FxHashMap<RegionId, Grant>,
+    /// Its regions that we have had leases on, by their serials. They stay mapped until they are revoked.
+    pub(super) leased: FxHashMap<u64, Parts>,
     pub(super) order: Order<RequestKey>,
     /// `advance_order` is on the stack.
     pub(super) advancing: bool,
@@ -108,7 +115,10 @@ impl Connection {
             outbox: VecDeque::new(),
             offers: FxHashMap::default(),
             loans: Loans::default(),
+            questions: Questions::default(),
+            watched: FxHashMap::default(),
             grants: FxHashMap::default(),
+            leased: FxHashMap::default(),
             order: Order::new(),
             advancing: false,
             assists: FxHashMap::default(),

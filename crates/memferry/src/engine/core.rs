@@ -186,7 +186,7 @@ impl Engine {
     }
 
     /// For a thread that will not poll again until it is woken.
-    fn leave_to_service(&mut self) {
+    pub(super) fn leave_to_service(&mut self) {
         if self.arm_links(Wake::Always) {
             self.attention.left_over = true;
         }

@@ -72,7 +72,8 @@ impl Engine {
         };
         let (tag, length, sender) = (record.tag, record.length, connection.id);
         if let Some((index, posted)) = self.matcher.find_receive(Label { tag, sender: sender.0 })
-            && posted.local.gpu().is_none()
+            && !posted.local.is_on_gpu()
+            && posted.gate == 0
             && length as u64 <= posted.local.length
         {
             // SAFETY: the pending receive holds host memory of at least that length.
@@ -103,28 +104,35 @@ impl Engine {
                 self.notifications.push((connection.id, bytes.into_vec()));
                 self.requests.news += 1;
             }
-            Frame::Message { tag, header, body: body @ Body::Inline(_) } => {
-                self.on_message(peer, tag, header, body)?
-            }
+            Frame::Message { tag, header, body } => self.on_message(peer, tag, header, body)?,
             Frame::Settle { offer, outcome } => self.on_settle(peer, offer, outcome),
             Frame::Released(region) => self.on_released(peer, region),
             Frame::Assisted { job, outcome } => self.on_assisted(peer, job, outcome)?,
             // The rest ask for work, which a connection that is ending does not take on.
             _ if is_ending => {}
-            Frame::Message { tag, header, body } => self.on_message(peer, tag, header, body)?,
+            Frame::Ready { offer, outcome } => self.on_ready(peer, offer, outcome),
             Frame::Withdraw { offer } => self.on_withdraw(peer, offer),
             Frame::Open(region) => self.on_open(peer, region),
             Frame::Opened { region, grant } => self.on_opened(peer, region, grant)?,
-            Frame::Revoke { region, buffer_ids } => self.on_revoke(peer, region, buffer_ids),
+            Frame::Revoke { region, leased, extents } => self.on_revoke(peer, region, leased, extents),
+            Frame::Confirm { transfer } => self.post(peer, &Frame::Confirmed { transfer }),
+            Frame::Confirmed { transfer } => self.on_confirmed(peer, transfer),
+            Frame::Describe { question, extent } => self.on_describe(peer, question, &extent),
+            Frame::Described { question, refusal } => self.on_described(peer, question, refusal)?,
+            Frame::Unmap { extents } => self.unmap(peer, extents),
             Frame::Forget { loan } => self.on_forget(peer, loan),
             Frame::Assist { job, direction, mover, pieces } => {
                 self.on_assist(peer, job, direction, mover, pieces)?
             }
             Frame::Abort { job } => self.on_abort(peer, job),
             Frame::Chunk { job, from_initiator, slot, length } => {
-                self.on_chunk(peer, job, from_initiator, slot, length)?
+                self.on_chunk(peer, (job, from_initiator), slot, length)?
             }
             Frame::SlotFree { slot } => self.on_slot_free(peer, slot),
+            Frame::Parcel { job, from_initiator, parcel, memory } => {
+                self.on_parcel(peer, (job, from_initiator), parcel, memory)?
+            }
+            Frame::ParcelFree { parcel } => self.on_parcel_free(peer, parcel),
         }
         Ok(())
     }
@@ -153,6 +161,9 @@ impl Engine {
                 Reading::Message(bytes, descriptor) => match Signal::decode(bytes) {
                     Some(Signal::Loan(loan)) if connection.ending.is_none() => {
                         connection.loans.borrow(loan, descriptor)
+                    }
+                    Some(Signal::Descriptor(question)) => {
+                        connection.questions.take_descriptor(question, descriptor)
                     }
                     Some(Signal::Goodbye) => connection.said_goodbye = true,
                     _ => {}

@@ -1,11 +1,15 @@
 //! The worker's work on GPUs: one queue for each context that its buffers are in.
 
+use std::sync::Arc;
+
 use memferry_cuda::{Context, CopyList, CopyQueue};
 
 use super::staging::Filling;
-use super::{Engine, Report, RequestKey};
+use super::{Engine, Peer, Report, RequestKey};
 use crate::Error;
 use crate::error::Result;
+use crate::memory::imports::Import;
+use crate::protocol::frame::Frame;
 
 /// What a launch is for.
 pub(super) enum Launch {
@@ -13,6 +17,16 @@ pub(super) enum Launch {
         job: u64,
     },
     Stage(Filling),
+    Pack {
+        job: u64,
+        parcel: u64,
+    },
+    Unpack {
+        job: u64,
+        peer: Peer,
+        parcel: u64,
+        imports: Arc<[Import]>,
+    },
     /// An inline payload on its way into a receive buffer on the GPU.
     Upload {
         request: RequestKey,
@@ -22,28 +36,26 @@ pub(super) enum Launch {
 }
 
 impl Engine {
-    /// If this succeeds, `on_launch_finished` follows in a later round of progress.
+    /// `on_launch_finished` follows: in a later round of progress, or at once if there is no queue to be had.
     ///
     /// # Safety
     ///
     /// The list's ranges must stay valid until then.
-    pub(super) unsafe fn launch(
-        &mut self,
-        context: &'static Context,
-        list: CopyList,
-        launch: Launch,
-    ) -> Result<()> {
-        let index = match self.gpu_queues.iter().position(|queue| queue.context().id() == context.id()) {
-            Some(index) => index,
-            None => {
-                self.gpu_queues.push(CopyQueue::new(context, self.settings.gpu_share).map_err(Error::cuda)?);
-                self.gpu_queues.len() - 1
-            }
+    pub(super) unsafe fn launch(&mut self, context: &'static Context, list: CopyList, launch: Launch) {
+        let index = self.gpu_queues.iter().position(|queue| queue.context().id() == context.id());
+        let queue = match index {
+            Some(index) => &mut self.gpu_queues[index],
+            None => match CopyQueue::new(context, self.settings.gpu_share) {
+                Ok(queue) => {
+                    self.has_new_queue = true;
+                    self.gpu_queues.push_mut(queue)
+                }
+                Err(error) => return self.on_launch_finished(launch, Err(Error::cuda(error))),
+            },
         };
         // SAFETY: the caller vouches for the ranges.
-        unsafe { self.gpu_queues[index].submit(list, launch) };
+        unsafe { queue.submit(list, launch) };
         self.on_gpu += 1;
-        Ok(())
     }
 
     pub(super) fn upload(
@@ -55,12 +67,8 @@ impl Engine {
     ) {
         let mut list = CopyList::default();
         list.push_span(payload.as_ptr() as u64, to, payload.len() as u64);
-        let upload = Launch::Upload { request, report, _payload: payload };
         // SAFETY: the launch holds the payload, and the request, which it finishes, holds the destination.
-        let launched = unsafe { self.launch(context, list, upload) };
-        if let Err(error) = launched {
-            self.requests.finish(request, Err(error));
-        }
+        unsafe { self.launch(context, list, Launch::Upload { request, report, _payload: payload }) };
     }
 
     pub(super) fn poll_gpus(&mut self) -> bool {
@@ -73,20 +81,36 @@ impl Engine {
                 filling.into_iter().for_each(|filling| self.resume_packing(filling));
             }
         }
+        if std::mem::take(&mut self.has_new_queue) {
+            self.gpu_queues.retain(|queue| !queue.is_idle() || queue.context().is_alive());
+        }
         busy
     }
 
     pub(super) fn on_launch_finished(&mut self, launch: Launch, result: Result<()>) {
-        if let Launch::Copy { job } | Launch::Stage(Filling { job, .. }) = launch {
-            self.jobs.entry(job).and_modify(|job| job.on_gpu -= 1);
-        }
-        match (launch, result) {
-            (Launch::Copy { job }, Ok(())) => self.settle_job(job),
-            (Launch::Copy { job }, Err(error)) => self.stop_job(job, error),
-            (Launch::Stage(filling), result) => self.on_staged(filling, result),
-            (Launch::Upload { request, report, .. }, result) => {
-                self.requests.finish(request, result.map(|()| report))
+        let job = match launch {
+            Launch::Upload { request, report, .. } => {
+                return self.requests.finish(request, result.map(|()| report));
             }
+            Launch::Copy { job } => job,
+            Launch::Stage(filling) => {
+                self.on_staged(filling, result.is_ok());
+                filling.job
+            }
+            Launch::Pack { job, parcel } => {
+                self.on_packed(job, parcel, result.is_ok());
+                job
+            }
+            Launch::Unpack { job, peer, parcel, imports } => {
+                drop(imports);
+                self.post_completion(peer, Frame::ParcelFree { parcel });
+                job
+            }
+        };
+        self.jobs.entry(job).and_modify(|job| job.on_gpu -= 1);
+        match result {
+            Ok(()) => self.settle_job(job),
+            Err(error) => self.stop_job(job, error),
         }
     }
 }

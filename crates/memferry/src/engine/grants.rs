@@ -6,21 +6,21 @@
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
-
 use super::regions::stale_key;
 use super::{Engine, Peer, PeerId};
 use crate::error::Result;
-use crate::memory::{Remote, imports};
-use crate::protocol::frame::{Exposure, Frame, Place, Rights};
+use crate::memory::Remote;
+use crate::protocol::frame::{Frame, Place, Rights, Terms};
 use crate::protocol::sealed::{Key, RegionId};
 use crate::protocol::shape::Direction;
 use crate::region::no_such_part;
 use crate::{Error, ErrorKind};
 
+pub(super) type Parts = Arc<[Arc<Remote>]>;
+
 enum State {
     Opening,
-    Open(Rights, Vec<Arc<Remote>>),
+    Open { rights: Rights, parts: Parts, is_lease: bool },
     Stale,
 }
 
@@ -30,7 +30,7 @@ pub(super) struct Grant {
     users: u32,
     /// Transfers that have started.
     running: u32,
-    /// For each `Revoke` that waits for them, the allocations to unmap.
+    /// For each `Revoke` that waits for them, the extents to unmap.
     releases_owed: Vec<Vec<u64>>,
 }
 
@@ -39,14 +39,18 @@ impl Grant {
         matches!(self.state, State::Opening)
     }
 
+    pub(super) fn is_lease(&self) -> bool {
+        matches!(self.state, State::Open { is_lease: true, .. })
+    }
+
     pub(super) fn part(&self, place: Place, direction: Direction) -> Result<&Arc<Remote>> {
-        let State::Open(rights, parts) = &self.state else { return Err(stale_key()) };
+        let State::Open { rights, parts, .. } = &self.state else { return Err(stale_key()) };
         rights.check(direction)?;
         parts.get(place.part as usize).ok_or_else(|| no_such_part("remote", place.part, parts.len()))
     }
 
     pub(super) fn unpin(&self) {
-        if let State::Open(_, parts) = &self.state {
+        if let State::Open { parts, is_lease: false, .. } = &self.state {
             parts.iter().for_each(|part| part.unpin());
         }
     }
@@ -107,20 +111,19 @@ impl Engine {
                 grants.remove(&region);
             }
         }
-        owed.into_iter().for_each(|buffer_ids| self.release(peer, region, buffer_ids));
+        owed.into_iter().for_each(|extents| self.release(peer, region, extents));
     }
 
-    pub(super) fn on_opened(
-        &mut self,
-        peer: Peer,
-        region: RegionId,
-        grant: Option<(Rights, Vec<Exposure>)>,
-    ) -> Result<()> {
-        let state = match grant {
-            Some((rights, parts)) => State::Open(
-                rights,
-                parts.into_iter().map(|part| self.resolve(peer, part)).collect::<Result<_>>()?,
-            ),
+    pub(super) fn on_opened(&mut self, peer: Peer, region: RegionId, terms: Option<Terms>) -> Result<()> {
+        let state = match terms {
+            Some(Terms { rights, leased, parts }) => {
+                let mut parts: Parts =
+                    parts.into_iter().map(|part| self.resolve(peer, part)).collect::<Result<_>>()?;
+                if let Some(serial) = leased {
+                    parts = self.connections[peer].leased.entry(serial).or_insert(parts).clone();
+                }
+                State::Open { rights, parts, is_lease: leased.is_some() }
+            }
             None => State::Stale,
         };
         if let Some(grant) = self.connections[peer].grants.get_mut(&region).filter(|grant| grant.is_opening())
@@ -132,23 +135,24 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn on_revoke(&mut self, peer: Peer, region: RegionId, buffer_ids: Vec<u64>) {
+    pub(super) fn on_revoke(&mut self, peer: Peer, region: RegionId, leased: Option<u64>, extents: Vec<u64>) {
+        leased.and_then(|serial| self.connections[peer].leased.remove(&serial));
         let Some(grant) = self.connections[peer].grants.get_mut(&region) else {
-            return self.release(peer, region, buffer_ids);
+            return self.release(peer, region, extents);
         };
         grant.state = State::Stale;
-        grant.releases_owed.push(buffer_ids);
+        grant.releases_owed.push(extents);
         if grant.users > 0 {
             self.stop_transfers(peer, &stale_key(), |transfer| transfer.names(region));
         }
         self.tidy_grant(peer, region);
     }
 
-    fn release(&mut self, peer: Peer, region: RegionId, buffer_ids: Vec<u64>) {
-        if !buffer_ids.is_empty() {
-            let buffer_ids: FxHashSet<_> = buffer_ids.into_iter().collect();
-            imports::evict(self.connections[peer].process.incarnation, |id| buffer_ids.contains(&id));
+    fn release(&mut self, peer: Peer, region: RegionId, extents: Vec<u64>) {
+        if extents.is_empty() {
+            return self.post(peer, &Frame::Released(region));
         }
-        self.post(peer, &Frame::Released(region));
+        self.unmap(peer, extents);
+        self.post_when_unmapped(peer, Frame::Released(region));
     }
 }

@@ -3,6 +3,8 @@
 //! It ends only when its own work has stopped, the GPU has nothing of it queued, and a peer that was asked
 //! to help has answered. That holds for failure and cancellation too, so a finished request is safe to reuse.
 
+use std::sync::Arc;
+
 use super::gpu::Launch;
 use super::transfers::Refusals;
 use super::{Engine, Peer};
@@ -30,7 +32,15 @@ pub(super) enum Owner {
 pub(super) enum Work {
     Done,
     Host(HostCopy),
-    Staged(Stager),
+    /// It waits for the descriptors of this many extents.
+    Mapping {
+        lacking: usize,
+    },
+    Staged {
+        stager: Stager,
+        area: u64,
+    },
+    GpuStaged(Stager),
 }
 
 pub(super) struct Job {
@@ -39,8 +49,8 @@ pub(super) struct Job {
     pub(super) work: Work,
     pub(super) on_gpu: u32,
     pub(super) awaits_peer: bool,
-    leg: Leg,
-    imports: Vec<Import>,
+    pub(super) leg: Leg,
+    pub(super) imports: Vec<Arc<[Import]>>,
     setback: Option<Setback>,
 }
 
@@ -85,7 +95,7 @@ impl Engine {
         mover: Option<Mover>,
         awaits_peer: bool,
     ) {
-        let mut job = Job {
+        let job = Job {
             peer,
             owner,
             work: Work::Done,
@@ -95,37 +105,58 @@ impl Engine {
             imports: Vec::new(),
             setback: None,
         };
-        let begun = mover.map_or(Ok(()), |mover| self.begin_work(id, &mut job, mover));
-        let (packs, copies) =
-            (matches!(&job.work, Work::Staged(stager) if stager.packs), matches!(job.work, Work::Host(_)));
-        let is_short = job.leg.bytes() <= COPY_AT_ONCE;
         self.jobs.insert(id, job);
-        match begun {
-            Err(setback) => self.set_back(id, setback),
-            Ok(()) if packs => self.start_packing(peer, id),
-            Ok(()) if copies && is_short => self.step_job(id),
-            Ok(()) if copies => self.runnable.push_back(id),
-            Ok(()) => self.settle_job(id),
+        match mover {
+            Some(mover) => self.begin_work(id, mover).unwrap_or_else(|setback| self.set_back(id, setback)),
+            None => self.settle_job(id),
         }
     }
 
-    fn begin_work(&mut self, id: u64, job: &mut Job, mover: Mover) -> Result<(), Setback> {
-        let connection = &self.connections[job.peer];
-        if let (Mover::Staged, Some(link)) = (mover, &connection.link) {
-            job.work = Work::Staged(Stager::new(&job.leg, &link.staging).map_err(Setback::Failed)?);
+    pub(super) fn resume_mapped_job(&mut self, id: u64) {
+        self.begin_work(id, Mover::CudaIpc).unwrap_or_else(|setback| self.set_back(id, setback));
+    }
+
+    fn begin_work(&mut self, id: u64, mover: Mover) -> Result<(), Setback> {
+        let Some(Job { peer, leg, work, imports, on_gpu, .. }) = self.jobs.get_mut(&id) else {
             return Ok(());
-        }
-        let process = &connection.process;
-        match direct::prepare(
-            &job.leg,
-            mover,
-            (process.incarnation, process.pid.filter(|_| process.own_vm.read)),
-        )? {
-            Direct::Host(copy) => job.work = Work::Host(copy),
-            Direct::Gpu(context, list, imports) => {
-                // SAFETY: the job holds both sides and the imports until the launch has come back.
-                unsafe { self.launch(context, list, Launch::Copy { job: id }) }.map_err(Setback::Failed)?;
-                (job.on_gpu, job.imports) = (1, imports);
+        };
+        let (peer, packs, connection) = (*peer, leg.is_outgoing(), &self.connections[*peer]);
+        match (mover, &connection.link, leg.context()) {
+            (Mover::Staged, Some(link), _) => {
+                let area = link.staging.area_for(leg).map_err(Setback::Failed)?;
+                *work = Work::Staged { stager: Stager::new(leg), area };
+                if packs {
+                    self.start_packing(peer, id);
+                }
+            }
+            (Mover::GpuStaged, _, Some(context)) => {
+                *work = Work::GpuStaged(Stager::new(leg));
+                if packs {
+                    self.start_packing_parcels(context, id);
+                }
+            }
+            _ => {
+                let process = &connection.process;
+                let far = (process.incarnation, process.pid.filter(|_| process.own_vm.read));
+                match direct::prepare(leg, mover, far, imports)? {
+                    Direct::Host(copy) => {
+                        *work = Work::Host(copy);
+                        if leg.bytes() <= COPY_AT_ONCE {
+                            self.step_job(id)
+                        } else {
+                            self.runnable.push_back(id)
+                        }
+                    }
+                    Direct::Unmapped(extents) => {
+                        *work = Work::Mapping { lacking: extents.len() };
+                        self.start_mapping(peer, id, extents);
+                    }
+                    Direct::Gpu(context, list) => {
+                        (*work, *on_gpu) = (Work::Done, 1);
+                        // SAFETY: the job holds both sides and the imports until the launch has come back.
+                        unsafe { self.launch(context, list, Launch::Copy { job: id }) };
+                    }
+                }
             }
         }
         Ok(())
@@ -159,7 +190,7 @@ impl Engine {
         self.set_back(id, Setback::Failed(error));
     }
 
-    fn set_back(&mut self, id: u64, setback: Setback) {
+    pub(super) fn set_back(&mut self, id: u64, setback: Setback) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.work = Work::Done;
         if job.setback.is_none() {
@@ -177,7 +208,7 @@ impl Engine {
         job.awaits_peer = false;
         match outcome {
             Err(setback) => self.set_back(id, setback),
-            Ok(()) if matches!(job.work, Work::Staged(_)) => {
+            Ok(()) if matches!(job.work, Work::Staged { .. } | Work::GpuStaged(_)) => {
                 self.stop_job(id, Error::protocol("it ended a staged copy early"))
             }
             Ok(()) => self.settle_job(id),

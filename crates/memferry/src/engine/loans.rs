@@ -1,10 +1,12 @@
 //! Describing our buffers to a peer and reading its descriptions, which for a shared buffer means lending
 //! its descriptor once, and mapping it until it is recalled.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use rustix::io::Errno;
 
 use super::{Engine, Peer};
 use crate::Error;
@@ -13,6 +15,7 @@ use crate::memory::mapped::Mapped;
 use crate::memory::shared::Segment;
 use crate::memory::{Local, Remote};
 use crate::protocol::frame::{Exposure, Frame, Reach};
+use crate::protocol::select::Class;
 use crate::protocol::signal::Signal;
 use crate::sys::memfd::{self, Mapping};
 
@@ -21,11 +24,13 @@ pub(super) struct Loans {
     /// The loan under which the peer has each of our segments.
     lent: FxHashMap<u64, u64>,
     borrowed: FxHashMap<u64, Arc<Mapped>>,
+    /// Descriptors that wait for room on the socket. No frame leaves before them, since it may name them.
+    pub(super) unsent: VecDeque<(Signal, Arc<OwnedFd>)>,
 }
 
 impl Loans {
     pub(super) fn borrow(&mut self, loan: u64, file: Option<OwnedFd>) {
-        let file = file.ok_or_else(|| Error::system("receive a descriptor", rustix::io::Errno::MFILE));
+        let file = file.ok_or_else(|| Error::system("receive a descriptor", Errno::MFILE));
         match file.and_then(|file| Mapping::new(&file, 0, memfd::sealed_size(&file)?)) {
             Ok(mapping) => drop(self.borrowed.insert(loan, Arc::new(Mapped::new(mapping)))),
             Err(error) => tracing::warn!(%error, "a peer's shared buffer will move like heap memory"),
@@ -39,36 +44,50 @@ impl Loans {
 
 impl Engine {
     pub(super) fn expose(&mut self, peer: Peer, local: &Local) -> Exposure {
-        let reach = if let Some(context) = local.context() {
+        let reach = if let Class::Gpu { context, plain, .. } = local.class() {
             let export = local.export();
             self.connections[peer].may_use_our_gpu |= export.is_some();
-            Reach::Gpu { context: context.id(), export }
-        } else if let Some(segment) = local.segment()
-            && let Some(loan) = self.lend(peer, segment)
-        {
-            Reach::Shared { loan, offset: local.address - segment.address() }
+            Reach::Gpu { context, plain, export }
+        } else if let Some(segment) = local.segment() {
+            Reach::Shared { loan: self.lend(peer, segment), offset: local.address - segment.address() }
         } else {
             Reach::Heap
         };
         Exposure { address: local.address, length: local.length, reach }
     }
 
-    fn lend(&mut self, peer: Peer, segment: &Segment) -> Option<u64> {
+    fn lend(&mut self, peer: Peer, segment: &Segment) -> u64 {
         if let Some(&loan) = self.connections[peer].loans.lent.get(&segment.id) {
-            return Some(loan);
+            return loan;
         }
-        let (loan, connection) = (self.fresh_id(), &mut self.connections[peer]);
-        if let Err(error) = connection.link.as_ref()?.signal(&Signal::Loan(loan), Some(segment.file.as_fd()))
-        {
-            // A broken pipe is the peer's death, which is reported as such.
-            if error != rustix::io::Errno::PIPE {
-                tracing::warn!(%error, "a shared buffer will move like heap memory: too many are being passed at once");
-            }
-            return None;
-        }
-        connection.loans.lent.insert(segment.id, loan);
+        let loan = self.fresh_id();
+        self.pass(peer, Signal::Loan(loan), segment.file.clone());
+        self.connections[peer].loans.lent.insert(segment.id, loan);
         segment.recall_when_freed(&self.recalls);
-        Some(loan)
+        loan
+    }
+
+    /// The descriptor is on the socket before the next frame is in the ring.
+    pub(super) fn pass(&mut self, peer: Peer, signal: Signal, descriptor: Arc<OwnedFd>) {
+        self.connections[peer].loans.unsent.push_back((signal, descriptor));
+    }
+
+    /// Says whether all have left.
+    pub(super) fn flush_descriptors(&mut self, peer: Peer) -> bool {
+        let connection = &mut self.connections[peer];
+        while let (Some(link), Some((signal, descriptor))) =
+            (&connection.link, connection.loans.unsent.front())
+        {
+            // Any other error is the peer's death, which is reported as such.
+            if let Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::NOBUFS | Errno::NOMEM) =
+                link.signal(signal, Some(descriptor.as_fd()))
+            {
+                self.has_timers = true;
+                return false;
+            }
+            connection.loans.unsent.pop_front();
+        }
+        true
     }
 
     pub(super) fn resolve(&mut self, peer: Peer, exposure: Exposure) -> Result<Arc<Remote>> {
@@ -79,13 +98,17 @@ impl Engine {
         .map(Arc::new)
     }
 
-    /// A loan is on the socket before any frame names it, but the service thread may not have read it yet.
     fn catch_up_with(&mut self, peer: Peer, loan: u64) {
         if !self.connections[peer].loans.borrowed.contains_key(&loan) {
-            self.drain_socket(peer);
-            // That may have swallowed a doorbell.
-            self.attention.left_over = true;
+            self.catch_up_with_socket(peer);
         }
+    }
+
+    /// A descriptor is on the socket before any frame names it, but the service thread may not have read it yet.
+    pub(super) fn catch_up_with_socket(&mut self, peer: Peer) {
+        self.drain_socket(peer);
+        // That may have swallowed a doorbell.
+        self.attention.left_over = true;
     }
 
     /// Frames that named the loan are ahead of this one, and whatever they started holds the mapping itself.

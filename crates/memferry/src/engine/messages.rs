@@ -6,10 +6,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use memferry_cuda::Mark;
 use rustc_hash::FxHashSet;
 use serde_bytes::ByteBuf;
 
 use super::connection::Connection;
+use super::gates::Gated;
 use super::outbox::Outgoing;
 use super::requests::Cancel;
 use super::teardown::worker_dropped;
@@ -37,16 +39,17 @@ pub(super) struct Unsent {
     pub(super) tag: u64,
     heading: Heading,
     offer: u64,
-}
-
-#[inline]
-fn fits_inline(local: &Local) -> bool {
-    local.length <= INLINE_LIMIT && local.gpu().is_none()
+    /// A stream has yet to fill it.
+    late: bool,
 }
 
 impl Unsent {
+    fn fits_inline(&self) -> bool {
+        self.local.length <= INLINE_LIMIT && !self.local.is_on_gpu() && !self.late
+    }
+
     pub(super) fn is_tagged_inline(&self) -> bool {
-        matches!(self.heading, Heading::Plain) && fits_inline(&self.local)
+        matches!(self.heading, Heading::Plain) && self.fits_inline()
     }
 }
 
@@ -60,11 +63,21 @@ pub(super) struct Offer {
 pub(super) struct Posted {
     pub(super) request: RequestKey,
     pub(super) local: Local,
+    /// 0, unless it was posted after a stream.
+    pub(super) gate: u64,
 }
 
 pub(crate) enum Payload {
     Inline(Vec<u8>),
-    Offered { offer: u64, memory: Arc<Remote> },
+    Offered {
+        offer: u64,
+        memory: Arc<Remote>,
+    },
+    /// An offer whose sender has left. It keeps its place, or a later message would be taken for it.
+    Lost {
+        length: u64,
+        error: Error,
+    },
 }
 
 /// A message that has not been received.
@@ -80,7 +93,12 @@ impl Arrival {
         match &self.payload {
             Payload::Inline(bytes) => bytes.len() as u64,
             Payload::Offered { memory, .. } => memory.length,
+            Payload::Lost { length, .. } => *length,
         }
+    }
+
+    pub(super) fn offer(&self) -> Option<u64> {
+        if let Payload::Offered { offer, .. } = self.payload { Some(offer) } else { None }
     }
 }
 
@@ -117,25 +135,32 @@ impl Engine {
         local: Local,
         tag: u64,
         heading: Heading,
+        mark: Option<Mark>,
     ) -> Result<RequestKey> {
         let peer = self.live(endpoint)?;
         let offer = self.fresh_id();
         let request = self.requests.insert(Cancel::Send { peer, offer });
-        self.enqueue(peer, Outgoing::Message(Unsent { request, local, tag, heading, offer }));
+        self.enqueue(
+            peer,
+            Outgoing::Message(Unsent { request, local, tag, heading, offer, late: mark.is_some() }),
+        );
+        if let Some(mark) = mark {
+            self.gate(mark, Gated::Send { to: endpoint, offer });
+        }
         Ok(request)
     }
 
     /// A message's turn has come. Unless it has just gone as a tagged record, this is its frame.
     pub(super) fn release_message(&mut self, peer: Peer, message: Unsent) -> Option<Outgoing> {
-        let (has_gone, Unsent { request, local, tag, heading, offer }) =
-            (message.is_tagged_inline(), message);
+        let (has_gone, fits_inline) = (message.is_tagged_inline(), message.fits_inline());
+        let Unsent { request, local, tag, heading, offer, late } = message;
         let sent = Report::moved(local.length, Path::Inline);
         if has_gone {
             self.requests.finish(request, Ok(sent));
             return None;
         }
         let header = if let Heading::Active(header) = heading { Some(ByteBuf::from(header)) } else { None };
-        if header.is_some() && fits_inline(&local) {
+        if header.is_some() && fits_inline {
             // SAFETY: the pending request holds this host memory.
             let bytes =
                 unsafe { std::slice::from_raw_parts(local.address as *const u8, local.length as usize) };
@@ -143,7 +168,7 @@ impl Engine {
             return Some(Outgoing::frame(&frame, Some((request, sent))));
         }
         let local = local.into_shared();
-        let body = Body::Offer { offer, memory: self.expose(peer, &local) };
+        let body = Body::Offer { offer, memory: self.expose(peer, &local), late };
         self.connections[peer].offers.insert(offer, Offer { request, local, assists: 0 });
         Some(Outgoing::frame(&Frame::Message { tag, header, body }, None))
     }
@@ -162,11 +187,7 @@ impl Engine {
 
     pub(super) fn on_withdraw(&mut self, peer: Peer, offer: u64) {
         let sender = self.connections[peer].id;
-        let is_it = |arrival: &Arrival| {
-            arrival.peer == sender
-                && matches!(arrival.payload, Payload::Offered { offer: id, .. } if id == offer)
-        };
-        if self.discard_arrivals(is_it) {
+        if self.retain_arrivals(|arrival| arrival.peer != sender || arrival.offer() != Some(offer)) {
             self.post(peer, &Frame::Settle { offer, outcome: Err(Fault::from(&Error::cancelled())) });
         }
     }
@@ -177,6 +198,7 @@ impl Engine {
         if offers.get(&offer).is_some_and(|offer| offer.assists == 0)
             && let Some(Offer { request, local, .. }) = offers.remove(&offer)
         {
+            self.watch_for_free(peer, &local);
             self.requests.finish(
                 request,
                 outcome.map(|mover| Report::moved(local.length, Path::by(mover))).map_err(Error::from),
@@ -192,31 +214,41 @@ impl Engine {
     }
 
     #[inline]
-    pub(crate) fn receive(&mut self, local: Local, pattern: Pattern) -> Result<RequestKey> {
+    pub(crate) fn receive(
+        &mut self,
+        local: Local,
+        pattern: Pattern,
+        mark: Option<Mark>,
+    ) -> Result<RequestKey> {
         if self.matcher.has_messages()
             && let Some(arrival) = self.matcher.take_message(pattern)
         {
             // The application is keeping up, so the service thread must not set more of the ring aside.
             self.attention.polls += 1;
-            return self.receive_claimed(arrival, local);
+            return self.receive_claimed(arrival, local, mark);
         }
         // A connection that is still ending may have its last messages in its ring.
         let sender = PeerId(pattern.sender);
         if sender != PeerId::NOBODY && self.find(sender).is_none() {
             self.live(sender)?;
         }
-        let request = self.requests.insert(Cancel::Receive);
-        self.matcher.push_receive(pattern, Posted { request, local });
+        let (request, gate) = (self.requests.insert(Cancel::Receive), self.gate_receive(mark));
+        self.matcher.push_receive(pattern, Posted { request, local, gate });
         Ok(request)
     }
 
     #[inline(never)]
-    pub(crate) fn receive_claimed(&mut self, arrival: Arrival, local: Local) -> Result<RequestKey> {
+    pub(crate) fn receive_claimed(
+        &mut self,
+        arrival: Arrival,
+        local: Local,
+        mark: Option<Mark>,
+    ) -> Result<RequestKey> {
         if self.shut_down {
             return Err(worker_dropped());
         }
-        let request = self.requests.insert(Cancel::Never);
-        self.deliver(arrival, Posted { request, local });
+        let (request, gate) = (self.requests.insert(Cancel::Never), self.gate_receive(mark));
+        self.deliver(arrival, Posted { request, local, gate });
         Ok(request)
     }
 
@@ -241,9 +273,17 @@ impl Engine {
         header: Option<ByteBuf>,
         body: Body,
     ) -> Result<()> {
-        let payload = match body {
-            Body::Inline(bytes) => Payload::Inline(bytes.into_vec()),
-            Body::Offer { offer, memory } => Payload::Offered { offer, memory: self.resolve(peer, memory)? },
+        let payload = match (body, &self.connections[peer].ending) {
+            (Body::Inline(bytes), _) => Payload::Inline(bytes.into_vec()),
+            (Body::Offer { memory, .. }, Some(ending)) => {
+                Payload::Lost { length: memory.length, error: ending.error.clone() }
+            }
+            (Body::Offer { offer, memory, late }, None) => {
+                if late {
+                    self.expect_ready(peer, offer);
+                }
+                Payload::Offered { offer, memory: self.resolve(peer, memory)? }
+            }
         };
         let mut arrival = Arrival { peer: self.connections[peer].id, tag, header: Vec::new(), payload };
         if let Some(header) = header {
@@ -264,22 +304,26 @@ impl Engine {
         Ok(())
     }
 
-    fn deliver(&mut self, arrival: Arrival, Posted { request, local }: Posted) {
-        let (length, Arrival { peer, tag, payload, .. }) = (arrival.length(), arrival);
-        if length > local.length {
-            if let Payload::Offered { offer, .. } = payload {
-                self.decline(peer, offer);
-            }
+    pub(super) fn deliver(&mut self, arrival: Arrival, posted: Posted) {
+        let length = arrival.length();
+        if length > posted.local.length {
+            arrival.offer().into_iter().for_each(|offer| self.decline(arrival.peer, offer));
             let message = format!(
-                "the message with tag {tag} has {length} bytes, but the receive buffer only {}",
-                local.length
+                "the message with tag {} has {length} bytes, but the receive buffer only {}",
+                arrival.tag, posted.local.length
             );
-            return self.requests.finish(request, Err(Error::new(ErrorKind::Truncated, message)));
+            return self.requests.finish(posted.request, Err(Error::new(ErrorKind::Truncated, message)));
         }
+        let Some((Arrival { peer, tag, payload, .. }, Posted { request, local, .. })) =
+            self.pass_gates(arrival, posted)
+        else {
+            return;
+        };
         let bytes = match payload {
             Payload::Offered { offer, memory } => {
                 return self.fetch(request, (peer, tag), offer, memory, local);
             }
+            Payload::Lost { error, .. } => return self.requests.finish(request, Err(error)),
             Payload::Inline(bytes) => bytes,
         };
         let report = Report { length, path: Path::Inline, sender: peer, tag };
@@ -293,18 +337,42 @@ impl Engine {
         }
     }
 
-    /// Says whether there were any.
-    pub(super) fn discard_arrivals(&mut self, chosen: impl Fn(&Arrival) -> bool) -> bool {
-        let mut found = false;
-        let mut keep = |arrival: &Arrival| {
-            let is_chosen = chosen(arrival);
-            found |= is_chosen;
-            !is_chosen
+    /// Says whether any was dropped.
+    pub(super) fn retain_arrivals(&mut self, mut keep: impl FnMut(&mut Arrival) -> bool) -> bool {
+        let mut dropped = false;
+        let mut keep = |arrival: &mut Arrival| {
+            let is_kept = keep(arrival);
+            dropped |= !is_kept;
+            is_kept
         };
         self.matcher.retain_messages(&mut keep);
-        self.active.ready.retain(&mut keep);
-        self.active.unhandled.retain(&mut keep);
-        found
+        self.active.ready.retain_mut(&mut keep);
+        self.active.unhandled.retain_mut(&mut keep);
+        dropped
+    }
+
+    /// The payloads that are still with this sender will never come.
+    pub(super) fn lose_offers_of(&mut self, sender: PeerId, error: &Error) {
+        self.retain_arrivals(|arrival| {
+            if arrival.peer == sender && arrival.offer().is_some() {
+                arrival.payload = Payload::Lost { length: arrival.length(), error: error.clone() };
+            }
+            true
+        });
+        self.fail_gated_deliveries(sender, error);
+    }
+
+    /// A lost message with nothing of its sender's behind it leaves no gap, and need not fail a receive.
+    pub(super) fn forget_last_losses(&mut self, sender: PeerId) {
+        let (is_lost, mut whole) = (|arrival: &Arrival| matches!(arrival.payload, Payload::Lost { .. }), 0);
+        self.retain_arrivals(|arrival| {
+            whole += usize::from(arrival.peer == sender && !is_lost(arrival));
+            true
+        });
+        self.retain_arrivals(|arrival| {
+            whole -= usize::from(arrival.peer == sender && !is_lost(arrival));
+            arrival.peer != sender || !is_lost(arrival) || whole > 0
+        });
     }
 
     pub(crate) fn accept_active(&mut self, id: u64) {

@@ -7,13 +7,18 @@
 //! - `outbox`, `dispatch`: frames going out and coming in
 //! - `messages`: tagged and active messages
 //! - `regions`, `grants`, `loans`: our regions, peers' regions, and the shared buffers under them
-//! - `transfers`: gets, puts and rendezvous, split by route into `jobs`, which `assist`, `staging` and `gpu` serve
+//! - `transfers`: gets, puts and rendezvous, split by route into `jobs`
+//! - `assist`, `descriptors`, `staging`, `parcels`, `gpu`: what serves a job
+//! - `gates`: order against the application's CUDA streams
+//! - `sweep`: getting memory back
 
 mod assist;
 mod connect;
 mod connection;
 mod core;
+mod descriptors;
 mod dispatch;
+mod gates;
 mod gpu;
 mod grants;
 mod jobs;
@@ -21,15 +26,18 @@ mod loans;
 mod lock;
 mod messages;
 mod outbox;
+mod parcels;
 mod regions;
 mod requests;
 mod service;
 mod staging;
+mod sweep;
 mod teardown;
 mod transfers;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Instant;
 
 use memferry_cuda::CopyQueue;
 use rustc_hash::FxHashMap;
@@ -42,6 +50,7 @@ use self::requests::Cancel;
 pub(crate) use self::requests::{Report, RequestKey};
 use crate::link::Wake;
 use crate::memory::shared::Recalls;
+use crate::protocol::frame::Frame;
 use crate::protocol::matching::Matcher;
 use crate::protocol::sealed::{Address, RegionId, WorkerId};
 use crate::protocol::signal::ProcessCard;
@@ -71,8 +80,10 @@ pub(crate) struct Engine {
     ending: Vec<Peer>,
     /// Why the latest connections ended.
     ended: BTreeMap<PeerId, Error>,
-    /// Whether a dial, an accept or a death is waiting for time to pass.
+    /// Whether something is to be tried again in a moment: a dial, an accept, a send, or a look at a death.
     has_timers: bool,
+    next_sweep: Option<Instant>,
+    after_unmapping: Vec<(PeerId, Frame)>,
 
     pub(crate) requests: requests::Requests,
     matcher: Matcher<messages::Posted, Arrival>,
@@ -87,6 +98,11 @@ pub(crate) struct Engine {
     /// Host copies with steps left.
     runnable: VecDeque<u64>,
     gpu_queues: Vec<CopyQueue<gpu::Launch>>,
+    /// A new context is a good time to drop the queues of those that have gone.
+    has_new_queue: bool,
+    parcels: parcels::Parcels,
+    gates: gates::Gates,
+    /// Launches and marks, which only polling sees finish.
     on_gpu: usize,
     last_id: u64,
 
@@ -113,6 +129,8 @@ impl Engine {
             ending: Vec::new(),
             ended: BTreeMap::new(),
             has_timers: false,
+            next_sweep: None,
+            after_unmapping: Vec::new(),
             requests: requests::Requests::default(),
             matcher: Matcher::new(),
             active: messages::ActiveQueues::default(),
@@ -123,6 +141,9 @@ impl Engine {
             jobs: FxHashMap::default(),
             runnable: VecDeque::new(),
             gpu_queues: Vec::new(),
+            has_new_queue: false,
+            parcels: parcels::Parcels::default(),
+            gates: gates::Gates::default(),
             on_gpu: 0,
             last_id: 0,
             attention: self::core::Attention::default(),
@@ -140,7 +161,7 @@ impl Engine {
     fn progress(&mut self) -> bool {
         let mut busy = self.poll_links();
         if self.on_gpu > 0 {
-            busy |= self.poll_gpus();
+            busy |= self.poll_gates() | self.poll_gpus();
         }
         if let Some(job) = self.runnable.pop_front() {
             self.step_job(job);

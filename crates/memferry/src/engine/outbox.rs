@@ -54,6 +54,9 @@ impl Engine {
     pub(super) fn flush_outbox(&mut self, peer: Peer) -> bool {
         let mut moved = false;
         loop {
+            if !self.connections[peer].loans.unsent.is_empty() && !self.flush_descriptors(peer) {
+                return moved;
+            }
             let connection = &mut self.connections[peer];
             let (Some(link), Some(front)) = (&mut connection.link, connection.outbox.front_mut()) else {
                 return moved;
@@ -96,6 +99,7 @@ impl Engine {
     }
 
     pub(super) fn discard_outbox(&mut self, peer: Peer, error: &Error) {
+        self.connections[peer].loans.unsent.clear();
         for request in std::mem::take(&mut self.connections[peer].outbox).iter().filter_map(Outgoing::request)
         {
             self.requests.finish(request, Err(error.clone()));

@@ -2,6 +2,8 @@
 
 use std::task::Waker;
 
+use memferry_cuda::Wait;
+
 use super::{Peer, PeerId};
 use crate::error::Result;
 use crate::{Error, ErrorKind, Path};
@@ -39,6 +41,7 @@ pub(super) enum Cancel {
 struct Observers {
     waker: Option<Waker>,
     token: Option<u64>,
+    streams: Vec<Wait>,
     /// The buffer of a request whose handle was dropped.
     orphan: Option<Box<dyn Send>>,
 }
@@ -59,7 +62,7 @@ pub(crate) struct Requests {
     tokens: Vec<u64>,
     /// Counts finished requests and arrivals, for those who wait for anything.
     pub(super) news: u64,
-    /// How many slots hold a waker.
+    /// How many wakers and streams wait.
     pub(super) awaited: usize,
     /// Waking and dropping run other people's code, so they wait until the engine is unlocked.
     pub(super) to_wake: Vec<Waker>,
@@ -97,6 +100,8 @@ impl Requests {
     fn announce(&mut self, key: RequestKey) {
         let Some(mut observers) = self.slots[key].observers.take() else { return };
         self.tokens.extend(observers.token);
+        self.awaited -= observers.streams.len();
+        observers.streams.drain(..).for_each(|wait| self.let_stream_go(key, wait));
         if let Some(waker) = observers.waker.take() {
             self.awaited -= 1;
             self.to_wake.push(waker);
@@ -145,6 +150,21 @@ impl Requests {
         if let Some(waker) = self.observers(key).waker.take() {
             self.awaited -= 1;
             self.to_drop.push(Box::new(waker));
+        }
+    }
+
+    pub(super) fn hold_stream(&mut self, key: RequestKey, wait: Wait) {
+        if self.is_finished(key) {
+            return self.let_stream_go(key, wait);
+        }
+        self.observers(key).streams.push(wait);
+        self.awaited += 1;
+    }
+
+    fn let_stream_go(&mut self, key: RequestKey, wait: Wait) {
+        if !wait.end() {
+            let message = "a CUDA stream that waited for the request ran out of time, and went on without it";
+            self.slots[key].error.get_or_insert_with(|| Error::new(ErrorKind::TimedOut, message));
         }
     }
 

@@ -84,7 +84,9 @@ pub(super) fn run(core: &Core, poller: &Poller) {
             engine.answer_door();
             engine.redial();
             engine.check_deaths();
+            engine.retry_after_unmapping();
         }
+        engine.sweep_if_due();
         (engine.attention.service, timeout) = if glance.application_drives(&engine) {
             let quiet = was_watching && glance.urgent == engine.attention.urgent;
             watch(&mut engine, quiet)
@@ -98,6 +100,7 @@ pub(super) fn run(core: &Core, poller: &Poller) {
             return;
         }
         glance = Glance::of(&engine);
+        timeout = timeout.or(engine.next_sweep.map(|due| due.saturating_duration_since(glance.at)));
     }
 }
 

@@ -1,8 +1,8 @@
-//! Passing staging slots back and forth.
+//! Staging on the host: passing slots back and forth. Staging on the GPU shares the first three methods.
 
 use super::dispatch::unknown_job;
 use super::gpu::Launch;
-use super::jobs::{Owner, Work};
+use super::jobs::{Job, Owner, Work};
 use super::{Engine, Peer};
 use crate::Error;
 use crate::error::Result;
@@ -20,6 +20,48 @@ pub(super) struct Filling {
 }
 
 impl Engine {
+    /// How the peer knows a job that still runs: the number in its `Assist`, and whether we sent that.
+    pub(super) fn label_for_peer(&self, id: u64) -> Option<(u64, bool)> {
+        let job = self.jobs.get(&id).filter(|job| !job.has_setback())?;
+        Some(if let Owner::Peer(number) = job.owner { (number, false) } else { (id, true) })
+    }
+
+    /// `None` if it has ended.
+    pub(super) fn job_with_label(
+        &self,
+        peer: Peer,
+        (number, from_initiator): (u64, bool),
+    ) -> Result<Option<u64>> {
+        let id =
+            if from_initiator { self.connections[peer].assists.get(&number).copied() } else { Some(number) };
+        match id.and_then(|id| self.jobs.get(&id)) {
+            Some(job) if job.peer != peer => Err(unknown_job()),
+            job => Ok(job.and(id)),
+        }
+    }
+
+    /// Packs a job's next bytes to `staging`, or unpacks them from there. `on_launch_finished` follows, and
+    /// at once if the CPU did it.
+    ///
+    /// # Safety
+    ///
+    /// That many bytes must be left of the job, and be held at `staging` until then.
+    pub(super) unsafe fn advance_stager(&mut self, id: u64, staging: u64, length: u64, launch: Launch) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let (Work::Staged { stager, .. } | Work::GpuStaged(stager)) = &mut job.work else { return };
+        // SAFETY: the job holds its buffer, and the caller vouches for the rest.
+        let chunk = unsafe { stager.advance(staging, length) };
+        if stager.left == 0 {
+            job.work = Work::Done;
+        }
+        job.on_gpu += 1;
+        match chunk {
+            Chunk::Copied => self.on_launch_finished(launch, Ok(())),
+            // SAFETY: as above; the job does not end before the launch has come back.
+            Chunk::Launch(context, list) => unsafe { self.launch(context, list, launch) },
+        }
+    }
+
     fn staging(&mut self, peer: Peer) -> Option<&mut Staging> {
         self.connections[peer].link.as_mut().map(|link| &mut link.staging)
     }
@@ -43,32 +85,22 @@ impl Engine {
         while let Some(link) = &mut self.connections[peer].link
             && let Some(&job) = link.staging.packers.front()
         {
-            let Some(Work::Staged(stager)) = self.jobs.get(&job).map(|job| &job.work) else {
+            let Some(&Work::Staged { ref stager, area }) = self.jobs.get(&job).map(|job| &job.work) else {
                 link.staging.packers.pop_front();
                 continue;
             };
             let Some(slot) = link.staging.take_slot() else { return };
-            self.stage(Filling { job, peer, slot, length: stager.next_length(), packs: true });
+            self.stage(area, Filling { job, peer, slot, length: stager.next_length(), packs: true });
         }
     }
 
-    pub(super) fn on_chunk(
-        &mut self,
-        peer: Peer,
-        number: u64,
-        from_initiator: bool,
-        slot: u8,
-        length: u64,
-    ) -> Result<()> {
-        let id =
-            if from_initiator { self.connections[peer].assists.get(&number).copied() } else { Some(number) };
-        match id.and_then(|id| Some((id, self.jobs.get(&id)?))) {
-            Some((_, job)) if job.peer != peer => return Err(unknown_job()),
-            Some((id, job)) if let Work::Staged(stager) = &job.work => {
+    pub(super) fn on_chunk(&mut self, peer: Peer, label: (u64, bool), slot: u8, length: u64) -> Result<()> {
+        match self.job_with_label(peer, label)?.map(|id| (id, &self.jobs[&id])) {
+            Some((job, &Job { work: Work::Staged { ref stager, area }, .. })) => {
                 if stager.packs || slot >= SLOTS || length > stager.left.min(SLOT_SIZE) {
                     return Err(Error::protocol("a staged chunk does not fit its copy"));
                 }
-                self.stage(Filling { job: id, peer, slot, length, packs: false });
+                self.stage(area, Filling { job, peer, slot, length, packs: false });
             }
             // The job was stopped while the chunk was on its way.
             _ => self.post(peer, &Frame::SlotFree { slot }),
@@ -76,44 +108,19 @@ impl Engine {
         Ok(())
     }
 
-    fn stage(&mut self, filling: Filling) {
-        let Some(job) = self.jobs.get_mut(&filling.job) else { return };
-        let Work::Staged(stager) = &mut job.work else { return };
-        // SAFETY: the job holds its buffer and keeps the connection, and the callers checked slot and length.
-        let chunk = unsafe { stager.advance(filling.slot, filling.length) };
-        if stager.left == 0 {
-            job.work = Work::Done;
-        }
-        match chunk {
-            Chunk::Copied => self.on_staged(filling, Ok(())),
-            Chunk::Launch(context, list) => {
-                job.on_gpu += 1;
-                // SAFETY: as above; the job does not end before the launch has come back.
-                if let Err(error) = unsafe { self.launch(context, list, Launch::Stage(filling)) } {
-                    self.on_launch_finished(Launch::Stage(filling), Err(error));
-                }
-            }
-        }
+    fn stage(&mut self, area: u64, filling: Filling) {
+        let slot = area + u64::from(filling.slot) * SLOT_SIZE;
+        // SAFETY: the job keeps the connection and so its slots, and the callers checked slot and length.
+        unsafe { self.advance_stager(filling.job, slot, filling.length, Launch::Stage(filling)) };
     }
 
-    pub(super) fn on_staged(
-        &mut self,
-        Filling { job, peer, slot, length, packs }: Filling,
-        result: Result<()>,
-    ) {
-        let owner =
-            self.jobs.get(&job).filter(|job| !job.has_setback() && result.is_ok()).map(|job| &job.owner);
-        match (packs, owner) {
+    pub(super) fn on_staged(&mut self, Filling { job, peer, slot, length, packs }: Filling, succeeded: bool) {
+        match (packs, self.label_for_peer(job).filter(|_| succeeded)) {
             (false, _) => self.post(peer, &Frame::SlotFree { slot }),
-            (true, Some(&Owner::Peer(job))) => {
-                self.post(peer, &Frame::Chunk { job, from_initiator: false, slot, length })
+            (true, Some((job, from_initiator))) => {
+                self.post(peer, &Frame::Chunk { job, from_initiator, slot, length })
             }
-            (true, Some(_)) => self.post(peer, &Frame::Chunk { job, from_initiator: true, slot, length }),
             (true, None) => self.staging(peer).into_iter().for_each(|staging| staging.free_slot(slot)),
-        }
-        match result {
-            Ok(()) => self.settle_job(job),
-            Err(error) => self.stop_job(job, error),
         }
     }
 

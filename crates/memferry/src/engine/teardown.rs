@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::connection::Ending;
 use super::requests::Cancel;
-use super::{Engine, MAX_HISTORY, Payload, Peer, PeerId, Report, RequestKey};
+use super::{Engine, MAX_HISTORY, Peer, PeerId, Report, RequestKey};
 use crate::memory::imports;
 use crate::sys::poll::is_readable;
 use crate::{Error, ErrorKind};
@@ -62,9 +62,7 @@ impl Engine {
         self.attention.left_over = true;
 
         self.discard_outbox(peer, &error);
-        self.discard_arrivals(|arrival| {
-            arrival.peer == endpoint && matches!(arrival.payload, Payload::Offered { .. })
-        });
+        self.lose_offers_of(endpoint, &error);
         self.stop_transfers(peer, &error, |_| true);
         for job in self.jobs_of(peer) {
             self.stop_job(job, error.clone());
@@ -142,6 +140,7 @@ impl Engine {
     fn let_go(&mut self, peer: Peer) {
         let connection = &mut self.connections[peer];
         connection.grants.drain().for_each(|(_, grant)| grant.unpin());
+        connection.leased.clear();
         connection.loans.drop_borrowed();
         if let Some(link) = &connection.link {
             imports::evict(connection.process.incarnation, |_| true);
@@ -155,10 +154,12 @@ impl Engine {
     fn remove_connection(&mut self, peer: Peer) {
         // What had wholly arrived is still delivered.
         self.drain_link(peer);
+        self.forget_last_losses(self.connections[peer].id);
         for job in self.jobs_of(peer) {
             self.on_peer_finished(job, Ok(()));
         }
         self.release_regions(peer);
+        self.free_parcels_of(peer);
         self.linked.retain(|&linked| linked != peer);
         let connection = self.connections.remove(peer);
         let Some(Ending { error, closes, .. }) = connection.ending else { return };
@@ -186,6 +187,7 @@ impl Engine {
     pub(super) fn begin_shutdown(&mut self) {
         self.shut_down = true;
         self.door.close();
+        self.abandon_gates(&worker_dropped());
         for posted in self.matcher.remove_receives(|_| true) {
             self.requests.finish(posted.request, Err(worker_dropped()));
         }
@@ -197,9 +199,10 @@ impl Engine {
 
     /// Endpoints and requests can keep the engine for long after its worker, but need none of this.
     pub(super) fn finish_shutdown(&mut self) {
-        self.discard_arrivals(|_| true);
+        self.retain_arrivals(|_| false);
         self.notifications.clear();
         self.events.clear();
         self.gpu_queues.clear();
+        self.parcels = Default::default();
     }
 }

@@ -5,6 +5,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use memferry_cuda::Mark;
+
+use super::gates::Gated;
 use super::outbox::Outgoing;
 use super::regions::stale_key;
 use super::requests::Cancel;
@@ -22,7 +25,7 @@ use crate::protocol::shape::{Direction, Run, Shape, Side};
 use crate::{Error, ErrorKind, Path};
 
 pub(super) struct Transfer {
-    peer: Peer,
+    pub(super) peer: Peer,
     request: RequestKey,
     bytes: u64,
     purpose: Purpose,
@@ -46,7 +49,17 @@ struct OneSided {
     local_regions: Vec<RegionId>,
     remote_regions: Vec<RegionId>,
     notify: Option<Vec<u8>>,
-    started: bool,
+    /// How many of two things it still waits for: its turn, and a stream.
+    obstacles: u8,
+    confirmation: Confirmation,
+}
+
+/// A get through a lease counts only once the owner has confirmed that the lease outlasted it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Confirmation {
+    Settled,
+    Due,
+    Asked,
 }
 
 impl Transfer {
@@ -58,6 +71,10 @@ impl Transfer {
         if let Purpose::OneSided(one_sided) = &self.purpose { Some(one_sided) } else { None }
     }
 
+    fn one_sided_mut(&mut self) -> Option<&mut OneSided> {
+        if let Purpose::OneSided(one_sided) = &mut self.purpose { Some(one_sided) } else { None }
+    }
+
     pub(super) fn names(&self, remote: RegionId) -> bool {
         self.one_sided().is_some_and(|one_sided| one_sided.remote_regions.contains(&remote))
     }
@@ -67,11 +84,12 @@ impl Transfer {
     }
 }
 
-/// The routes that have not worked for some pieces, and the latest cause.
+/// The routes that have not worked for some pieces, the first cause, and why the next route is slow.
 #[derive(Clone, Default)]
 pub(super) struct Refusals {
     routes: Vec<Route>,
     cause: Option<String>,
+    detour: Option<Detour>,
 }
 
 impl Engine {
@@ -82,6 +100,7 @@ impl Engine {
         plan: Arc<Plan>,
         buffer: Option<Arc<Local>>,
         notify: Option<Vec<u8>>,
+        mark: Option<Mark>,
     ) -> Result<RequestKey> {
         let peer = self.live(endpoint)?;
         if plan.peer.is_some_and(|opened_on| opened_on != endpoint) {
@@ -98,8 +117,20 @@ impl Engine {
 
         let (id, bytes) = (self.fresh_id(), plan.bytes);
         let request = self.requests.insert(Cancel::Transfer(id));
-        let one_sided =
-            OneSided { direction, plan, buffer, local_regions, remote_regions, notify, started: false };
+        let (obstacles, confirmation) = (1 + u8::from(mark.is_some()), Confirmation::Settled);
+        let one_sided = OneSided {
+            direction,
+            plan,
+            buffer,
+            local_regions,
+            remote_regions,
+            notify,
+            obstacles,
+            confirmation,
+        };
+        if let Some(mark) = mark {
+            self.gate(mark, Gated::Transfer(id));
+        }
         self.transfers.insert(id, Transfer::new(peer, request, bytes, Purpose::OneSided(one_sided)));
         self.connections[peer].order.push_transfer(id);
         self.advance_order(peer);
@@ -151,20 +182,27 @@ impl Engine {
                 one_sided.is_none_or(|one_sided| !one_sided.remote_regions.iter().any(is_opening))
             };
             match connection.order.next(ready) {
-                Some(Next::Start(id)) => self.start_one_sided(peer, id),
+                Some(Next::Start(id)) => self.ungate_transfer(id),
                 Some(Next::Flushed(request)) => self.enqueue(peer, Outgoing::marker(request)),
                 None => break connection.advancing = false,
             }
         }
     }
 
-    fn start_one_sided(&mut self, peer: Peer, id: u64) {
-        let Some(Purpose::OneSided(one_sided)) =
-            self.transfers.get_mut(&id).map(|transfer| &mut transfer.purpose)
-        else {
+    /// Its turn has come, or its stream's work is done. After both, it starts.
+    pub(super) fn ungate_transfer(&mut self, id: u64) {
+        let Some(transfer) = self.transfers.get_mut(&id) else { return };
+        let peer = transfer.peer;
+        let Some(one_sided) = transfer.one_sided_mut() else { return };
+        one_sided.obstacles -= 1;
+        if one_sided.obstacles > 0 {
             return;
-        };
-        one_sided.started = true;
+        }
+        let is_lease =
+            |region| self.connections[peer].grants.get(region).is_some_and(|grant| grant.is_lease());
+        if one_sided.direction == Direction::Get && one_sided.remote_regions.iter().any(is_lease) {
+            one_sided.confirmation = Confirmation::Due;
+        }
         let (direction, plan, buffer) =
             (one_sided.direction, one_sided.plan.clone(), one_sided.buffer.clone());
         for region in one_sided.remote_regions.clone() {
@@ -248,26 +286,26 @@ impl Engine {
                 bytes,
                 near,
                 far,
+                contiguous: matches!(piece.shape, Shape::One(_)),
                 same_process: process.incarnation == self.process.incarnation,
                 own_vm: process.own_vm,
                 peer_vm: process.peer_vm,
                 refused: &refusals.routes,
             });
-            if let Some(detour) = detour.filter(|_| refusals.routes.is_empty() || refusals.cause.is_some()) {
-                warn_once(detour, refusals.cause.as_deref());
-            }
-            // Whichever side runs a job does so in one context.
-            let key = (route, near.context(), far.context().filter(|_| !matches!(route, Route::Own(_))));
-            match legs.iter_mut().find(|(known, _)| *known == key) {
+            // Whichever side runs a job does so in one context. Between two, the driver copies one piece at a time.
+            let crosses_contexts = route == Route::Own(Mover::InProcess) && near.context() != far.context();
+            let far = far.context().filter(|_| crosses_contexts || !matches!(route, Route::Own(_)));
+            let key = (route, detour, near.context(), far);
+            match legs.iter_mut().find(|(known, _)| *known == key && !crosses_contexts) {
                 Some((_, leg)) => leg.pieces.push(piece),
                 None => legs.push((key, Leg { side: Side::Initiator, direction, pieces: vec![piece] })),
             }
         }
-        for ((route, ..), leg) in legs {
+        for ((route, detour, ..), leg) in legs {
             let job = self.fresh_id();
             if let Some(transfer) = self.transfers.get_mut(&id).filter(|transfer| transfer.error.is_none()) {
                 transfer.jobs.push(job);
-                self.start_own_job(job, peer, id, route, leg, refusals.clone());
+                self.start_own_job(job, peer, id, route, leg, Refusals { detour, ..refusals.clone() });
             }
         }
         self.release_transfer(id);
@@ -288,7 +326,7 @@ impl Engine {
         let Leg { direction, pieces, .. } = leg;
         match setback {
             // Copying is idempotent, so another route starts from the beginning.
-            Some(Setback::Refused(cause)) if route != Route::Staged && transfer.error.is_none() => {
+            Some(Setback::Refused(cause)) if route != Route::LAST_RESORT && transfer.error.is_none() => {
                 tracing::debug!(?route, cause, "trying another route");
                 refusals.routes.push(route);
                 refusals.cause = refusals.cause.or(cause);
@@ -298,7 +336,10 @@ impl Engine {
                 // Before a revocation is acknowledged, no piece may hold a mapping.
                 drop(pieces);
                 match outcome {
-                    None => transfer.slowest = transfer.slowest.max(Some(route.mover())),
+                    None => {
+                        transfer.slowest = transfer.slowest.max(Some(route.mover()));
+                        refusals.warn_once();
+                    }
                     Some(Setback::Failed(error)) => self.stop_transfer(id, error),
                     Some(Setback::Refused(_)) => {
                         self.stop_transfer(id, Error::protocol("it refused a staged copy"))
@@ -332,11 +373,32 @@ impl Engine {
     fn release_transfer(&mut self, id: u64) {
         let Some(transfer) = self.transfers.get_mut(&id) else { return };
         transfer.holds -= 1;
-        if transfer.holds == 0
-            && transfer.jobs.is_empty()
-            && let Some(transfer) = self.transfers.remove(&id)
+        if transfer.holds > 0 || !transfer.jobs.is_empty() {
+            return;
+        }
+        let (peer, has_failed) = (transfer.peer, transfer.error.is_some());
+        match transfer.one_sided_mut().filter(|_| !has_failed).map(|one_sided| &mut one_sided.confirmation) {
+            Some(Confirmation::Asked) => {}
+            Some(confirmation @ Confirmation::Due) => {
+                *confirmation = Confirmation::Asked;
+                self.post(peer, &Frame::Confirm { transfer: id });
+            }
+            _ => {
+                self.transfers.remove(&id).into_iter().for_each(|transfer| self.finish_transfer(id, transfer))
+            }
+        }
+    }
+
+    pub(super) fn on_confirmed(&mut self, peer: Peer, id: u64) {
+        let Some(transfer) = self.transfers.get_mut(&id).filter(|transfer| transfer.peer == peer) else {
+            return;
+        };
+        if let Some(OneSided { confirmation: confirmation @ Confirmation::Asked, .. }) =
+            transfer.one_sided_mut()
         {
-            self.finish_transfer(id, transfer);
+            *confirmation = Confirmation::Settled;
+            transfer.holds += 1;
+            self.release_transfer(id);
         }
     }
 
@@ -348,16 +410,15 @@ impl Engine {
         let report = Report::moved(bytes, Path::by(slowest));
         match purpose {
             Purpose::Fetch { origin: (sender, tag), offer } => {
-                self.post(
-                    peer,
-                    &Frame::Settle {
-                        offer,
-                        outcome: error.as_ref().map_or(Ok(slowest), |error| Err(Fault::from(error))),
-                    },
-                );
+                let outcome = error.as_ref().map_or(Ok(slowest), |error| Err(Fault::from(error)));
+                self.post_completion(peer, Frame::Settle { offer, outcome });
                 self.requests.finish(request, error.map_or(Ok(Report { sender, tag, ..report }), Err));
             }
-            Purpose::OneSided(OneSided { local_regions, remote_regions, notify, started, .. }) => {
+            Purpose::OneSided(OneSided {
+                local_regions, remote_regions, notify, obstacles, buffer, ..
+            }) => {
+                // The peer has mapped it if it made the copy.
+                buffer.into_iter().for_each(|buffer| self.watch_for_free(peer, &buffer));
                 match (error, notify) {
                     (Some(error), _) => self.requests.finish(request, Err(error)),
                     (None, None) => self.requests.finish(request, Ok(report)),
@@ -367,7 +428,9 @@ impl Engine {
                     ),
                 }
                 local_regions.into_iter().for_each(|region| self.stop_using_region(region));
-                remote_regions.into_iter().for_each(|region| self.stop_using_grant(peer, region, started));
+                remote_regions
+                    .into_iter()
+                    .for_each(|region| self.stop_using_grant(peer, region, obstacles == 0));
                 self.connections[peer].order.remove(id);
                 self.advance_order(peer);
             }
@@ -375,10 +438,16 @@ impl Engine {
     }
 }
 
-fn warn_once(detour: Detour, cause: Option<&str>) {
-    static WARNED: AtomicU8 = AtomicU8::new(0);
-    let bit = 1 << detour as u8;
-    if WARNED.load(Ordering::Relaxed) & bit == 0 && WARNED.fetch_or(bit, Ordering::Relaxed) & bit == 0 {
-        tracing::warn!(cause, "slow path: {}", detour.cause_and_cure());
+impl Refusals {
+    /// A route that was given up for no cause worth naming was given up because the peer is exiting.
+    fn warn_once(&self) {
+        static WARNED: AtomicU8 = AtomicU8::new(0);
+        let Some(detour) = self.detour.filter(|_| self.routes.is_empty() || self.cause.is_some()) else {
+            return;
+        };
+        let bit = 1 << detour as u8;
+        if WARNED.load(Ordering::Relaxed) & bit == 0 && WARNED.fetch_or(bit, Ordering::Relaxed) & bit == 0 {
+            tracing::warn!(cause = self.cause, "slow path: {}", detour.cause_and_cure());
+        }
     }
 }

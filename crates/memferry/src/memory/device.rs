@@ -4,9 +4,9 @@ use memferry_cuda::{Allocation, Allocator, Context};
 
 use super::Local;
 use crate::error::Result;
-use crate::{Buffer, Error, Memory};
+use crate::{Buffer, Error, Memory, allocations};
 
-/// Zeroed GPU memory, as from `cudaMalloc`, in the GPU's primary context.
+/// Zeroed GPU memory, as from `cudaMalloc`, in the GPU's primary context. Peers can always map it.
 #[derive(Debug)]
 pub struct DeviceBuffer {
     allocation: Allocation,
@@ -17,9 +17,15 @@ impl DeviceBuffer {
     /// Allocates `length` bytes on the GPU with this ordinal. This initialises CUDA, and fails with
     /// [`ErrorKind::Cuda`](crate::ErrorKind::Cuda) where there is no driver or no such GPU.
     pub fn new(gpu: u32, length: usize) -> Result<Self> {
+        let hooks_report_it = allocations::are_hooked();
         let context = Context::primary(i32::try_from(gpu).unwrap_or(i32::MAX));
         let allocation = context.and_then(|context| Allocation::zeroed(context, Allocator::Plain, length));
-        Ok(Self { allocation: allocation.map_err(Error::cuda)?, length })
+        let buffer = Self { allocation: allocation.map_err(Error::cuda)?, length };
+        if !hooks_report_it {
+            // SAFETY: `drop` reports the free.
+            unsafe { allocations::report(buffer.memory(), None) };
+        }
+        Ok(buffer)
     }
 
     /// The length in bytes.
@@ -42,6 +48,14 @@ impl DeviceBuffer {
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         // SAFETY: the memory is ours, and nobody else is using it.
         unsafe { Local::inspect(self.memory())?.write(offset, bytes) }
+    }
+}
+
+impl Drop for DeviceBuffer {
+    fn drop(&mut self) {
+        if !allocations::are_hooked() && self.allocation.context().is_alive() {
+            allocations::report_free(self.memory());
+        }
     }
 }
 

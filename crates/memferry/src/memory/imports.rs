@@ -4,49 +4,63 @@
 //! serialised by a lock of their own, and hold the write lock only to change the table.
 
 use std::collections::BTreeMap;
+use std::mem::{Discriminant, discriminant};
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicI64, AtomicU64};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
-use memferry_cuda::{Context, IpcHandle, IpcMapping, LARGE_PAGE, Uuid, status};
+use memferry_cuda::{
+    Chunk, Context, IpcHandle, IpcMapping, LARGE_PAGE, PoolMapping, PoolPointer, Reservation, Uuid, status,
+};
 use parking_lot::{Mutex, RwLock};
 
-use crate::protocol::frame::Export;
+use crate::protocol::export::{Exported, Extent, Handle};
 
 /// An address is no name: it comes back after a free. The context also stands for its GPU.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Name {
     exporter: u64,
-    buffer_id: u64,
+    extent: u64,
     context: u64,
+    /// The reservation that a chunk is mapped in.
+    window: (u64, u64),
+}
+
+enum Mapping {
+    Ipc(IpcMapping),
+    Pool(PoolMapping),
+    Chunk(Chunk),
 }
 
 struct Entry {
     name: Name,
     /// In the exporter's address space.
     range: Range<u64>,
-    mapping: IpcMapping,
+    address: u64,
+    /// Taken when the entry leaves the table, so that it is closed before anything takes its place.
+    mapping: Mutex<Option<Mapping>>,
     /// It leaves 0 only under the table's lock, so an entry that is idle under the write lock stays idle.
     users: AtomicU64,
     last_used: AtomicU64,
+    /// Its exporter asked for it back while it was in use, so it closes as soon as it is idle.
+    recalled: AtomicBool,
 }
 
-/// A local GPU that cannot reach a peer's, and the driver's word for why.
-struct Unreachable {
-    gpus: (Uuid, Uuid),
-    cause: String,
-}
+/// A local GPU, a peer's, and a kind of handle: one kind may fail where another works.
+type Crossing = (Uuid, Uuid, Discriminant<Handle>);
 
 static TABLE: RwLock<BTreeMap<Name, Arc<Entry>>> = RwLock::new(BTreeMap::new());
-static UNREACHABLE: RwLock<Vec<Unreachable>> = RwLock::new(Vec::new());
+/// Each with the driver's word for why.
+static UNREACHABLE: RwLock<Vec<(Crossing, String)>> = RwLock::new(Vec::new());
 static CHANGING: Mutex<()> = Mutex::new(());
 static CLOCK: AtomicU64 = AtomicU64::new(0);
 
 /// Signed, because two threads' updates may land in either order.
 static IDLE_COUNT: AtomicI64 = AtomicI64::new(0);
 static IDLE_BYTES: AtomicI64 = AtomicI64::new(0);
-static MAX_IDLE_COUNT: AtomicI64 = AtomicI64::new(512);
+static MAX_IDLE_COUNT: AtomicI64 = AtomicI64::new(4096);
 static MAX_IDLE_BYTES: AtomicI64 = AtomicI64::new(16 << 30);
 
 /// A mapping in use, which is not closed before this is dropped.
@@ -59,26 +73,33 @@ impl Entry {
     }
 
     fn is_idle(&self) -> bool {
-        self.users.load(Acquire) == 0
+        self.users.load(SeqCst) == 0
+    }
+
+    fn overlaps(&self, range: &Range<u64>) -> bool {
+        self.range.start < range.end && range.start < self.range.end
     }
 }
 
 impl Import {
     fn of(entry: &Arc<Entry>) -> Self {
-        if entry.users.fetch_add(1, AcqRel) == 0 {
+        if entry.users.fetch_add(1, SeqCst) == 0 {
             entry.count_as_idle(-1);
         }
         Self(entry.clone())
     }
 
-    pub(crate) fn address(&self) -> u64 {
-        self.0.mapping.address()
+    /// Where one of the exporter's addresses is mapped.
+    pub(crate) fn translate(&self, address: u64) -> u64 {
+        self.0.address + (address - self.0.range.start)
     }
 
     /// Whether it has so many small pages that random access misses the GPU's address cache.
     pub(crate) fn has_small_pages(&self) -> bool {
         let size = self.0.range.end - self.0.range.start;
-        size > 64 << 20 && !size.is_multiple_of(LARGE_PAGE as u64)
+        size > 64 << 20
+            && !size.is_multiple_of(LARGE_PAGE as u64)
+            && matches!(*self.0.mapping.lock(), Some(Mapping::Ipc(_)))
     }
 
     pub(crate) fn context_id(&self) -> u64 {
@@ -86,75 +107,149 @@ impl Import {
     }
 }
 
-impl Clone for Import {
-    fn clone(&self) -> Self {
-        Self::of(&self.0)
-    }
-}
-
 impl Drop for Import {
     fn drop(&mut self) {
-        if self.0.users.fetch_sub(1, AcqRel) == 1 {
+        if self.0.users.fetch_sub(1, SeqCst) == 1 {
             self.0.last_used.store(CLOCK.fetch_add(1, Relaxed), Relaxed);
             self.0.count_as_idle(1);
+            if self.0.recalled.load(SeqCst) {
+                let _changing = CHANGING.lock();
+                close_if_idle(self.0.name);
+            }
             trim();
         }
     }
 }
 
-/// Maps a peer's allocation into a context, or finds it mapped. The error is the cause in words.
-pub(crate) fn open(exporter: u64, export: &Export, context: &'static Context) -> Result<Import, String> {
-    let name = Name { exporter, buffer_id: export.buffer_id, context: context.id() };
-    let range = export.base..export.base.saturating_add(export.size);
-    let cached = || TABLE.read().get(&name).map(Import::of);
-    let checked = |import: Import| match import.0.range == range {
-        true => Ok(import),
-        false => Err("the peer describes one allocation in two ways".to_owned()),
-    };
-    if let Some(import) = cached() {
-        return checked(import);
-    }
-    let gpus = (context.gpu().uuid, export.gpu);
-    if let Some(known) = UNREACHABLE.read().iter().find(|known| known.gpus == gpus) {
-        return Err(known.cause.clone());
-    }
-
-    let changing = CHANGING.lock();
-    if let Some(import) = cached() {
-        drop(changing);
-        return checked(import);
-    }
-    // What lay at these addresses has been freed, and only our mapping keeps its memory from coming back.
-    close_idle(exporter, |entry| {
-        entry.name.buffer_id != name.buffer_id
-            && entry.range.start < range.end
-            && range.start < entry.range.end
-    });
-    let mapping = IpcMapping::open(context, IpcHandle(export.handle)).map_err(|error| {
-        // Any other failure may be this allocation's or this moment's alone.
-        if matches!(error.status(), Some(status::PEER_ACCESS_UNSUPPORTED | status::INVALID_DEVICE))
-            && gpus.0 != gpus.1
-        {
-            UNREACHABLE.write().push(Unreachable { gpus, cause: error.to_string() });
-        }
-        error.to_string()
-    })?;
-    let entry =
-        Arc::new(Entry { name, range, mapping, users: AtomicU64::new(1), last_used: AtomicU64::new(0) });
-    TABLE.write().insert(name, entry.clone());
-    Ok(Import(entry))
+/// One extent of a peer's buffer, and where it is wanted.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted<'a> {
+    pub(crate) exporter: u64,
+    pub(crate) exported: &'a Exported,
+    pub(crate) extent: &'a Extent,
+    pub(crate) context: &'static Context,
 }
 
-/// Closes an exporter's mappings of the chosen allocations, apart from those that something still uses.
+impl Wanted<'_> {
+    /// Finds it mapped, or maps it. `None` means that this takes its descriptor. The error is the cause in words.
+    pub(crate) fn open(self, descriptor: Option<BorrowedFd<'_>>) -> Result<Option<Import>, String> {
+        let (name, range) = (self.name(), self.extent.range());
+        let cached = || TABLE.read().get(&name).map(Import::of);
+        let checked = |import: Import| match import.0.range == range {
+            true => Ok(Some(import)),
+            false => Err("the peer describes one allocation in two ways".to_owned()),
+        };
+        if let Some(import) = cached() {
+            return checked(import);
+        }
+        let crossing = (self.context.gpu().uuid, self.exported.gpu, discriminant(&self.exported.handle));
+        if let Some((_, cause)) = UNREACHABLE.read().iter().find(|(known, _)| *known == crossing) {
+            return Err(cause.clone());
+        }
+        if descriptor.is_none() && !matches!(self.exported.handle, Handle::Ipc(_)) {
+            return Ok(None);
+        }
+
+        let changing = CHANGING.lock();
+        if let Some(import) = cached() {
+            drop(changing);
+            return checked(import);
+        }
+        let neighbours = self.make_room()?;
+        let Some(mapping) = self.map(descriptor, &neighbours).map_err(|error| {
+            // Any other failure may be this allocation's or this moment's alone.
+            if matches!(error.status(), Some(status::PEER_ACCESS_UNSUPPORTED | status::INVALID_DEVICE))
+                && crossing.0 != crossing.1
+            {
+                UNREACHABLE.write().push((crossing, error.to_string()));
+            }
+            error.to_string()
+        })?
+        else {
+            return Ok(None);
+        };
+        let address = match &mapping {
+            Mapping::Ipc(mapping) => mapping.address(),
+            Mapping::Pool(mapping) => mapping.address(),
+            Mapping::Chunk(chunk) => chunk.address(),
+        };
+        let (mapping, users, (last_used, recalled)) = (Some(mapping).into(), 1.into(), Default::default());
+        let entry = Arc::new(Entry { name, range, address, mapping, users, last_used, recalled });
+        TABLE.write().insert(name, entry.clone());
+        Ok(Some(Import(entry)))
+    }
+
+    fn name(&self) -> Name {
+        let window = match &self.exported.handle {
+            Handle::Chunks { window } => (window.start, window.end),
+            _ => (0, 0),
+        };
+        Name { exporter: self.exporter, extent: self.extent.name, context: self.context.id(), window }
+    }
+
+    /// Closes what the exporter has freed at these addresses, and returns the rest of what we have of its.
+    fn make_room(&self) -> Result<Vec<Arc<Entry>>, String> {
+        let (range, is_pool) = (self.extent.range(), matches!(self.exported.handle, Handle::Pool(_)));
+        let mut entries = entries_of(self.exporter);
+        // The driver maps a place in a pool once for the whole process, whatever the context.
+        let is_in_the_way =
+            |entry: &Entry| entry.overlaps(&range) && (is_pool || entry.name.extent != self.extent.name);
+        for entry in entries.extract_if(.., |entry| is_in_the_way(entry)) {
+            entry.recalled.store(true, SeqCst);
+            if !close_if_idle(entry.name) && !matches!(self.exported.handle, Handle::Ipc(_)) {
+                return Err("another mapping of the same addresses is in use".to_owned());
+            }
+        }
+        Ok(entries)
+    }
+
+    fn map(
+        &self,
+        descriptor: Option<BorrowedFd<'_>>,
+        neighbours: &[Arc<Entry>],
+    ) -> memferry_cuda::Result<Option<Mapping>> {
+        Ok(Some(match (&self.exported.handle, descriptor) {
+            (Handle::Ipc(handle), _) => Mapping::Ipc(IpcMapping::open(self.context, IpcHandle(*handle))?),
+            (Handle::Pool(pointer), Some(pool)) => {
+                Mapping::Pool(PoolMapping::open(self.context, pool, PoolPointer(*pointer))?)
+            }
+            (Handle::Chunks { window }, Some(chunk)) => {
+                let name = self.name();
+                let shared = neighbours.iter().find_map(|entry| match &*entry.mapping.lock() {
+                    Some(Mapping::Chunk(chunk))
+                        if (entry.name.context, entry.name.window) == (name.context, name.window) =>
+                    {
+                        Some(chunk.reservation().clone())
+                    }
+                    _ => None,
+                });
+                let reserve = || Reservation::new(self.context, (window.end - window.start) as usize);
+                let (offset, size) = (self.extent.base - window.start, self.extent.size as usize);
+                Mapping::Chunk(shared.map_or_else(reserve, Ok)?.import(offset, size, chunk)?)
+            }
+            (_, None) => return Ok(None),
+        }))
+    }
+}
+
+/// Closes an exporter's mappings of the chosen extents: now, or as soon as nothing uses them.
 pub(crate) fn evict(exporter: u64, chosen: impl Fn(u64) -> bool) {
     let _changing = CHANGING.lock();
-    close_idle(exporter, |entry| chosen(entry.name.buffer_id));
+    for entry in entries_of(exporter).iter().filter(|entry| chosen(entry.name.extent)) {
+        entry.recalled.store(true, SeqCst);
+        close_if_idle(entry.name);
+    }
 }
 
 pub(crate) fn limit_idle(count: usize, bytes: u64) {
     MAX_IDLE_COUNT.store(count.try_into().unwrap_or(i64::MAX), Relaxed);
     MAX_IDLE_BYTES.store(bytes.try_into().unwrap_or(i64::MAX), Relaxed);
     trim();
+}
+
+/// Whether a mapping must be closed before its exporter hears that the transfer is over.
+pub(crate) fn closes_before_completion() -> bool {
+    MAX_IDLE_COUNT.load(Relaxed) == 0 || MAX_IDLE_BYTES.load(Relaxed) == 0
 }
 
 fn trim() {
@@ -174,21 +269,26 @@ fn trim() {
             return;
         };
         drop(table);
-        close_idle(oldest.exporter, |entry| entry.name == oldest);
+        close_if_idle(oldest);
     }
 }
 
-fn close_idle(exporter: u64, chosen: impl Fn(&Entry) -> bool) {
-    let [first, last] = [0, u64::MAX].map(|bound| Name { exporter, buffer_id: bound, context: bound });
-    let names: Vec<_> =
-        TABLE.read().range(first..=last).filter(|(_, entry)| chosen(entry)).map(|(name, _)| *name).collect();
-    for name in names {
-        let mut table = TABLE.write();
-        let removed =
-            table.get(&name).is_some_and(|entry| entry.is_idle()).then(|| table.remove(&name)).flatten();
-        drop(table);
-        if let Some(entry) = removed {
-            entry.count_as_idle(-1);
-        }
+fn entries_of(exporter: u64) -> Vec<Arc<Entry>> {
+    let bound = |bound| Name { exporter, extent: bound, context: bound, window: (bound, bound) };
+    TABLE.read().range(bound(0)..=bound(u64::MAX)).map(|(_, entry)| entry.clone()).collect()
+}
+
+/// Says whether it is gone. The caller holds `CHANGING`.
+fn close_if_idle(name: Name) -> bool {
+    let mut table = TABLE.write();
+    if table.get(&name).is_some_and(|entry| !entry.is_idle()) {
+        return false;
     }
+    let removed = table.remove(&name);
+    drop(table);
+    if let Some(entry) = removed {
+        entry.count_as_idle(-1);
+        entry.mapping.lock().take();
+    }
+    true
 }

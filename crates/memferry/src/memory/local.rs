@@ -1,19 +1,28 @@
 //! A buffer of this process.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use memferry_cuda::{Context, DeviceMemory, IpcHandle};
+use memferry_cuda::Context;
 
+use super::allocation::GpuAllocation;
+use super::catalog::{self, Found};
 use super::shared::Segment;
 use crate::error::Result;
-use crate::protocol::frame::Export;
+use crate::protocol::export::{Exported, Extent, Handle};
 use crate::protocol::select::Class;
-use crate::{Error, ErrorKind, Memory};
+use crate::{Error, ErrorKind, Memory, MemoryKind};
 
 enum Kind {
     Host,
     Shared(Arc<Segment>),
-    Gpu(Box<DeviceMemory>),
+    Gpu(Box<OnGpu>),
+}
+
+struct OnGpu {
+    context: &'static Context,
+    /// One, unless the buffer spans VMM chunks.
+    allocations: Vec<Arc<GpuAllocation>>,
 }
 
 /// A range and its kind. The request or region that it came from keeps it valid.
@@ -34,7 +43,7 @@ impl Local {
         if address == 0 || address.checked_add(length).is_none() {
             return Err(bad_pointer(format!("{length} bytes at {address:#x} cannot be valid memory")));
         }
-        let kind = if known_host { Kind::Host } else { ask_driver(address, length)? };
+        let kind = if known_host { Kind::Host } else { classify(address, length)? };
         Ok(Self { address, length, kind })
     }
 
@@ -43,7 +52,7 @@ impl Local {
     pub(crate) fn is_valid_host(address: u64, length: u64, known_host: bool) -> bool {
         address != 0
             && address.checked_add(length).is_some()
-            && (known_host || matches!(DeviceMemory::containing(address), Ok(None)))
+            && (known_host || matches!(catalog::find(address), Ok(Found::Host(_))))
     }
 
     /// Prepares for a mover, which also needs to know whether host memory can be mapped.
@@ -57,12 +66,21 @@ impl Local {
     }
 
     #[inline]
-    pub(crate) fn gpu(&self) -> Option<&DeviceMemory> {
-        if let Kind::Gpu(memory) = &self.kind { Some(memory) } else { None }
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        matches!(self.kind, Kind::Gpu(_))
     }
 
     pub(crate) fn context(&self) -> Option<&'static Context> {
-        self.gpu().map(|memory| memory.context)
+        if let Kind::Gpu(memory) = &self.kind { Some(memory.context) } else { None }
+    }
+
+    fn allocations(&self) -> &[Arc<GpuAllocation>] {
+        if let Kind::Gpu(memory) = &self.kind { &memory.allocations } else { &[] }
+    }
+
+    /// The allocations under it that some peer may have mapped.
+    pub(crate) fn extents(&self) -> impl Iterator<Item = Extent> {
+        self.allocations().iter().filter_map(|allocation| allocation.extent())
     }
 
     pub(crate) fn segment(&self) -> Option<&Arc<Segment>> {
@@ -73,24 +91,32 @@ impl Local {
         match &self.kind {
             Kind::Host => Class::Heap,
             Kind::Shared(_) => Class::Shared,
-            Kind::Gpu(memory) => Class::Gpu { context: memory.context.id(), exportable: memory.exportable },
+            Kind::Gpu(memory) => Class::Gpu {
+                context: memory.context.id(),
+                exportable: memory
+                    .allocations
+                    .iter()
+                    .all(|allocation| allocation.attributes.export.is_some()),
+                plain: memory.allocations[0].attributes.kind == MemoryKind::Device,
+            },
         }
     }
 
-    /// What a peer needs to map the allocation, if the driver will export it.
-    pub(crate) fn export(&self) -> Option<Export> {
-        let memory = self.gpu().filter(|memory| memory.exportable)?;
-        let handle = IpcHandle::of(memory)
-            .inspect_err(|error| tracing::debug!(%error, "cannot export GPU memory"))
-            .ok()?
-            .0;
-        Some(Export {
-            gpu: memory.context.gpu().uuid,
-            buffer_id: memory.buffer_id,
-            base: memory.base,
-            size: memory.size,
-            handle,
-        })
+    /// What a peer needs to map it, if the driver will export all of it.
+    pub(crate) fn export(&self) -> Option<Exported> {
+        let Class::Gpu { exportable: true, .. } = self.class() else { return None };
+        let context = self.context()?;
+        let each: Vec<_> =
+            self.allocations().iter().map(|allocation| allocation.export(context)).collect::<Option<_>>()?;
+        let handle = match (&each.first()?.1, &each.last()?.1) {
+            (Handle::Chunks { window: first }, Handle::Chunks { window: last }) => {
+                Handle::Chunks { window: first.start..last.end }
+            }
+            (handle, _) => handle.clone(),
+        };
+        let extents = each.iter().map(|(extent, _)| *extent).collect();
+        let exported = Exported { gpu: context.gpu().uuid, handle, extents };
+        exported.covers(&(self.address..self.address + self.length)).then_some(exported)
     }
 
     /// Copies out, and waits for it.
@@ -133,15 +159,32 @@ impl Local {
     }
 }
 
-fn ask_driver(address: u64, length: u64) -> Result<Kind> {
-    let Some(memory) = DeviceMemory::containing(address).map_err(Error::cuda)? else { return Ok(Kind::Host) };
-    let available = (memory.base + memory.size).saturating_sub(address);
-    if length > available {
-        return Err(bad_pointer(format!(
-            "the buffer claims {length} bytes, but its GPU allocation ends after {available}"
-        )));
+fn classify(address: u64, length: u64) -> Result<Kind> {
+    let Found::Gpu(mut allocation) = catalog::find(address)? else { return Ok(Kind::Host) };
+    let (context, mut allocations) = (allocation.context()?, Vec::new());
+    let is_chunk = |allocation: &GpuAllocation| allocation.attributes.kind == MemoryKind::Vmm;
+    loop {
+        let Range { start, end } = allocation.range();
+        if !allocation.accessible {
+            return Err(bad_pointer(format!(
+                "the GPU has no access to the chunk at {start:#x}: cuMemSetAccess gives it"
+            )));
+        }
+        let may_go_on = is_chunk(&allocation);
+        allocations.push(allocation);
+        if end >= address + length {
+            return Ok(Kind::Gpu(Box::new(OnGpu { context, allocations })));
+        }
+        allocation = match may_go_on.then(|| catalog::find(end)) {
+            Some(Ok(Found::Gpu(next))) if is_chunk(&next) => next,
+            _ => {
+                let available = end - address;
+                return Err(bad_pointer(format!(
+                    "the buffer claims {length} bytes, but its GPU allocation ends after {available}"
+                )));
+            }
+        };
     }
-    Ok(Kind::Gpu(Box::new(memory)))
 }
 
 fn bad_pointer(message: String) -> Error {

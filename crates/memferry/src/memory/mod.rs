@@ -1,5 +1,7 @@
 //! What is known about buffers, ours and peers', and the mappings through which we reach the latter.
 
+pub(crate) mod allocation;
+pub(crate) mod catalog;
 pub(crate) mod device;
 pub(crate) mod imports;
 mod local;
@@ -8,4 +10,4 @@ mod remote;
 pub(crate) mod shared;
 
 pub(crate) use local::Local;
-pub(crate) use remote::Remote;
+pub(crate) use remote::{Reached, Remote};

@@ -5,17 +5,25 @@ use std::sync::Arc;
 use memferry_cuda::Context;
 use parking_lot::Mutex;
 
-use super::imports::{self, Import};
+use super::imports::{Import, Wanted};
 use super::mapped::Mapped;
 use crate::Error;
 use crate::error::Result;
-use crate::protocol::frame::{Export, Exposure, Reach};
+use crate::protocol::export::Exported;
+use crate::protocol::frame::{Exposure, Reach};
 use crate::protocol::select::Class;
 
 enum Kind {
     Heap,
     Shared { mapped: Arc<Mapped>, offset: u64 },
-    Gpu { context: u64, export: Option<Export>, pin: Mutex<Option<Import>> },
+    Gpu { context: u64, plain: bool, export: Option<Exported>, pin: Mutex<Option<Arc<[Import]>>> },
+}
+
+/// How far mapping a buffer has come. Either way, the imports keep what is mapped from being closed.
+pub(crate) enum Reached {
+    At(u64, Arc<[Import]>),
+    /// The extents with these indices take descriptors from the peer.
+    Partly(Vec<usize>, Arc<[Import]>),
 }
 
 /// An [`Exposure`] that has been checked.
@@ -40,12 +48,11 @@ impl Remote {
                 let valid = fits(offset, mapped.length());
                 (Kind::Shared { mapped, offset }, valid)
             }),
-            Reach::Gpu { context, export } => {
-                let within = |export: &Export| {
-                    address.checked_sub(export.base).is_some_and(|start| fits(start, export.size))
-                };
-                let valid = export.as_ref().is_none_or(within);
-                (Kind::Gpu { context, export, pin: Mutex::new(None) }, valid)
+            Reach::Gpu { context, plain, export } => {
+                let valid = export
+                    .as_ref()
+                    .is_none_or(|export| export.covers(&(address..address.saturating_add(length))));
+                (Kind::Gpu { context, plain, export, pin: Mutex::new(None) }, valid)
             }
         };
         // No real buffer ends at the top of the address space, and `Size` counts on that.
@@ -60,8 +67,8 @@ impl Remote {
         match &self.kind {
             Kind::Heap => Class::Heap,
             Kind::Shared { .. } => Class::Shared,
-            Kind::Gpu { context, export, .. } => {
-                Class::Gpu { context: *context, exportable: export.is_some() }
+            Kind::Gpu { context, plain, export, .. } => {
+                Class::Gpu { context: *context, exportable: export.is_some(), plain: *plain }
             }
         }
     }
@@ -74,17 +81,30 @@ impl Remote {
         Ok(mapped.address_for(context).map_err(|error| error.to_string())? + offset)
     }
 
-    /// Maps GPU memory. The mapping stays in use until the import is dropped and this is unpinned or dropped.
-    pub(crate) fn import(&self, exporter: u64, context: &'static Context) -> Result<(u64, Import), String> {
-        let Kind::Gpu { export: Some(export), pin, .. } = &self.kind else {
-            return Err("the buffer has no IPC handle".into());
+    /// Maps GPU memory. Once whole, it stays in use until the imports are dropped and this is unpinned or dropped.
+    pub(crate) fn import(&self, exporter: u64, context: &'static Context) -> Result<Reached, String> {
+        let Kind::Gpu { export: Some(exported), pin, .. } = &self.kind else {
+            return Err("the buffer cannot be exported".into());
         };
         let mut pin = pin.lock();
-        let import = match pin.as_ref().filter(|import| import.context_id() == context.id()) {
-            Some(import) => import.clone(),
-            None => pin.insert(imports::open(exporter, export, context)?).clone(),
-        };
-        Ok((import.address() + (self.address - export.base), import))
+        if let Some(imports) = pin.as_ref().filter(|imports| imports[0].context_id() == context.id()) {
+            return Ok(Reached::At(imports[0].translate(self.address), imports.clone()));
+        }
+        let (mut imports, mut missing) = (Vec::new(), Vec::new());
+        for (index, extent) in exported.extents.iter().enumerate() {
+            match (Wanted { exporter, exported, extent, context }).open(None)? {
+                Some(import) => imports.push(import),
+                None => missing.push(index),
+            }
+        }
+        Ok(match missing.is_empty() {
+            true => Reached::At(imports[0].translate(self.address), pin.insert(imports.into()).clone()),
+            false => Reached::Partly(missing, imports.into()),
+        })
+    }
+
+    pub(crate) fn exported(&self) -> Option<&Exported> {
+        if let Kind::Gpu { export, .. } = &self.kind { export.as_ref() } else { None }
     }
 
     pub(crate) fn unpin(&self) {

@@ -12,7 +12,7 @@ use parking_lot::{Mutex, RwLock};
 use crate::error::Result;
 use crate::sys::memfd::{self, Mapping};
 use crate::sys::poll::Flag;
-use crate::{Buffer, Memory};
+use crate::{Attributes, Buffer, Export, Memory, MemoryKind, allocations};
 
 /// By address, so that a slice or a raw pointer into a shared buffer is recognised too.
 static SEGMENTS: RwLock<BTreeMap<u64, Weak<Segment>>> = RwLock::new(BTreeMap::new());
@@ -27,7 +27,7 @@ pub(crate) struct Recalls {
 
 pub(crate) struct Segment {
     pub(crate) id: u64,
-    pub(crate) file: OwnedFd,
+    pub(crate) file: Arc<OwnedFd>,
     mapping: Mapping,
     lenders: Mutex<Vec<Weak<Recalls>>>,
 }
@@ -73,9 +73,19 @@ impl SharedBuffer {
         let size = length.max(1) as u64;
         let file = memfd::create("memferry-buffer", size)?;
         let (id, mapping) = (IDS.fetch_add(1, Ordering::Relaxed), Mapping::new(&file, 0, size)?);
-        let segment = Arc::new(Segment { id, file, mapping, lenders: Mutex::default() });
+        let segment = Arc::new(Segment { id, file: Arc::new(file), mapping, lenders: Mutex::default() });
         SEGMENTS.write().insert(segment.address(), Arc::downgrade(&segment));
-        Ok(Self { segment, length })
+        let buffer = Self { segment, length };
+        let attributes = Attributes { export: Some(Export::Descriptor), ..Attributes::new(MemoryKind::Host) };
+        // SAFETY: the attributes are true, and `drop` reports the free.
+        unsafe { allocations::report(buffer.memory(), Some(attributes)) };
+        Ok(buffer)
+    }
+}
+
+impl Drop for SharedBuffer {
+    fn drop(&mut self) {
+        allocations::report_free(self.memory());
     }
 }
 

@@ -1,10 +1,13 @@
 //! The movers that need one copy and one side: in-process, mapped, `process_vm_*` and CUDA IPC.
 
+use std::sync::Arc;
+
 use memferry_cuda::{BlockSide, Context, CopyList};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
 use super::Leg;
+use crate::memory::Reached;
 use crate::memory::imports::Import;
 use crate::protocol::frame::Setback;
 use crate::protocol::select::Mover;
@@ -15,34 +18,44 @@ use crate::{Error, ErrorKind};
 /// The most that a host copy moves before the worker attends to other things.
 const STEP_BYTES: u64 = 1 << 20;
 
-/// A leg that is ready to run.
+/// How a leg runs.
 pub(crate) enum Direct {
     Host(HostCopy),
-    /// The imports must be kept until the list has run.
-    Gpu(&'static Context, CopyList, Vec<Import>),
+    Gpu(&'static Context, CopyList),
+    /// Not yet: these extents take descriptors from the peer. Each is the index of a piece, and its own there.
+    Unmapped(Vec<(usize, usize)>),
 }
 
-/// Maps what the leg needs. `peer` is the other process's incarnation, and its pid if we know it.
+/// Maps what the leg needs, and adds to `imports` what must be kept until it has run. The pair is the other
+/// process's incarnation, and its pid if we know it.
 pub(crate) fn prepare(
     leg: &Leg,
     mover: Mover,
     (exporter, pid): (u64, Option<Pid>),
+    imports: &mut Vec<Arc<[Import]>>,
 ) -> Result<Direct, Setback> {
-    let (context, mut imports) = (leg.context(), Vec::new());
-    let stretches = leg.pieces.iter().map(|piece| {
+    let (context, mut unmapped) = (leg.context(), Vec::new());
+    let stretches = leg.pieces.iter().enumerate().map(|(index, piece)| {
         let far = match (mover, context) {
             (Mover::InProcess, _) => piece.far.address,
             (Mover::ProcessVm, None) if pid.is_some() => piece.far.address,
             (Mover::Mapped, _) => piece.far.mapped_address(context)?,
             (Mover::CudaIpc, Some(context)) => {
-                let (address, import) = piece.far.import(exporter, context)?;
-                if import.has_small_pages() && !matches!(piece.shape, Shape::One(_)) {
+                let (address, held) = match piece.far.import(exporter, context)? {
+                    Reached::At(address, held) => (address, held),
+                    Reached::Partly(extents, held) => {
+                        unmapped.extend(extents.into_iter().map(|extent| (index, extent)));
+                        (0, held)
+                    }
+                };
+                if !matches!(piece.shape, Shape::One(_)) && held.first().is_some_and(Import::has_small_pages)
+                {
                     warn_once!(
                         "slow path: scattered blocks move up to 4 times slower, because CUDA maps the peer's \
                          allocation with small pages; round its size up to a multiple of 64 KiB"
                     );
                 }
-                imports.push(import);
+                imports.push(held);
                 address
             }
             _ => return Err(format!("{mover:?} does not apply to this memory")),
@@ -53,7 +66,8 @@ pub(crate) fn prepare(
         stretches.collect::<Result<_, _>>().map_err(|cause| Setback::Refused(Some(cause)))?;
     let source = leg.direction.source();
     Ok(match context {
-        Some(context) => Direct::Gpu(context, copy_list(&stretches, source), imports),
+        Some(_) if !unmapped.is_empty() => Direct::Unmapped(unmapped),
+        Some(context) => Direct::Gpu(context, copy_list(&stretches, source)),
         None => Direct::Host(HostCopy {
             cursor: Cursor::new(stretches),
             left: leg.bytes(),

@@ -43,6 +43,12 @@ impl Staging {
     pub(crate) fn free_slot(&mut self, slot: u8) {
         self.free |= 1 << (slot % SLOTS);
     }
+
+    /// The address of the first slot that a leg packs into or unpacks from.
+    pub(crate) fn area_for(&self, leg: &Leg) -> Result<u64> {
+        let index = if leg.is_outgoing() { self.outgoing } else { self.incoming };
+        Ok(self.areas.address_for(leg.context())? + index * AREA_SIZE)
+    }
 }
 
 /// What to do for one chunk.
@@ -56,47 +62,41 @@ pub(crate) struct Stager {
     cursor: Cursor,
     side: Side,
     context: Option<&'static Context>,
-    area: u64,
-    chunk: u64,
+    total: u64,
     pub(crate) packs: bool,
     pub(crate) left: u64,
 }
 
 impl Stager {
-    pub(crate) fn new(leg: &Leg, staging: &Staging) -> Result<Self> {
-        let (context, packs, left) = (leg.context(), leg.is_outgoing(), leg.bytes());
-        let index = if packs { staging.outgoing } else { staging.incoming };
-        Ok(Self {
+    pub(crate) fn new(leg: &Leg) -> Self {
+        Self {
             cursor: Cursor::new(leg.pieces.iter().map(|piece| leg.stretch(piece, 0)).collect()),
             side: leg.side,
-            context,
-            area: staging.areas.address_for(context)? + index * AREA_SIZE,
-            chunk: (left / u64::from(SLOTS)).next_multiple_of(MIN_CHUNK).clamp(MIN_CHUNK, SLOT_SIZE),
-            packs,
-            left,
-        })
+            context: leg.context(),
+            total: leg.bytes(),
+            packs: leg.is_outgoing(),
+            left: leg.bytes(),
+        }
     }
 
-    /// How much to pack next.
+    /// How much to pack into the next slot on the host.
     pub(crate) fn next_length(&self) -> u64 {
-        self.chunk.min(self.left)
+        (self.total / u64::from(SLOTS)).next_multiple_of(MIN_CHUNK).clamp(MIN_CHUNK, SLOT_SIZE).min(self.left)
     }
 
-    /// Packs or unpacks the next bytes.
+    /// Packs the next bytes to `staging`, or unpacks them from there.
     ///
     /// # Safety
     ///
-    /// The leg's buffer and the link must still be held, the slot must exist, and `length` must be no more
-    /// than a slot holds or than is left.
-    pub(crate) unsafe fn advance(&mut self, slot: u8, length: u64) -> Chunk {
+    /// The leg's buffer and `length` bytes at `staging` must be held, and that many must be left.
+    pub(crate) unsafe fn advance(&mut self, staging: u64, length: u64) -> Chunk {
         let (mut list, mut done) = (CopyList::default(), 0);
         while let Some(run) = self.cursor.next(length - done) {
-            let (ours, staged) =
-                (*self.side.of(&run.offsets), self.area + u64::from(slot) * SLOT_SIZE + done);
+            let (ours, staged) = (*self.side.of(&run.offsets), staging + done);
             let (from, to) = if self.packs { (ours, staged) } else { (staged, ours) };
             match self.context {
                 Some(_) => list.push_span(from, to, run.length),
-                // SAFETY: the run is within the buffer and the slot, which the caller vouches for.
+                // SAFETY: the run is within the buffer and the staging, which the caller vouches for.
                 None => unsafe {
                     (from as *const u8).copy_to_nonoverlapping(to as *mut u8, run.length as usize)
                 },

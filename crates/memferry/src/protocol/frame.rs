@@ -5,6 +5,7 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use super::export::{Exported, Extent};
 use super::sealed::RegionId;
 use super::select::{Mover, VmRights};
 use super::shape::{Direction, Shape};
@@ -27,6 +28,11 @@ pub(crate) enum Frame {
         header: Option<ByteBuf>,
         body: Body,
     },
+    /// The stream that a late offer waited for has filled it, or has failed.
+    Ready {
+        offer: u64,
+        outcome: Result<(), Fault>,
+    },
     /// Asks for an offer back. If it has not matched yet, `Settle` answers.
     Withdraw {
         offer: u64,
@@ -41,17 +47,41 @@ pub(crate) enum Frame {
     Open(RegionId),
     Opened {
         region: RegionId,
-        grant: Option<(Rights, Vec<Exposure>)>,
+        grant: Option<Terms>,
     },
-    /// Stop using the region, unmap these GPU allocations, and answer with `Released`.
+    /// Stop using the region or lease, unmap these extents, and answer with `Released`.
     Revoke {
         region: RegionId,
-        buffer_ids: Vec<u64>,
+        /// The serial of a region whose leases have all been revoked.
+        leased: Option<u64>,
+        extents: Vec<u64>,
+    },
+    /// A get through a lease has its bytes. Any `Revoke` from before then arrives ahead of the answer.
+    Confirm {
+        transfer: u64,
+    },
+    Confirmed {
+        transfer: u64,
     },
     Released(RegionId),
     /// No later frame names this loan.
     Forget {
         loan: u64,
+    },
+
+    /// Asks for the descriptor of a chunk, or of an allocation's pool.
+    Describe {
+        question: u64,
+        extent: Extent,
+    },
+    /// Unless there is a refusal, the descriptor is already on the socket.
+    Described {
+        question: u64,
+        refusal: Option<String>,
+    },
+    /// These extents were freed, or have not been used for long.
+    Unmap {
+        extents: Vec<u64>,
     },
 
     /// Asks the receiver to make a copy that the sender cannot, or its half of a staged one.
@@ -79,16 +109,36 @@ pub(crate) enum Frame {
     SlotFree {
         slot: u8,
     },
+    /// Like `Chunk`, for bytes in the sender's staging pool on the GPU.
+    Parcel {
+        job: u64,
+        from_initiator: bool,
+        parcel: u64,
+        memory: Exposure,
+    },
+    ParcelFree {
+        parcel: u64,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Body {
     Inline(ByteBuf),
-    /// The payload stays with the sender until `Settle`.
+    /// The payload stays with the sender until `Settle`. A late one must not be read before `Ready`.
     Offer {
         offer: u64,
         memory: Exposure,
+        late: bool,
     },
+}
+
+/// What a key opens.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Terms {
+    pub(crate) rights: Rights,
+    /// For a lease, the serial of its region. Only the first lease on a region lists the parts.
+    pub(crate) leased: Option<u64>,
+    pub(crate) parts: Vec<Exposure>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -143,18 +193,7 @@ pub(crate) struct Exposure {
 pub(crate) enum Reach {
     Heap,
     Shared { loan: u64, offset: u64 },
-    Gpu { context: u64, export: Option<Export> },
-}
-
-/// A GPU allocation that can be mapped by CUDA IPC.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Export {
-    pub(crate) gpu: [u8; 16],
-    pub(crate) buffer_id: u64,
-    pub(crate) base: u64,
-    pub(crate) size: u64,
-    #[serde(with = "serde_bytes")]
-    pub(crate) handle: [u8; 64],
+    Gpu { context: u64, plain: bool, export: Option<Exported> },
 }
 
 /// Why a job did not finish.

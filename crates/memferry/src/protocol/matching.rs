@@ -90,8 +90,8 @@ impl<R, M> Matcher<R, M> {
         removed.into_iter().map(|(_, receive)| receive).collect()
     }
 
-    pub(crate) fn retain_messages(&mut self, mut keep: impl FnMut(&M) -> bool) {
-        self.messages.retain(|(_, message)| keep(message));
+    pub(crate) fn retain_messages(&mut self, mut keep: impl FnMut(&mut M) -> bool) {
+        self.messages.retain_mut(|(_, message)| keep(message));
     }
 }
 

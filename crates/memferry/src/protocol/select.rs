@@ -12,6 +12,7 @@ const WORTH_WAKING_THE_PEER: u64 = 64 << 10;
 pub(crate) enum Mover {
     InProcess,
     CudaIpc,
+    GpuStaged,
     Mapped,
     ProcessVm,
     Staged,
@@ -23,14 +24,16 @@ pub(crate) enum Route {
     Own(Mover),
     Peer(Mover),
     /// Each side runs its half.
-    Staged,
+    Both(Mover),
 }
 
 impl Route {
+    /// It always works.
+    pub(crate) const LAST_RESORT: Self = Self::Both(Mover::Staged);
+
     pub(crate) fn mover(self) -> Mover {
         match self {
-            Self::Own(mover) | Self::Peer(mover) => mover,
-            Self::Staged => Mover::Staged,
+            Self::Own(mover) | Self::Peer(mover) | Self::Both(mover) => mover,
         }
     }
 }
@@ -39,7 +42,12 @@ impl Route {
 pub(crate) enum Class {
     Heap,
     Shared,
-    Gpu { context: u64, exportable: bool },
+    /// Plain memory is from `cudaMalloc`.
+    Gpu {
+        context: u64,
+        exportable: bool,
+        plain: bool,
+    },
 }
 
 impl Class {
@@ -64,6 +72,7 @@ pub(crate) struct Facts<'a> {
     pub(crate) bytes: u64,
     pub(crate) near: Class,
     pub(crate) far: Class,
+    pub(crate) contiguous: bool,
     pub(crate) same_process: bool,
     pub(crate) own_vm: VmRights,
     pub(crate) peer_vm: VmRights,
@@ -78,6 +87,8 @@ pub(crate) enum Detour {
     NotExportable,
     OtherContext,
     MappingFailed,
+    OnlyStagingMaps,
+    NoGpuStaging,
 }
 
 impl Detour {
@@ -88,16 +99,24 @@ impl Detour {
                  use SharedBuffer, or set allow_ptrace, or give the container CAP_SYS_PTRACE"
             }
             Self::NotExportable => {
-                "GPU memory is staged through the host, because neither buffer has a CUDA IPC handle, as pool, \
-                 VMM and managed memory have not; allocate one side with cudaMalloc"
+                "GPU memory takes two copies, because neither buffer can be exported, as the default pool and \
+                 managed memory cannot; allocate one side with cudaMalloc, or as exportable VMM or pool memory"
+            }
+            Self::OnlyStagingMaps => {
+                "GPU memory takes two copies, because neither side could map the other's buffer; check \
+                 that the GPUs have peer access (nvidia-smi topo -p2p r) and that each process sees both"
+            }
+            Self::NoGpuStaging => {
+                "GPU memory is staged through the host, because staging on the GPU did not work; check that the \
+                 GPUs have peer access (nvidia-smi topo -p2p r), memory to spare, and a gpu_staging above 0"
             }
             Self::OtherContext => {
                 "GPU memory is staged through the host, because the buffers are in two CUDA contexts of one \
                  process; allocate both in one context, or use a process for each GPU"
             }
             Self::MappingFailed => {
-                "GPU memory is staged through the host, because neither side could map the other's buffer; \
-                 check that the GPUs have peer access (nvidia-smi topo -p2p r) and memory to spare"
+                "GPU memory is staged, because a shared buffer could not be mapped and page-locked; check the \
+                 limits on open files and locked memory"
             }
         }
     }
@@ -107,25 +126,33 @@ impl Detour {
 /// process never initialises CUDA and no context appears on a GPU that a process did not use.
 pub(crate) fn select(facts: &Facts<'_>) -> (Route, Option<Detour>) {
     use Class::{Gpu, Heap, Shared};
-    use Mover::{CudaIpc, InProcess, Mapped, ProcessVm};
-    use Route::{Own, Peer};
+    use Mover::{CudaIpc, GpuStaged, InProcess, Mapped, ProcessVm};
+    use Route::{Both, Own, Peer};
 
     let first = |candidates: &[(bool, Route)], otherwise| {
         let open = candidates.iter().find(|(possible, route)| *possible && !facts.refused.contains(route));
-        open.map_or((Route::Staged, Some(otherwise)), |(_, route)| (*route, None))
+        open.map_or((Route::LAST_RESORT, Some(otherwise)), |(_, route)| (*route, None))
     };
     match (facts.near, facts.far) {
-        (Gpu { context: near, .. }, Gpu { context: far, .. }) if facts.same_process => {
-            first(&[(near == far, Own(InProcess))], Detour::OtherContext)
+        (Gpu { context: near, plain, .. }, Gpu { context: far, plain: far_plain, .. })
+            if facts.same_process =>
+        {
+            // Our kernel reaches one context. The driver's copy crosses them, but for plain memory alone.
+            let driver_copies = facts.contiguous && plain && far_plain;
+            first(&[(near == far || driver_copies, Own(InProcess))], Detour::OtherContext)
         }
         (Gpu { exportable: near, .. }, Gpu { exportable: far, .. }) => {
-            let detour = if near || far { Detour::MappingFailed } else { Detour::NotExportable };
-            first(&[(far, Own(CudaIpc)), (near, Peer(CudaIpc))], detour)
+            let candidates = [(far, Own(CudaIpc)), (near, Peer(CudaIpc)), (true, Both(GpuStaged))];
+            match first(&candidates, Detour::NoGpuStaging) {
+                (route @ Both(GpuStaged), _) if near || far => (route, Some(Detour::OnlyStagingMaps)),
+                (route @ Both(GpuStaged), _) => (route, Some(Detour::NotExportable)),
+                choice => choice,
+            }
         }
         (Gpu { .. }, Shared) => first(&[(true, Own(Mapped))], Detour::MappingFailed),
         (Shared, Gpu { .. }) => first(&[(true, Peer(Mapped))], Detour::MappingFailed),
         // A GPU cannot reach pageable memory, so some copy through a pinned buffer is the best there is.
-        (Gpu { .. }, Heap) | (Heap, Gpu { .. }) => (Route::Staged, None),
+        (Gpu { .. }, Heap) | (Heap, Gpu { .. }) => (Route::LAST_RESORT, None),
         (near, far) => {
             let (own_vm, peer_vm) = match facts.direction {
                 Direction::Get => (facts.own_vm.read, facts.peer_vm.write),

@@ -50,6 +50,8 @@ pub(crate) enum Signal {
     Busy,
     /// Carries the descriptor of a shared buffer, which frames then name by this number.
     Loan(u64),
+    /// Carries the descriptor that a `Describe` with this number asked for.
+    Descriptor(u64),
     /// The end of the stream that follows is a close, not a death.
     Goodbye,
 }

@@ -17,6 +17,8 @@ memferry_testkit::cases![
     connecting_to_a_stopped_process_does_not_block,
     a_receive_can_name_its_sender,
     a_lingering_child_does_not_hide_a_death,
+    a_lingering_child_does_not_keep_an_address_alive,
+    a_lost_message_fails_its_receive_and_leaves_no_gap,
     connections_leave_no_descriptors_or_threads,
 ];
 
@@ -179,15 +181,19 @@ fn a_receive_can_name_its_sender(side: &mut Side) {
     fails(other.recv(vec![0u8], Filter::any().peer(&side.peer)).wait(), ErrorKind::InvalidArgument);
 }
 
+fn fork_a_lingering_child() {
+    // SAFETY: the child makes only system calls. It holds our sockets until the first process lets it go.
+    unsafe {
+        if libc::fork() == 0 {
+            libc::read(0, [0u8].as_mut_ptr().cast(), 1);
+            libc::_exit(0);
+        }
+    }
+}
+
 fn a_lingering_child_does_not_hide_a_death(side: &mut Side) {
     if !side.first {
-        // SAFETY: the child makes only system calls. It holds our sockets until the first process lets it go.
-        unsafe {
-            if libc::fork() == 0 {
-                libc::read(0, [0u8].as_mut_ptr().cast(), 1);
-                libc::_exit(0);
-            }
-        }
+        fork_a_lingering_child();
         side.twin.send(&[]);
         side.twin.await_death();
     }
@@ -195,6 +201,34 @@ fn a_lingering_child_does_not_hide_a_death(side: &mut Side) {
     let send = side.peer.send_sync(vec![0u8], 1);
     side.kill_second();
     fails(send.wait(), ErrorKind::PeerLost);
+}
+
+fn a_lingering_child_does_not_keep_an_address_alive(side: &mut Side) {
+    if !side.first {
+        fork_a_lingering_child();
+        side.twin.send(side.worker.address());
+        side.twin.await_death();
+    }
+    let (address, [early, late]) = (side.twin.recv(), [(); 2].map(|()| Worker::new().unwrap()));
+    side.twin.stop();
+    let flush = early.connect(&address).unwrap().flush();
+    side.kill_second();
+    fails(flush.wait(), ErrorKind::Unreachable);
+    assert_eq!(late.connect(&address).unwrap_err().kind(), ErrorKind::Unreachable);
+}
+
+fn a_lost_message_fails_its_receive_and_leaves_no_gap(side: &mut Side) {
+    if !side.first {
+        let _sends = [MIB, 10, MIB].map(|length| side.peer.send(pattern(1, length), 7));
+        side.twin.meet();
+        side.twin.await_death();
+    }
+    side.twin.meet();
+    side.kill_second();
+    eventually(|| side.worker.events().iter().any(|event| matches!(event, Event::Left(..))));
+    fails(side.worker.recv(vec![0u8; MIB], 7).wait(), ErrorKind::PeerLost);
+    assert_eq!(side.worker.recv(vec![0u8; MIB], 7).wait().unwrap().length, 10);
+    assert!(side.worker.probe(7).is_none());
 }
 
 fn connections_leave_no_descriptors_or_threads(side: &mut Side) {

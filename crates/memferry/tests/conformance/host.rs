@@ -14,6 +14,7 @@ memferry_testkit::cases![
     a_raw_pointer_into_a_shared_buffer_is_mapped,
     shared_buffers_are_unmapped_when_revoked_or_freed,
     a_pointer_that_faults_fails_its_request,
+    more_shared_buffers_than_a_socket_holds_are_all_mapped,
     offsets_past_four_gibibytes_are_exact,
 ];
 
@@ -145,5 +146,20 @@ fn offsets_past_four_gibibytes_are_exact(side: &mut Side) {
     let mut landed = vec![0; 8192];
     region.read(0, FAR + 4096, &mut landed).unwrap();
     assert_bytes(&landed, &pattern(1, 4096).repeat(2));
+    side.twin.meet();
+}
+
+fn more_shared_buffers_than_a_socket_holds_are_all_mapped(side: &mut Side) {
+    const PARTS: usize = 900;
+    if side.first {
+        let pool = side.worker.register_all(vec![vec![0u8; 8]; PARTS], Access::Read).unwrap();
+        let done = side.peer.get(&Batch::new().whole(&pool, &side.open()), None).wait().unwrap();
+        assert_eq!((done.path, peek(&pool, PARTS - 1)), (Path::Mapped, vec![1; 8]));
+        return side.twin.meet();
+    }
+    let mut buffers: Vec<_> = (0..PARTS).map(|_| SharedBuffer::new(8).unwrap()).collect();
+    buffers[PARTS - 1].fill(1);
+    let region = side.worker.register_all(buffers, Access::Read).unwrap();
+    side.twin.send(region.key());
     side.twin.meet();
 }

@@ -6,6 +6,7 @@ mod connections;
 mod cuda;
 mod failures;
 mod host;
+mod leases;
 mod messages;
 mod one_sided;
 mod requests;
@@ -17,34 +18,42 @@ use memferry_testkit::Gpu;
 use support::{Kind, Placement, Scenario, Setup};
 
 fn main() -> ExitCode {
-    use Kind::{Cuda, Heap, Managed, Pool, Shared, Vmm};
+    use Kind::{Cuda, Heap, Shared};
     use Placement::{FirstDenied, OneProcess, Processes, Sandboxed, SecondDenied};
 
     let mut cases = Vec::new();
-    let mut add = |gpu, placement, first, second| {
-        let setup = Setup { placement, kinds: [first, second] };
-        let lethal = if placement == OneProcess { &[] } else { failures::CASES };
-        for &(name, scenario) in [messages::CASES, one_sided::CASES, lethal].into_iter().flatten() {
-            cases.push(setup.case(gpu, name, scenario));
+    let mut add = |gpu, placement, kinds: [Kind; 2]| {
+        let setup = Setup { placement, kinds };
+        let harmless = [messages::CASES, one_sided::CASES, leases::CASES].into_iter().flatten();
+        let mut singly = if placement == OneProcess { Vec::new() } else { failures::CASES.to_vec() };
+        if gpu == Gpu::Absent || kinds == [Cuda; 2] {
+            singly.extend(harmless);
+        } else {
+            cases.push(setup.series(
+                gpu,
+                "every_scenario",
+                harmless.map(|&(_, scenario)| scenario).collect(),
+            ));
         }
+        cases.extend(singly.into_iter().map(|(name, scenario)| setup.case(gpu, name, scenario)));
     };
-    for (first, second) in [(Heap, Heap), (Heap, Shared), (Shared, Heap), (Shared, Shared)] {
+    for kinds in [[Heap, Heap], [Heap, Shared], [Shared, Heap], [Shared, Shared]] {
         for placement in [Processes, Sandboxed, OneProcess] {
-            add(Gpu::Absent, placement, first, second);
+            add(Gpu::Absent, placement, kinds);
         }
     }
-    add(Gpu::Absent, FirstDenied, Heap, Heap);
-    add(Gpu::Absent, SecondDenied, Heap, Heap);
+    add(Gpu::Absent, FirstDenied, [Heap, Heap]);
+    add(Gpu::Absent, SecondDenied, [Heap, Heap]);
     for gpu in [Gpu::Simulated, Gpu::Real] {
-        for (first, second) in [(Cuda, Cuda), (Cuda, Heap), (Heap, Cuda), (Cuda, Shared), (Shared, Cuda)] {
-            add(gpu, Processes, first, second);
+        for first in Kind::ALL {
+            for kinds in Kind::ALL.map(|second| [first, second]) {
+                if !kinds.iter().all(|kind| matches!(kind, Heap | Shared)) {
+                    add(gpu, Processes, kinds);
+                }
+            }
+            add(gpu, OneProcess, [first, Cuda]);
         }
-        for (first, second) in [(Cuda, Pool), (Vmm, Cuda), (Pool, Managed)] {
-            add(gpu, Processes, first, second);
-        }
-        for (first, second) in [(Cuda, Cuda), (Heap, Cuda), (Cuda, Shared)] {
-            add(gpu, OneProcess, first, second);
-        }
+        add(gpu, OneProcess, [Cuda, Shared]);
     }
 
     let mut add_once = |gpu, kind, scenarios: &[(&str, Scenario)]| {
@@ -54,9 +63,6 @@ fn main() -> ExitCode {
     for scenarios in [connections::CASES, requests::CASES, host::CASES] {
         add_once(Gpu::Absent, Heap, scenarios);
     }
-    add_once(Gpu::Simulated, Cuda, cuda::anywhere::CASES);
-    add_once(Gpu::Real, Cuda, cuda::anywhere::CASES);
-    add_once(Gpu::Simulated, Cuda, cuda::simulated::CASES);
-    cases.extend(cuda::two_gpus::cases());
+    cases.extend(cuda::cases());
     memferry_testkit::run(cases)
 }

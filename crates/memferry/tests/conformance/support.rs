@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use memferry::{
-    Access, Buffer, DeviceBuffer, Endpoint, ErrorKind, Failure, Memory, Path, Region, RemoteRegion,
-    SharedBuffer, Slice, Worker,
+    Access, Buffer, DeviceBuffer, Endpoint, ErrorKind, Failure, Memory, Path, RawBuffer, Region,
+    RemoteRegion, SharedBuffer, Slice, Worker,
 };
-use memferry_cuda::{Allocation, Allocator, Context, DeviceMemory};
+use memferry_cuda::DeviceMemory;
+use memferry_testkit::cuda::{self, Block, Source};
 use memferry_testkit::{Case, Gpu, Twin};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
@@ -25,10 +26,25 @@ pub(crate) const A_WHILE: Duration = Duration::from_millis(30);
 pub(crate) enum Kind {
     Heap,
     Shared,
+    Pinned,
     Cuda,
-    Pool,
     Vmm,
+    OpenPool,
+    /// These three cannot be exported.
+    Pool,
+    ClosedVmm,
     Managed,
+}
+
+impl Kind {
+    pub(crate) const ALL: [Self; 9] = {
+        use Kind::*;
+        [Heap, Shared, Pinned, Cuda, Vmm, OpenPool, Pool, ClosedVmm, Managed]
+    };
+
+    pub(crate) fn is_host(self) -> bool {
+        matches!(self, Self::Heap | Self::Shared | Self::Pinned)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,19 +69,26 @@ pub(crate) struct Setup {
 
 impl Setup {
     pub(crate) fn case(self, gpu: Gpu, name: &str, scenario: Scenario) -> Case {
+        self.series(gpu, name, vec![scenario])
+    }
+
+    /// One case for many scenarios, each with new workers. On a real GPU, starting a process is most of the cost.
+    pub(crate) fn series(self, gpu: Gpu, name: &str, scenarios: Vec<Scenario>) -> Case {
         let [first, second] = self.kinds;
         let name = format!("{:?}::{first:?}_{second:?}::{name}", self.placement).to_lowercase();
+        let play_all =
+            move |twin| drop(scenarios.iter().fold(twin, |twin, &scenario| self.play(twin, scenario)));
         Case::new(gpu, &name, move || match self.placement {
             Placement::OneProcess => std::thread::scope(|scope| {
                 for twin in Twin::pair() {
-                    scope.spawn(move || self.play(twin, scenario));
+                    scope.spawn(|| play_all(twin));
                 }
             }),
-            _ => self.play(Twin::start(), scenario),
+            _ => play_all(Twin::start()),
         })
     }
 
-    fn play(self, twin: Twin, scenario: Scenario) {
+    fn play(self, twin: Twin, scenario: Scenario) -> Twin {
         if self.is_denied(twin.first) {
             deny_process_vm();
         }
@@ -79,6 +102,7 @@ impl Setup {
         if !side.alone {
             side.twin.meet();
         }
+        side.twin
     }
 
     fn is_denied(&self, first: bool) -> bool {
@@ -149,24 +173,24 @@ impl Side {
 
     /// The path of a get, put or rendezvous that the first side starts.
     pub(crate) fn path(&self, bytes: usize) -> Path {
-        use Kind::{Cuda, Heap, Shared};
-        let (one_process, [near, far]) = (self.setup.placement == Placement::OneProcess, self.setup.kinds);
+        use Kind::{Cuda, Heap, OpenPool, Pinned, Shared, Vmm};
+        let one_process = self.setup.placement == Placement::OneProcess;
+        let [near, far] = self.setup.kinds.map(|kind| if kind == Pinned { Heap } else { kind });
         match (near, far) {
             _ if bytes == 0 => Path::Inline,
-            (Heap | Shared, Heap | Shared) | (Cuda, Cuda) if one_process => Path::InProcess,
+            _ if one_process && near.is_host() == far.is_host() => Path::InProcess,
             (Shared, Heap) if bytes < 64 * KIB && !self.setup.is_denied(true) => Path::ProcessVm,
             (Shared, _) | (_, Shared) => Path::Mapped,
             (Heap, Heap) if self.setup.placement != Placement::Sandboxed => Path::ProcessVm,
             (Heap, _) | (_, Heap) => Path::Staged,
-            (Cuda, _) | (_, Cuda) => Path::CudaIpc,
-            _ => Path::Staged,
+            (Cuda | Vmm | OpenPool, _) | (_, Cuda | Vmm | OpenPool) => Path::CudaIpc,
+            _ => Path::GpuStaged,
         }
     }
 
     /// The path of a message from the second side to the first.
     pub(crate) fn message_path(&self, bytes: usize) -> Path {
-        let from_host = matches!(self.setup.kinds[1], Kind::Heap | Kind::Shared);
-        if from_host && bytes <= 32 * KIB { Path::Inline } else { self.path(bytes) }
+        if self.setup.kinds[1].is_host() && bytes <= 32 * KIB { Path::Inline } else { self.path(bytes) }
     }
 }
 
@@ -175,12 +199,12 @@ pub(crate) fn framed(bytes: &[u8], margin: usize) -> Vec<u8> {
 }
 
 /// Memory from a framework's allocator, as another crate would wrap it.
-struct Foreign(Allocation, usize);
+pub(crate) struct Foreign(pub(crate) Block);
 
 // SAFETY: the allocation stays in place until it is dropped.
 unsafe impl Buffer for Foreign {
     fn memory(&self) -> Memory {
-        Memory::new(self.0.address() as *const u8, self.1)
+        Memory::new(self.0.address as *const u8, self.0.size)
     }
 
     fn memory_mut(&mut self) -> Option<Memory> {
@@ -188,17 +212,31 @@ unsafe impl Buffer for Foreign {
     }
 }
 
+/// The memory must outlive every request that is given this.
+pub(crate) fn raw(address: u64, length: usize) -> RawBuffer {
+    // SAFETY: the scenarios keep their memory for that long.
+    unsafe { RawBuffer::new(Memory::new(address as *const u8, length)) }
+}
+
 pub(crate) fn allocate(kind: Kind, bytes: &[u8]) -> Any {
-    let foreign = |allocator| {
-        Foreign(Allocation::new(Context::primary(0).unwrap(), allocator, bytes.len()).unwrap(), bytes.len())
+    allocate_on(0, kind, bytes)
+}
+
+pub(crate) fn allocate_on(gpu: i32, kind: Kind, bytes: &[u8]) -> Any {
+    let foreign = |source| {
+        let _current = cuda::enter(cuda::primary(gpu));
+        Box::new(Foreign(Block::new(source, bytes.len())))
     };
     let mut buffer: Any = match kind {
         Kind::Heap => Box::new(vec![0u8; bytes.len()]),
         Kind::Shared => Box::new(SharedBuffer::new(bytes.len()).unwrap()),
-        Kind::Cuda => Box::new(DeviceBuffer::new(0, bytes.len()).unwrap()),
-        Kind::Pool => Box::new(foreign(Allocator::Pool)),
-        Kind::Vmm => Box::new(foreign(Allocator::Vmm)),
-        Kind::Managed => Box::new(foreign(Allocator::Managed)),
+        Kind::Pinned => foreign(Source::Pinned),
+        Kind::Cuda => Box::new(DeviceBuffer::new(gpu as u32, bytes.len()).unwrap()),
+        Kind::Vmm => foreign(Source::Vmm),
+        Kind::OpenPool => foreign(Source::ExportablePool),
+        Kind::Pool => foreign(Source::DefaultPool),
+        Kind::ClosedVmm => foreign(Source::UnexportableVmm),
+        Kind::Managed => foreign(Source::Managed),
     };
     overwrite(&mut buffer, bytes);
     buffer
@@ -222,7 +260,9 @@ unsafe fn copy(memory: Memory, from: *const u8, to: *mut u8) {
     // SAFETY: the caller vouches for the ranges.
     unsafe {
         match DeviceMemory::containing(memory.as_ptr() as u64).unwrap() {
-            Some(device) => device.context.copy(from as u64, to as u64, memory.len() as u64).unwrap(),
+            Some(device) => {
+                device.context().unwrap().copy(from as u64, to as u64, memory.len() as u64).unwrap()
+            }
             None => from.copy_to(to, memory.len()),
         }
     }

@@ -113,12 +113,14 @@ fn a_batch_may_mix_host_and_gpu_parts(side: &mut Side) {
 
 fn staging_between_gpus_warns_once(side: &mut Side) {
     let warnings = Warnings::capture();
-    for (kind, expected_warnings) in [(Kind::Heap, 0), (Kind::Pool, 1), (Kind::Vmm, 1)] {
+    for (kind, path, expected_warnings) in
+        [(Kind::Heap, Path::Staged, 0), (Kind::Pool, Path::GpuStaged, 1), (Kind::Managed, Path::GpuStaged, 1)]
+    {
         let send = side.peer.send(allocate(Kind::Pool, &pattern(1, MIB)), 1);
         let got = side.worker.recv(allocate(kind, &pattern(2, MIB)), 1).wait().unwrap();
         assert_eq!(
             (got.path, send.wait().unwrap().path, warnings.lines().len()),
-            (Path::Staged, Path::Staged, expected_warnings)
+            (path, path, expected_warnings)
         );
         assert_bytes(&contents(&got.buffer), &pattern(1, MIB));
     }

@@ -1,13 +1,39 @@
 //! What is particular to GPU memory.
 
-pub(crate) mod anywhere;
-pub(crate) mod simulated;
-pub(crate) mod two_gpus;
+mod advice;
+mod allocators;
+mod anywhere;
+mod attributes;
+mod events;
+mod reclaiming;
+mod several_gpus;
+mod simulated;
+mod streams;
 
-use memferry::Path;
-use memferry_testkit::{assert_bytes, pattern, sim};
+use memferry::{CudaStream, Path};
+use memferry_testkit::{Case, Gpu, assert_bytes, cuda, pattern, sim};
 
-use crate::support::{Side, contents};
+use crate::support::{Kind, Placement, Scenario, Setup, Side, contents};
+
+const SETUP: Setup = Setup { placement: Placement::Processes, kinds: [Kind::Cuda; 2] };
+
+pub(crate) fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for gpu in [Gpu::Simulated, Gpu::Real] {
+        let mut scenarios: Vec<&[(&str, Scenario)]> =
+            vec![anywhere::CASES, attributes::CASES, allocators::CASES, streams::CASES];
+        if gpu == Gpu::Simulated {
+            scenarios.extend([simulated::CASES, reclaiming::CASES]);
+        }
+        cases
+            .extend(scenarios.into_iter().flatten().map(|&(name, scenario)| SETUP.case(gpu, name, scenario)));
+        cases.extend(
+            [advice::cases, events::cases, reclaiming::cases].into_iter().flat_map(|cases| cases(gpu)),
+        );
+    }
+    cases.extend(several_gpus::cases());
+    cases
+}
 
 /// Receives `pattern(seed, size)` by CUDA IPC.
 fn receive(side: &Side, seed: u64, size: usize) {
@@ -21,5 +47,13 @@ fn opens() -> u64 {
 }
 
 fn open_mappings() -> u64 {
-    opens() - sim::calls(c"cuIpcCloseMemHandle")
+    sim::imports() as u64
+}
+
+/// A new stream of the current context, as the application and as memferry know it.
+fn new_stream() -> (cuda::Stream, CudaStream) {
+    let stream = cuda::Stream::create();
+    // SAFETY: the stream is never destroyed.
+    let handle = unsafe { CudaStream::from_raw(stream.as_raw()) };
+    (stream, handle)
 }

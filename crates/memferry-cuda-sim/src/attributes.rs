@@ -1,0 +1,53 @@
+//! Pointer attributes. None needs a context.
+
+use std::ffi::c_void;
+
+use crate::Out;
+use crate::machine::Machine;
+use crate::memory::{Kind, Range};
+use crate::status::{INVALID_VALUE, Status};
+
+impl Machine {
+    fn write_attribute(&self, attribute: i32, address: u64, place: *mut c_void) -> Status {
+        let (found, reserved) = (self.memory.containing(address), self.memory.reservation_around(address));
+        let (base, size) = found.map_or((0, 0), |(base, range)| (base, range.size));
+        let of = |read: &dyn Fn(&Range) -> u64| found.map_or(0, |(_, range)| read(range));
+        let word = |value: u64| Out(place.cast()).set(value as u32);
+        let long = |value: u64| Out(place.cast()).set(value);
+        let has_descriptor = |range: &Range| match range.kind {
+            Kind::Pool { pool } => self.pools.get(&pool).is_some_and(|pool| pool.exportable),
+            Kind::Chunk { chunk, .. } => self.chunks.is_exportable(chunk),
+            _ => false,
+        };
+        match attribute {
+            1 => long(of(&|range| range.context)),
+            2 => word(of(&|range| if range.kind.is_host() { 1 } else { 2 })),
+            7 => long(of(&|range| range.buffer_id)),
+            8 => word(of(&|range| (range.kind == Kind::Managed).into())),
+            9 => word(found.map_or(-2i64 as u64, |(_, range)| range.ordinal as u64)),
+            10 | 15 => word(of(&|range| (range.kind == Kind::Plain && range.opens == 0).into())),
+            11 => long(reserved.map_or(base, |(base, _)| base)),
+            12 => long(reserved.map_or(size, |(_, size)| size)),
+            14 => long(of(&|range| has_descriptor(range).into())),
+            17 => long(of(&|range| if let Kind::Pool { pool } = range.kind { pool } else { 0 })),
+            18 => long(size),
+            19 => long(base),
+            _ => Err(INVALID_VALUE),
+        }
+    }
+}
+
+entry_points! {
+    fn cuPointerGetAttribute(machine, place: *mut c_void, attribute: i32, address: u64) {
+        machine.memory.containing(address).ok_or(INVALID_VALUE)?;
+        machine.write_attribute(attribute, address, place)
+    }
+
+    fn cuPointerGetAttributes(machine, count: u32, attributes: *const i32, values: *const *mut c_void, address: u64) {
+        (0..count as usize).try_for_each(|index| {
+            // SAFETY: the caller passes `count` attributes, and as many places for their values.
+            let (attribute, place) = unsafe { (*attributes.add(index), *values.add(index)) };
+            machine.write_attribute(attribute, address, place)
+        })
+    }
+}

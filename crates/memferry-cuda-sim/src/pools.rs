@@ -1,0 +1,85 @@
+//! Stream-ordered pools. Their allocations and frees take effect at once.
+
+use crate::Out;
+use crate::ipc::Handle;
+use crate::memory::{Backing, Kind};
+use crate::status::{INVALID_DEVICE, INVALID_VALUE, require};
+use crate::vmm::{Access, DESCRIPTOR, Properties};
+
+/// It has no entry, and cannot be exported.
+const DEFAULT_POOL: u64 = 1;
+
+pub(crate) struct Pool {
+    /// Its owner's process, its handle there, and its GPU.
+    origin: Handle,
+    pub(crate) exportable: bool,
+}
+
+entry_points! {
+    fn cuMemPoolCreate(machine, pool: Out<u64>, properties: &Properties) {
+        let (mut origin, id) = (Handle::on(machine.device(properties.ordinal)?.physical), machine.fresh_id());
+        origin.pool = id;
+        machine.pools.insert(id, Pool { origin, exportable: properties.handle_types == DESCRIPTOR });
+        pool.set(id)
+    }
+
+    fn cuMemPoolDestroy(machine, pool: u64) {
+        let has_imports = machine.memory.ranges.values().any(|range| range.opens > 0 && range.kind == Kind::Pool { pool });
+        require(!has_imports && machine.pools.remove(&pool).is_some(), INVALID_VALUE)
+    }
+
+    fn cuMemAllocAsync(machine, address: Out<u64>, size: u64, _stream: u64) {
+        machine.allocate(Kind::Pool { pool: DEFAULT_POOL }, size, &address)
+    }
+
+    fn cuMemAllocFromPoolAsync(machine, address: Out<u64>, size: u64, pool: u64, _stream: u64) {
+        require(machine.pools.contains_key(&pool), INVALID_VALUE)?;
+        machine.allocate(Kind::Pool { pool }, size, &address)
+    }
+
+    fn cuMemFreeAsync(machine, address: u64, stream: u64) {
+        machine.stream(stream)?;
+        let range = machine.memory.ranges.get(&address).ok_or(INVALID_VALUE)?;
+        require(matches!(range.kind, Kind::Pool { .. }), INVALID_VALUE)?;
+        machine.finish_stream(stream)?;
+        machine.memory.ranges.remove(&address);
+        Ok(())
+    }
+
+    fn cuMemPoolExportToShareableHandle(machine, descriptor: Out<i32>, pool: u64, _kind: i32, _flags: u64) {
+        let pool = machine.pools.get(&pool).filter(|pool| pool.exportable).ok_or(INVALID_VALUE)?;
+        descriptor.set(pool.origin.to_descriptor()?)
+    }
+
+    // A pool that is already imported comes back with the handle that it has.
+    fn cuMemPoolImportFromShareableHandle(machine, pool: Out<u64>, descriptor: usize, _kind: i32, _flags: u64) {
+        let (origin, fresh) = (Handle::from_descriptor(descriptor)?, machine.fresh_id());
+        machine.ordinal_of_physical(origin.gpu)?;
+        let is_it = |known: &Pool| (known.origin.process, known.origin.pool) == (origin.process, origin.pool);
+        let id = machine.pools.iter().find(|(_, known)| is_it(known)).map_or(fresh, |(&id, _)| id);
+        machine.pools.insert(id, Pool { origin, exportable: false });
+        pool.set(id)
+    }
+
+    fn cuMemPoolSetAccess(machine, pool: u64, rights: &Access, _count: u64) {
+        machine.device(rights.ordinal)?;
+        let gpu = machine.pools.get(&pool).ok_or(INVALID_VALUE)?.origin.gpu;
+        require(machine.reaches(rights.ordinal as usize, gpu), INVALID_DEVICE)
+    }
+
+    fn cuMemPoolExportPointer(machine, pointer: Out<Handle>, address: u64) {
+        let (_, range) = machine.memory.containing(address).ok_or(INVALID_VALUE)?;
+        let Kind::Pool { pool } = range.kind else { return Err(INVALID_VALUE) };
+        require(machine.pools.get(&pool).is_some_and(|pool| pool.exportable), INVALID_VALUE)?;
+        let mut handle = machine.handle_of(range)?;
+        handle.pool = pool;
+        pointer.set(handle)
+    }
+
+    fn cuMemPoolImportPointer(machine, address: Out<u64>, pool: u64, pointer: *const Handle) {
+        // SAFETY: the caller passes the 64 bytes that it was given, at any alignment.
+        let pointer = unsafe { pointer.read_unaligned() };
+        require(machine.pools.get(&pool).is_some_and(|pool| pool.origin.pool == pointer.pool), INVALID_VALUE)?;
+        address.set(machine.place(Kind::Pool { pool }, 1, Backing::map(pointer.open()?, pointer.size)?)?)
+    }
+}

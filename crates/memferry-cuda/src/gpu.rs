@@ -1,0 +1,66 @@
+//! The GPUs that this process can see.
+
+use std::ffi::{CStr, c_int};
+
+use crate::{Result, driver};
+
+const MULTIPROCESSOR_COUNT: c_int = 16;
+const PAGEABLE_MEMORY_ACCESS: c_int = 88;
+const CONCURRENT_MANAGED_ACCESS: c_int = 89;
+
+/// Names a GPU in every process, whatever `CUDA_VISIBLE_DEVICES` says.
+pub type Uuid = [u8; 16];
+
+/// A GPU that this process can see.
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    /// Its number in this process.
+    pub ordinal: i32,
+    /// Its name everywhere.
+    pub uuid: Uuid,
+    /// Its model.
+    pub name: String,
+    /// How many multiprocessors it has.
+    pub multiprocessors: u32,
+    /// Whether it and the CPU can use managed memory at once.
+    pub concurrent_managed_access: bool,
+    /// Whether it can reach ordinary host memory.
+    pub pageable_access: bool,
+}
+
+impl Gpu {
+    /// Describes a GPU. CUDA must be initialised.
+    pub fn with_ordinal(ordinal: i32) -> Result<Self> {
+        let (driver, mut device, mut uuid, mut name) = (driver()?, 0, [0; 16], [0u8; 256]);
+        // SAFETY: every pointer is to a local of the size that the call fills.
+        unsafe {
+            driver.cuDeviceGet(&mut device, ordinal)?;
+            driver.cuDeviceGetUuid_v2(&mut uuid, device)?;
+            driver.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, device)?;
+        }
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: `value` is writable.
+            unsafe { driver.cuDeviceGetAttribute(&mut value, attribute, device) }.map(|()| value)
+        };
+        Ok(Self {
+            ordinal,
+            uuid,
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            multiprocessors: attribute(MULTIPROCESSOR_COUNT)? as u32,
+            concurrent_managed_access: attribute(CONCURRENT_MANAGED_ACCESS)? != 0,
+            pageable_access: attribute(PAGEABLE_MEMORY_ACCESS)? != 0,
+        })
+    }
+}
+
+/// Initialises CUDA and lists the GPUs. It creates no context.
+pub fn gpus() -> Result<Vec<Gpu>> {
+    let (driver, mut count) = (driver()?, 0);
+    // SAFETY: `count` is writable.
+    unsafe {
+        driver.cuInit(0)?;
+        driver.cuDeviceGetCount(&mut count)?;
+    }
+    (0..count).map(Gpu::with_ordinal).collect()
+}

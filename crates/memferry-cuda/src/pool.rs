@@ -1,0 +1,79 @@
+//! Mapping an allocation from another process's exportable pool.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use parking_lot::Mutex;
+
+use crate::driver::{AccessRights, HANDLE_DESCRIPTOR, Handle};
+use crate::{Context, Result};
+
+/// How many mappings use each imported pool. Importing a pool again gives the same handle, uncounted.
+static USERS: Mutex<BTreeMap<Handle, usize>> = Mutex::new(BTreeMap::new());
+
+/// `CUmemPoolPtrExportData`: finds an allocation in its pool.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct PoolPointer(pub [u8; 64]);
+
+impl PoolPointer {
+    /// Of the whole allocation that starts at `base`.
+    pub fn of(context: &Context, base: u64) -> Result<Self> {
+        let (_entered, mut pointer) = (context.enter()?, Self([0; 64]));
+        // SAFETY: `pointer` is writable, and the driver validates the address.
+        unsafe { context.driver.cuMemPoolExportPointer(&mut pointer, base)? };
+        Ok(pointer)
+    }
+}
+
+/// Another process's pool allocation, mapped until this is dropped. It must be, before whatever comes to
+/// lie at the same place in the pool is mapped.
+#[derive(Debug)]
+pub struct PoolMapping {
+    context: &'static Context,
+    pool: Handle,
+    address: u64,
+}
+
+impl PoolMapping {
+    /// Maps the allocation for the GPU of `context`.
+    pub fn open(context: &'static Context, pool: BorrowedFd<'_>, mut pointer: PoolPointer) -> Result<Self> {
+        let (driver, _entered, descriptor) = (context.driver, context.enter()?, pool.as_raw_fd() as usize);
+        let (mut users, mut pool) = (USERS.lock(), 0);
+        // SAFETY: the pointer is to a local, and the driver validates the descriptor.
+        unsafe { driver.cuMemPoolImportFromShareableHandle(&mut pool, descriptor, HANDLE_DESCRIPTOR, 0)? };
+        *users.entry(pool).or_default() += 1;
+        drop(users);
+        let mut mapping = Self { context, pool, address: 0 };
+        // SAFETY: the mapping holds the pool, and the driver validates the pointer.
+        unsafe {
+            driver.cuMemPoolSetAccess(pool, &AccessRights::read_write(context.gpu().ordinal), 1)?;
+            driver.cuMemPoolImportPointer(&mut mapping.address, pool, &mut pointer)?;
+        }
+        Ok(mapping)
+    }
+
+    /// Where the allocation's first byte is mapped.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for PoolMapping {
+    fn drop(&mut self) {
+        let (driver, ordinal) = (self.context.driver, self.context.gpu().ordinal);
+        // Pool memory outlives its context, but freeing it takes one.
+        let context =
+            if self.context.is_alive() { Some(self.context) } else { Context::active_primary(ordinal) };
+        if let Some(context) = context.filter(|_| self.address != 0) {
+            // SAFETY: we imported this pointer.
+            let _ = context.run_blocking(|stream| unsafe { driver.cuMemFreeAsync(self.address, stream) });
+        }
+        let mut users = USERS.lock();
+        if *users.entry(self.pool).and_modify(|count| *count -= 1).or_default() == 0 {
+            users.remove(&self.pool);
+            // SAFETY: we imported this pool, and no mapping of ours uses it.
+            let _ = unsafe { driver.cuMemPoolDestroy(self.pool) };
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Reserving addresses, and mapping chunks into them. Unmapping waits for no work on the GPU.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
+
+use crate::driver::{AccessRights, ChunkProperties, HANDLE_DESCRIPTOR, Location};
+use crate::{Context, Result};
+
+const ALLOCATION_PINNED: i32 = 1;
+
+/// Addresses with nothing behind them. They, and the chunks in them, outlive their context.
+#[derive(Debug)]
+pub struct Reservation {
+    context: &'static Context,
+    address: u64,
+    size: usize,
+}
+
+impl Reservation {
+    /// Reserves `size` bytes, for chunks that the context's GPU will work on.
+    pub fn new(context: &'static Context, size: usize) -> Result<Arc<Self>> {
+        let (_entered, mut address) = (context.enter()?, 0);
+        // SAFETY: `address` is writable.
+        unsafe { context.driver.cuMemAddressReserve(&mut address, size, 0, 0, 0)? };
+        Ok(Arc::new(Self { context, address, size }))
+    }
+
+    /// Its first address.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Maps new memory, which can be exported.
+    pub fn create(self: &Arc<Self>, offset: u64, size: usize) -> Result<Chunk> {
+        let properties = ChunkProperties {
+            kind: ALLOCATION_PINNED,
+            handle_types: HANDLE_DESCRIPTOR,
+            location: Location::gpu(self.context.gpu().ordinal),
+            unused: [0; 2],
+        };
+        // SAFETY: both pointers are to locals.
+        self.map(offset, size, |handle| unsafe {
+            self.context.driver.cuMemCreate(handle, size, &properties, 0)
+        })
+    }
+
+    /// Maps the whole of a chunk that another process exported.
+    pub fn import(self: &Arc<Self>, offset: u64, size: usize, descriptor: BorrowedFd<'_>) -> Result<Chunk> {
+        let descriptor = descriptor.as_raw_fd() as usize;
+        // SAFETY: the pointer is to a local, and the driver validates the descriptor.
+        self.map(offset, size, |handle| unsafe {
+            self.context.driver.cuMemImportFromShareableHandle(handle, descriptor, HANDLE_DESCRIPTOR)
+        })
+    }
+
+    fn map(
+        self: &Arc<Self>,
+        offset: u64,
+        size: usize,
+        obtain: impl FnOnce(&mut u64) -> Result<()>,
+    ) -> Result<Chunk> {
+        assert!(offset.checked_add(size as u64).is_some_and(|end| end <= self.size as u64));
+        let (driver, _entered) = (self.context.driver, self.context.enter()?);
+        let (address, mut handle) = (self.address + offset, 0);
+        obtain(&mut handle)?;
+        // SAFETY: the range is in our reservation. The mapping keeps the memory once its handle is released.
+        unsafe {
+            let mapped = driver.cuMemMap(address, size, 0, handle, 0);
+            let _ = driver.cuMemRelease(handle);
+            mapped?;
+            let chunk = Chunk { reservation: self.clone(), address, size };
+            driver.cuMemSetAccess(address, size, &AccessRights::read_write(self.context.gpu().ordinal), 1)?;
+            Ok(chunk)
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let _entered = self.context.enter();
+        // SAFETY: the addresses are ours, and every chunk in them held us.
+        let _ = unsafe { self.context.driver.cuMemAddressFree(self.address, self.size) };
+    }
+}
+
+/// Memory that is mapped until this is dropped.
+#[derive(Debug)]
+pub struct Chunk {
+    reservation: Arc<Reservation>,
+    address: u64,
+    size: usize,
+}
+
+impl Chunk {
+    /// Its first address.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The addresses around it.
+    pub fn reservation(&self) -> &Arc<Reservation> {
+        &self.reservation
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        let context = self.reservation.context;
+        let _entered = context.enter();
+        // SAFETY: we mapped this range.
+        let _ = unsafe { context.driver.cuMemUnmap(self.address, self.size) };
+    }
+}

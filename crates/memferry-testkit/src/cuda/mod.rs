@@ -1,0 +1,108 @@
+//! CUDA as an application uses it, with none of memferry's code between. Any failure panics.
+
+use std::ffi::c_void;
+use std::sync::LazyLock;
+
+use libloading::Library;
+
+/// Calls a driver function and checks its status. The arguments must have the widths that cuda.h gives.
+macro_rules! cu {
+    ($name:ident($($argument:expr),*)) => {{
+        let function = $crate::cuda::symbol(stringify!($name));
+        // SAFETY: each use matches the declaration in cuda.h, and passes memory that lives for the call.
+        let function: extern "C" fn($(cu!(@infer $argument)),*) -> i32 = unsafe { std::mem::transmute(function) };
+        assert_eq!(function($($argument),*), 0, "{} failed", stringify!($name));
+    }};
+    (@infer $argument:expr) => { _ };
+}
+
+mod memory;
+mod stream;
+
+pub use memory::{Block, Segment, Source};
+pub use stream::{Gate, Stream};
+
+fn symbol(name: &str) -> *mut c_void {
+    static DRIVER: LazyLock<Library> = LazyLock::new(|| {
+        // SAFETY: loading a CUDA driver runs only its own constructors.
+        unsafe { Library::new(std::env::var_os("MEMFERRY_CUDA_LIBRARY").unwrap_or("libcuda.so.1".into())) }
+            .unwrap()
+    });
+    // SAFETY: it is only an address so far.
+    *unsafe { DRIVER.get(name) }.unwrap()
+}
+
+/// Keeps a context current until it is dropped.
+pub struct Current(());
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        cu!(cuCtxPopCurrent_v2(&mut 0usize));
+    }
+}
+
+/// Makes a context current.
+pub fn enter(context: usize) -> Current {
+    cu!(cuCtxPushCurrent_v2(context));
+    Current(())
+}
+
+/// The primary context of a GPU, which is never released.
+pub fn primary(gpu: i32) -> usize {
+    let mut context = 0usize;
+    cu!(cuInit(0u32));
+    cu!(cuDevicePrimaryCtxRetain(&mut context, gpu));
+    context
+}
+
+/// A context of the application's own, which is not current yet.
+pub fn create_context(gpu: i32) -> usize {
+    let mut context = 0usize;
+    cu!(cuInit(0u32));
+    cu!(cuCtxCreate_v2(&mut context, 0u32, gpu));
+    drop(Current(()));
+    context
+}
+
+/// Destroys a context, and the memory in it.
+pub fn destroy_context(context: usize) {
+    cu!(cuCtxDestroy_v2(context));
+}
+
+/// As `cudaDeviceReset` does.
+pub fn reset(gpu: i32) {
+    cu!(cuDevicePrimaryCtxReset_v2(gpu));
+}
+
+/// The calling thread's context, or 0.
+pub fn current() -> usize {
+    let mut context = 0usize;
+    cu!(cuCtxGetCurrent(&mut context));
+    context
+}
+
+/// The free bytes of the current context's card, which must be a real one.
+pub fn free_memory() -> usize {
+    let mut free = 0usize;
+    cu!(cuMemGetInfo_v2(&mut free, &mut 0usize));
+    free
+}
+
+/// Of managed memory: read-mostly, the preferred location, who accesses it, and where it was last prefetched
+/// to. The host is -1, and nowhere -2.
+pub fn advice_on(address: u64, size: usize) -> [i32; 4] {
+    [1, 2, 3, 4].map(|attribute: i32| {
+        let mut value = 0i32;
+        cu!(cuMemRangeGetAttribute(&mut value, 4usize, attribute, address, size));
+        value
+    })
+}
+
+/// The kernel `slow_fill`, and the address of the global `table`, loaded into the current context.
+fn load_module() -> (usize, u64) {
+    let (mut module, mut function, mut table) = (0usize, 0usize, 0u64);
+    cu!(cuModuleLoadData(&mut module, concat!(include_str!("slow_fill.ptx"), "\0").as_ptr()));
+    cu!(cuModuleGetFunction(&mut function, module, c"slow_fill".as_ptr()));
+    cu!(cuModuleGetGlobal_v2(&mut table, &mut 0usize, module, c"table".as_ptr()));
+    (function, table)
+}

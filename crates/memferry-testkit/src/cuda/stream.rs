@@ -1,0 +1,93 @@
+//! An application's stream, and ways to keep it busy.
+
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use super::{Block, Source, load_module, symbol};
+
+/// A non-blocking stream of the current context, which must be current whenever it is used. It is never destroyed.
+pub struct Stream {
+    handle: usize,
+    kernel: usize,
+}
+
+/// Holds a stream up until it is dropped. Meanwhile, freeing or loading anything in the context blocks.
+pub struct Gate(&'static AtomicU32);
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        self.0.store(1, Ordering::Release);
+    }
+}
+
+impl Stream {
+    /// Creates one, and loads the kernel that it may run.
+    pub fn create() -> Self {
+        let mut handle = 0usize;
+        cu!(cuStreamCreate(&mut handle, 1u32));
+        Self { handle, kernel: load_module().0 }
+    }
+
+    /// The `CUstream`.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.handle as *mut c_void
+    }
+
+    /// Queues a kernel that waits, and then fills a range.
+    pub fn fill_after(&self, delay: Duration, address: u64, length: usize, value: u8) {
+        let arguments = [address, length as u64, value.into(), delay.as_nanos() as u64];
+        let parameters = arguments.each_ref();
+        cu!(cuLaunchKernel(
+            self.kernel,
+            1u32,
+            1u32,
+            1u32,
+            1024u32,
+            1u32,
+            1u32,
+            0u32,
+            self.handle,
+            &parameters,
+            0usize
+        ));
+    }
+
+    /// Queues a copy.
+    pub fn copy(&self, source: u64, destination: u64, length: usize) {
+        cu!(cuMemcpyAsync(destination, source, length, self.handle));
+    }
+
+    /// Keeps later work from running.
+    pub fn hold(&self) -> Gate {
+        let word = Box::leak(Box::new(Block::new(Source::Pinned, 4))).address;
+        // SAFETY: the word is aligned, ours, and never freed.
+        let gate = Gate(unsafe { AtomicU32::from_ptr(word as *mut u32) });
+        gate.0.store(0, Ordering::Release);
+        cu!(cuStreamWaitValue32_v2(self.handle, word, 1u32, 0u32));
+        gate
+    }
+
+    /// Whether all its work has finished.
+    pub fn is_done(&self) -> bool {
+        // SAFETY: this is the declaration in cuda.h.
+        let query = unsafe {
+            std::mem::transmute::<*mut c_void, extern "C" fn(usize) -> i32>(symbol("cuStreamQuery"))
+        };
+        let status = query(self.handle);
+        assert!(status == 0 || status == 600, "cuStreamQuery failed with {status}");
+        status == 0
+    }
+
+    /// Waits for all its work.
+    pub fn synchronize(&self) {
+        cu!(cuStreamSynchronize(self.handle));
+    }
+
+    /// Runs `work` while the stream captures a graph, and checks that the capture survived.
+    pub fn capturing(&self, work: impl FnOnce()) {
+        cu!(cuStreamBeginCapture_v2(self.handle, 0i32));
+        work();
+        cu!(cuStreamEndCapture(self.handle, &mut 0usize));
+    }
+}

@@ -1,0 +1,124 @@
+//! Allocation events: hearing of them, and reporting an allocator's own.
+//!
+//! Events come from memferry's own buffers, from [`report`] and [`report_free`], and from the hooks that
+//! `memferry run --hooks` preloads. They spare questions to the CUDA driver. Nothing depends on them.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::LazyLock;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use memferry_cuda::Pointee;
+use parking_lot::Mutex;
+
+use crate::memory::catalog;
+use crate::{Attributes, Memory};
+
+/// Memory came or went. [`Attributes::range`] has its address and size.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// It was allocated, mapped or page-locked.
+    Allocated(Attributes),
+    /// It was freed, unmapped or unlocked.
+    Freed(Attributes),
+}
+
+static SUBSCRIBERS: Mutex<Vec<Sender<Event>>> = Mutex::new(Vec::new());
+
+/// Gives every event of this process from now on, in order, until the receiver is dropped. Events that are
+/// not taken pile up. They are queued, not called back, because they can arise deep inside any library.
+pub fn subscribe() -> Receiver<Event> {
+    are_hooked();
+    let (sender, receiver) = channel();
+    SUBSCRIBERS.lock().push(sender);
+    receiver
+}
+
+/// Reports memory that was just allocated.
+///
+/// Complete attributes are taken on trust, and the driver is not asked. If there are none, or those of GPU
+/// memory name no GPU, the driver is asked once. Their range is ignored.
+///
+/// # Safety
+///
+/// The memory must stay allocated until [`report_free`] is called for it, or its CUDA context ends. Attributes
+/// must be true. They may name a GPU only for memory of its primary context, which the CUDA runtime uses.
+pub unsafe fn report(memory: Memory, attributes: Option<Attributes>) {
+    allocated(range_of(memory), attributes);
+}
+
+/// Reports memory that is about to be freed. It may cover several reported allocations.
+pub fn report_free(memory: Memory) {
+    if !memory.is_empty() {
+        freed(range_of(memory));
+    }
+}
+
+fn range_of(memory: Memory) -> Range<u64> {
+    memory.address..memory.address.saturating_add(memory.length)
+}
+
+fn allocated(range: Range<u64>, attributes: Option<Attributes>) {
+    if range.is_empty() {
+        return;
+    }
+    let complete = attributes.filter(|attributes| attributes.gpu.is_some() || !attributes.is_on_gpu());
+    let complete = complete.map(|attributes| attributes.within(&range));
+    catalog::remember(range.clone(), complete.clone());
+    if has_subscribers() {
+        let found = || Some(catalog::find(range.start).ok()?.attributes().clone().within(&range));
+        complete.or_else(found).map(Event::Allocated).into_iter().for_each(publish);
+    }
+}
+
+/// An empty range stands for the whole allocation at its start.
+fn freed(range: Range<u64>) {
+    let mut address = range.start;
+    while has_subscribers()
+        && let Some(attributes) = describe_freed(address)
+    {
+        address = attributes.range.end as u64;
+        publish(Event::Freed(attributes));
+        if address >= range.end {
+            break;
+        }
+    }
+    catalog::forget(range.start..range.end.max(range.start.saturating_add(1)));
+}
+
+fn describe_freed(address: u64) -> Option<Attributes> {
+    let attributes = match catalog::reported_range(address) {
+        Some(range) => catalog::find(address).ok()?.attributes().clone().within(&range),
+        None => Attributes::of_pointee(address, &Pointee::at(address).ok()?).ok()?,
+    };
+    (!attributes.range.is_empty()).then_some(attributes)
+}
+
+fn has_subscribers() -> bool {
+    !SUBSCRIBERS.lock().is_empty()
+}
+
+fn publish(event: Event) {
+    SUBSCRIBERS.lock().retain(|subscriber| subscriber.send(event.clone()).is_ok());
+}
+
+/// Whether the hooks are preloaded. The first call starts listening to them.
+pub(crate) fn are_hooked() -> bool {
+    type Listener = extern "C" fn(is_allocation: bool, address: u64, size: u64);
+
+    extern "C" fn listener(is_allocation: bool, address: u64, size: u64) {
+        let range = address..address.saturating_add(size);
+        let _ =
+            std::panic::catch_unwind(|| if is_allocation { allocated(range, None) } else { freed(range) });
+    }
+
+    // SAFETY: the name is a C string, and the function of that name has this signature.
+    static HOOKED: LazyLock<bool> = LazyLock::new(|| unsafe {
+        let listen = libc::dlsym(libc::RTLD_DEFAULT, c"memferry_hooks_listen_v1".as_ptr());
+        std::mem::transmute::<*mut c_void, Option<extern "C" fn(Listener)>>(listen)
+            .map(|listen| listen(listener))
+            .is_some()
+    });
+    *HOOKED
+}

@@ -1,0 +1,102 @@
+//! What kind of memory a pointer points to.
+
+use std::ops::Range;
+
+use memferry_cuda::{Allocator, DeviceMemory, Pointee};
+
+use crate::error::Result;
+use crate::memory::catalog;
+use crate::{Error, ErrorKind};
+
+/// Where memory lies, and which allocator it came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// Ordinary host memory.
+    Host,
+    /// Page-locked host memory: `cudaMallocHost`, `cudaHostRegister`.
+    Pinned,
+    /// `cudaMalloc`, and a module's global variables.
+    Device,
+    /// `cuMemCreate` and `cuMemMap`, as in PyTorch's expandable segments.
+    Vmm,
+    /// `cudaMallocAsync`.
+    Pool,
+    /// `cudaMallocManaged`.
+    Managed,
+}
+
+/// How another process can map memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Export {
+    /// By a CUDA IPC handle.
+    IpcHandle,
+    /// By a file descriptor: of a VMM chunk, of a pool, or of a [`SharedBuffer`](crate::SharedBuffer).
+    Descriptor,
+}
+
+/// What is known about an allocation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Attributes {
+    /// Its kind.
+    pub kind: MemoryKind,
+    /// The ordinal of its GPU in this process. Managed memory has that of the context that allocated it.
+    pub gpu: Option<u32>,
+    /// Its addresses; for VMM memory, those of one chunk. Nobody knows the bounds of heap memory, so there
+    /// the range is empty.
+    pub range: Range<usize>,
+    /// Whether a network card can register it and reach it directly.
+    pub registrable: bool,
+    /// How another process can map it, if it can.
+    pub export: Option<Export>,
+}
+
+impl Attributes {
+    /// Describes the allocation that a pointer lies in.
+    ///
+    /// Any thread may ask, under any CUDA context or none, and its context is left as it was. This never
+    /// initialises CUDA. An address that CUDA does not know counts as host memory, whether or not it is valid;
+    /// one in a VMM reservation where nothing is mapped fails with [`ErrorKind::BadPointer`].
+    pub fn of(pointer: *const u8) -> Result<Self> {
+        catalog::find(pointer as u64).map(|found| found.attributes().clone())
+    }
+
+    /// Attributes to [report](crate::allocations::report), with no GPU and no export until they are set.
+    pub fn new(kind: MemoryKind) -> Self {
+        let registrable = matches!(kind, MemoryKind::Host | MemoryKind::Pinned);
+        Self { kind, gpu: None, range: 0..0, registrable, export: None }
+    }
+
+    pub(crate) fn within(self, range: &Range<u64>) -> Self {
+        Self { range: range.start as usize..range.end as usize, ..self }
+    }
+
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        !matches!(self.kind, MemoryKind::Host | MemoryKind::Pinned)
+    }
+
+    pub(crate) fn of_pointee(address: u64, pointee: &Pointee) -> Result<Self> {
+        match pointee {
+            Pointee::Pageable => Ok(Self::new(MemoryKind::Host).within(&(address..address))),
+            Pointee::Pinned(range) => Ok(Self::new(MemoryKind::Pinned).within(range)),
+            Pointee::Device(memory) => Ok(Self::of_device_memory(memory)),
+            Pointee::Hole => Err(Error::new(
+                ErrorKind::BadPointer,
+                format!("{address:#x} is in a CUDA address reservation, but nothing is mapped there"),
+            )),
+        }
+    }
+
+    fn of_device_memory(memory: &DeviceMemory) -> Self {
+        let (kind, export) = match memory.allocator {
+            Allocator::Plain => (MemoryKind::Device, Export::IpcHandle),
+            Allocator::Vmm => (MemoryKind::Vmm, Export::Descriptor),
+            Allocator::Pool => (MemoryKind::Pool, Export::Descriptor),
+            Allocator::Managed => (MemoryKind::Managed, Export::Descriptor),
+        };
+        let (gpu, export) = (Some(memory.ordinal as u32), memory.exportable.then_some(export));
+        Self { gpu, export, registrable: memory.registrable, ..Self::new(kind) }.within(&memory.range)
+    }
+}

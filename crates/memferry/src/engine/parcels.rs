@@ -1,0 +1,168 @@
+//! Staging on the GPU. The source packs *parcels* into its pool, and the other side maps that and unpacks them.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use memferry_cuda::Context;
+use rustc_hash::FxHashMap;
+
+use super::gpu::Launch;
+use super::jobs::{Job, Work};
+use super::{Engine, Peer};
+use crate::Error;
+use crate::error::Result;
+use crate::memory::Reached;
+use crate::mover::pool::{Pool, Room};
+use crate::protocol::frame::{Exposure, Frame, Setback};
+
+/// A pool in which nothing has moved for this long is freed or, if a peer sits on it, gone around.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+struct Depot {
+    pool: Pool,
+    /// The jobs that have bytes left to pack, oldest first.
+    packers: VecDeque<u64>,
+    last_use: Instant,
+}
+
+struct Parcel {
+    peer: Peer,
+    depot: u64,
+    room: Room,
+    sent: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Parcels {
+    /// By context id.
+    depots: FxHashMap<u64, Depot>,
+    out: FxHashMap<u64, Parcel>,
+}
+
+impl Engine {
+    pub(super) fn start_packing_parcels(&mut self, context: &'static Context, job: u64) {
+        let new = || Depot {
+            pool: Pool::new(context, self.settings.gpu_staging),
+            packers: VecDeque::new(),
+            last_use: Instant::now(),
+        };
+        self.parcels.depots.entry(context.id()).or_insert_with(new).packers.push_back(job);
+        self.schedule_sweep();
+        self.pack_parcels(context.id());
+    }
+
+    fn pack_parcels(&mut self, context: u64) {
+        while let Some(depot) = self.parcels.depots.get_mut(&context)
+            && let Some(&job) = depot.packers.front()
+        {
+            let Some(&Job { peer, work: Work::GpuStaged(ref stager), .. }) = self.jobs.get(&job) else {
+                depot.packers.pop_front();
+                continue;
+            };
+            match depot.pool.take(stager.left) {
+                Ok(None) => return,
+                Ok(Some(room)) => {
+                    depot.last_use = Instant::now();
+                    let parcel = self.fresh_id();
+                    self.parcels.out.insert(parcel, Parcel { peer, depot: context, room, sent: false });
+                    // SAFETY: the room is no longer than what is left, and is held until the parcel is freed.
+                    unsafe {
+                        self.advance_stager(job, room.address, room.length, Launch::Pack { job, parcel })
+                    };
+                }
+                Err(error) => self.set_back(job, Setback::Refused(Some(error.to_string()))),
+            }
+        }
+    }
+
+    pub(super) fn on_packed(&mut self, job: u64, parcel: u64, succeeded: bool) {
+        let label = self.label_for_peer(job).filter(|_| succeeded);
+        let (Some((job, from_initiator)), Some(Parcel { peer, depot, room, sent })) =
+            (label, self.parcels.out.get_mut(&parcel))
+        else {
+            return self.free_parcel(parcel);
+        };
+        *sent = true;
+        let (peer, room, slab) = (*peer, *room, self.parcels.depots[depot].pool.slab_of(*room));
+        let memory = Exposure { address: room.address, length: room.length, ..self.expose(peer, &slab) };
+        self.post(peer, &Frame::Parcel { job, from_initiator, parcel, memory });
+    }
+
+    pub(super) fn on_parcel(
+        &mut self,
+        peer: Peer,
+        label: (u64, bool),
+        parcel: u64,
+        memory: Exposure,
+    ) -> Result<()> {
+        let (id, memory) = (self.job_with_label(peer, label)?, self.resolve(peer, memory)?);
+        let Some(Job { work: Work::GpuStaged(stager), leg, .. }) = id.and_then(|id| self.jobs.get(&id))
+        else {
+            // The job was stopped while the parcel was on its way.
+            self.post(peer, &Frame::ParcelFree { parcel });
+            return Ok(());
+        };
+        let (Some(job), Some(context), false, true) =
+            (id, leg.context(), stager.packs, memory.length <= stager.left)
+        else {
+            return Err(Error::protocol("a staged parcel does not fit its copy"));
+        };
+        let (reached, length) =
+            (memory.import(self.connections[peer].process.incarnation, context), memory.length);
+        drop(memory);
+        match reached {
+            Ok(Reached::At(address, imports)) => {
+                // SAFETY: the launch holds the mapping, which has that many bytes, and no more than are left.
+                unsafe {
+                    self.advance_stager(job, address, length, Launch::Unpack { job, peer, parcel, imports })
+                }
+            }
+            Ok(Reached::Partly(..)) => return Err(Error::protocol("its staging pool has no IPC handle")),
+            Err(cause) => {
+                self.post(peer, &Frame::ParcelFree { parcel });
+                self.set_back(job, Setback::Refused(Some(cause)));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_parcel_free(&mut self, peer: Peer, parcel: u64) {
+        if let Some(out) = self.parcels.out.get(&parcel).filter(|out| out.peer == peer && out.sent) {
+            let slab = self.parcels.depots[&out.depot].pool.slab_of(out.room);
+            self.watch_for_free(peer, &slab);
+            self.free_parcel(parcel);
+        }
+    }
+
+    fn free_parcel(&mut self, parcel: u64) {
+        let Some(Parcel { depot, room, .. }) = self.parcels.out.remove(&parcel) else { return };
+        self.parcels.depots.entry(depot).and_modify(|depot| {
+            depot.pool.give_back(room);
+            depot.last_use = Instant::now();
+        });
+        self.pack_parcels(depot);
+    }
+
+    /// The peer has let go of everything.
+    pub(super) fn free_parcels_of(&mut self, peer: Peer) {
+        let theirs = self.parcels.out.iter().filter(|(_, parcel)| parcel.peer == peer);
+        for parcel in theirs.map(|(&parcel, _)| parcel).collect::<Vec<_>>() {
+            self.free_parcel(parcel);
+        }
+    }
+
+    /// Says whether any pool is left.
+    pub(super) fn sweep_pools(&mut self) -> bool {
+        let Parcels { depots, out } = &mut self.parcels;
+        let is_still = |depot: &Depot| depot.last_use.elapsed() >= PATIENCE;
+        depots.retain(|_, depot| !(is_still(depot) && depot.pool.is_unused()));
+        // A peer that is stopped with the whole pool in its hands must not stop the others.
+        let is_blameless = |job: &Job| out.values().all(|parcel| parcel.peer != job.peer);
+        let packers = depots.values().filter(|depot| is_still(depot)).flat_map(|depot| &depot.packers);
+        let stuck = |id: &&u64| self.jobs.get(id).is_some_and(is_blameless);
+        for job in packers.filter(stuck).copied().collect::<Vec<_>>() {
+            self.set_back(job, Setback::Refused(Some("a stalled peer holds the staging pool".to_owned())));
+        }
+        !self.parcels.depots.is_empty()
+    }
+}

@@ -1,0 +1,101 @@
+//! One of this process's GPU allocations, and how peers get at it.
+
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::{LazyLock, OnceLock};
+
+use memferry_cuda::{Allocator, Context, DeviceMemory, IpcHandle, PoolPointer, buffer_id_at};
+
+use crate::error::Result;
+use crate::protocol::export::{Extent, Handle};
+use crate::{Attributes, Error};
+
+/// A plain, pool or managed allocation, or one VMM chunk.
+pub(crate) struct GpuAllocation {
+    pub(crate) attributes: Attributes,
+    /// False for a VMM chunk that its GPU would fault on.
+    pub(crate) accessible: bool,
+    /// The context that it dies with.
+    owner: Option<&'static Context>,
+    /// What the driver said, unless a report spared asking it.
+    described: Option<DeviceMemory>,
+    exported: OnceLock<(Extent, Handle)>,
+}
+
+impl GpuAllocation {
+    pub(super) fn described(attributes: Attributes, memory: DeviceMemory) -> Result<Self> {
+        let (accessible, owner) = (memory.accessible, memory.owner().map_err(Error::cuda)?);
+        Ok(Self { attributes, accessible, owner, described: Some(memory), exported: OnceLock::new() })
+    }
+
+    pub(super) fn reported(attributes: Attributes, primary: &'static Context) -> Self {
+        Self {
+            attributes,
+            accessible: true,
+            owner: Some(primary),
+            described: None,
+            exported: OnceLock::new(),
+        }
+    }
+
+    pub(crate) fn range(&self) -> Range<u64> {
+        self.attributes.range.start as u64..self.attributes.range.end as u64
+    }
+
+    pub(super) fn has_lost_its_context(&self) -> bool {
+        self.owner.is_some_and(|context| !context.is_alive())
+    }
+
+    /// The context in which to work on it. For memory that has none, the primary one is the most lasting.
+    pub(crate) fn context(&self) -> Result<&'static Context> {
+        let primary = || Context::primary(self.attributes.gpu.unwrap_or(0) as i32).map_err(Error::cuda);
+        self.owner.map_or_else(primary, Ok)
+    }
+
+    /// What peers know it by, if any was told of it.
+    pub(crate) fn extent(&self) -> Option<Extent> {
+        self.exported.get().map(|(extent, _)| *extent)
+    }
+
+    /// The driver is asked once. It, and not a report, gives the bounds: a report may be of a part.
+    pub(super) fn export(&self, context: &Context) -> Option<&(Extent, Handle)> {
+        if self.exported.get().is_none() {
+            let memory =
+                self.described.clone().or_else(|| DeviceMemory::containing(self.range().start).ok()?);
+            let memory = memory.filter(|memory| memory.exportable)?;
+            let handle = match memory.allocator {
+                Allocator::Vmm => Ok(Handle::Chunks { window: memory.reservation.clone() }),
+                Allocator::Pool => {
+                    PoolPointer::of(context, memory.range.start).map(|data| Handle::Pool(data.0))
+                }
+                _ => IpcHandle::of(context, memory.range.start).map(|handle| Handle::Ipc(handle.0)),
+            };
+            let handle =
+                handle.inspect_err(|error| tracing::debug!(%error, "cannot export GPU memory")).ok()?;
+            let Range { start: base, end } = memory.range;
+            let _ = self
+                .exported
+                .set((Extent { name: name_of(memory.buffer_id), base, size: end - base }, handle));
+        }
+        self.exported.get()
+    }
+}
+
+/// A buffer id is a counter. This cannot be guessed, so knowing it proves that a peer was shown the memory.
+fn name_of(buffer_id: u64) -> u64 {
+    static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    SECRET.hash_one(buffer_id)
+}
+
+pub(crate) fn is_allocated(extent: &Extent) -> bool {
+    buffer_id_at(extent.base).map(name_of) == Some(extent.name)
+}
+
+/// The descriptor of a chunk, or of an allocation's pool. The error is the cause in words.
+pub(crate) fn descriptor_of(extent: &Extent) -> Result<OwnedFd, String> {
+    let memory = DeviceMemory::containing(extent.base).map_err(|error| error.to_string())?;
+    let memory =
+        memory.filter(|memory| name_of(memory.buffer_id) == extent.name).ok_or("it has been freed")?;
+    memory.descriptor().map_err(|error| error.to_string())
+}

@@ -1,0 +1,95 @@
+//! GPU memory that peers can map, in which we stage what they cannot.
+//!
+//! When two processes share a card, each change of turn costs as much as copying 200 MB. So the pool is large,
+//! and a transfer takes all it can get at once.
+
+use std::sync::Arc;
+
+use memferry_cuda::{Allocation, Allocator, Context, LARGE_PAGE};
+
+use crate::error::Result;
+use crate::memory::Local;
+use crate::{Error, Memory};
+
+const MAX_SLAB: u64 = 64 << 20;
+/// What the kernel copies fastest.
+const ALIGNMENT: u64 = 256;
+
+/// It is handed out from front to back, and starts again when all of it has come back.
+struct Slab {
+    whole: Arc<Local>,
+    used: u64,
+    parcels: u32,
+    _allocation: Allocation,
+}
+
+/// Bytes of a slab.
+#[derive(Clone, Copy)]
+pub(crate) struct Room {
+    slab: usize,
+    pub(crate) address: u64,
+    pub(crate) length: u64,
+}
+
+pub(crate) struct Pool {
+    context: &'static Context,
+    slabs: Vec<Slab>,
+    slab_size: u64,
+    max_slabs: u64,
+}
+
+impl Pool {
+    /// It allocates nothing yet, and never more than `limit`.
+    pub(crate) fn new(context: &'static Context, limit: u64) -> Self {
+        let slab_size = limit.min(MAX_SLAB) / LARGE_PAGE as u64 * LARGE_PAGE as u64;
+        Self { context, slabs: Vec::new(), slab_size, max_slabs: limit.checked_div(slab_size).unwrap_or(0) }
+    }
+
+    /// Room for `wanted` bytes or a whole slab of them, or `None` until some comes back.
+    pub(crate) fn take(&mut self, wanted: u64) -> Result<Option<Room>> {
+        let length = wanted.min(self.slab_size);
+        let has_room = |slab: &Slab| self.slab_size - slab.used >= length;
+        let index = match self.slabs.iter().position(has_room) {
+            Some(index) => index,
+            None if self.max_slabs == 0 => return Err(Error::invalid("gpu_staging is off")),
+            None if self.slabs.len() as u64 == self.max_slabs => return Ok(None),
+            None => match self.grow() {
+                Ok(()) => self.slabs.len() - 1,
+                Err(error) if self.slabs.is_empty() => return Err(error),
+                // The card is full. What we have will do.
+                Err(_) => {
+                    self.max_slabs = self.slabs.len() as u64;
+                    return Ok(None);
+                }
+            },
+        };
+        let slab = &mut self.slabs[index];
+        let address = slab.whole.address + slab.used;
+        (slab.used, slab.parcels) = ((slab.used + length).next_multiple_of(ALIGNMENT), slab.parcels + 1);
+        Ok(Some(Room { slab: index, address, length }))
+    }
+
+    fn grow(&mut self) -> Result<()> {
+        let size = self.slab_size as usize;
+        let allocation = Allocation::new(self.context, Allocator::Plain, size).map_err(Error::cuda)?;
+        let whole = Local::inspect(Memory::new(allocation.address() as *const u8, size))?.into_shared();
+        self.slabs.push(Slab { whole, used: 0, parcels: 0, _allocation: allocation });
+        Ok(())
+    }
+
+    pub(crate) fn slab_of(&self, room: Room) -> Arc<Local> {
+        self.slabs[room.slab].whole.clone()
+    }
+
+    pub(crate) fn give_back(&mut self, room: Room) {
+        let slab = &mut self.slabs[room.slab];
+        slab.parcels -= 1;
+        if slab.parcels == 0 {
+            slab.used = 0;
+        }
+    }
+
+    pub(crate) fn is_unused(&self) -> bool {
+        self.slabs.iter().all(|slab| slab.parcels == 0)
+    }
+}

@@ -1,0 +1,59 @@
+//! How GPU memory is described to a peer that may map it.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+/// The allocations under one buffer.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Exported {
+    pub(crate) gpu: [u8; 16],
+    pub(crate) handle: Handle,
+    /// Each starts where the last one ends. Only VMM memory has several.
+    pub(crate) extents: Vec<Extent>,
+}
+
+/// One allocation or chunk, in its exporter's address space.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Extent {
+    /// Never used again by its exporter, unlike the address.
+    pub(crate) name: u64,
+    pub(crate) base: u64,
+    pub(crate) size: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Handle {
+    Ipc(#[serde(with = "serde_bytes")] [u8; 64]),
+    /// It also takes the pool's descriptor.
+    Pool(#[serde(with = "serde_bytes")] [u8; 64]),
+    /// It takes each chunk's descriptor. The importer mirrors these reserved addresses, so that chunks which
+    /// it maps at different times still lie side by side.
+    Chunks {
+        window: Range<u64>,
+    },
+}
+
+impl Extent {
+    pub(crate) fn range(&self) -> Range<u64> {
+        self.base..self.base.saturating_add(self.size)
+    }
+}
+
+impl Exported {
+    /// Whether it is well formed, and has all of these addresses.
+    pub(crate) fn covers(&self, buffer: &Range<u64>) -> bool {
+        let (Some(first), Some(last)) = (self.extents.first(), self.extents.last()) else { return false };
+        let whole = first.base..last.range().end;
+        let contains =
+            |outer: &Range<u64>, inner: &Range<u64>| outer.start <= inner.start && inner.end <= outer.end;
+        let fits_handle = match &self.handle {
+            Handle::Chunks { window } => contains(window, &whole),
+            _ => self.extents.len() == 1,
+        };
+        fits_handle
+            && contains(&whole, buffer)
+            && whole.end < u64::MAX
+            && self.extents.windows(2).all(|pair| pair[0].range().end == pair[1].base)
+    }
+}

@@ -1,0 +1,74 @@
+//! The application's CUDA streams.
+
+use std::ffi::c_void;
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use memferry_cuda::{Mark, Stream, Wait, keep_watch};
+use parking_lot::Mutex;
+
+use crate::error::Result;
+use crate::sys::process::with_signals_blocked;
+use crate::{Error, Outcome, Request};
+
+/// `CU_STREAM_LEGACY`, which is what a null handle means.
+const LEGACY: NonZeroUsize = NonZeroUsize::MIN;
+
+/// One of the application's CUDA streams, which operations can start [after](crate::Endpoint::after) and which
+/// can [wait for](Self::wait_for) a request. A stream that is capturing a graph is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CudaStream(NonZeroUsize);
+
+impl CudaStream {
+    /// Wraps a `CUstream` or `cudaStream_t` without owning it. Null and the other default streams stand for
+    /// those of the context that is current whenever this is used.
+    ///
+    /// # Safety
+    ///
+    /// The stream must exist during every call that is given this or a copy, directly or in an endpoint or
+    /// filter. It need not outlive the requests that those calls start.
+    pub unsafe fn from_raw(stream: *mut c_void) -> Self {
+        Self(NonZeroUsize::new(stream as usize).unwrap_or(LEGACY))
+    }
+
+    /// Makes the work that is queued on the stream from now on wait until the request has finished, whether or
+    /// not it succeeded. This returns at once, and the request goes on without further calls.
+    ///
+    /// While a stream waits, a CUDA call that waits for the whole device blocks every thread's CUDA calls, ours
+    /// too. `cudaFree` is one, and so is a kernel's first launch under lazy loading. So after `timeout` the
+    /// stream goes on regardless, and the request fails with [`TimedOut`](crate::ErrorKind::TimedOut) when it ends.
+    pub fn wait_for<T: Outcome>(self, request: &Request<T>, timeout: Duration) -> Result<()> {
+        let stream = self.inspect()?;
+        if let Some((core, key)) = request.pending().filter(|_| !request.is_finished()) {
+            start_warden()?;
+            let wait = Wait::begin(&stream, timeout).map_err(Error::cuda)?;
+            core.lock().hold_stream(key, wait);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn inspect(self) -> Result<Stream> {
+        // SAFETY: the caller of `from_raw` keeps the stream for the length of this call into the library.
+        unsafe { Stream::inspect(self.0.get()) }.map_err(Error::cuda)
+    }
+}
+
+/// The end of the work that is queued on a stream now, if there is a stream and it has any.
+#[inline]
+pub(crate) fn mark(stream: Option<CudaStream>) -> Result<Option<Mark>> {
+    stream.map_or(Ok(None), |stream| stream.inspect()?.mark().map_err(Error::cuda))
+}
+
+fn start_warden() -> Result<()> {
+    static STARTED: Mutex<bool> = Mutex::new(false);
+    let mut started = STARTED.lock();
+    if !*started {
+        let thread = std::thread::Builder::new().name("memferry-waits".into());
+        let warn =
+            || tracing::warn!("a CUDA stream waited for a request until its time was up, and has gone on");
+        with_signals_blocked(|| thread.spawn(move || keep_watch(warn)))
+            .map_err(|cause| Error::system("start a thread", cause))?;
+        *started = true;
+    }
+    Ok(())
+}
