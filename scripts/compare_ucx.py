@@ -30,7 +30,7 @@ CASES = {
         Case("stream", 8, "host", 5_000_000),
         Case("stream", 1 << 20, "host", 4000),
     ],
-    "cuda": [Case("stream", 256 << 20, "cuda", 3000)],
+    "cuda": [Case("stream", 256 << 20, "cuda", 3000), Case("stream", 64 << 20, "cuda-managed", 1000)],
 }
 # Without the second, UCX does not read by CUDA IPC on a card that has no NVLink.
 UCX_SETTINGS = {"UCX_NET_DEVICES": "lo", "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
@@ -87,15 +87,15 @@ def main() -> None:
     arguments = parser.parse_args()
     cpus = arguments.cpus.split(",")
 
-    print(f"{'case':<22}{'memferry':<34}{'UCX':<34}time ratio")
+    print(f"{'case':<34}{'memferry':<34}{'UCX':<34}time ratio")
     for case in CASES[arguments.memory]:
         ours, theirs = [], []
         for _ in range(arguments.runs):
             ours.append(memferry_us(arguments.memferry, case, cpus))
             theirs.append(ucx_us(arguments.ucx_perftest, case, cpus))
         ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
-        name = f"{case.test} {case.size} B"
-        print(f"{name:<22}{describe(case, ours):<34}{describe(case, theirs):<34}{ratio:.2f}", flush=True)
+        name = f"{case.test} {case.size} B {case.memory}"
+        print(f"{name:<34}{describe(case, ours):<34}{describe(case, theirs):<34}{ratio:.2f}", flush=True)
 
 
 if __name__ == "__main__":

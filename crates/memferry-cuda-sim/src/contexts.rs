@@ -133,6 +133,7 @@ entry_points! {
             16 => 100,
             88 => has_pageable_access().into(),
             89 => has_concurrent_managed_access().into(),
+            115 => 1,
             _ => return Err(INVALID_VALUE),
         })
     }
@@ -184,6 +185,19 @@ entry_points! {
 
     fn cuCtxGetCurrent(_, context: Out<u64>) {
         context.set(top_of_stack())
+    }
+
+    fn cuCtxSetCurrent(_, context: u64) {
+        STACK.with_borrow_mut(|stack| {
+            stack.pop();
+            stack.extend(Some(context).filter(|context| *context != 0));
+        });
+        Ok(())
+    }
+
+    fn cuCtxSynchronize(machine) {
+        machine.finish_all_streams();
+        machine.current().map(drop)
     }
 
     fn cuCtxPushCurrent_v2(machine, context: u64) {

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use crate::Out;
 use crate::machine::Machine;
 use crate::memory::{AddressSpace, Toucher};
-use crate::status::{ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_VALUE, NOT_READY, NOT_YET, Status, require};
+use crate::status::{
+    ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_VALUE, NOT_READY, NOT_SUPPORTED, NOT_YET, Status, require,
+};
 
 const DELAY: Duration = Duration::from_micros(100);
 
@@ -138,6 +140,14 @@ impl Machine {
         Ok(())
     }
 
+    fn copy(&mut self, source: u64, destination: u64, length: u64, stream: u64) -> Status {
+        let is_valid = |address| {
+            self.memory.is_pageable(address) || self.memory.translate(address, length, None).is_some()
+        };
+        require(is_valid(source) && is_valid(destination), INVALID_VALUE)?;
+        self.enqueue(stream, Work::Copy { source, destination, length })
+    }
+
     /// Says whether nothing is left.
     fn run_stream(&mut self, handle: u64, blocking: bool) -> bool {
         let (held, now) = (self.streams.held, Instant::now());
@@ -243,6 +253,12 @@ entry_points! {
         Ok(())
     }
 
+    // Only for an event of the same stream, which is all that cudarc asks for here.
+    fn cuStreamWaitEvent(machine, stream: u64, event: u64, _flags: u32) {
+        let stream = machine.resolve(stream)?;
+        require(machine.event(event)?.after.is_none_or(|(recorded_on, _)| recorded_on == stream), NOT_SUPPORTED)
+    }
+
     fn cuEventQuery(machine, event: u64) {
         let Some((stream, position)) = machine.event(event)?.after else { return Ok(()) };
         machine.run_stream(stream, false);
@@ -257,11 +273,22 @@ entry_points! {
     }
 
     fn cuMemcpyAsync(machine, destination: u64, source: u64, length: u64, stream: u64) {
-        for address in [source, destination] {
-            let memory = &machine.memory;
-            require(memory.is_pageable(address) || memory.translate(address, length, None).is_some(), INVALID_VALUE)?;
-        }
-        machine.enqueue(stream, Work::Copy { source, destination, length })
+        machine.copy(source, destination, length, stream)
+    }
+
+    fn cuMemcpyHtoDAsync_v2(machine, destination: u64, source: u64, length: u64, stream: u64) {
+        machine.copy(source, destination, length, stream)?;
+        // The caller may free pageable memory at once.
+        machine.run_stream(machine.resolve(stream)?, true);
+        Ok(())
+    }
+
+    fn cuMemcpyDtoHAsync_v2(machine, destination: u64, source: u64, length: u64, stream: u64) {
+        machine.copy(source, destination, length, stream)
+    }
+
+    fn cuMemcpyDtoDAsync_v2(machine, destination: u64, source: u64, length: u64, stream: u64) {
+        machine.copy(source, destination, length, stream)
     }
 
     fn cuMemsetD8Async(machine, address: u64, value: u8, length: u64, stream: u64) {

@@ -14,7 +14,7 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// Host or GPU memory. If the process uses CUDA, the driver is asked which, on every operation.
+    /// Host or GPU memory. If the process uses CUDA, every operation [finds out](crate::Attributes::of) which.
     pub fn new(pointer: *const u8, length: usize) -> Self {
         Self { address: pointer as u64, length: length as u64, known_host: false }
     }
@@ -50,7 +50,8 @@ impl Memory {
 /// Until the buffer is dropped or one of its other methods is called, the memory that it describes must
 /// stay valid and in place, also if the buffer is moved or leaked. Nothing else may write it, and nothing
 /// else may read what `memory_mut` describes, where any bytes must be a valid value. Both methods must
-/// describe the same range.
+/// describe the same range. Work on a [`CudaStream`](crate::CudaStream) that the operation starts after, or
+/// that waits for its request, does not count.
 pub unsafe trait Buffer: Send + 'static {
     /// The bytes, for reading.
     fn memory(&self) -> Memory;
@@ -127,7 +128,8 @@ impl RawBuffer {
     ///
     /// Whenever this or a copy of it is given to a request or region, the memory must stay valid until that
     /// request has finished or the region's revocation has. Dropping either does not end that duty. Meanwhile
-    /// nothing else may write the bytes that a transfer reads, or touch those that it writes.
+    /// nothing else may write the bytes that a transfer reads, or touch those that it writes, apart from work
+    /// on a [`CudaStream`](crate::CudaStream) that is ordered against it.
     pub unsafe fn new(memory: Memory) -> Self {
         Self(memory)
     }

@@ -1,4 +1,4 @@
-//! The checkpoint example, on a small file.
+//! The examples.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -7,10 +7,16 @@ use memferry_testkit::{pattern, sim};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
+fn example(name: &str, driver: &Path) -> Command {
+    let program = std::env::current_exe().unwrap().with_file_name("../examples").join(name);
+    assert!(program.exists(), "build the example first: cargo build --example {name}");
+    let mut command = Command::new(program);
+    command.env("MEMFERRY_CUDA_LIBRARY", driver);
+    command
+}
+
 fn run(driver: &Path, file: &Path) -> Output {
-    let example = std::env::current_exe().unwrap().with_file_name("../examples/checkpoint");
-    assert!(example.exists(), "build the example first: cargo build --example checkpoint");
-    Command::new(example).arg(file).env("MEMFERRY_CUDA_LIBRARY", driver).output().unwrap()
+    example("checkpoint", driver).arg(file).output().unwrap()
 }
 
 fn scratch(name: &str, bytes: &[u8]) -> PathBuf {
@@ -54,4 +60,16 @@ fn another_kind_of_file_is_named() {
         String::from_utf8_lossy(&output.stderr).contains("page.safetensors is not a safetensors file"),
         "{output:?}"
     );
+}
+
+#[test]
+fn cudarc_buffers_move_in_stream_order_on_a_simulated_gpu() {
+    // cudarc looks for the driver by its usual name.
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("simulated-driver");
+    let _ = std::fs::remove_dir_all(&directory);
+    std::fs::create_dir_all(&directory).unwrap();
+    std::os::unix::fs::symlink(sim::library(), directory.join("libcuda.so")).unwrap();
+    let output =
+        example("cudarc_streams", &sim::library()).env("LD_LIBRARY_PATH", directory).output().unwrap();
+    assert_eq!(output.stdout, b"1048576 values arrived in stream order, by gpu-staged\n", "{output:?}");
 }

@@ -1,0 +1,72 @@
+//! `memferry run`, as a user runs it.
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use memferry_testkit::{hooks_library, sim};
+
+/// A folder with the command in it.
+fn install(name: &str) -> PathBuf {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let _ = std::fs::remove_dir_all(&folder);
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::hard_link(env!("CARGO_BIN_EXE_memferry"), folder.join("memferry")).unwrap();
+    folder
+}
+
+fn run(folder: &Path, arguments: &[&str]) -> Output {
+    let mut command = Command::new(folder.join("memferry"));
+    command.arg("run").args(arguments).current_dir(folder);
+    command.env("MEMFERRY_HOOKS_LOG", "log").env("MEMFERRY_CUDA_LIBRARY", sim::library()).output().unwrap()
+}
+
+#[test]
+fn hooks_see_linked_calls_dlsym_and_cu_get_proc_address() {
+    let (folder, driver) = (install("hooked"), sim::library());
+    std::fs::copy(hooks_library(), folder.join("libmemferry_hooks.so")).unwrap();
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/allocator.c");
+    let mut compile = Command::new("cc");
+    compile.arg(source).arg(&driver).args(["-ldl", "-o"]).arg(folder.join("allocator"));
+    assert!(compile.status().unwrap().success());
+
+    let output = run(&folder, &["--hooks", "--", "./allocator", driver.to_str().unwrap()]);
+    assert!(output.status.success(), "{output:?}");
+    let log = std::fs::read_to_string(folder.join("log")).unwrap();
+    let without_pid_and_address = |line: &str| {
+        let words: Vec<_> = line.split(' ').collect();
+        format!("{} {}", words[1], words[3..].join(" "))
+    };
+    assert_eq!(
+        log.lines().map(without_pid_and_address).collect::<Vec<_>>(),
+        [
+            "allocate 1001 device gpu=0 cuMemAlloc_v2",
+            "free 1001 device gpu=0 cuMemFree_v2",
+            "allocate 1002 device gpu=0 cuMemAlloc_v2",
+            "allocate 1003 pool gpu=0 cuMemAllocAsync",
+            "free 1003 pool gpu=0 cuMemFree_v2",
+        ]
+    );
+}
+
+#[test]
+fn the_exit_status_and_a_signal_pass_through() {
+    let folder = install("plain");
+    assert_eq!(run(&folder, &["sh", "-c", "exit 7"]).status.code(), Some(7));
+    assert_eq!(run(&folder, &["--", "sh", "-c", "kill -TERM $$"]).status.signal(), Some(15));
+}
+
+#[test]
+fn a_missing_program_or_library_is_named() {
+    let folder = install("incomplete");
+    for (arguments, cause) in [
+        (&["./nothing"][..], "cannot run ./nothing"),
+        (&["--hooks", "true"], "libmemferry_hooks.so is neither beside"),
+    ] {
+        let output = run(&folder, arguments);
+        assert!(
+            !output.status.success() && String::from_utf8_lossy(&output.stderr).contains(cause),
+            "{output:?}"
+        );
+    }
+}
