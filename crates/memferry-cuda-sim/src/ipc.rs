@@ -83,16 +83,19 @@ entry_points! {
         let ordinal = machine.ordinal_of(context)?;
         require(!handle.is_ours(), INVALID_CONTEXT)?;
         require(machine.reaches(ordinal, handle.gpu), PEER_ACCESS_UNSUPPORTED)?;
-        for (&base, range) in machine.memory.ranges.iter_mut().filter(|(_, range)| range.opens > 0) {
-            let inode = range.backing.as_ref().and_then(|backing| fstat(&backing.file).ok()).map(|file| file.st_ino);
-            if range.ordinal == ordinal && inode == Some(handle.inode) {
-                // A GPU maps a handle in one context only.
-                require(range.context == context, INVALID_HANDLE)?;
+        let exporter = Some((handle.process, handle.gpu));
+        let is_neighbour = |range: &Range| range.exporter == exporter && range.ordinal == ordinal;
+        for (&base, range) in machine.memory.ranges.iter_mut().filter(|(_, range)| is_neighbour(range)) {
+            // One context on a GPU has the handles of another process's GPU.
+            require(range.context == context, INVALID_HANDLE)?;
+            if range.backing.as_ref().is_some_and(|backing| fstat(&backing.file).is_ok_and(|file| file.st_ino == handle.inode)) {
                 range.opens += 1;
                 return address.set(base);
             }
         }
-        address.set(machine.place(Kind::Plain, 1, Backing::map(handle.open()?, handle.size)?)?)
+        let base = machine.place(Kind::Plain, 1, Backing::map(handle.open()?, handle.size)?)?;
+        machine.memory.ranges.entry(base).and_modify(|range| range.exporter = exporter);
+        address.set(base)
     }
 
     // This does not wait for work that can run, so closing a mapping that is in use faults.

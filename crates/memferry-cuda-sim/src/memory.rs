@@ -85,6 +85,8 @@ pub(crate) struct Range {
     pub(crate) buffer_id: u64,
     /// 0 unless it is another process's.
     pub(crate) opens: u32,
+    /// For an IPC mapping, the process and the physical GPU that it came from.
+    pub(crate) exporter: Option<(u64, u64)>,
     pub(crate) advice: Advice,
     pub(crate) backing: Option<Backing>,
 }
@@ -169,7 +171,7 @@ impl Machine {
         let (context, buffer_id, advice) = (self.current()?, self.fresh_id(), Advice::default());
         let ordinal = self.ordinal_of(context)?;
         let context = if matches!(kind, Kind::Pool { .. } | Kind::Chunk { .. }) { 0 } else { context };
-        Ok(Range { kind, size, context, ordinal, buffer_id, opens: 0, advice, backing: None })
+        Ok(Range { kind, size, context, ordinal, buffer_id, opens: 0, exporter: None, advice, backing: None })
     }
 
     pub(crate) fn place(&mut self, kind: Kind, opens: u32, backing: Backing) -> Status<u64> {

@@ -13,13 +13,14 @@ pub(crate) struct Pool {
     /// Its owner's process, its handle there, and its GPU.
     origin: Handle,
     pub(crate) exportable: bool,
+    was_exported: bool,
 }
 
 entry_points! {
     fn cuMemPoolCreate(machine, pool: Out<u64>, properties: &Properties) {
         let (mut origin, id) = (Handle::on(machine.device(properties.ordinal)?.physical), machine.fresh_id());
         origin.pool = id;
-        machine.pools.insert(id, Pool { origin, exportable: properties.handle_types == DESCRIPTOR });
+        machine.pools.insert(id, Pool { origin, exportable: properties.handle_types == DESCRIPTOR, was_exported: false });
         pool.set(id)
     }
 
@@ -47,7 +48,8 @@ entry_points! {
     }
 
     fn cuMemPoolExportToShareableHandle(machine, descriptor: Out<i32>, pool: u64, _kind: i32, _flags: u64) {
-        let pool = machine.pools.get(&pool).filter(|pool| pool.exportable).ok_or(INVALID_VALUE)?;
+        let pool = machine.pools.get_mut(&pool).filter(|pool| pool.exportable).ok_or(INVALID_VALUE)?;
+        pool.was_exported = true;
         descriptor.set(pool.origin.to_descriptor()?)
     }
 
@@ -57,7 +59,7 @@ entry_points! {
         machine.ordinal_of_physical(origin.gpu)?;
         let is_it = |known: &Pool| (known.origin.process, known.origin.pool) == (origin.process, origin.pool);
         let id = machine.pools.iter().find(|(_, known)| is_it(known)).map_or(fresh, |(&id, _)| id);
-        machine.pools.insert(id, Pool { origin, exportable: false });
+        machine.pools.insert(id, Pool { origin, exportable: false, was_exported: false });
         pool.set(id)
     }
 
@@ -70,7 +72,7 @@ entry_points! {
     fn cuMemPoolExportPointer(machine, pointer: Out<Handle>, address: u64) {
         let (_, range) = machine.memory.containing(address).ok_or(INVALID_VALUE)?;
         let Kind::Pool { pool } = range.kind else { return Err(INVALID_VALUE) };
-        require(machine.pools.get(&pool).is_some_and(|pool| pool.exportable), INVALID_VALUE)?;
+        require(machine.pools.get(&pool).is_some_and(|pool| pool.was_exported), INVALID_VALUE)?;
         let mut handle = machine.handle_of(range)?;
         handle.pool = pool;
         pointer.set(handle)

@@ -131,7 +131,7 @@ entry_points! {
             .or(Err(OUT_OF_MEMORY))?;
         let (ordinal, opens) = (machine.ordinal_of_physical(handle.gpu)?, (!handle.is_ours()).into());
         let (kind, buffer_id, advice) = (Kind::Chunk { chunk, access: 0 }, machine.fresh_id(), Default::default());
-        machine.memory.ranges.insert(address, Range { kind, size, context: 0, ordinal, buffer_id, opens, advice, backing: None });
+        machine.memory.ranges.insert(address, Range { kind, size, context: 0, ordinal, buffer_id, opens, exporter: None, advice, backing: None });
         Ok(())
     }
 

@@ -12,6 +12,7 @@ pub mod status {
     pub const INVALID_DEVICE: i32 = 101;
     pub const INVALID_CONTEXT: i32 = 201;
     pub const PEER_ACCESS_UNSUPPORTED: i32 = 217;
+    pub const INVALID_HANDLE: i32 = 400;
     pub const NOT_READY: i32 = 600;
     pub const NOT_SUPPORTED: i32 = 801;
 }

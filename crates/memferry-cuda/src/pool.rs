@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use parking_lot::Mutex;
 
 use crate::driver::{AccessRights, HANDLE_DESCRIPTOR, Handle};
-use crate::{Context, Result};
+use crate::{Context, DeviceMemory, Result};
 
 /// How many mappings use each imported pool. Importing a pool again gives the same handle, uncounted.
 static USERS: Mutex<BTreeMap<Handle, usize>> = Mutex::new(BTreeMap::new());
@@ -17,11 +17,14 @@ static USERS: Mutex<BTreeMap<Handle, usize>> = Mutex::new(BTreeMap::new());
 pub struct PoolPointer(pub [u8; 64]);
 
 impl PoolPointer {
-    /// Of the whole allocation that starts at `base`.
-    pub fn of(context: &Context, base: u64) -> Result<Self> {
+    /// Of a whole allocation.
+    pub fn of(context: &Context, memory: &DeviceMemory) -> Result<Self> {
         let (_entered, mut pointer) = (context.enter()?, Self([0; 64]));
         // SAFETY: `pointer` is writable, and the driver validates the address.
-        unsafe { context.driver.cuMemPoolExportPointer(&mut pointer, base)? };
+        let mut export =
+            || unsafe { context.driver.cuMemPoolExportPointer(&mut pointer, memory.range.start) };
+        // The driver refuses until the pool itself has been exported once.
+        export().or_else(|_| memory.descriptor().and_then(|_| export()))?;
         Ok(pointer)
     }
 }

@@ -1,9 +1,10 @@
 //! Pointers, contexts and IPC.
 
 use memferry_cuda::{
-    Allocation, Allocator, DeviceMemory, IpcHandle, IpcMapping, Registration, buffer_id_at, driver, gpus,
-    status,
+    Allocation, Allocator, Context, DeviceMemory, IpcHandle, IpcMapping, PoolPointer, Registration,
+    buffer_id_at, driver, gpus, status,
 };
+use memferry_testkit::cuda::{self, Block, Source};
 use memferry_testkit::{Twin, assert_bytes, pattern};
 
 use crate::{context, download, upload};
@@ -21,6 +22,8 @@ memferry_testkit::cases![
     small_neighbours_map_and_close_separately,
     a_mapping_outlives_its_allocation_and_a_new_handle_gives_new_bytes,
     a_mapping_outlives_its_owner,
+    one_context_at_a_time_has_a_peers_handles,
+    a_pool_is_exported_before_its_pointers,
 ];
 
 const MIB: usize = 1 << 20;
@@ -199,4 +202,31 @@ fn a_mapping_outlives_its_owner() {
         twin.send(&handle(&allocation).0);
         twin.await_death();
     }
+}
+
+fn one_context_at_a_time_has_a_peers_handles() {
+    let twin = Twin::start();
+    if twin.first {
+        let (first, _current) = (open_next(&twin), cuda::enter(cuda::create_context(0)));
+        let (second, other) = (IpcHandle(twin.recv().try_into().unwrap()), Context::any().unwrap());
+        assert_eq!(IpcMapping::open(other, second).unwrap_err().status(), Some(status::INVALID_HANDLE));
+        drop(first);
+        IpcMapping::open(other, second).unwrap();
+        twin.meet();
+    } else {
+        let allocations = [1, 2].map(|seed| upload(&pattern(seed, 2 * MIB)));
+        allocations.iter().for_each(|allocation| twin.send(&handle(allocation).0));
+        twin.meet();
+    }
+}
+
+fn a_pool_is_exported_before_its_pointers() {
+    let _current = context().enter().unwrap();
+    let block = Block::new(Source::ExportablePool, MIB);
+    // SAFETY: the pointer is to a temporary.
+    let export =
+        || unsafe { driver().unwrap().cuMemPoolExportPointer(&mut PoolPointer([0; 64]), block.address) };
+    assert_eq!(export().unwrap_err().status(), Some(status::INVALID_VALUE));
+    DeviceMemory::containing(block.address).unwrap().unwrap().descriptor().unwrap();
+    export().unwrap();
 }

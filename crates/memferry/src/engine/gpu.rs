@@ -71,6 +71,10 @@ impl Engine {
         unsafe { self.launch(context, list, Launch::Upload { request, report, _payload: payload }) };
     }
 
+    pub(super) fn has_launches(&self) -> bool {
+        self.gpu_queues.iter().any(|queue| !queue.is_idle())
+    }
+
     pub(super) fn poll_gpus(&mut self) -> bool {
         let mut busy = false;
         for index in 0..self.gpu_queues.len() {

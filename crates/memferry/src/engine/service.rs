@@ -13,6 +13,9 @@ const TICK: Duration = Duration::from_millis(1);
 const DRIVING_POLL_INTERVAL: Duration = Duration::from_micros(20);
 /// After serving a peer it polls on for this long, because more usually follows.
 const LINGER: Duration = Duration::from_micros(50);
+/// A GPU rings no doorbell, and a nap can take as long as a large batch. So it polls for a launch of ours this
+/// long before it naps, and afterwards lingers for as long as the launches kept it busy, up to a tick.
+const SPIN_ON_LAUNCH: Duration = Duration::from_millis(5);
 const GPU_POLL_INTERVAL: Duration = Duration::from_micros(50);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -65,8 +68,27 @@ impl Glance {
     }
 }
 
+/// A stretch of work for peers, which goes on from one tick to the next.
+struct Spell {
+    /// When the first and the latest launch were seen running.
+    launches: Option<(Instant, Instant)>,
+    last_work: Instant,
+}
+
+impl Spell {
+    fn goes_on(&mut self, engine: &Engine, now: Instant) -> bool {
+        if engine.has_launches() {
+            self.launches.get_or_insert((now, now)).1 = now;
+            return now - self.last_work < SPIN_ON_LAUNCH;
+        }
+        self.launches.take_if(|(first, latest)| now - *latest > (*latest - *first).min(TICK));
+        self.launches.is_some()
+    }
+}
+
 pub(super) fn run(core: &Core, poller: &Poller) {
     let (mut timeout, mut glance) = (None, Glance::of(&core.lock_for_service()));
+    let mut spell = Spell { launches: None, last_work: glance.at };
     loop {
         let tokens = poller.wait(timeout);
         let mut engine = core.lock_for_service();
@@ -91,7 +113,7 @@ pub(super) fn run(core: &Core, poller: &Poller) {
             let quiet = was_watching && glance.urgent == engine.attention.urgent;
             watch(&mut engine, quiet)
         } else {
-            drive(&mut engine)
+            drive(&mut engine, &mut spell)
         };
         if engine.shut_down && engine.connections.is_empty() && engine.on_gpu == 0 {
             engine.finish_shutdown();
@@ -114,19 +136,20 @@ fn watch(engine: &mut Engine, quiet: bool) -> (Mode, Option<Duration>) {
     }
 }
 
-fn drive(engine: &mut Guard<'_>) -> (Mode, Option<Duration>) {
+fn drive(engine: &mut Guard<'_>, spell: &mut Spell) -> (Mode, Option<Duration>) {
     let (began, urgent, news) = (Instant::now(), engine.attention.urgent, engine.requests.news);
     let had_sleepers = engine.has_sleepers();
-    let mut last_work = began;
     loop {
         let (busy, now) = (engine.progress(), Instant::now());
         if busy {
-            last_work = now;
+            spell.last_work = now;
         }
         // A thread that has just been woken may need this processor.
         let woke_somebody = had_sleepers && engine.requests.news != news;
-        let expects_more = engine.on_gpu > 0 || (engine.attention.urgent != urgent && !woke_somebody);
-        if !busy && (!expects_more || now - last_work > LINGER) {
+        let lingers = engine.attention.urgent != urgent && now - spell.last_work.max(began) <= LINGER;
+        let expects_more =
+            (spell.goes_on(engine, now) | lingers) && (!woke_somebody || engine.has_launches());
+        if !busy && !expects_more {
             break;
         }
         if now - began > TICK {

@@ -16,6 +16,9 @@ use crate::sys::socket::Socket;
 
 const SIZE: u64 = 2 * RING_SIZE + 2 * AREA_SIZE;
 
+/// Enough for a batch of 100,000 blocks. Growing the buffer anew would cost more than decoding it.
+const KEPT_FRAME_CAPACITY: usize = 1 << 20;
+
 /// The kinds of record.
 const TAGGED: u8 = 1;
 const FRAME_END: u8 = 2;
@@ -160,7 +163,7 @@ impl ShmLink {
         }
         let frame = Frame::decode(&self.partial_frame);
         self.partial_frame.clear();
-        self.partial_frame.shrink_to(MAX_PAYLOAD);
+        self.partial_frame.shrink_to(KEPT_FRAME_CAPACITY);
         frame.map(Some)
     }
 

@@ -66,9 +66,7 @@ impl GpuAllocation {
             let memory = memory.filter(|memory| memory.exportable)?;
             let handle = match memory.allocator {
                 Allocator::Vmm => Ok(Handle::Chunks { window: memory.reservation.clone() }),
-                Allocator::Pool => {
-                    PoolPointer::of(context, memory.range.start).map(|data| Handle::Pool(data.0))
-                }
+                Allocator::Pool => PoolPointer::of(context, &memory).map(|data| Handle::Pool(data.0)),
                 _ => IpcHandle::of(context, memory.range.start).map(|handle| Handle::Ipc(handle.0)),
             };
             let handle =

@@ -76,6 +76,10 @@ impl Entry {
         self.users.load(SeqCst) == 0
     }
 
+    fn is_by_handle(&self) -> bool {
+        matches!(*self.mapping.lock(), Some(Mapping::Ipc(_)))
+    }
+
     fn overlaps(&self, range: &Range<u64>) -> bool {
         self.range.start < range.end && range.start < self.range.end
     }
@@ -97,9 +101,7 @@ impl Import {
     /// Whether it has so many small pages that random access misses the GPU's address cache.
     pub(crate) fn has_small_pages(&self) -> bool {
         let size = self.0.range.end - self.0.range.start;
-        size > 64 << 20
-            && !size.is_multiple_of(LARGE_PAGE as u64)
-            && matches!(*self.0.mapping.lock(), Some(Mapping::Ipc(_)))
+        size > 64 << 20 && !size.is_multiple_of(LARGE_PAGE as u64) && self.0.is_by_handle()
     }
 
     pub(crate) fn context_id(&self) -> u64 {
@@ -203,13 +205,27 @@ impl Wanted<'_> {
         Ok(entries)
     }
 
+    /// Only one context on a GPU may have handles of another process's GPU open, so another's may have to go.
+    fn open_handle(&self, handle: IpcHandle, neighbours: &[Arc<Entry>]) -> memferry_cuda::Result<IpcMapping> {
+        match IpcMapping::open(self.context, handle) {
+            Err(error) if error.status() == Some(status::INVALID_HANDLE) => {
+                let elsewhere = neighbours.iter().filter(|entry| entry.name.context != self.context.id());
+                for entry in elsewhere.filter(|entry| entry.is_by_handle()) {
+                    close_if_idle(entry.name);
+                }
+                IpcMapping::open(self.context, handle)
+            }
+            opened => opened,
+        }
+    }
+
     fn map(
         &self,
         descriptor: Option<BorrowedFd<'_>>,
         neighbours: &[Arc<Entry>],
     ) -> memferry_cuda::Result<Option<Mapping>> {
         Ok(Some(match (&self.exported.handle, descriptor) {
-            (Handle::Ipc(handle), _) => Mapping::Ipc(IpcMapping::open(self.context, IpcHandle(*handle))?),
+            (Handle::Ipc(handle), _) => Mapping::Ipc(self.open_handle(IpcHandle(*handle), neighbours)?),
             (Handle::Pool(pointer), Some(pool)) => {
                 Mapping::Pool(PoolMapping::open(self.context, pool, PoolPointer(*pointer))?)
             }

@@ -231,7 +231,15 @@ impl From<Fault> for Error {
 
 impl Frame {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        encode(self, Vec::with_capacity(192))
+        let ids = match self {
+            Self::Assist { pieces, .. } => pieces
+                .iter()
+                .filter_map(|piece| piece.shape.as_runs().err())
+                .map(|blocks| 2 * blocks.layouts[0].ids.len())
+                .sum(),
+            _ => 0,
+        };
+        encode(self, Vec::with_capacity(256 + ids * size_of::<u32>()))
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {

@@ -61,7 +61,27 @@ pub(crate) struct Layout {
     pub(crate) block_stride: u64,
     pub(crate) row_size: u64,
     pub(crate) row_stride: u64,
+    #[serde(with = "fixed_width")]
     pub(crate) ids: Arc<[u32]>,
+}
+
+/// Ids travel as plain words. Coding each as a varint would take longer than the GPU takes to copy its block.
+mod fixed_width {
+    use std::sync::Arc;
+
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub(super) fn serialize<S: Serializer>(ids: &[u32], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(ids.iter().map(|id| id.to_le_bytes()).collect::<Vec<_>>().as_flattened())
+    }
+
+    pub(super) fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Arc<[u32]>, D::Error> {
+        match <&[u8]>::deserialize(deserializer)?.as_chunks() {
+            (words, []) => Ok(words.iter().map(|word| u32::from_le_bytes(*word)).collect()),
+            _ => Err(D::Error::custom("a list of ids ends in the middle of one")),
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -83,10 +83,11 @@ fn a_receive_after_a_stream_spares_what_the_stream_still_reads(side: &mut Side) 
     for (kind, size, claimed) in
         [(Kind::Cuda, MIB, false), (Kind::Pinned, 100, false), (Kind::Cuda, MIB, true)]
     {
-        let [buffer, copy] = [1, 2].map(|seed| lasting(kind, &pattern(seed, size)));
+        let (buffer, copy) =
+            (lasting(kind, &pattern(1 + u64::from(!side.first), size)), lasting(Kind::Cuda, &[0; MIB]));
         side.twin.meet();
         if !side.first {
-            side.peer.send(raw(copy, size), 1).wait().unwrap();
+            side.peer.send(raw(buffer, size), 1).wait().unwrap();
             continue;
         }
         let gate = stream.hold();
