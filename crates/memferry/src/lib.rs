@@ -29,8 +29,8 @@
 //! # }
 //! ```
 
-#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
-compile_error!("memferry runs on 64-bit Linux only");
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
+compile_error!("memferry runs on 64-bit, little-endian Linux only");
 
 /// Logs a warning the first time that this place in the code is reached.
 macro_rules! warn_once {

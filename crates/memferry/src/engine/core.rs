@@ -26,7 +26,8 @@ use crate::{Error, WorkerBuilder};
 
 /// A waiter polls this long after the last sign of work, which is several times what waking costs.
 const SPIN: Duration = Duration::from_micros(200);
-/// A GPU rings no doorbell, so sleeping on one would only hand the polling to the service thread.
+/// A GPU rings no doorbell, so sleeping on ours would only hand the polling to the service thread. Sleeping
+/// on a peer's would add a tenth to the time of a large batch.
 const SPIN_ON_GPU: Duration = Duration::from_millis(20);
 /// From here on a waiter offers its processor to others, in case the peer needs it.
 const SPIN_ALONE: Duration = Duration::from_micros(10);
@@ -154,7 +155,7 @@ impl Pace {
         if left == Some(Duration::ZERO) {
             return false;
         }
-        if idle < if engine.on_gpu > 0 { SPIN_ON_GPU } else { SPIN } {
+        if idle < SPIN || (idle < SPIN_ON_GPU && engine.waits_for_a_gpu()) {
             engine.make_way(idle >= SPIN_ALONE);
         } else {
             engine.sleep(left);

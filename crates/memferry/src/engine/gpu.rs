@@ -25,7 +25,7 @@ pub(super) enum Launch {
         job: u64,
         peer: Peer,
         parcel: u64,
-        imports: Arc<[Import]>,
+        imports: Vec<Arc<[Import]>>,
     },
     /// An inline payload on its way into a receive buffer on the GPU.
     Upload {
@@ -69,6 +69,11 @@ impl Engine {
         list.push_span(payload.as_ptr() as u64, to, payload.len() as u64);
         // SAFETY: the launch holds the payload, and the request, which it finishes, holds the destination.
         unsafe { self.launch(context, list, Launch::Upload { request, report, _payload: payload }) };
+    }
+
+    /// Ours, or a peer's that copies for us.
+    pub(super) fn waits_for_a_gpu(&self) -> bool {
+        self.on_gpu > 0 || self.jobs.values().any(|job| job.awaits_peer && job.leg.context().is_some())
     }
 
     pub(super) fn has_launches(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Staging on the GPU. The source packs *parcels* into its pool, and the other side maps that and unpacks them.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memferry_cuda::Context;
@@ -11,7 +12,7 @@ use super::jobs::{Job, Work};
 use super::{Engine, Peer};
 use crate::Error;
 use crate::error::Result;
-use crate::memory::Reached;
+use crate::memory::{Local, Reached};
 use crate::mover::pool::{Pool, Room};
 use crate::protocol::frame::{Exposure, Frame, Setback};
 
@@ -28,7 +29,7 @@ struct Depot {
 struct Parcel {
     peer: Peer,
     depot: u64,
-    room: Room,
+    rooms: Vec<Room>,
     sent: bool,
 }
 
@@ -60,15 +61,15 @@ impl Engine {
                 continue;
             };
             match depot.pool.take(stager.left) {
-                Ok(None) => return,
-                Ok(Some(room)) => {
+                Ok(rooms) if rooms.is_empty() => return,
+                Ok(rooms) => {
                     depot.last_use = Instant::now();
+                    let ranges: Vec<_> =
+                        rooms.iter().map(|room| room.address..room.address + room.length).collect();
                     let parcel = self.fresh_id();
-                    self.parcels.out.insert(parcel, Parcel { peer, depot: context, room, sent: false });
-                    // SAFETY: the room is no longer than what is left, and is held until the parcel is freed.
-                    unsafe {
-                        self.advance_stager(job, room.address, room.length, Launch::Pack { job, parcel })
-                    };
+                    self.parcels.out.insert(parcel, Parcel { peer, depot: context, rooms, sent: false });
+                    // SAFETY: the rooms hold no more than is left, and are ours until the parcel is freed.
+                    unsafe { self.advance_stager(job, &ranges, Launch::Pack { job, parcel }) };
                 }
                 Err(error) => self.set_back(job, Setback::Refused(Some(error.to_string()))),
             }
@@ -77,15 +78,24 @@ impl Engine {
 
     pub(super) fn on_packed(&mut self, job: u64, parcel: u64, succeeded: bool) {
         let label = self.label_for_peer(job).filter(|_| succeeded);
-        let (Some((job, from_initiator)), Some(Parcel { peer, depot, room, sent })) =
-            (label, self.parcels.out.get_mut(&parcel))
-        else {
+        let (Some((job, from_initiator)), Some(out)) = (label, self.parcels.out.get_mut(&parcel)) else {
             return self.free_parcel(parcel);
         };
-        *sent = true;
-        let (peer, room, slab) = (*peer, *room, self.parcels.depots[depot].pool.slab_of(*room));
-        let memory = Exposure { address: room.address, length: room.length, ..self.expose(peer, &slab) };
+        out.sent = true;
+        let (peer, rooms) = (out.peer, self.rooms_of(parcel));
+        let expose = |(room, slab): (Room, Arc<Local>)| Exposure {
+            address: room.address,
+            length: room.length,
+            ..self.expose(peer, &slab)
+        };
+        let memory = rooms.into_iter().map(expose).collect();
         self.post(peer, &Frame::Parcel { job, from_initiator, parcel, memory });
+    }
+
+    /// Each with its slab.
+    fn rooms_of(&self, parcel: u64) -> Vec<(Room, Arc<Local>)> {
+        let Parcel { depot, rooms, .. } = &self.parcels.out[&parcel];
+        rooms.iter().map(|&room| (room, self.parcels.depots[depot].pool.slab_of(room))).collect()
     }
 
     pub(super) fn on_parcel(
@@ -93,51 +103,53 @@ impl Engine {
         peer: Peer,
         label: (u64, bool),
         parcel: u64,
-        memory: Exposure,
+        memory: Vec<Exposure>,
     ) -> Result<()> {
-        let (id, memory) = (self.job_with_label(peer, label)?, self.resolve(peer, memory)?);
-        let Some(Job { work: Work::GpuStaged(stager), leg, .. }) = id.and_then(|id| self.jobs.get(&id))
-        else {
+        let job = self.job_with_label(peer, label)?.map(|id| (id, &self.jobs[&id]));
+        let Some((job, Job { work: Work::GpuStaged(stager), leg, .. })) = job else {
             // The job was stopped while the parcel was on its way.
             self.post(peer, &Frame::ParcelFree { parcel });
             return Ok(());
         };
-        let (Some(job), Some(context), false, true) =
-            (id, leg.context(), stager.packs, memory.length <= stager.left)
-        else {
+        let length = memory.iter().fold(0u64, |length, room| length.saturating_add(room.length));
+        let Some(context) = leg.context().filter(|_| !stager.packs && length <= stager.left) else {
             return Err(Error::protocol("a staged parcel does not fit its copy"));
         };
-        let (reached, length) =
-            (memory.import(self.connections[peer].process.incarnation, context), memory.length);
-        drop(memory);
-        match reached {
-            Ok(Reached::At(address, imports)) => {
-                // SAFETY: the launch holds the mapping, which has that many bytes, and no more than are left.
-                unsafe {
-                    self.advance_stager(job, address, length, Launch::Unpack { job, peer, parcel, imports })
+        let (exporter, mut ranges, mut imports) =
+            (self.connections[peer].process.incarnation, Vec::new(), Vec::new());
+        for room in memory {
+            let length = room.length;
+            let reached = self.resolve(peer, room)?.import(exporter, context);
+            match reached {
+                Ok(Reached::At(address, held)) => {
+                    ranges.push(address..address + length);
+                    imports.push(held);
+                }
+                Ok(Reached::Partly(..)) => return Err(Error::protocol("its staging pool has no IPC handle")),
+                Err(cause) => {
+                    drop(imports);
+                    self.post_completion(peer, Frame::ParcelFree { parcel });
+                    self.set_back(job, Setback::Refused(Some(cause)));
+                    return Ok(());
                 }
             }
-            Ok(Reached::Partly(..)) => return Err(Error::protocol("its staging pool has no IPC handle")),
-            Err(cause) => {
-                self.post(peer, &Frame::ParcelFree { parcel });
-                self.set_back(job, Setback::Refused(Some(cause)));
-            }
         }
+        // SAFETY: the launch holds the mappings, which have those bytes, and no more than are left.
+        unsafe { self.advance_stager(job, &ranges, Launch::Unpack { job, peer, parcel, imports }) };
         Ok(())
     }
 
     pub(super) fn on_parcel_free(&mut self, peer: Peer, parcel: u64) {
-        if let Some(out) = self.parcels.out.get(&parcel).filter(|out| out.peer == peer && out.sent) {
-            let slab = self.parcels.depots[&out.depot].pool.slab_of(out.room);
-            self.watch_for_free(peer, &slab);
+        if self.parcels.out.get(&parcel).is_some_and(|out| out.peer == peer && out.sent) {
+            self.rooms_of(parcel).iter().for_each(|(_, slab)| self.watch_for_free(peer, slab));
             self.free_parcel(parcel);
         }
     }
 
     fn free_parcel(&mut self, parcel: u64) {
-        let Some(Parcel { depot, room, .. }) = self.parcels.out.remove(&parcel) else { return };
+        let Some(Parcel { depot, rooms, .. }) = self.parcels.out.remove(&parcel) else { return };
         self.parcels.depots.entry(depot).and_modify(|depot| {
-            depot.pool.give_back(room);
+            rooms.into_iter().for_each(|room| depot.pool.give_back(room));
             depot.last_use = Instant::now();
         });
         self.pack_parcels(depot);

@@ -1,5 +1,8 @@
 //! Staging on the host: passing slots back and forth. Staging on the GPU shares the first three methods.
 
+use std::ops::Range;
+use std::slice;
+
 use super::dispatch::unknown_job;
 use super::gpu::Launch;
 use super::jobs::{Job, Owner, Work};
@@ -45,12 +48,12 @@ impl Engine {
     ///
     /// # Safety
     ///
-    /// That many bytes must be left of the job, and be held at `staging` until then.
-    pub(super) unsafe fn advance_stager(&mut self, id: u64, staging: u64, length: u64, launch: Launch) {
+    /// The ranges must be held until then, and have no more bytes than are left of the job.
+    pub(super) unsafe fn advance_stager(&mut self, id: u64, staging: &[Range<u64>], launch: Launch) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let (Work::Staged { stager, .. } | Work::GpuStaged(stager)) = &mut job.work else { return };
         // SAFETY: the job holds its buffer, and the caller vouches for the rest.
-        let chunk = unsafe { stager.advance(staging, length) };
+        let chunk = unsafe { stager.advance(staging) };
         if stager.left == 0 {
             job.work = Work::Done;
         }
@@ -111,7 +114,13 @@ impl Engine {
     fn stage(&mut self, area: u64, filling: Filling) {
         let slot = area + u64::from(filling.slot) * SLOT_SIZE;
         // SAFETY: the job keeps the connection and so its slots, and the callers checked slot and length.
-        unsafe { self.advance_stager(filling.job, slot, filling.length, Launch::Stage(filling)) };
+        unsafe {
+            self.advance_stager(
+                filling.job,
+                slice::from_ref(&(slot..slot + filling.length)),
+                Launch::Stage(filling),
+            )
+        };
     }
 
     pub(super) fn on_staged(&mut self, Filling { job, peer, slot, length, packs }: Filling, succeeded: bool) {

@@ -1,7 +1,7 @@
 //! GPU memory that peers can map, in which we stage what they cannot.
 //!
 //! When two processes share a card, each change of turn costs as much as copying 200 MB. So the pool is large,
-//! and a transfer takes all it can get at once.
+//! and a transfer takes all it can get at once, for one launch: between two, the card would change turn.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ const ALIGNMENT: u64 = 256;
 struct Slab {
     whole: Arc<Local>,
     used: u64,
-    parcels: u32,
+    rooms: u32,
     _allocation: Allocation,
 }
 
@@ -45,8 +45,20 @@ impl Pool {
         Self { context, slabs: Vec::new(), slab_size, max_slabs: limit.checked_div(slab_size).unwrap_or(0) }
     }
 
-    /// Room for `wanted` bytes or a whole slab of them, or `None` until some comes back.
-    pub(crate) fn take(&mut self, wanted: u64) -> Result<Option<Room>> {
+    /// Room for as many of `wanted` bytes as it has, which may be none until some comes back.
+    pub(crate) fn take(&mut self, mut wanted: u64) -> Result<Vec<Room>> {
+        let mut rooms = Vec::new();
+        while wanted > 0
+            && let Some(room) = self.take_from_one_slab(wanted)?
+        {
+            wanted -= room.length;
+            rooms.push(room);
+        }
+        Ok(rooms)
+    }
+
+    /// It fails only if there is no slab at all.
+    fn take_from_one_slab(&mut self, wanted: u64) -> Result<Option<Room>> {
         let length = wanted.min(self.slab_size);
         let has_room = |slab: &Slab| self.slab_size - slab.used >= length;
         let index = match self.slabs.iter().position(has_room) {
@@ -65,7 +77,7 @@ impl Pool {
         };
         let slab = &mut self.slabs[index];
         let address = slab.whole.address + slab.used;
-        (slab.used, slab.parcels) = ((slab.used + length).next_multiple_of(ALIGNMENT), slab.parcels + 1);
+        (slab.used, slab.rooms) = ((slab.used + length).next_multiple_of(ALIGNMENT), slab.rooms + 1);
         Ok(Some(Room { slab: index, address, length }))
     }
 
@@ -73,7 +85,7 @@ impl Pool {
         let size = self.slab_size as usize;
         let allocation = Allocation::new(self.context, Allocator::Plain, size).map_err(Error::cuda)?;
         let whole = Local::inspect(Memory::new(allocation.address() as *const u8, size))?.into_shared();
-        self.slabs.push(Slab { whole, used: 0, parcels: 0, _allocation: allocation });
+        self.slabs.push(Slab { whole, used: 0, rooms: 0, _allocation: allocation });
         Ok(())
     }
 
@@ -83,13 +95,13 @@ impl Pool {
 
     pub(crate) fn give_back(&mut self, room: Room) {
         let slab = &mut self.slabs[room.slab];
-        slab.parcels -= 1;
-        if slab.parcels == 0 {
+        slab.rooms -= 1;
+        if slab.rooms == 0 {
             slab.used = 0;
         }
     }
 
     pub(crate) fn is_unused(&self) -> bool {
-        self.slabs.iter().all(|slab| slab.parcels == 0)
+        self.slabs.iter().all(|slab| slab.rooms == 0)
     }
 }

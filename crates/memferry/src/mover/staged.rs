@@ -1,6 +1,7 @@
 //! The mover that always works: one side packs into slots of shared memory while the other unpacks.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use memferry_cuda::{Context, CopyList};
 
@@ -84,26 +85,27 @@ impl Stager {
         (self.total / u64::from(SLOTS)).next_multiple_of(MIN_CHUNK).clamp(MIN_CHUNK, SLOT_SIZE).min(self.left)
     }
 
-    /// Packs the next bytes to `staging`, or unpacks them from there.
+    /// Packs the next bytes into these ranges, one after another, or unpacks them from there.
     ///
     /// # Safety
     ///
-    /// The leg's buffer and `length` bytes at `staging` must be held, and that many must be left.
-    pub(crate) unsafe fn advance(&mut self, staging: u64, length: u64) -> Chunk {
-        let (mut list, mut done) = (CopyList::default(), 0);
-        while let Some(run) = self.cursor.next(length - done) {
-            let (ours, staged) = (*self.side.of(&run.offsets), staging + done);
-            let (from, to) = if self.packs { (ours, staged) } else { (staged, ours) };
-            match self.context {
-                Some(_) => list.push_span(from, to, run.length),
-                // SAFETY: the run is within the buffer and the staging, which the caller vouches for.
-                None => unsafe {
-                    (from as *const u8).copy_to_nonoverlapping(to as *mut u8, run.length as usize)
-                },
+    /// The leg's buffer and the ranges must be held, and as many bytes be left as they have.
+    pub(crate) unsafe fn advance(&mut self, staging: &[Range<u64>]) -> Chunk {
+        let mut list = CopyList::default();
+        for Range { start: mut staged, end } in staging.iter().cloned() {
+            while let Some(run) = self.cursor.next(end - staged) {
+                let ours = *self.side.of(&run.offsets);
+                let (from, to) = if self.packs { (ours, staged) } else { (staged, ours) };
+                match self.context {
+                    Some(_) => list.push_span(from, to, run.length),
+                    // SAFETY: the run is within the buffer and the staging, which the caller vouches for.
+                    None => unsafe {
+                        (from as *const u8).copy_to_nonoverlapping(to as *mut u8, run.length as usize)
+                    },
+                }
+                (staged, self.left) = (staged + run.length, self.left - run.length);
             }
-            done += run.length;
         }
-        self.left -= length;
         self.context.map_or(Chunk::Copied, |context| Chunk::Launch(context, list))
     }
 }

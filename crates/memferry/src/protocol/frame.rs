@@ -114,7 +114,7 @@ pub(crate) enum Frame {
         job: u64,
         from_initiator: bool,
         parcel: u64,
-        memory: Exposure,
+        memory: Vec<Exposure>,
     },
     ParcelFree {
         parcel: u64,

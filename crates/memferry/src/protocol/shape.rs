@@ -71,9 +71,10 @@ mod fixed_width {
 
     use serde::de::Error;
     use serde::{Deserialize, Deserializer, Serializer};
+    use zerocopy::IntoBytes;
 
     pub(super) fn serialize<S: Serializer>(ids: &[u32], serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(ids.iter().map(|id| id.to_le_bytes()).collect::<Vec<_>>().as_flattened())
+        serializer.serialize_bytes(ids.as_bytes())
     }
 
     pub(super) fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Arc<[u32]>, D::Error> {

@@ -23,7 +23,8 @@ fn a_lease_has_its_own_rights_and_its_own_end(side: &mut Side) {
         side.twin.meet();
         assert_bytes(&contents(&region.revoke().wait().unwrap().buffer), &pattern(2, SIZE));
         side.twin.meet();
-        return drop(writing.revoke().wait().unwrap());
+        writing.revoke().wait().unwrap();
+        return;
     }
     let ([region, reading, writing, dropped], pool) =
         ([(); 4].map(|()| side.open()), side.register(&[0; SIZE]));

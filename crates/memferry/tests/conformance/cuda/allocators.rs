@@ -18,6 +18,7 @@ memferry_testkit::cases![
     one_unexportable_chunk_lets_the_other_side_copy,
     a_reused_place_in_a_pool_delivers_its_new_bytes,
     a_small_staging_pool_takes_many_rounds,
+    one_round_takes_several_slabs,
     without_a_staging_pool_the_host_stages_and_warns,
     a_handle_that_the_application_opened_survives_our_teardown,
 ];
@@ -120,6 +121,18 @@ fn get_from_pool(side: &Side, staging: u64) -> Path {
 
 fn a_small_staging_pool_takes_many_rounds(side: &mut Side) {
     assert_eq!(get_from_pool(side, MIB as u64), Path::GpuStaged);
+}
+
+fn one_round_takes_several_slabs(side: &mut Side) {
+    const SIZE: usize = 65 * MIB + 1;
+    if side.first {
+        let got = side.worker.recv(allocate(Kind::Pool, &vec![0; SIZE]), 1).wait().unwrap();
+        assert_eq!(got.path, Path::GpuStaged);
+        assert_bytes(&contents(&got.buffer), &pattern(1, SIZE));
+    } else {
+        side.peer.send(allocate(Kind::Pool, &pattern(1, SIZE)), 1).wait().unwrap();
+    }
+    assert!(!sim::is_active() || sim::calls(c"cuLaunchKernel") == 1);
 }
 
 fn without_a_staging_pool_the_host_stages_and_warns(side: &mut Side) {
