@@ -43,7 +43,9 @@ int main() {
 def is_reported(memferry: str, command: list[str], kind: str, settings: str, log: Path) -> bool:
     log.unlink(missing_ok=True)
     environment = dict(os.environ, MEMFERRY_HOOKS_LOG=str(log), PYTORCH_CUDA_ALLOC_CONF=settings)
-    run = subprocess.run([memferry, "run", "--hooks", "--", *command], env=environment, check=True, stdout=subprocess.PIPE)
+    run = subprocess.run(
+        [memferry, "run", "--hooks", "--", *command], env=environment, check=True, stdout=subprocess.PIPE
+    )
     address, events = int(run.stdout), []
     for line in log.read_text().splitlines() if log.exists() else []:
         _, event, start, size, logged_kind, *_ = line.split()

@@ -9,7 +9,7 @@ use std::collections::hash_map::Entry;
 use memferry_cuda::{Mark, Wait};
 use rustc_hash::FxHashMap;
 
-use super::messages::Posted;
+use super::receives::Posted;
 use super::{Arrival, Engine, Peer, PeerId, RequestKey};
 use crate::Error;
 use crate::error::Result;

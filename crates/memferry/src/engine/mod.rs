@@ -5,9 +5,9 @@
 //!
 //! - `connect`, `teardown`: a connection's beginning and end
 //! - `outbox`, `dispatch`: frames going out and coming in
-//! - `messages`: tagged and active messages
-//! - `regions`, `grants`, `loans`: our regions, peers' regions, and the shared buffers under them
-//! - `transfers`: gets, puts and rendezvous, split by route into `jobs`
+//! - `sends`, `receives`: tagged and active messages
+//! - `regions`, `revocation`, `grants`, `loans`: our regions, peers' regions, and the shared buffers under them
+//! - `one_sided`: gets and puts, which like rendezvous are `transfers`, split by route into `jobs`
 //! - `assist`, `descriptors`, `staging`, `parcels`, `gpu`: what serves a job
 //! - `gates`: order against the application's CUDA streams
 //! - `sweep`: getting memory back
@@ -24,11 +24,14 @@ mod grants;
 mod jobs;
 mod loans;
 mod lock;
-mod messages;
+mod one_sided;
 mod outbox;
 mod parcels;
+mod receives;
 mod regions;
 mod requests;
+mod revocation;
+mod sends;
 mod service;
 mod staging;
 mod sweep;
@@ -45,9 +48,10 @@ use slab::Slab;
 
 pub(crate) use self::connection::{Peer, PeerId};
 pub(crate) use self::core::Core;
-pub(crate) use self::messages::{Arrival, Heading, INLINE_LIMIT, Payload};
+pub(crate) use self::receives::{Arrival, Payload};
 use self::requests::Cancel;
 pub(crate) use self::requests::{Report, RequestKey};
+pub(crate) use self::sends::{Heading, INLINE_LIMIT};
 use crate::link::Wake;
 use crate::memory::shared::Recalls;
 use crate::protocol::frame::Frame;
@@ -86,8 +90,8 @@ pub(crate) struct Engine {
     after_unmapping: Vec<(PeerId, Frame)>,
 
     pub(crate) requests: requests::Requests,
-    matcher: Matcher<messages::Posted, Arrival>,
-    active: messages::ActiveQueues,
+    matcher: Matcher<receives::Posted, Arrival>,
+    active: receives::ActiveQueues,
     pub(crate) notifications: Vec<(PeerId, Vec<u8>)>,
     /// A peer joined or, with the reason, left.
     pub(crate) events: VecDeque<(PeerId, Option<Error>)>,
@@ -133,7 +137,7 @@ impl Engine {
             after_unmapping: Vec::new(),
             requests: requests::Requests::default(),
             matcher: Matcher::new(),
-            active: messages::ActiveQueues::default(),
+            active: receives::ActiveQueues::default(),
             notifications: Vec::new(),
             events: VecDeque::new(),
             regions: FxHashMap::default(),

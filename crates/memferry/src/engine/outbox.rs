@@ -1,6 +1,6 @@
 //! What waits for a connection to be made, or for room in its ring. It leaves in the order it came.
 
-use super::messages::Unsent;
+use super::sends::Unsent;
 use super::{Engine, Peer, Report, RequestKey};
 use crate::Error;
 use crate::protocol::frame::Frame;

@@ -1,0 +1,269 @@
+//! Gets and puts: checking a batch as a whole, starting it in its turn, and notifying once it has landed.
+
+use std::sync::Arc;
+
+use memferry_cuda::Mark;
+
+use super::gates::Gated;
+use super::outbox::Outgoing;
+use super::regions::stale_key;
+use super::requests::Cancel;
+use super::{Engine, Peer, PeerId, Report, RequestKey};
+use crate::batch::Plan;
+use crate::buffer::read_only;
+use crate::error::Result;
+use crate::memory::Local;
+use crate::mover::Piece;
+use crate::protocol::frame::{Frame, Target};
+use crate::protocol::order::Next;
+use crate::protocol::sealed::RegionId;
+use crate::protocol::shape::{Direction, Side};
+use crate::{Error, ErrorKind};
+
+use super::transfers::{Purpose, Refusals, Transfer};
+
+pub(super) struct OneSided {
+    direction: Direction,
+    plan: Arc<Plan>,
+    buffer: Option<Arc<Local>>,
+    /// What it counts as a user of. A region may be listed more than once.
+    local_regions: Vec<RegionId>,
+    remote_regions: Vec<RegionId>,
+    notify: Option<Vec<u8>>,
+    /// How many of two things it still waits for: its turn, and a stream.
+    obstacles: u8,
+    confirmation: Confirmation,
+}
+
+/// A get through a lease counts only once the owner has confirmed that the lease outlasted it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Confirmation {
+    Settled,
+    Due,
+    Asked,
+}
+
+impl Transfer {
+    fn one_sided(&self) -> Option<&OneSided> {
+        if let Purpose::OneSided(one_sided) = &self.purpose { Some(one_sided) } else { None }
+    }
+
+    fn one_sided_mut(&mut self) -> Option<&mut OneSided> {
+        if let Purpose::OneSided(one_sided) = &mut self.purpose { Some(one_sided) } else { None }
+    }
+
+    pub(super) fn names(&self, remote: RegionId) -> bool {
+        self.one_sided().is_some_and(|one_sided| one_sided.remote_regions.contains(&remote))
+    }
+
+    pub(super) fn local_regions(&self) -> &[RegionId] {
+        self.one_sided().map_or(&[], |one_sided| &one_sided.local_regions)
+    }
+}
+
+impl Engine {
+    pub(crate) fn submit(
+        &mut self,
+        endpoint: PeerId,
+        direction: Direction,
+        plan: Arc<Plan>,
+        buffer: Option<Arc<Local>>,
+        notify: Option<Vec<u8>>,
+        mark: Option<Mark>,
+    ) -> Result<RequestKey> {
+        let peer = self.live(endpoint)?;
+        if plan.peer.is_some_and(|opened_on| opened_on != endpoint) {
+            return Err(Error::invalid("the remote region was opened on another endpoint"));
+        }
+        self.check_local_side(&plan, direction)?;
+        let mut local_regions: Vec<_> =
+            plan.entries.iter().filter_map(|entry| Some(entry.local?.region)).collect();
+        let mut remote_regions: Vec<_> = plan.entries.iter().map(|entry| entry.remote.region).collect();
+        local_regions.dedup();
+        remote_regions.dedup();
+        local_regions.iter().for_each(|&region| self.use_region(region));
+        remote_regions.iter().for_each(|&region| self.use_grant(peer, region));
+
+        let (id, bytes) = (self.fresh_id(), plan.bytes);
+        let request = self.requests.insert(Cancel::Transfer(id));
+        let (obstacles, confirmation) = (1 + u8::from(mark.is_some()), Confirmation::Settled);
+        let one_sided = OneSided {
+            direction,
+            plan,
+            buffer,
+            local_regions,
+            remote_regions,
+            notify,
+            obstacles,
+            confirmation,
+        };
+        if let Some(mark) = mark {
+            self.gate(mark, Gated::Transfer(id));
+        }
+        self.transfers.insert(id, Transfer::new(peer, request, bytes, Purpose::OneSided(one_sided)));
+        self.connections[peer].order.push_transfer(id);
+        self.advance_order(peer);
+        Ok(request)
+    }
+
+    fn check_local_side(&self, plan: &Plan, direction: Direction) -> Result<()> {
+        for entry in &plan.entries {
+            let Some(place) = entry.local else { continue };
+            let gone = || {
+                Error::new(
+                    ErrorKind::Revoked,
+                    "a local region of the batch was revoked, or is another worker's",
+                )
+            };
+            let region = self.live_region(place.region).ok_or_else(gone)?;
+            if direction == Direction::Get && !region.writable {
+                return Err(read_only());
+            }
+            entry.size.check(Side::Initiator, region.part("local", place)?.length)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn fence(&mut self, endpoint: PeerId) {
+        if let Ok(peer) = self.live(endpoint) {
+            self.connections[peer].order.push_fence();
+            self.advance_order(peer);
+        }
+    }
+
+    pub(crate) fn flush(&mut self, endpoint: PeerId) -> Result<RequestKey> {
+        let (peer, request) = (self.live(endpoint)?, self.requests.insert(Cancel::Never));
+        self.connections[peer].order.push_flush(request);
+        self.advance_order(peer);
+        Ok(request)
+    }
+
+    /// Starts whatever may start. Transfers that finish on the spot come back here, which must not recurse.
+    pub(super) fn advance_order(&mut self, peer: Peer) {
+        if std::mem::replace(&mut self.connections[peer].advancing, true) {
+            return;
+        }
+        loop {
+            let connection = &mut self.connections[peer];
+            let is_opening = |region| connection.grants.get(region).is_some_and(|grant| grant.is_opening());
+            let ready = |id| {
+                let one_sided = self.transfers.get(&id).and_then(Transfer::one_sided);
+                one_sided.is_none_or(|one_sided| !one_sided.remote_regions.iter().any(is_opening))
+            };
+            match connection.order.next(ready) {
+                Some(Next::Start(id)) => self.ungate_transfer(id),
+                Some(Next::Flushed(request)) => self.enqueue(peer, Outgoing::marker(request)),
+                None => break connection.advancing = false,
+            }
+        }
+    }
+
+    /// Its turn has come, or its stream's work is done. After both, it starts.
+    pub(super) fn ungate_transfer(&mut self, id: u64) {
+        let Some(transfer) = self.transfers.get_mut(&id) else { return };
+        let peer = transfer.peer;
+        let Some(one_sided) = transfer.one_sided_mut() else { return };
+        one_sided.obstacles -= 1;
+        if one_sided.obstacles > 0 {
+            return;
+        }
+        let is_lease =
+            |region| self.connections[peer].grants.get(region).is_some_and(|grant| grant.is_lease());
+        if one_sided.direction == Direction::Get && one_sided.remote_regions.iter().any(is_lease) {
+            one_sided.confirmation = Confirmation::Due;
+        }
+        let (direction, plan, buffer) =
+            (one_sided.direction, one_sided.plan.clone(), one_sided.buffer.clone());
+        for region in one_sided.remote_regions.clone() {
+            self.start_running_on(peer, region);
+        }
+        match self.pieces_of(peer, &plan, direction, buffer.as_ref()) {
+            Ok(pieces) => self.route(id, direction, pieces, &Refusals::default()),
+            Err(error) => self.stop_transfer(id, error),
+        }
+    }
+
+    /// Checks the remote side against what its owner granted, not against what the key claimed.
+    fn pieces_of(
+        &self,
+        peer: Peer,
+        plan: &Plan,
+        direction: Direction,
+        buffer: Option<&Arc<Local>>,
+    ) -> Result<Vec<Piece>> {
+        let connection = &self.connections[peer];
+        self.live(connection.id)?;
+        let mut pieces = Vec::with_capacity(plan.entries.len());
+        for entry in &plan.entries {
+            let far = connection
+                .grants
+                .get(&entry.remote.region)
+                .ok_or_else(stale_key)?
+                .part(entry.remote, direction)?;
+            entry.size.check(Side::Target, far.length)?;
+            let near = entry.local.map(|place| self.held_part(place)).transpose()?.or(buffer);
+            if let Some(near) = near.filter(|_| entry.size.bytes > 0) {
+                let (target, shape) = (Target::Region(entry.remote), entry.shape.clone());
+                pieces.push(Piece {
+                    near: near.clone(),
+                    far: far.clone(),
+                    target,
+                    shape,
+                    bytes: entry.size.bytes,
+                });
+            }
+        }
+        Ok(pieces)
+    }
+
+    pub(super) fn on_confirmed(&mut self, peer: Peer, id: u64) {
+        let Some(transfer) = self.transfers.get_mut(&id).filter(|transfer| transfer.peer == peer) else {
+            return;
+        };
+        if let Some(OneSided { confirmation: confirmation @ Confirmation::Asked, .. }) =
+            transfer.one_sided_mut()
+        {
+            *confirmation = Confirmation::Settled;
+            transfer.holds += 1;
+            self.release_transfer(id);
+        }
+    }
+
+    /// If not, the owner has been asked.
+    pub(super) fn is_confirmed(&mut self, id: u64) -> bool {
+        let Some(transfer) = self.transfers.get_mut(&id) else { return true };
+        let peer = transfer.peer;
+        match transfer.one_sided_mut().map(|one_sided| &mut one_sided.confirmation) {
+            None | Some(Confirmation::Settled) => return true,
+            Some(Confirmation::Asked) => {}
+            Some(due) => {
+                *due = Confirmation::Asked;
+                self.post(peer, &Frame::Confirm { transfer: id });
+            }
+        }
+        false
+    }
+
+    pub(super) fn finish_one_sided(
+        &mut self,
+        peer: Peer,
+        id: u64,
+        one_sided: OneSided,
+        request: RequestKey,
+        result: Result<Report>,
+    ) {
+        let OneSided { local_regions, remote_regions, notify, obstacles, buffer, .. } = one_sided;
+        // The peer has mapped it if it made the copy.
+        buffer.into_iter().for_each(|buffer| self.watch_for_free(peer, &buffer));
+        match (result, notify) {
+            (Ok(report), Some(bytes)) => {
+                self.enqueue(peer, Outgoing::frame(&Frame::Notify(bytes.into()), Some((request, report))))
+            }
+            (result, _) => self.requests.finish(request, result),
+        }
+        local_regions.into_iter().for_each(|region| self.stop_using_region(region));
+        remote_regions.into_iter().for_each(|region| self.stop_using_grant(peer, region, obstacles == 0));
+        self.connections[peer].order.remove(id);
+        self.advance_order(peer);
+    }
+}
