@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::marker::PhantomData;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, ReentrantMutex, RwLock};
 
 use crate::driver::Handle;
 use crate::{Driver, Error, Gpu, Result, buffer_id_at, driver};
@@ -26,7 +26,7 @@ pub struct Context {
 }
 
 static CONTEXTS: RwLock<Vec<&'static Context>> = RwLock::new(Vec::new());
-static ADOPTING: Mutex<()> = Mutex::new(());
+static ADOPTING: ReentrantMutex<()> = ReentrantMutex::new(());
 
 impl Context {
     /// The primary context of a GPU, which this creates if need be.
@@ -66,6 +66,10 @@ impl Context {
         let find = || CONTEXTS.read().iter().copied().rfind(|context| context.id == id);
         if let Some(context) = find() {
             return Ok(context);
+        }
+        // The allocation hooks hear of the witness, and ask after its context.
+        if ADOPTING.is_owned_by_current_thread() {
+            return Err(Error::NoContext);
         }
         let _adopting = ADOPTING.lock();
         if let Some(context) = find() {

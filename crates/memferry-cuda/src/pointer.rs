@@ -31,9 +31,20 @@ pub enum Pointee {
     /// A VMM reservation, where nothing is mapped.
     Hole,
     /// Page-locked host memory.
-    Pinned(Range<u64>),
+    Pinned(Range<u64>, Owner),
     /// Memory that only a GPU should work on.
     Device(DeviceMemory),
+}
+
+/// The context that memory belongs to and dies with, if any.
+#[derive(Clone, Copy, Debug)]
+pub struct Owner(Handle);
+
+impl Owner {
+    /// The driver must have named it just now.
+    pub fn context(self) -> Result<Option<&'static Context>> {
+        (self.0 != 0).then(|| Context::adopt(driver()?, self.0)).transpose()
+    }
 }
 
 /// The driver's ways to allocate GPU memory.
@@ -79,7 +90,8 @@ pub struct DeviceMemory {
     pub registrable: bool,
     /// False for a VMM chunk that its GPU has not been given access to.
     pub accessible: bool,
-    context: Handle,
+    /// Pool and VMM memory have none.
+    pub owner: Owner,
     pool: Handle,
 }
 
@@ -127,6 +139,7 @@ impl Pointee {
         if buffer_id == 0 {
             return Ok(if reservation.contains(&address) { Self::Hole } else { Self::Pageable });
         }
+        let owner = Owner(context as Handle);
         let has_descriptor = handles & HANDLE_DESCRIPTOR as u64 != 0;
         let (allocator, exportable) = match (managed, pool, context) {
             (1.., _, _) => (Allocator::Managed, false),
@@ -144,7 +157,7 @@ impl Pointee {
         // The CPU may have no access to a chunk that lies on the host, so a GPU that has works on it.
         let is_for_gpu = allocator == Allocator::Managed || (allocator == Allocator::Vmm && accessible);
         if kind != MEMORY_TYPE_DEVICE && !is_for_gpu {
-            return Ok(Self::Pinned(range));
+            return Ok(Self::Pinned(range, owner));
         }
         Ok(Self::Device(DeviceMemory {
             allocator,
@@ -155,7 +168,7 @@ impl Pointee {
             exportable,
             registrable: rdma != 0,
             accessible,
-            context: context as Handle,
+            owner,
             pool: pool as Handle,
         }))
     }
@@ -175,15 +188,9 @@ impl DeviceMemory {
         Ok(if let Pointee::Device(memory) = Pointee::at(address)? { Some(memory) } else { None })
     }
 
-    /// The context that it belongs to and dies with. Pool and VMM memory have none. The description must
-    /// be fresh.
-    pub fn owner(&self) -> Result<Option<&'static Context>> {
-        (self.context != 0).then(|| Context::adopt(driver()?, self.context)).transpose()
-    }
-
     /// The context in which to work on it: its owner, or else its GPU's primary one.
     pub fn context(&self) -> Result<&'static Context> {
-        self.owner()?.map_or_else(|| Context::primary(self.ordinal), Ok)
+        self.owner.context()?.map_or_else(|| Context::primary(self.ordinal), Ok)
     }
 
     /// What another process needs to map this chunk, or this allocation's pool.

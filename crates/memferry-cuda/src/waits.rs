@@ -155,6 +155,11 @@ pub fn when_no_stream_waits(calls: impl FnOnce() + Send + 'static) {
     }
 }
 
+/// Whether [`when_no_stream_waits`] would postpone.
+pub fn any_stream_waits() -> bool {
+    !STATE.lock().waiting.is_empty()
+}
+
 /// Whether anything given to [`when_no_stream_waits`] has had to wait, and is not done yet.
 pub fn has_postponed_calls() -> bool {
     let state = STATE.lock();

@@ -45,7 +45,7 @@ fn log(function: &str, is_allocation: bool, address: u64, size: u64) {
     let Some(mut file) = LOG.as_ref() else { return };
     let (kind, whole) = match Pointee::at(address) {
         Ok(Pointee::Device(memory)) => (format!("{} gpu={}", memory.allocator, memory.ordinal), memory.range),
-        Ok(Pointee::Pinned(range)) => ("pinned".to_owned(), range),
+        Ok(Pointee::Pinned(range, _)) => ("pinned".to_owned(), range),
         _ => ("unknown".to_owned(), 0..0),
     };
     let (event, size) = (

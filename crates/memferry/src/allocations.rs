@@ -38,7 +38,7 @@ pub fn subscribe() -> Receiver<Event> {
 /// Reports memory that was just allocated.
 ///
 /// Complete attributes are taken on trust, and the driver is not asked. If there are none, or those of GPU
-/// memory name no GPU, the driver is asked once. Their range is ignored.
+/// memory name no GPU, the driver is asked, now. It always is for pinned and VMM memory. Their range is ignored.
 ///
 /// # Safety
 ///
@@ -63,12 +63,11 @@ fn allocated(range: Range<u64>, attributes: Option<Attributes>) {
     if range.is_empty() {
         return;
     }
-    let complete = attributes.filter(|attributes| attributes.gpu.is_some() || !attributes.is_on_gpu());
-    let complete = complete.map(|attributes| attributes.within(&range));
-    catalog::remember(range.clone(), complete.clone());
-    if has_subscribers() {
-        let found = || Some(catalog::find(range.start).ok()?.attributes().clone().within(&range));
-        complete.or_else(found).map(Event::Allocated).into_iter().for_each(publish);
+    catalog::remember(range.clone(), attributes);
+    if has_subscribers()
+        && let Some(attributes) = describe(range.start)
+    {
+        publish(Event::Allocated(attributes.within(&range)));
     }
 }
 
@@ -76,8 +75,20 @@ fn allocated(range: Range<u64>, attributes: Option<Attributes>) {
 fn freed(range: Range<u64>) {
     let mut address = range.start;
     while has_subscribers()
-        && let Some(attributes) = describe_freed(address)
+        && let Some(mut attributes) = describe(address)
     {
+        if !range.is_empty() && catalog::reported(address).is_none() {
+            // The driver's bounds may be wider than the caller's, and it knows none for heap memory.
+            let end = if attributes.range.is_empty() {
+                range.end
+            } else {
+                range.end.min(attributes.range.end as u64)
+            };
+            attributes = attributes.within(&(address..end));
+        }
+        if attributes.range.is_empty() {
+            break;
+        }
         address = attributes.range.end as u64;
         publish(Event::Freed(attributes));
         if address >= range.end {
@@ -87,12 +98,11 @@ fn freed(range: Range<u64>) {
     catalog::forget(range.start..range.end.max(range.start.saturating_add(1)));
 }
 
-fn describe_freed(address: u64) -> Option<Attributes> {
-    let attributes = match catalog::reported_range(address) {
-        Some(range) => catalog::find(address).ok()?.attributes().clone().within(&range),
-        None => Attributes::of_pointee(address, &Pointee::at(address).ok()?).ok()?,
-    };
-    (!attributes.range.is_empty()).then_some(attributes)
+fn describe(address: u64) -> Option<Attributes> {
+    match catalog::reported(address) {
+        Some((range, found)) => Some(found.attributes().clone().within(&range)),
+        None => Attributes::of_pointee(address, &Pointee::at(address).ok()?).ok(),
+    }
 }
 
 fn has_subscribers() -> bool {

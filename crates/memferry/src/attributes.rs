@@ -73,14 +73,10 @@ impl Attributes {
         Self { range: range.start as usize..range.end as usize, ..self }
     }
 
-    pub(crate) fn is_on_gpu(&self) -> bool {
-        !matches!(self.kind, MemoryKind::Host | MemoryKind::Pinned)
-    }
-
     pub(crate) fn of_pointee(address: u64, pointee: &Pointee) -> Result<Self> {
         match pointee {
             Pointee::Pageable => Ok(Self::new(MemoryKind::Host).within(&(address..address))),
-            Pointee::Pinned(range) => Ok(Self::new(MemoryKind::Pinned).within(range)),
+            Pointee::Pinned(range, _) => Ok(Self::new(MemoryKind::Pinned).within(range)),
             Pointee::Device(memory) => Ok(Self::of_device_memory(memory)),
             Pointee::Hole => Err(Error::new(
                 ErrorKind::BadPointer,

@@ -60,7 +60,8 @@ impl WorkerBuilder {
     /// defaults are 4096 and 16 GiB. All workers of a process share one cache, so this sets it for all.
     ///
     /// With 0, a mapping is closed before its owner's request finishes. CUDA calls it undefined to free memory that
-    /// another process has mapped, and set so in every process, that never happens.
+    /// another process has mapped, and set so in every process, that never happens. No stream can then
+    /// [wait for](crate::CudaStream::wait_for) a request.
     pub fn idle_gpu_mappings(mut self, count: usize, bytes: u64) -> Self {
         self.idle_imports = Some((count, bytes));
         self

@@ -26,7 +26,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// The same connection, on which each send, get, put and notification starts only after the work that is
+    /// The same connection, on which each send, get, put, notification, fence and flush follows the work that is
     /// queued on the stream when it is called. Neither the host nor the device waits for that.
     ///
     /// Messages still match in the order they were sent. One that is late holds up no other operation.
@@ -158,12 +158,20 @@ impl Endpoint {
     /// Makes later gets, puts and notifications start only after the earlier ones have finished, whether or
     /// not they succeeded.
     pub fn fence(&self) {
+        if self.after.is_some() {
+            drop(self.put(&Batch::new(), None));
+        }
         self.core.lock().fence(self.id);
     }
 
     /// Finishes when the connection is made, all earlier gets, puts and notifications have finished, and all
     /// earlier messages are on their way. Their own requests tell whether they succeeded.
     pub fn flush(&self) -> Request {
+        // An empty put stands for the stream's work.
+        match self.after.map(|_| self.put(&Batch::new(), None)) {
+            Some(put) if put.pending().is_none() => return put,
+            put => drop(put),
+        }
         let started = self.core.lock().flush(self.id);
         Request::new(&self.core, started, ())
     }

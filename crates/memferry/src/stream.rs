@@ -8,6 +8,7 @@ use memferry_cuda::{Mark, Stream, Wait, keep_watch};
 use parking_lot::Mutex;
 
 use crate::error::Result;
+use crate::memory::imports;
 use crate::sys::process::with_signals_blocked;
 use crate::{Error, Outcome, Request};
 
@@ -32,13 +33,18 @@ impl CudaStream {
     }
 
     /// Makes the work that is queued on the stream from now on wait until the request has finished, whether or
-    /// not it succeeded. This returns at once, and the request goes on without further calls.
+    /// not it succeeded. The request goes on without further calls. This does not wait, except that the first call
+    /// in a context loads memferry's kernel if no region has, for which CUDA waits for the running ones.
     ///
     /// While a stream waits, a CUDA call that waits for the whole device blocks every thread's CUDA calls, ours
     /// too. `cudaFree` is one, and so is a kernel's first launch under lazy loading. So after `timeout` the
     /// stream goes on regardless, and the request fails with [`TimedOut`](crate::ErrorKind::TimedOut) when it ends.
     pub fn wait_for<T: Outcome>(self, request: &Request<T>, timeout: Duration) -> Result<()> {
         let stream = self.inspect()?;
+        if imports::closes_before_completion() {
+            let message = "a stream cannot wait for a request while idle_gpu_mappings is 0: closing a mapping would wait for that stream";
+            return Err(Error::invalid(message));
+        }
         if let Some((core, key)) = request.pending().filter(|_| !request.is_finished()) {
             start_warden()?;
             let wait = Wait::begin(&stream, timeout).map_err(Error::cuda)?;

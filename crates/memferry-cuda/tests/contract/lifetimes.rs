@@ -25,7 +25,7 @@ fn only_pool_and_vmm_memory_outlive_their_context() {
         let _current = cuda::enter(own);
         sources.map(|source| std::mem::ManuallyDrop::new(Block::new(source, 4096)).address)
     };
-    let owner = DeviceMemory::containing(addresses[0]).unwrap().unwrap().owner().unwrap().unwrap();
+    let owner = DeviceMemory::containing(addresses[0]).unwrap().unwrap().owner.context().unwrap().unwrap();
     assert!(owner.is_alive() && owner.id() != context().id());
     cuda::destroy_context(own);
     assert_eq!(addresses.map(|address| buffer_id_at(address).is_some()), [false, false, false, true, true]);

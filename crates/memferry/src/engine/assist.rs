@@ -153,6 +153,6 @@ impl Engine {
             Some(Setback::Failed(error)) => Err(Setback::Failed(Fault::from(&error))),
             Some(Setback::Refused(cause)) => Err(Setback::Refused(cause)),
         };
-        self.post_completion(peer, Frame::Assisted { job, outcome });
+        self.post(peer, &Frame::Assisted { job, outcome });
     }
 }

@@ -104,8 +104,14 @@ impl Engine {
                     }
                     (_, Ok(())) => {}
                     (_, Err(error)) => {
-                        if let Some(posted) = self.matcher.remove_receive(|posted| posted.gate == gate) {
-                            self.requests.finish(posted.request, Err(error));
+                        match self.matcher.remove_receive(|posted| posted.gate == gate) {
+                            Some(posted) => self.requests.finish(posted.request, Err(error)),
+                            // It may have matched, and be waiting for the sender's stream.
+                            None => drop(
+                                self.gates
+                                    .obstacles
+                                    .insert(Obstacle::OurStream { gate }, Behind::Failure(error)),
+                            ),
                         }
                     }
                 }

@@ -112,7 +112,7 @@ impl Engine {
             }
             Launch::Unpack { job, peer, parcel, imports } => {
                 drop(imports);
-                self.post_completion(peer, Frame::ParcelFree { parcel });
+                self.post(peer, &Frame::ParcelFree { parcel });
                 job
             }
         };

@@ -252,9 +252,7 @@ impl Engine {
         request: RequestKey,
         result: Result<Report>,
     ) {
-        let OneSided { local_regions, remote_regions, notify, obstacles, buffer, .. } = one_sided;
-        // The peer has mapped it if it made the copy.
-        buffer.into_iter().for_each(|buffer| self.watch_for_free(peer, &buffer));
+        let OneSided { local_regions, remote_regions, notify, obstacles, .. } = one_sided;
         match (result, notify) {
             (Ok(report), Some(bytes)) => {
                 self.enqueue(peer, Outgoing::frame(&Frame::Notify(bytes.into()), Some((request, report))))

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use memferry_cuda::Context;
+use memferry_cuda::{Context, any_stream_waits};
 use rustc_hash::FxHashMap;
 
 use super::gpu::Launch;
@@ -128,7 +128,7 @@ impl Engine {
                 Ok(Reached::Partly(..)) => return Err(Error::protocol("its staging pool has no IPC handle")),
                 Err(cause) => {
                     drop(imports);
-                    self.post_completion(peer, Frame::ParcelFree { parcel });
+                    self.post(peer, &Frame::ParcelFree { parcel });
                     self.set_back(job, Setback::Refused(Some(cause)));
                     return Ok(());
                 }
@@ -167,7 +167,8 @@ impl Engine {
     pub(super) fn sweep_pools(&mut self) -> bool {
         let Parcels { depots, out } = &mut self.parcels;
         let is_still = |depot: &Depot| depot.last_use.elapsed() >= PATIENCE;
-        depots.retain(|_, depot| !(is_still(depot) && depot.pool.is_unused()));
+        // While a stream waits the free would be postponed, and the next transfer would allocate a second pool.
+        depots.retain(|_, depot| !(is_still(depot) && depot.pool.is_unused()) || any_stream_waits());
         // A peer that is stopped with the whole pool in its hands must not stop the others.
         let is_blameless = |job: &Job| out.values().all(|parcel| parcel.peer != job.peer);
         let packers = depots.values().filter(|depot| is_still(depot)).flat_map(|depot| &depot.packers);

@@ -79,14 +79,6 @@ impl Engine {
         }
     }
 
-    /// For a frame that gives the peer a buffer back.
-    pub(super) fn post_completion(&mut self, peer: Peer, frame: Frame) {
-        match imports::closes_before_completion() {
-            true => self.post_when_unmapped(peer, frame),
-            false => self.post(peer, &frame),
-        }
-    }
-
     pub(super) fn retry_after_unmapping(&mut self) {
         for (endpoint, frame) in std::mem::take(&mut self.after_unmapping) {
             if let Ok(peer) = self.live(endpoint) {

@@ -123,6 +123,12 @@ impl Engine {
         transfer.jobs.retain(|&other| other != job);
         transfer.holds += 1;
         let Leg { direction, pieces, .. } = leg;
+        // The peer has mapped our buffer to make the copy. Unless that is a region's, no revocation will undo it.
+        if route == Route::Peer(Mover::CudaIpc) && transfer.local_regions().is_empty() {
+            let peer = transfer.peer;
+            pieces.iter().for_each(|piece| self.watch_for_free(peer, &piece.near));
+        }
+        let Some(transfer) = self.transfers.get_mut(&id) else { return };
         match setback {
             // Copying is idempotent, so another route starts from the beginning.
             Some(Setback::Refused(cause)) if route != Route::LAST_RESORT && transfer.error.is_none() => {
@@ -191,7 +197,7 @@ impl Engine {
         match purpose {
             Purpose::Fetch { origin: (sender, tag), offer } => {
                 let outcome = error.as_ref().map_or(Ok(slowest), |error| Err(Fault::from(error)));
-                self.post_completion(peer, Frame::Settle { offer, outcome });
+                self.post(peer, &Frame::Settle { offer, outcome });
                 self.requests.finish(request, error.map_or(Ok(Report { sender, tag, ..report }), Err));
             }
             Purpose::OneSided(one_sided) => {

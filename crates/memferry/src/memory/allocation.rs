@@ -17,7 +17,7 @@ pub(crate) struct GpuAllocation {
     /// False for a VMM chunk that its GPU would fault on.
     pub(crate) accessible: bool,
     /// The context that it dies with.
-    owner: Option<&'static Context>,
+    pub(super) owner: Option<&'static Context>,
     /// What the driver said, unless a report spared asking it.
     described: Option<DeviceMemory>,
     exported: OnceLock<(Extent, Handle)>,
@@ -25,7 +25,7 @@ pub(crate) struct GpuAllocation {
 
 impl GpuAllocation {
     pub(super) fn described(attributes: Attributes, memory: DeviceMemory) -> Result<Self> {
-        let (accessible, owner) = (memory.accessible, memory.owner().map_err(Error::cuda)?);
+        let (accessible, owner) = (memory.accessible, memory.owner.context().map_err(Error::cuda)?);
         Ok(Self { attributes, accessible, owner, described: Some(memory), exported: OnceLock::new() })
     }
 
@@ -41,10 +41,6 @@ impl GpuAllocation {
 
     pub(crate) fn range(&self) -> Range<u64> {
         self.attributes.range.start as u64..self.attributes.range.end as u64
-    }
-
-    pub(super) fn has_lost_its_context(&self) -> bool {
-        self.owner.is_some_and(|context| !context.is_alive())
     }
 
     /// The context in which to work on it. For memory that has none, the primary one is the most lasting.

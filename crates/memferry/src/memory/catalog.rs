@@ -12,7 +12,7 @@ use parking_lot::RwLock;
 
 use super::allocation::GpuAllocation;
 use crate::error::Result;
-use crate::{Attributes, Error};
+use crate::{Attributes, Error, MemoryKind};
 
 /// Nobody tells us when these are freed, so the map is emptied when it has grown this large.
 const MAX_SEEN: usize = 1 << 16;
@@ -55,40 +55,43 @@ impl<T> Ranges<T> {
     }
 }
 
-/// `None` until a report that was incomplete has been completed.
-static REPORTED: RwLock<Ranges<Option<Found>>> = RwLock::new(Ranges(BTreeMap::new()));
+#[derive(Clone)]
+struct Report {
+    found: Found,
+    /// The end of a context frees its memory, and nobody reports that.
+    owner: Option<&'static Context>,
+}
+
+static REPORTED: RwLock<Ranges<Report>> = RwLock::new(Ranges(BTreeMap::new()));
 /// What the driver told us, with the buffer id that it had.
 static SEEN: RwLock<Ranges<(u64, Arc<GpuAllocation>)>> = RwLock::new(Ranges(BTreeMap::new()));
 
 pub(crate) fn find(address: u64) -> Result<Found> {
     crate::allocations::are_hooked();
-    let reported = REPORTED.read().containing(address).map(|(range, found)| (range, found.clone()));
-    match reported {
-        // The end of a context frees its memory, and nobody reports that.
-        Some((range, Some(Found::Gpu(allocation)))) if allocation.has_lost_its_context() => forget(range),
-        Some((_, Some(found))) => return Ok(found),
-        Some((range, None)) => {
-            let found = ask_driver(address)?;
-            if let Some((_, entry @ None)) = REPORTED.write().0.get_mut(&range.start)
-                && !matches!(&found, Found::Gpu(allocation) if !allocation.accessible)
-            {
-                *entry = Some(found.clone());
-            }
-            return Ok(found);
-        }
-        None => {}
+    if let Some((_, found)) = reported(address) {
+        return Ok(found);
     }
     let seen = SEEN.read().containing(address).map(|(_, seen)| seen.clone());
     match seen {
         Some((buffer_id, allocation)) if buffer_id_at(address) == Some(buffer_id) => {
             Ok(Found::Gpu(allocation))
         }
-        _ => ask_driver(address),
+        _ => take_in(address, Pointee::at(address).map_err(Error::cuda)?),
     }
 }
 
-fn ask_driver(address: u64) -> Result<Found> {
-    let pointee = Pointee::at(address).map_err(Error::cuda)?;
+/// The report that covers an address, and its range.
+pub(crate) fn reported(address: u64) -> Option<(Range<u64>, Found)> {
+    let (range, Report { found, owner }) =
+        REPORTED.read().containing(address).map(|(range, report)| (range, report.clone()))?;
+    if owner.is_none_or(Context::is_alive) {
+        return Some((range, found));
+    }
+    forget(range);
+    None
+}
+
+fn take_in(address: u64, pointee: Pointee) -> Result<Found> {
     let attributes = Attributes::of_pointee(address, &pointee)?;
     let Pointee::Device(memory) = pointee else { return Ok(Found::Host(attributes)) };
     let (range, buffer_id) = (memory.range.clone(), memory.buffer_id);
@@ -104,21 +107,42 @@ fn ask_driver(address: u64) -> Result<Found> {
     Ok(Found::Gpu(allocation))
 }
 
-pub(crate) fn remember(range: Range<u64>, complete: Option<Attributes>) {
-    let found = complete.and_then(|attributes| match attributes.gpu.filter(|_| attributes.is_on_gpu()) {
-        None => Some(Found::Host(attributes)),
-        Some(gpu) => {
-            let primary = Context::active_primary(gpu.try_into().ok()?)?;
-            Some(Found::Gpu(Arc::new(GpuAllocation::reported(attributes, primary))))
+/// Takes a report, and completes it now if it needs that. What cannot be trusted is treated as unreported.
+pub(crate) fn remember(range: Range<u64>, claimed: Option<Attributes>) {
+    let report = claimed.and_then(|claimed| believe(claimed.within(&range))).or_else(|| complete(&range));
+    match report {
+        Some(report) => REPORTED.write().insert(range, report),
+        None => forget(range),
+    }
+}
+
+/// Only the driver knows a VMM range's chunks, and the context of pinned memory.
+fn believe(claimed: Attributes) -> Option<Report> {
+    match claimed.kind {
+        MemoryKind::Host => Some(Report { found: Found::Host(claimed), owner: None }),
+        MemoryKind::Pinned | MemoryKind::Vmm => None,
+        _ => {
+            let primary = Context::active_primary(claimed.gpu?.try_into().ok()?)?;
+            Some(Report {
+                found: Found::Gpu(Arc::new(GpuAllocation::reported(claimed, primary))),
+                owner: Some(primary),
+            })
         }
-    });
-    REPORTED.write().insert(range, found);
+    }
+}
+
+/// `None` unless one answer holds for the whole range until it is freed. For a chunk, access comes later.
+fn complete(range: &Range<u64>) -> Option<Report> {
+    let pointee = Pointee::at(range.start).ok()?;
+    let pinned_in = if let Pointee::Pinned(_, owner) = &pointee { owner.context().ok()? } else { None };
+    let found = take_in(range.start, pointee).ok()?;
+    let owner = match &found {
+        Found::Gpu(allocation) if allocation.accessible => allocation.owner,
+        _ => Some(pinned_in?),
+    };
+    (range.end <= found.attributes().range.end as u64).then_some(Report { found, owner })
 }
 
 pub(crate) fn forget(range: Range<u64>) {
     REPORTED.write().remove_overlapping(&range);
-}
-
-pub(crate) fn reported_range(address: u64) -> Option<Range<u64>> {
-    REPORTED.read().containing(address).map(|(range, _)| range)
 }

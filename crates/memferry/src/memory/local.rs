@@ -176,9 +176,9 @@ fn classify(address: u64, length: u64) -> Result<Kind> {
             return Ok(Kind::Gpu(Box::new(OnGpu { context, allocations })));
         }
         allocation = match may_go_on.then(|| catalog::find(end)) {
-            Some(Ok(Found::Gpu(next))) if is_chunk(&next) => next,
+            Some(Ok(Found::Gpu(next))) if is_chunk(&next) && next.range().start == end => next,
             _ => {
-                let available = end - address;
+                let available = end.saturating_sub(address);
                 return Err(bad_pointer(format!(
                     "the buffer claims {length} bytes, but its GPU allocation ends after {available}"
                 )));

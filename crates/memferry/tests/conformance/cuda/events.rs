@@ -22,6 +22,9 @@ pub(super) fn cases(gpu: Gpu) -> Vec<Case> {
             "a_reported_part_of_an_allocation_sends_its_own_bytes",
             a_reported_part_sends_its_own_bytes,
         ),
+        SETUP.case(gpu, "a_reported_range_of_chunks_maps", a_reported_range_of_chunks_maps),
+        Case::new(gpu, "a_report_ends_with_its_context", a_report_ends_with_its_context),
+        hooked(Case::new(gpu, "a_hooked_allocation_ends_with_its_context", a_report_ends_with_its_context)),
         hooked(SETUP.case(
             gpu,
             "hooks_follow_an_address_from_one_allocation_to_the_next",
@@ -119,6 +122,39 @@ fn a_reported_part_sends_its_own_bytes(side: &mut Side) {
     assert_bytes(&contents(&got.buffer), &pattern(1, 3 * SIZE)[SIZE..2 * SIZE]);
     assert_eq!(send.wait().unwrap().path, memferry::Path::CudaIpc);
     allocations::report_free(part.memory());
+}
+
+fn a_reported_range_of_chunks_maps(side: &mut Side) {
+    let _current = cuda::enter(cuda::primary(0));
+    for attributes in [None, Some(complete(MemoryKind::Vmm, Some(Export::Descriptor)))] {
+        let [mut source, out] =
+            [Source::Vmm, Source::DefaultPool].map(|source| Foreign(Block::new(source, 5 << 20)));
+        report(&source, attributes);
+        overwrite(&mut source, &pattern(1, 5 << 20));
+        let (send, got) = (side.peer.send(source, 1), side.worker.recv(out, 1).wait().unwrap());
+        assert_bytes(&contents(&got.buffer), &pattern(1, 5 << 20));
+        let sent = send.wait().unwrap();
+        assert_eq!(sent.path, memferry::Path::CudaIpc);
+        allocations::report_free(sent.buffer.memory());
+    }
+}
+
+fn a_report_ends_with_its_context() {
+    for source in [Source::Plain, Source::Managed, Source::Pinned] {
+        let context = cuda::create_context(0);
+        let buffer = {
+            let _current = cuda::enter(context);
+            let _listening = allocations::subscribe();
+            std::mem::ManuallyDrop::new(Foreign(Block::new(source, SIZE)))
+        };
+        report(&*buffer, None);
+        cuda::destroy_context(context);
+        let _current = cuda::enter(cuda::primary(0));
+        let successor = Block::new(Source::Plain, 2 * SIZE);
+        let found = Attributes::of(buffer.memory().as_ptr()).unwrap();
+        assert!(found.range.len() != SIZE, "{source:?} is still {found:?}");
+        assert_eq!(Attributes::of(successor.address as *const u8).unwrap().range.len(), 2 * SIZE);
+    }
 }
 
 fn addresses_are_reused(side: &mut Side) {

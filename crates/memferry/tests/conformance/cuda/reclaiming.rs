@@ -1,9 +1,11 @@
 //! Memory comes back.
 
-use memferry::{Access, Batch, ErrorKind, Path, Worker};
+use std::time::Duration;
+
+use memferry::{Access, Batch, Buffer, ErrorKind, Path, Worker};
 use memferry_testkit::{Case, Gpu, assert_bytes, cuda, pattern, sim};
 
-use super::{SETUP, opens, receive};
+use super::{SETUP, new_stream, opens, receive};
 use crate::support::{
     Kind, MIB, Scenario, Side, Warnings, allocate, contents, eventually, fails, overwrite, raw,
 };
@@ -11,6 +13,8 @@ use crate::support::{
 memferry_testkit::cases![
     Scenario,
     memory_freed_after_a_send_leaves_an_idle_peer,
+    memory_freed_after_a_receive_leaves_the_sender_that_copied,
+    a_staging_pool_stays_bounded_while_a_stream_waits,
     memory_freed_after_a_put_leaves_the_peer_that_copied,
     with_no_idle_mappings_the_peer_closes_before_completion,
     revoking_unmaps_every_kind,
@@ -47,7 +51,7 @@ fn a_thousand_rounds(side: &mut Side) {
         side.twin.meet();
         if rounds.len() < 1000 {
             // These have made the streams and pools that stay. A second is what freeing may take.
-            std::thread::sleep(std::time::Duration::from_secs(1));
+            std::thread::sleep(Duration::from_secs(1));
             start = if sim::is_active() { 0 } else { held() };
         } else {
             eventually(|| held() <= start);
@@ -72,6 +76,31 @@ fn memory_freed_after_a_send_leaves_an_idle_peer(side: &mut Side) {
     }
 }
 
+fn memory_freed_after_a_receive_leaves_the_sender_that_copied(side: &mut Side) {
+    if side.first {
+        receive(side, 1, MIB);
+    } else {
+        side.peer.send(allocate(Kind::Pool, &pattern(1, MIB)), 1).wait().unwrap();
+        assert_eq!(opens(), 1);
+        eventually(|| sim::imports() == 0);
+    }
+}
+
+fn a_staging_pool_stays_bounded_while_a_stream_waits(side: &mut Side) {
+    let (_current, buffer) = (cuda::enter(cuda::primary(0)), allocate(Kind::Pool, &pattern(1, MIB)));
+    let (buffer, never) = (raw(buffer.memory().as_ptr() as u64, MIB), side.worker.recv(vec![0u8], 2));
+    new_stream().1.wait_for(&never, Duration::MAX).unwrap();
+    for pause in [Duration::from_millis(1500), Duration::ZERO] {
+        if side.first {
+            assert_eq!(side.peer.send(buffer, 1).wait().unwrap().path, Path::GpuStaged);
+            assert_eq!(sim::allocated() as usize / MIB, 65);
+            std::thread::sleep(pause);
+        } else {
+            side.worker.recv(buffer, 1).wait().unwrap();
+        }
+    }
+}
+
 fn memory_freed_after_a_put_leaves_the_peer_that_copied(side: &mut Side) {
     if side.first {
         let _freed_after_meeting =
@@ -90,6 +119,9 @@ fn memory_freed_after_a_put_leaves_the_peer_that_copied(side: &mut Side) {
 
 fn with_no_idle_mappings_the_peer_closes_before_completion(side: &mut Side) {
     drop(Worker::builder().idle_gpu_mappings(0, 0).build().unwrap());
+    let _current = cuda::enter(cuda::primary(0));
+    let refusal = new_stream().1.wait_for(&side.peer.flush(), Duration::MAX).unwrap_err();
+    assert!(refusal.to_string().contains("idle_gpu_mappings"));
     for kind in EXPORTABLE {
         if side.first {
             let receive = side.worker.recv(side.poisoned(MIB), 1);

@@ -16,6 +16,7 @@ memferry_testkit::cases![
     a_late_message_keeps_its_place_and_holds_up_no_other,
     a_receive_after_a_stream_spares_what_the_stream_still_reads,
     a_batch_after_a_stream_waits_and_so_does_its_flush,
+    a_fence_and_a_flush_can_follow_a_stream,
     a_late_operation_can_be_cancelled,
     a_late_message_fails_when_its_sender_dies,
     a_waiting_stream_survives_a_first_transfer,
@@ -127,6 +128,23 @@ fn a_batch_after_a_stream_waits_and_so_does_its_flush(side: &mut Side) {
     drop(gate);
     flush.wait().unwrap();
     assert_eq!(late.wait().unwrap().path, Path::CudaIpc);
+}
+
+fn a_fence_and_a_flush_can_follow_a_stream(side: &mut Side) {
+    let _current = cuda::enter(cuda::primary(0));
+    let (stream, handle) = new_stream();
+    for fenced in [false, true] {
+        let (gate, late) = (stream.hold(), side.peer.after(handle));
+        let request = if fenced {
+            late.fence();
+            side.peer.put(&Batch::new(), None)
+        } else {
+            late.flush()
+        };
+        assert!(!request.wait_timeout(A_WHILE));
+        drop(gate);
+        request.wait().unwrap();
+    }
 }
 
 fn a_late_operation_can_be_cancelled(side: &mut Side) {
