@@ -31,4 +31,4 @@ pub use pool::{PoolMapping, PoolPointer};
 pub use queue::CopyQueue;
 pub use stream::{Mark, Stream};
 pub use vmm::{Chunk, Reservation};
-pub use waits::{Wait, any_stream_waits, has_postponed_calls, keep_watch, when_no_stream_waits};
+pub use waits::{Alarm, Wait, any_stream_waits, has_postponed_calls, keep_watch, when_no_stream_waits};

@@ -15,6 +15,18 @@ use crate::{Context, Error, Registration, Result, Stream};
 
 const WAIT_GREATER_OR_EQUAL: u32 = 0;
 
+/// Calls that have been postponed for this long are worth a warning.
+const LONG_POSTPONED: Duration = Duration::from_secs(5);
+
+/// What [`keep_watch`] has to tell.
+#[derive(Clone, Copy, Debug)]
+pub enum Alarm {
+    /// A stream's time was up, and it has gone on.
+    TimedOut,
+    /// For seconds, there has been no moment to make the postponed calls.
+    NoRespite,
+}
+
 /// It is ours and never freed, so writing it is safe even after its context has gone.
 #[repr(align(4096))]
 struct Page([AtomicU32; 1024]);
@@ -38,6 +50,8 @@ struct State {
     last_id: u64,
     spare: Vec<Counter>,
     postponed: Vec<Box<dyn FnOnce() + Send>>,
+    /// When to raise the alarm about them, unless that has been done.
+    overdue: Option<Instant>,
     /// Threads in a call that waits for a whole context. No wait begins meanwhile.
     releasing: usize,
     /// The warden has taken the postponed calls, and not finished them.
@@ -49,6 +63,7 @@ static STATE: Mutex<State> = Mutex::new(State {
     last_id: 0,
     spare: Vec::new(),
     postponed: Vec::new(),
+    overdue: None,
     releasing: 0,
     catching_up: false,
 });
@@ -151,6 +166,10 @@ pub fn when_no_stream_waits(calls: impl FnOnce() + Send + 'static) {
     if state.waiting.is_empty() {
         release(&mut state, calls);
     } else {
+        if state.postponed.is_empty() {
+            state.overdue = Some(Instant::now() + LONG_POSTPONED);
+            CHANGED.notify_all();
+        }
         state.postponed.push(Box::new(calls));
     }
 }
@@ -173,25 +192,30 @@ fn release(state: &mut MutexGuard<'_, State>, calls: impl FnOnce()) {
     CHANGED.notify_all();
 }
 
-/// The body of a thread that ends waits whose time is up, calling `on_timeout` for each, and makes the
-/// postponed calls. It calls the driver only while no stream waits, so a blocked driver cannot stop it.
-pub fn keep_watch(on_timeout: impl Fn()) -> ! {
+/// The body of a thread that ends waits whose time is up, and makes the postponed calls. It calls the driver only
+/// while no stream waits, so a blocked driver cannot stop it.
+pub fn keep_watch(raise: impl Fn(Alarm)) -> ! {
     let mut state = STATE.lock();
     loop {
-        let earliest = state.waiting.iter().filter_map(|(&id, waiting)| Some((waiting.deadline?, id))).min();
-        match earliest {
-            Some((deadline, id)) if deadline <= Instant::now() => {
-                state.let_go(id);
-                MutexGuard::unlocked(&mut state, &on_timeout);
-            }
-            Some((deadline, _)) => drop(CHANGED.wait_until(&mut state, deadline)),
-            None if state.waiting.is_empty() && !state.postponed.is_empty() => {
-                let postponed = std::mem::take(&mut state.postponed);
-                state.catching_up = true;
-                release(&mut state, || postponed.into_iter().for_each(|calls| calls()));
-                state.catching_up = false;
-            }
+        if state.waiting.is_empty() && !state.postponed.is_empty() {
+            let postponed = std::mem::take(&mut state.postponed);
+            (state.catching_up, state.overdue) = (true, None);
+            release(&mut state, || postponed.into_iter().for_each(|calls| calls()));
+            state.catching_up = false;
+            continue;
+        }
+        let deadlines = state.waiting.iter().filter_map(|(&id, waiting)| Some((waiting.deadline?, Some(id))));
+        match deadlines.chain(state.overdue.map(|overdue| (overdue, None))).min() {
             None => CHANGED.wait(&mut state),
+            Some((deadline, _)) if Instant::now() < deadline => _ = CHANGED.wait_until(&mut state, deadline),
+            Some((_, Some(id))) => {
+                state.let_go(id);
+                MutexGuard::unlocked(&mut state, || raise(Alarm::TimedOut));
+            }
+            Some((_, None)) => {
+                state.overdue = None;
+                MutexGuard::unlocked(&mut state, || raise(Alarm::NoRespite));
+            }
         }
     }
 }

@@ -76,7 +76,8 @@ impl fmt::Display for SkipReason {
 ///
 /// A hint that the memory or the GPU cannot take is skipped, with one warning for each reason. The others still
 /// apply, and the work around a skipped prefetch keeps its order. A buffer that runs past its allocation, a GPU
-/// that does not exist and a stream that cannot be used are errors, and then no hint applies.
+/// that does not exist and a stream that cannot be used are errors, and then no hint applies. An empty buffer
+/// takes any hint.
 pub fn advise(buffer: &impl Buffer, hints: &[Hint]) -> Result<Vec<Advised>> {
     let memory = buffer.memory();
     if memory.is_empty() {
@@ -85,10 +86,10 @@ pub fn advise(buffer: &impl Buffer, hints: &[Hint]) -> Result<Vec<Advised>> {
     let local = Local::inspect(Memory::new(memory.as_ptr(), memory.len()))?;
     let found = catalog::find(local.address)?;
     if let Found::Host(attributes) = &found
-        && attributes.kind == MemoryKind::Pinned
+        && !attributes.range.is_empty()
         && local.address + local.length > attributes.range.end as u64
     {
-        return Err(Error::new(ErrorKind::BadPointer, "the buffer runs past its page-locked allocation"));
+        return Err(Error::new(ErrorKind::BadPointer, "the buffer runs past its allocation"));
     }
     let Some(context) = local.context().or_else(Context::any) else {
         return Ok(hints.iter().map(|_| skip(SkipReason::NotManaged)).collect());
@@ -123,7 +124,11 @@ impl Hint {
 
     /// By the rules that `cuda.h` gives for `cuMemAdvise` and `cuMemPrefetchAsync`.
     fn obstacle(self, kind: MemoryKind, context: &Context) -> Result<Option<SkipReason>> {
-        let target = self.target().map(Gpu::with_ordinal).transpose().map_err(Error::cuda)?;
+        let describe = |ordinal| {
+            Gpu::with_ordinal(ordinal)
+                .map_err(|cause| Error::invalid(format!("there is no GPU {ordinal}: {cause}")))
+        };
+        let target = self.target().map(describe).transpose()?;
         let (worker, needs_concurrency) = match self {
             Self::Prefetch(_, stream) => (Some(stream.inspect()?.context.gpu()), true),
             Self::PreferredLocation(_) | Self::AccessedBy(_) => (None, target.is_some()),

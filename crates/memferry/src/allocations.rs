@@ -65,44 +65,37 @@ fn allocated(range: Range<u64>, attributes: Option<Attributes>) {
     }
     catalog::remember(range.clone(), attributes);
     if has_subscribers()
-        && let Some(attributes) = describe(range.start)
+        && let Ok(found) = catalog::find(range.start)
     {
-        publish(Event::Allocated(attributes.within(&range)));
+        publish(Event::Allocated(found.attributes().clone().within(&range)));
     }
 }
 
 /// An empty range stands for the whole allocation at its start.
 fn freed(range: Range<u64>) {
-    let mut address = range.start;
-    while has_subscribers()
-        && let Some(mut attributes) = describe(address)
-    {
-        if !range.is_empty() && catalog::reported(address).is_none() {
-            // The driver's bounds may be wider than the caller's, and it knows none for heap memory.
-            let end = if attributes.range.is_empty() {
-                range.end
-            } else {
-                range.end.min(attributes.range.end as u64)
-            };
-            attributes = attributes.within(&(address..end));
-        }
-        if attributes.range.is_empty() {
-            break;
-        }
-        address = attributes.range.end as u64;
-        publish(Event::Freed(attributes));
-        if address >= range.end {
-            break;
-        }
+    let reported = catalog::forget(range.start..range.end.max(range.start.saturating_add(1)));
+    if has_subscribers() {
+        let allocations = if reported.is_empty() { ask_driver(&range) } else { reported };
+        allocations.into_iter().map(Event::Freed).for_each(publish);
     }
-    catalog::forget(range.start..range.end.max(range.start.saturating_add(1)));
 }
 
-fn describe(address: u64) -> Option<Attributes> {
-    match catalog::reported(address) {
-        Some((range, found)) => Some(found.attributes().clone().within(&range)),
-        None => Attributes::of_pointee(address, &Pointee::at(address).ok()?).ok(),
+fn ask_driver(range: &Range<u64>) -> Vec<Attributes> {
+    let describe = |address| Attributes::of_pointee(address, &Pointee::at(address).ok()?).ok();
+    if range.is_empty() {
+        return describe(range.start).filter(|whole| !whole.range.is_empty()).into_iter().collect();
     }
+    let (mut allocations, mut address) = (Vec::new(), range.start);
+    while address < range.end
+        && let Some(attributes) = describe(address)
+    {
+        // The driver's bounds may be wider than the caller's, and it knows none for heap memory.
+        let end =
+            if attributes.range.is_empty() { range.end } else { range.end.min(attributes.range.end as u64) };
+        allocations.push(attributes.within(&(address..end)));
+        address = end;
+    }
+    allocations
 }
 
 fn has_subscribers() -> bool {

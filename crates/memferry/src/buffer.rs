@@ -51,7 +51,7 @@ impl Memory {
 /// stay valid and in place, also if the buffer is moved or leaked. Nothing else may write it, and nothing
 /// else may read what `memory_mut` describes, where any bytes must be a valid value. Both methods must
 /// describe the same range. Work on a [`CudaStream`](crate::CudaStream) that the operation starts after, or
-/// that waits for its request, does not count.
+/// that waits for its request, does not count. A buffer whose memory has gone may describe it as null.
 pub unsafe trait Buffer: Send + 'static {
     /// The bytes, for reading.
     fn memory(&self) -> Memory;
@@ -172,7 +172,7 @@ impl<B: Buffer> Slice<B> {
 
     fn narrow(&self, whole: Memory) -> Memory {
         Memory {
-            address: whole.address.wrapping_add(self.range.start as u64),
+            address: if whole.address == 0 { 0 } else { whole.address.wrapping_add(self.range.start as u64) },
             length: self.range.len() as u64,
             ..whole
         }

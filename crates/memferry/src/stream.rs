@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use memferry_cuda::{Mark, Stream, Wait, keep_watch};
+use memferry_cuda::{Alarm, Mark, Stream, Wait, keep_watch};
 use parking_lot::Mutex;
 
 use crate::error::Result;
@@ -38,7 +38,8 @@ impl CudaStream {
     ///
     /// While a stream waits, a CUDA call that waits for the whole device blocks every thread's CUDA calls, ours
     /// too. `cudaFree` is one, and so is a kernel's first launch under lazy loading. So after `timeout` the
-    /// stream goes on regardless, and the request fails with [`TimedOut`](crate::ErrorKind::TimedOut) when it ends.
+    /// stream goes on regardless. So does the request, which then cannot succeed: if nothing else fails it, it
+    /// ends in [`TimedOut`](crate::ErrorKind::TimedOut).
     pub fn wait_for<T: Outcome>(self, request: &Request<T>, timeout: Duration) -> Result<()> {
         let stream = self.inspect()?;
         if imports::closes_before_completion() {
@@ -70,11 +71,21 @@ fn start_warden() -> Result<()> {
     let mut started = STARTED.lock();
     if !*started {
         let thread = std::thread::Builder::new().name("memferry-waits".into());
-        let warn =
-            || tracing::warn!("a CUDA stream waited for a request until its time was up, and has gone on");
         with_signals_blocked(|| thread.spawn(move || keep_watch(warn)))
             .map_err(|cause| Error::system("start a thread", cause))?;
         *started = true;
     }
     Ok(())
+}
+
+fn warn(alarm: Alarm) {
+    match alarm {
+        Alarm::TimedOut => {
+            tracing::warn!("a CUDA stream waited for a request until its time was up, and has gone on")
+        }
+        Alarm::NoRespite => warn_once!(
+            "GPU memory is not coming back, because CUDA cannot free or unmap it while a stream waits for a request; \
+             leave a moment now and then in which none does"
+        ),
+    }
 }

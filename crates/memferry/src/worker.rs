@@ -114,8 +114,9 @@ impl Worker {
 
     /// Takes the message that a receive would take now, to receive it once its length is known.
     pub fn claim<'a>(&self, filter: impl Into<Filter<'a>>) -> Option<Message> {
-        let pattern = filter.into().pattern();
-        self.caught_up(|engine| engine.claim(pattern)).map(|arrival| Message::new(&self.core, arrival))
+        let filter = filter.into();
+        let message = Message::new(&self.core, self.caught_up(|engine| engine.claim(filter.pattern()))?);
+        Some(filter.after.into_iter().fold(message, Message::after))
     }
 
     /// Sets the handler of [active messages](Endpoint::send_active) for `id`. Those that came earlier have

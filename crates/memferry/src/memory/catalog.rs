@@ -41,12 +41,14 @@ impl<T> Ranges<T> {
         (address < *end).then_some((start..*end, value))
     }
 
-    fn remove_overlapping(&mut self, range: &Range<u64>) {
+    fn remove_overlapping(&mut self, range: &Range<u64>) -> Vec<(Range<u64>, T)> {
+        let mut removed = Vec::new();
         while let Some((&start, (end, _))) = self.0.range(..range.end).next_back()
             && *end > range.start
         {
-            self.0.remove(&start);
+            removed.extend(self.0.remove(&start).map(|(end, value)| (start..end, value)));
         }
+        removed
     }
 
     fn insert(&mut self, range: Range<u64>, value: T) {
@@ -68,9 +70,10 @@ static SEEN: RwLock<Ranges<(u64, Arc<GpuAllocation>)>> = RwLock::new(Ranges(BTre
 
 pub(crate) fn find(address: u64) -> Result<Found> {
     crate::allocations::are_hooked();
-    if let Some((_, found)) = reported(address) {
-        return Ok(found);
-    }
+    reported(address).map_or_else(|| find_unreported(address), Ok)
+}
+
+pub(crate) fn find_unreported(address: u64) -> Result<Found> {
     let seen = SEEN.read().containing(address).map(|(_, seen)| seen.clone());
     match seen {
         Some((buffer_id, allocation)) if buffer_id_at(address) == Some(buffer_id) => {
@@ -80,12 +83,11 @@ pub(crate) fn find(address: u64) -> Result<Found> {
     }
 }
 
-/// The report that covers an address, and its range.
-pub(crate) fn reported(address: u64) -> Option<(Range<u64>, Found)> {
+fn reported(address: u64) -> Option<Found> {
     let (range, Report { found, owner }) =
         REPORTED.read().containing(address).map(|(range, report)| (range, report.clone()))?;
     if owner.is_none_or(Context::is_alive) {
-        return Some((range, found));
+        return Some(found);
     }
     forget(range);
     None
@@ -112,7 +114,7 @@ pub(crate) fn remember(range: Range<u64>, claimed: Option<Attributes>) {
     let report = claimed.and_then(|claimed| believe(claimed.within(&range))).or_else(|| complete(&range));
     match report {
         Some(report) => REPORTED.write().insert(range, report),
-        None => forget(range),
+        None => drop(forget(range)),
     }
 }
 
@@ -143,6 +145,9 @@ fn complete(range: &Range<u64>) -> Option<Report> {
     (range.end <= found.attributes().range.end as u64).then_some(Report { found, owner })
 }
 
-pub(crate) fn forget(range: Range<u64>) {
-    REPORTED.write().remove_overlapping(&range);
+/// Returns the attributes of the reports that it drops, in the order of their addresses.
+pub(crate) fn forget(range: Range<u64>) -> Vec<Attributes> {
+    let removed = REPORTED.write().remove_overlapping(&range).into_iter().rev();
+    let live = removed.filter(|(_, report)| report.owner.is_none_or(Context::is_alive));
+    live.map(|(range, report)| report.found.attributes().clone().within(&range)).collect()
 }

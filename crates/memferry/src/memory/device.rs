@@ -7,6 +7,8 @@ use crate::error::Result;
 use crate::{Buffer, Error, Memory, allocations};
 
 /// Zeroed GPU memory, as from `cudaMalloc`, in the GPU's primary context. Peers can always map it.
+///
+/// If that context is reset, every later use fails with [`BadPointer`](crate::ErrorKind::BadPointer).
 #[derive(Debug)]
 pub struct DeviceBuffer {
     allocation: Allocation,
@@ -59,10 +61,12 @@ impl Drop for DeviceBuffer {
     }
 }
 
-// SAFETY: the allocation stays in place until the buffer is dropped.
+// SAFETY: the allocation stays in place until the buffer is dropped, or else it is null, which is refused.
 unsafe impl Buffer for DeviceBuffer {
     fn memory(&self) -> Memory {
-        Memory::new(self.allocation.address() as *const u8, self.length)
+        // After a reset, the address may be anybody's.
+        let address = if self.allocation.context().is_alive() { self.allocation.address() } else { 0 };
+        Memory::new(address as *const u8, self.length)
     }
 
     fn memory_mut(&mut self) -> Option<Memory> {

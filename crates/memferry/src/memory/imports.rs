@@ -12,7 +12,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
 use memferry_cuda::{
-    Chunk, Context, IpcHandle, IpcMapping, LARGE_PAGE, PoolMapping, PoolPointer, Reservation, Uuid, status,
+    Chunk, Context, IpcHandle, IpcMapping, LARGE_PAGE, PoolMapping, PoolPointer, Reservation, Uuid,
+    any_stream_waits, status, when_no_stream_waits,
 };
 use parking_lot::{Mutex, RwLock};
 
@@ -62,6 +63,9 @@ static IDLE_COUNT: AtomicI64 = AtomicI64::new(0);
 static IDLE_BYTES: AtomicI64 = AtomicI64::new(0);
 static MAX_IDLE_COUNT: AtomicI64 = AtomicI64::new(4096);
 static MAX_IDLE_BYTES: AtomicI64 = AtomicI64::new(16 << 30);
+
+/// The count and bytes of the mappings whose closing waits for a stream. The same limits bound them.
+static CLOSING: Mutex<(i64, i64)> = Mutex::new((0, 0));
 
 /// A mapping in use, which is not closed before this is dropped.
 pub(crate) struct Import(Arc<Entry>);
@@ -192,6 +196,12 @@ impl Wanted<'_> {
     /// Closes what the exporter has freed at these addresses, and returns the rest of what we have of its.
     fn make_room(&self) -> Result<Vec<Arc<Entry>>, String> {
         let (range, is_pool) = (self.extent.range(), matches!(self.exported.handle, Handle::Pool(_)));
+        let (count, bytes) = *CLOSING.lock();
+        if matches!(self.exported.handle, Handle::Ipc(_)) && exceeds_limits(count, bytes) {
+            return Err(
+                "too many mappings cannot be closed, because streams keep waiting for requests".to_owned()
+            );
+        }
         let mut entries = entries_of(self.exporter);
         // The driver maps a place in a pool once for the whole process, whatever the context.
         let is_in_the_way =
@@ -268,11 +278,12 @@ pub(crate) fn closes_before_completion() -> bool {
     MAX_IDLE_COUNT.load(Relaxed) == 0 || MAX_IDLE_BYTES.load(Relaxed) == 0
 }
 
+fn exceeds_limits(count: i64, bytes: i64) -> bool {
+    count > MAX_IDLE_COUNT.load(Relaxed) || bytes > MAX_IDLE_BYTES.load(Relaxed)
+}
+
 fn trim() {
-    let over = || {
-        IDLE_COUNT.load(Relaxed) > MAX_IDLE_COUNT.load(Relaxed)
-            || IDLE_BYTES.load(Relaxed) > MAX_IDLE_BYTES.load(Relaxed)
-    };
+    let over = || exceeds_limits(IDLE_COUNT.load(Relaxed), IDLE_BYTES.load(Relaxed));
     if !over() {
         return;
     }
@@ -304,6 +315,15 @@ fn close_if_idle(name: Name) -> bool {
     drop(table);
     if let Some(entry) = removed {
         entry.count_as_idle(-1);
+        if entry.is_by_handle() && any_stream_waits() {
+            let size = (entry.range.end - entry.range.start) as i64;
+            let count = move |change: i64| {
+                let (count, bytes) = &mut *CLOSING.lock();
+                (*count, *bytes) = (*count + change, bytes.wrapping_add(change.wrapping_mul(size)));
+            };
+            count(1);
+            when_no_stream_waits(move || count(-1));
+        }
         entry.mapping.lock().take();
     }
     true

@@ -40,7 +40,12 @@ impl Local {
             // Even an empty copy must not be given a null pointer.
             return Ok(Self { address: 1, length, kind: Kind::Host });
         }
-        if address == 0 || address.checked_add(length).is_none() {
+        if address == 0 {
+            return Err(bad_pointer(
+                "the buffer's pointer is null, or its CUDA context was reset".to_owned(),
+            ));
+        }
+        if address.checked_add(length).is_none() {
             return Err(bad_pointer(format!("{length} bytes at {address:#x} cannot be valid memory")));
         }
         let kind = if known_host { Kind::Host } else { classify(address, length)? };
@@ -161,6 +166,12 @@ impl Local {
 
 fn classify(address: u64, length: u64) -> Result<Kind> {
     let Found::Gpu(mut allocation) = catalog::find(address)? else { return Ok(Kind::Host) };
+    // A report may be of a part of an allocation, and the buffer longer than that.
+    if allocation.range().end < address + length
+        && let Found::Gpu(whole) = catalog::find_unreported(address)?
+    {
+        allocation = whole;
+    }
     let (context, mut allocations) = (allocation.context()?, Vec::new());
     let is_chunk = |allocation: &GpuAllocation| allocation.attributes.kind == MemoryKind::Vmm;
     loop {
@@ -175,7 +186,7 @@ fn classify(address: u64, length: u64) -> Result<Kind> {
         if end >= address + length {
             return Ok(Kind::Gpu(Box::new(OnGpu { context, allocations })));
         }
-        allocation = match may_go_on.then(|| catalog::find(end)) {
+        allocation = match may_go_on.then(|| catalog::find_unreported(end)) {
             Some(Ok(Found::Gpu(next))) if is_chunk(&next) && next.range().start == end => next,
             _ => {
                 let available = end.saturating_sub(address);

@@ -74,11 +74,19 @@ fn hints_on_unmanaged_memory_are_skipped() {
 
 fn a_bad_range_or_gpu_applies_no_hint() {
     let (_current, buffer) = (cuda::enter(cuda::primary(0)), allocate(Kind::Managed, &[0; MIB]));
-    for other in [&buffer, &allocate(Kind::Cuda, &[0; MIB]), &allocate(Kind::Pinned, &[0; MIB])] {
+    for other in [
+        &buffer,
+        &allocate(Kind::Cuda, &[0; MIB]),
+        &allocate(Kind::Pinned, &[0; MIB]),
+        &allocate(Kind::Shared, &[0; MIB]),
+    ] {
         let too_long = raw(other.memory().as_ptr() as u64 + 1, MIB);
         assert_eq!(advise(&too_long, &[ReadMostly]).unwrap_err().kind(), ErrorKind::BadPointer);
     }
-    assert_eq!(advise(&buffer, &[ReadMostly, AccessedBy(OnGpu(99))]).unwrap_err().kind(), ErrorKind::Cuda);
+    assert_eq!(
+        advise(&buffer, &[ReadMostly, AccessedBy(OnGpu(99))]).unwrap_err().kind(),
+        ErrorKind::InvalidArgument
+    );
     assert_eq!(advice_on(&buffer), [0, -2, -2, -2]);
 }
 

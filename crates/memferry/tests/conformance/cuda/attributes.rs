@@ -1,6 +1,8 @@
 //! Pointer attributes, and contexts that come and go.
 
-use memferry::{Access, Attributes, Batch, Buffer, ErrorKind, Export, MemoryKind, Path, SharedBuffer};
+use memferry::{
+    Access, Attributes, Batch, Buffer, DeviceBuffer, ErrorKind, Export, MemoryKind, Path, SharedBuffer, Slice,
+};
 use memferry_testkit::cuda::{self, Block, Segment, Source};
 use memferry_testkit::{assert_bytes, pattern};
 
@@ -134,10 +136,11 @@ fn a_destroyed_context_harms_nothing(side: &mut Side) {
 }
 
 fn a_reset_context_harms_nothing(side: &mut Side) {
-    let survivor = side.poisoned(MIB);
+    let mut survivor = DeviceBuffer::new(0, MIB).unwrap();
     outlive_contexts(side, || cuda::primary(0), |_| cuda::reset(0));
     let fresh = side.buffer(&pattern(1, MIB));
-    drop(survivor);
+    assert_eq!(survivor.write(0, &[0]).unwrap_err().kind(), ErrorKind::BadPointer);
+    fails(side.peer.send(Slice::new(survivor, 1..2).unwrap(), 1).wait(), ErrorKind::BadPointer);
     assert_bytes(&contents(&fresh), &pattern(1, MIB));
 }
 

@@ -23,6 +23,11 @@ pub(super) fn cases(gpu: Gpu) -> Vec<Case> {
             a_reported_part_sends_its_own_bytes,
         ),
         SETUP.case(gpu, "a_reported_range_of_chunks_maps", a_reported_range_of_chunks_maps),
+        SETUP.case(
+            gpu,
+            "reported_parts_are_spanned_and_freed_together",
+            reported_parts_are_spanned_and_freed_together,
+        ),
         Case::new(gpu, "a_report_ends_with_its_context", a_report_ends_with_its_context),
         hooked(Case::new(gpu, "a_hooked_allocation_ends_with_its_context", a_report_ends_with_its_context)),
         hooked(SETUP.case(
@@ -137,6 +142,25 @@ fn a_reported_range_of_chunks_maps(side: &mut Side) {
         assert_eq!(sent.path, memferry::Path::CudaIpc);
         allocations::report_free(sent.buffer.memory());
     }
+}
+
+fn reported_parts_are_spanned_and_freed_together(side: &mut Side) {
+    let _current = cuda::enter(cuda::primary(0));
+    let mut segment = Foreign(Block::new(Source::Plain, 5 * SIZE));
+    overwrite(&mut segment, &pattern(1, 5 * SIZE));
+    let starts = [0, 1, 3].map(|part| segment.0.address as usize + part * SIZE);
+    for start in starts {
+        report(&raw(start as u64, SIZE), Some(complete(MemoryKind::Device, Some(Export::IpcHandle))));
+    }
+    let send = side.peer.send(raw(segment.0.address, 2 * SIZE), 1);
+    let got = side.worker.recv(side.poisoned(2 * SIZE), 1).wait().unwrap();
+    assert_bytes(&contents(&got.buffer), &pattern(1, 2 * SIZE));
+    send.wait().unwrap();
+
+    let events = allocations::subscribe();
+    allocations::report_free(segment.memory());
+    let freed = |event| if let Event::Freed(attributes) = event { attributes.range } else { 0..0 };
+    assert_eq!(events.try_iter().map(freed).collect::<Vec<_>>(), starts.map(|start| start..start + SIZE));
 }
 
 fn a_report_ends_with_its_context() {

@@ -97,7 +97,7 @@ fn a_receive_after_a_stream_spares_what_the_stream_still_reads(side: &mut Side) 
             false => side.worker.recv(raw(buffer, size), Filter::tag(1).after(handle)),
             true => {
                 eventually(|| side.worker.probe(1).is_some());
-                side.worker.claim(1).unwrap().after(handle).recv(raw(buffer, size))
+                side.worker.claim(Filter::tag(1).after(handle)).unwrap().recv(raw(buffer, size))
             }
         };
         assert!(!receive.wait_timeout(A_WHILE));
@@ -227,7 +227,8 @@ fn a_waiting_stream_survives_a_first_transfer(side: &mut Side) {
 }
 
 fn a_waiting_stream_survives_an_eviction(side: &mut Side) {
-    let kinds = [Kind::Cuda, Kind::Cuda, Kind::Vmm, Kind::OpenPool, Kind::Shared, Kind::Cuda, Kind::Cuda];
+    let kinds =
+        [Kind::Cuda, Kind::Cuda, Kind::Vmm, Kind::OpenPool, Kind::Shared, Kind::Cuda, Kind::Cuda, Kind::Cuda];
     if !side.first {
         let region = side.share(&pattern(9, MIB));
         side.twin.meet();
@@ -253,6 +254,7 @@ fn a_waiting_stream_survives_an_eviction(side: &mut Side) {
         side.worker.recv(out, 1).wait().unwrap();
         assert_bytes(&contents(&out), &pattern(seed as u64, MIB));
     }
+    assert!(!sim::is_active() || super::opens() <= 4, "mappings that cannot be closed are bounded too");
     stream.synchronize();
     last.wait().unwrap();
     eventually(|| !sim::is_active() || sim::imports() == 0);
