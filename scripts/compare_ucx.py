@@ -32,8 +32,17 @@ CASES = {
     ],
     "cuda": [Case("stream", 256 << 20, "cuda", 3000), Case("stream", 64 << 20, "cuda-managed", 1000)],
 }
-# Without the second, UCX does not read by CUDA IPC on a card that has no NVLink.
-UCX_SETTINGS = {"UCX_NET_DEVICES": "lo", "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
+UCX_SETTINGS = {
+    "UCX_NET_DEVICES": "lo",
+    # Without this, UCX does not read by CUDA IPC on a card that has no NVLink.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+}
+# Staging in 16 pieces of 64 MiB on the GPU makes it half as fast again as its default.
+UCX_MANAGED_SETTINGS = {
+    "UCX_RNDV_FRAG_SIZE": "host:512K,cuda:64M",
+    "UCX_RNDV_FRAG_MEM_TYPES": "cuda",
+    "UCX_RNDV_FRAG_ALLOC_COUNT": "host:128,cuda:16",
+}
 
 
 def memferry_us(program: str, case: Case, cpus: list[str]) -> float:
@@ -52,7 +61,9 @@ def ucx_us(program: str, case: Case, cpus: list[str]) -> float:
     command = [program, "-p", str(port), "-t", "tag_lat" if case.test == "latency" else "tag_bw", "-f"]
     command += ["-s", str(case.size), "-m", case.memory]
     command += ["-n", str(case.ucx_iterations), "-w", str(case.ucx_iterations // 10)]
-    environment = UCX_SETTINGS | dict(os.environ)
+    environment = (
+        UCX_SETTINGS | (UCX_MANAGED_SETTINGS if case.memory == "cuda-managed" else {}) | dict(os.environ)
+    )
     with subprocess.Popen([*command, "-c", cpus[1]], env=environment, stdout=subprocess.DEVNULL) as server:
         try:
             for _ in range(50):

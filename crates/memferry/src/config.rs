@@ -19,7 +19,7 @@ impl WorkerBuilder {
     pub(crate) fn new() -> Self {
         Self {
             gpu_share: 100,
-            gpu_staging: 256 << 20,
+            gpu_staging: 512 << 20,
             process_vm: true,
             allow_ptrace: false,
             idle_imports: None,
@@ -34,7 +34,7 @@ impl WorkerBuilder {
     }
 
     /// The most GPU memory, for each CUDA context, in which this worker stages what it sends when neither buffer
-    /// can be exported. It is allocated as needed and freed after a second unused. The default is 256 MiB. Under
+    /// can be exported. It is allocated as needed and freed after a second unused. The default is 512 MiB. Under
     /// 64 KiB, such transfers go through the host.
     pub fn gpu_staging(mut self, bytes: u64) -> Self {
         self.gpu_staging = bytes;

@@ -44,10 +44,10 @@ impl Loans {
 
 impl Engine {
     pub(super) fn expose(&mut self, peer: Peer, local: &Local) -> Exposure {
-        let reach = if let Class::Gpu { context, plain, .. } = local.class() {
+        let reach = if let Class::Gpu { context, origin, .. } = local.class() {
             let export = local.export();
             self.connections[peer].may_use_our_gpu |= export.is_some();
-            Reach::Gpu { context, plain, export }
+            Reach::Gpu { context, origin, export }
         } else if let Some(segment) = local.segment() {
             Reach::Shared { loan: self.lend(peer, segment), offset: local.address - segment.address() }
         } else {

@@ -86,6 +86,7 @@ impl Engine {
                 near,
                 far,
                 contiguous: matches!(piece.shape, Shape::One(_)),
+                far_is_registered: matches!(piece.target, Target::Region(_)),
                 same_process: process.incarnation == self.process.incarnation,
                 own_vm: process.own_vm,
                 peer_vm: process.peer_vm,

@@ -45,8 +45,8 @@ struct Entry {
     /// It leaves 0 only under the table's lock, so an entry that is idle under the write lock stays idle.
     users: AtomicU64,
     last_used: AtomicU64,
-    /// Its exporter asked for it back while it was in use, so it closes as soon as it is idle.
-    recalled: AtomicBool,
+    /// It closes as soon as it is idle: its exporter has asked for it back, or it is of a pool.
+    transient: AtomicBool,
 }
 
 /// A local GPU, a peer's, and a kind of handle: one kind may fail where another works.
@@ -118,7 +118,7 @@ impl Drop for Import {
         if self.0.users.fetch_sub(1, SeqCst) == 1 {
             self.0.last_used.store(CLOCK.fetch_add(1, Relaxed), Relaxed);
             self.0.count_as_idle(1);
-            if self.0.recalled.load(SeqCst) {
+            if self.0.transient.load(SeqCst) {
                 let _changing = CHANGING.lock();
                 close_if_idle(self.0.name);
             }
@@ -179,8 +179,10 @@ impl Wanted<'_> {
             Mapping::Pool(mapping) => mapping.address(),
             Mapping::Chunk(chunk) => chunk.address(),
         };
-        let (mapping, users, (last_used, recalled)) = (Some(mapping).into(), 1.into(), Default::default());
-        let entry = Arc::new(Entry { name, range, address, mapping, users, last_used, recalled });
+        // The driver crashes in later copies if a pool's owner frees what we still have mapped.
+        let transient = matches!(mapping, Mapping::Pool(_)).into();
+        let (mapping, users, last_used) = (Some(mapping).into(), 1.into(), 0.into());
+        let entry = Arc::new(Entry { name, range, address, mapping, users, last_used, transient });
         TABLE.write().insert(name, entry.clone());
         Ok(Some(Import(entry)))
     }
@@ -207,7 +209,7 @@ impl Wanted<'_> {
         let is_in_the_way =
             |entry: &Entry| entry.overlaps(&range) && (is_pool || entry.name.extent != self.extent.name);
         for entry in entries.extract_if(.., |entry| is_in_the_way(entry)) {
-            entry.recalled.store(true, SeqCst);
+            entry.transient.store(true, SeqCst);
             if !close_if_idle(entry.name) && !matches!(self.exported.handle, Handle::Ipc(_)) {
                 return Err("another mapping of the same addresses is in use".to_owned());
             }
@@ -262,7 +264,7 @@ impl Wanted<'_> {
 pub(crate) fn evict(exporter: u64, chosen: impl Fn(u64) -> bool) {
     let _changing = CHANGING.lock();
     for entry in entries_of(exporter).iter().filter(|entry| chosen(entry.name.extent)) {
-        entry.recalled.store(true, SeqCst);
+        entry.transient.store(true, SeqCst);
         close_if_idle(entry.name);
     }
 }

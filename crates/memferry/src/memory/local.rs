@@ -10,7 +10,7 @@ use super::catalog::{self, Found};
 use super::shared::Segment;
 use crate::error::Result;
 use crate::protocol::export::{Exported, Extent, Handle};
-use crate::protocol::select::Class;
+use crate::protocol::select::{Class, Origin};
 use crate::{Error, ErrorKind, Memory, MemoryKind};
 
 enum Kind {
@@ -102,7 +102,11 @@ impl Local {
                     .allocations
                     .iter()
                     .all(|allocation| allocation.attributes.export.is_some()),
-                plain: memory.allocations[0].attributes.kind == MemoryKind::Device,
+                origin: match memory.allocations[0].attributes.kind {
+                    MemoryKind::Device => Origin::Plain,
+                    MemoryKind::Pool => Origin::Pool,
+                    _ => Origin::Other,
+                },
             },
         }
     }

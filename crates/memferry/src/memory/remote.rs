@@ -11,12 +11,12 @@ use crate::Error;
 use crate::error::Result;
 use crate::protocol::export::Exported;
 use crate::protocol::frame::{Exposure, Reach};
-use crate::protocol::select::Class;
+use crate::protocol::select::{Class, Origin};
 
 enum Kind {
     Heap,
     Shared { mapped: Arc<Mapped>, offset: u64 },
-    Gpu { context: u64, plain: bool, export: Option<Exported>, pin: Mutex<Option<Arc<[Import]>>> },
+    Gpu { context: u64, origin: Origin, export: Option<Exported>, pin: Mutex<Option<Arc<[Import]>>> },
 }
 
 /// How far mapping a buffer has come. Either way, the imports keep what is mapped from being closed.
@@ -48,11 +48,11 @@ impl Remote {
                 let valid = fits(offset, mapped.length());
                 (Kind::Shared { mapped, offset }, valid)
             }),
-            Reach::Gpu { context, plain, export } => {
+            Reach::Gpu { context, origin, export } => {
                 let valid = export
                     .as_ref()
                     .is_none_or(|export| export.covers(&(address..address.saturating_add(length))));
-                (Kind::Gpu { context, plain, export, pin: Mutex::new(None) }, valid)
+                (Kind::Gpu { context, origin, export, pin: Mutex::new(None) }, valid)
             }
         };
         // No real buffer ends at the top of the address space, and `Size` counts on that.
@@ -67,8 +67,8 @@ impl Remote {
         match &self.kind {
             Kind::Heap => Class::Heap,
             Kind::Shared { .. } => Class::Shared,
-            Kind::Gpu { context, plain, export, .. } => {
-                Class::Gpu { context: *context, exportable: export.is_some(), plain: *plain }
+            Kind::Gpu { context, origin, export, .. } => {
+                Class::Gpu { context: *context, exportable: export.is_some(), origin: *origin }
             }
         }
     }

@@ -7,7 +7,7 @@ use serde_bytes::ByteBuf;
 
 use super::export::{Exported, Extent};
 use super::sealed::RegionId;
-use super::select::{Mover, VmRights};
+use super::select::{Mover, Origin, VmRights};
 use super::shape::{Direction, Shape};
 use super::{decode, encode};
 use crate::error::Result;
@@ -193,7 +193,7 @@ pub(crate) struct Exposure {
 pub(crate) enum Reach {
     Heap,
     Shared { loan: u64, offset: u64 },
-    Gpu { context: u64, plain: bool, export: Option<Exported> },
+    Gpu { context: u64, origin: Origin, export: Option<Exported> },
 }
 
 /// Why a job did not finish.

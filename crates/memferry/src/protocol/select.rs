@@ -42,12 +42,16 @@ impl Route {
 pub(crate) enum Class {
     Heap,
     Shared,
-    /// Plain memory is from `cudaMalloc`.
-    Gpu {
-        context: u64,
-        exportable: bool,
-        plain: bool,
-    },
+    Gpu { context: u64, exportable: bool, origin: Origin },
+}
+
+/// As much of a GPU buffer's allocator as bears on its route.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Origin {
+    /// `cudaMalloc`.
+    Plain,
+    Pool,
+    Other,
 }
 
 impl Class {
@@ -73,6 +77,8 @@ pub(crate) struct Facts<'a> {
     pub(crate) near: Class,
     pub(crate) far: Class,
     pub(crate) contiguous: bool,
+    /// The far buffer is a region's, and so stays mapped from one transfer to the next.
+    pub(crate) far_is_registered: bool,
     pub(crate) same_process: bool,
     pub(crate) own_vm: VmRights,
     pub(crate) peer_vm: VmRights,
@@ -134,15 +140,23 @@ pub(crate) fn select(facts: &Facts<'_>) -> (Route, Option<Detour>) {
         open.map_or((Route::LAST_RESORT, Some(otherwise)), |(_, route)| (*route, None))
     };
     match (facts.near, facts.far) {
-        (Gpu { context: near, plain, .. }, Gpu { context: far, plain: far_plain, .. })
+        (Gpu { context: near, origin, .. }, Gpu { context: far, origin: far_origin, .. })
             if facts.same_process =>
         {
             // Our kernel reaches one context. The driver's copy crosses them, but for plain memory alone.
-            let driver_copies = facts.contiguous && plain && far_plain;
+            let driver_copies = facts.contiguous && [origin, far_origin] == [Origin::Plain; 2];
             first(&[(near == far || driver_copies, Own(InProcess))], Detour::OtherContext)
         }
-        (Gpu { exportable: near, .. }, Gpu { exportable: far, .. }) => {
-            let candidates = [(far, Own(CudaIpc)), (near, Peer(CudaIpc)), (true, Both(GpuStaged))];
+        (Gpu { exportable: near, origin, .. }, Gpu { exportable: far, origin: far_origin, .. }) => {
+            // Pool memory is mapped anew for each message, where ours would be mapped once.
+            let ours_is_cheaper =
+                near && origin != Origin::Pool && far_origin == Origin::Pool && !facts.far_is_registered;
+            let candidates = [
+                (ours_is_cheaper, Peer(CudaIpc)),
+                (far, Own(CudaIpc)),
+                (near, Peer(CudaIpc)),
+                (true, Both(GpuStaged)),
+            ];
             match first(&candidates, Detour::NoGpuStaging) {
                 (route @ Both(GpuStaged), _) if near || far => (route, Some(Detour::OnlyStagingMaps)),
                 (route @ Both(GpuStaged), _) => (route, Some(Detour::NotExportable)),

@@ -87,9 +87,16 @@ fn one_unexportable_chunk_lets_the_other_side_copy(side: &mut Side) {
     side.peer.send(buffer, 1).wait().unwrap();
 }
 
+/// An open region keeps the pool imported meanwhile, while its owner grows and trims it.
 fn a_reused_place_in_a_pool_delivers_its_new_bytes(side: &mut Side) {
-    let mut addresses = Vec::new();
-    for (seed, size) in (0..).zip([MIB, MIB, 3 * MIB, 1000, 1000, MIB]) {
+    let region = side.worker.register(allocate(Kind::OpenPool, &pattern(1, KIB)), Access::Read).unwrap();
+    let theirs = side.peer.open(&side.twin.exchange(region.key())).unwrap();
+    let (mut addresses, mut random) = (Vec::new(), fastrand::Rng::with_seed(1));
+    for seed in 0..100 {
+        let got = side.peer.get_into(allocate(Kind::Pool, &[0; KIB]), &theirs, None).wait().unwrap();
+        assert_bytes(&contents(&got.buffer), &pattern(1, KIB));
+        let size =
+            if seed % 25 == 9 { 40 * MIB } else { [1, 100, 5000, 300_000, 3 * MIB][random.usize(..5)] };
         if side.first {
             let got = side.worker.recv(allocate(Kind::Pool, &vec![0; size]), 1).wait().unwrap();
             assert_eq!(got.path, Path::CudaIpc);
@@ -100,6 +107,7 @@ fn a_reused_place_in_a_pool_delivers_its_new_bytes(side: &mut Side) {
         }
     }
     assert!(side.first || addresses.windows(2).any(|pair| pair[0] == pair[1]), "no address came back");
+    side.twin.meet();
 }
 
 /// Both sides get 9 MiB in blocks that no round ends on.

@@ -17,6 +17,7 @@ memferry_testkit::cases![
     a_staging_pool_stays_bounded_while_a_stream_waits,
     memory_freed_after_a_put_leaves_the_peer_that_copied,
     with_no_idle_mappings_the_peer_closes_before_completion,
+    pool_memory_is_always_closed_before_completion,
     revoking_unmaps_every_kind,
     a_stalled_revocation_names_its_peer,
     leases_share_one_mapping_until_the_region_goes,
@@ -62,7 +63,7 @@ fn a_thousand_rounds(side: &mut Side) {
 }
 
 fn memory_freed_after_a_send_leaves_an_idle_peer(side: &mut Side) {
-    for kind in EXPORTABLE {
+    for kind in [Kind::Cuda, Kind::Vmm] {
         if side.first {
             receive(side, 1, MIB);
             assert!(sim::imports() > 0);
@@ -122,9 +123,24 @@ fn with_no_idle_mappings_the_peer_closes_before_completion(side: &mut Side) {
     let _current = cuda::enter(cuda::primary(0));
     let refusal = new_stream().1.wait_for(&side.peer.flush(), Duration::MAX).unwrap_err();
     assert!(refusal.to_string().contains("idle_gpu_mappings"));
-    for kind in EXPORTABLE {
+    closes_before_completion(side, &EXPORTABLE);
+}
+
+fn pool_memory_is_always_closed_before_completion(side: &mut Side) {
+    closes_before_completion(side, &[Kind::OpenPool]);
+    // So a receive buffer that can be mapped for good is mapped instead.
+    if side.first {
+        receive(side, 1, MIB);
+    } else {
+        side.peer.send(allocate(Kind::OpenPool, &pattern(1, MIB)), 1).wait().unwrap();
+    }
+    assert_eq!(opens(), u64::from(!side.first));
+}
+
+fn closes_before_completion(side: &Side, kinds: &[Kind]) {
+    for &kind in kinds {
         if side.first {
-            let receive = side.worker.recv(side.poisoned(MIB), 1);
+            let receive = side.worker.recv(allocate(Kind::Pool, &[0; MIB]), 1);
             side.twin.meet();
             assert_eq!((sim::imports(), receive.wait().unwrap().path), (0, Path::CudaIpc));
             side.twin.meet();
