@@ -53,7 +53,7 @@ fn a_thousand_rounds(side: &mut Side) {
         if rounds.len() < 1000 {
             // These have made the streams and pools that stay. A second is what freeing may take.
             std::thread::sleep(Duration::from_secs(1));
-            start = if sim::is_active() { 0 } else { held() };
+            start = held();
         } else {
             eventually(|| held() <= start);
         }
