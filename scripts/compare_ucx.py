@@ -22,6 +22,7 @@ class Case:
     size: int
     memory: str
     ucx_iterations: int
+    link: str = "shm"
 
 
 CASES = {
@@ -31,6 +32,12 @@ CASES = {
         Case("stream", 1 << 20, "host", 4000),
     ],
     "cuda": [Case("stream", 256 << 20, "cuda", 3000), Case("stream", 64 << 20, "cuda-managed", 1000)],
+    "tcp-host": [
+        Case("latency", 8, "host", 50_000, "tcp"),
+        Case("stream", 8, "host", 100_000, "tcp"),
+        Case("stream", 64 << 20, "host", 60, "tcp"),
+    ],
+    "tcp-cuda": [Case("stream", 64 << 20, "cuda", 60, "tcp")],
 }
 UCX_SETTINGS = {
     "UCX_NET_DEVICES": "lo",
@@ -43,11 +50,13 @@ UCX_MANAGED_SETTINGS = {
     "UCX_RNDV_FRAG_MEM_TYPES": "cuda",
     "UCX_RNDV_FRAG_ALLOC_COUNT": "host:128,cuda:16",
 }
+# Its default segments of 8 and 64 KiB make it several times slower.
+UCX_TCP_SETTINGS = {"UCX_TLS": "tcp,cuda_copy", "UCX_TCP_TX_SEG_SIZE": "4M", "UCX_TCP_RX_SEG_SIZE": "4M"}
 
 
 def memferry_us(program: str, case: Case, cpus: list[str]) -> float:
     command = [program, "bench", case.test, f"--size={case.size}", f"--memory={case.memory}"]
-    command += ["--cpus", ",".join(cpus), "--seconds=0.3", "--json"]
+    command += [f"--link={case.link}", "--cpus", ",".join(cpus), "--seconds=0.3", "--json"]
     result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     if result["simulated"]:
         sys.exit("the simulated driver has no speed")
@@ -61,9 +70,8 @@ def ucx_us(program: str, case: Case, cpus: list[str]) -> float:
     command = [program, "-p", str(port), "-t", "tag_lat" if case.test == "latency" else "tag_bw", "-f"]
     command += ["-s", str(case.size), "-m", case.memory]
     command += ["-n", str(case.ucx_iterations), "-w", str(case.ucx_iterations // 10)]
-    environment = (
-        UCX_SETTINGS | (UCX_MANAGED_SETTINGS if case.memory == "cuda-managed" else {}) | dict(os.environ)
-    )
+    environment = UCX_SETTINGS | (UCX_MANAGED_SETTINGS if case.memory == "cuda-managed" else {})
+    environment |= (UCX_TCP_SETTINGS if case.link == "tcp" else {}) | dict(os.environ)
     with subprocess.Popen([*command, "-c", cpus[1]], env=environment, stdout=subprocess.DEVNULL) as server:
         try:
             for _ in range(50):
@@ -90,7 +98,7 @@ def describe(case: Case, times: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("memory", choices=CASES)
+    parser.add_argument("suite", choices=CASES)
     parser.add_argument("--memferry", default="target/release/memferry")
     parser.add_argument("--ucx-perftest", default="ucx_perftest")
     parser.add_argument("--cpus", default="0,1", metavar="A,B")
@@ -99,7 +107,7 @@ def main() -> None:
     cpus = arguments.cpus.split(",")
 
     print(f"{'case':<34}{'memferry':<34}{'UCX':<34}time ratio")
-    for case in CASES[arguments.memory]:
+    for case in CASES[arguments.suite]:
         ours, theirs = [], []
         for _ in range(arguments.runs):
             ours.append(memferry_us(arguments.memferry, case, cpus))

@@ -1,6 +1,10 @@
 //! The `memferry` command.
 
 mod bench;
+mod explain;
+mod info;
+mod memory_kind;
+mod output;
 mod run;
 
 use std::process::ExitCode;
@@ -19,23 +23,29 @@ struct Arguments {
 enum Command {
     /// Measures transfers between two processes, and checks their bytes.
     Bench(bench::Options),
+    /// Shows the GPUs, links, devices and settings, and why any is unavailable.
+    Info(info::Options),
+    /// Shows the path that a transfer would take, and why each faster one loses.
+    Explain(explain::Options),
     /// Runs a program, optionally with hooks that report its CUDA allocations.
     Run(run::Options),
     /// The second process of `bench`, which talks to the first on its standard input.
     #[command(hide = true)]
-    BenchPeer,
+    BenchPeer {
+        #[arg(long)]
+        link: Option<bench::Link>,
+    },
 }
 
 fn main() -> ExitCode {
-    let command = Arguments::parse().command;
-    let log = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
-    log.with_writer(std::io::stderr).without_time().with_target(false).init();
-    let result = match command {
+    let result = match Arguments::parse().command {
         Command::Bench(options) => bench::run(&options),
+        Command::Info(options) => info::run(&options),
+        Command::Explain(options) => explain::run(&options),
         Command::Run(options) => run::run(&options).map(drop),
-        Command::BenchPeer => bench::serve_parent(),
+        Command::BenchPeer { link } => bench::serve_parent(link),
     };
-    let is_closed_pipe = |error: &anyhow::Error| error.downcast_ref::<bench::OutputClosed>().is_some();
+    let is_closed_pipe = |error: &anyhow::Error| error.downcast_ref::<output::OutputClosed>().is_some();
     match result {
         Err(error) if !is_closed_pipe(&error) => {
             eprintln!("memferry: {error:#}");

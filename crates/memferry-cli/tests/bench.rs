@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 fn bench(driver: impl AsRef<Path>, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_memferry"));
+    memferry_testkit::clear_settings(&mut command);
     command.arg("bench").args(arguments.split_whitespace()).env("MEMFERRY_CUDA_LIBRARY", driver.as_ref());
     command
 }
@@ -87,13 +88,32 @@ fn the_table_shows_no_simulated_speed() {
 }
 
 #[test]
-fn a_peer_can_be_started_separately() {
-    let mut listener = bench(NO_DRIVER, "--listen 127.0.0.1:0").stderr(Stdio::piped()).spawn().unwrap();
-    let mut announcement = String::new();
-    BufReader::new(listener.stderr.as_mut().unwrap()).read_line(&mut announcement).unwrap();
-    let address = announcement.trim().strip_prefix("listening at ").unwrap();
-    assert_eq!(lines(bench(NO_DRIVER, &format!("stream --size 8 --connect {address}")))[0]["verified"], true);
-    assert!(listener.wait().unwrap().success());
+fn every_case_verifies_over_tcp() {
+    for memory in ["host", "cuda", "cuda-vmm,shared"] {
+        let lines =
+            lines(bench(sim::library(), &format!("--link tcp --memory {memory} --size 70001 --count 40")));
+        assert!(
+            lines.len() == 4 && lines.iter().all(|line| line["path"] == "tcp" && line["verified"] == true),
+            "{lines:?}"
+        );
+    }
+}
+
+#[test]
+fn a_peer_can_be_started_separately_and_demands_its_token() {
+    for (link, path) in [("", "mapped"), ("--link tcp", "tcp")] {
+        let mut listener = bench(NO_DRIVER, "--listen 127.0.0.1:0");
+        let mut listener = listener.env("MEMFERRY_TOKEN", "sesame").stderr(Stdio::piped()).spawn().unwrap();
+        let mut announcement = String::new();
+        BufReader::new(listener.stderr.as_mut().unwrap()).read_line(&mut announcement).unwrap();
+        let address = announcement.trim().strip_prefix("listening at ").unwrap();
+        let mut caller =
+            bench(NO_DRIVER, &format!("--memory shared --size 64K --count 8 --connect {address} {link}"));
+        assert!(String::from_utf8_lossy(&caller.output().unwrap().stderr).contains("token"));
+        caller.env("MEMFERRY_TOKEN", "sesame");
+        assert!(lines(caller).iter().all(|line| line["path"] == path && line["verified"] == true));
+        assert!(listener.wait().unwrap().success());
+    }
 }
 
 #[test]
@@ -108,9 +128,9 @@ fn bad_input_names_its_cause() {
         ("latency --count 5", "get and put only"),
         ("--seconds nan", "above 0"),
         ("latency --cpus 0,99999", "no processor 99999"),
-        ("--link tcp", "no tcp link"),
-        ("--listen 0.0.0.0:0", "not a loopback address"),
-        ("--connect 127.0.0.1", "not a host:port"),
+        ("--link rdma", "no rdma link"),
+        ("--listen 0.0.0.0:0", "there is no token"),
+        ("--connect 127.0.0.1", "host:port"),
     ] {
         let output = bench(NO_DRIVER, arguments).output().unwrap();
         let complaint = String::from_utf8_lossy(&output.stderr);

@@ -14,10 +14,10 @@ impl Machine {
         let of = |read: &dyn Fn(&Range) -> u64| found.map_or(0, |(_, range)| read(range));
         let word = |value: u64| Out(place.cast()).set(value as u32);
         let long = |value: u64| Out(place.cast()).set(value);
-        let has_descriptor = |range: &Range| match range.kind {
-            Kind::Pool { pool } => self.pools.get(&pool).is_some_and(|pool| pool.exportable),
-            Kind::Chunk { chunk, .. } => self.chunks.is_exportable(chunk),
-            _ => false,
+        let handle_types = |range: &Range| match range.kind {
+            Kind::Pool { pool } => self.pools.get(&pool).map_or(0, |pool| pool.handle_types),
+            Kind::Chunk { chunk, .. } => self.chunks.handle_types(chunk),
+            _ => 0,
         };
         match attribute {
             1 => long(of(&|range| range.context)),
@@ -28,7 +28,7 @@ impl Machine {
             10 | 15 => word(of(&|range| (range.kind == Kind::Plain && range.opens == 0).into())),
             11 => long(reserved.map_or(base, |(base, _)| base)),
             12 => long(reserved.map_or(size, |(_, size)| size)),
-            14 => long(of(&|range| has_descriptor(range).into())),
+            14 => long(of(&|range| handle_types(range) as u64)),
             17 => long(of(&|range| if let Kind::Pool { pool } = range.kind { pool } else { 0 })),
             18 => long(size),
             19 => long(base),

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 
 use crate::Out;
 use crate::controls::setting;
+use crate::fabric::first_gpu_of_this_host;
 use crate::machine::Machine;
 use crate::status::{
     CONTEXT_IS_DESTROYED, INVALID_CONTEXT, INVALID_DEVICE, INVALID_VALUE, NO_DEVICE, Status, require,
@@ -98,7 +99,7 @@ entry_points! {
                 Ok(list) => list.split(',').map_while(|id| id.trim().parse().ok().filter(|id| *id < count)).collect(),
                 Err(_) => (0..count).collect(),
             };
-            let device = |physical| Device { physical, retains: 0 };
+            let device = |physical: u64| Device { physical: first_gpu_of_this_host() + physical, retains: 0 };
             machine.devices = visible.into_iter().map(device).collect();
         }
         require(!machine.devices.is_empty(), NO_DEVICE)
@@ -127,13 +128,28 @@ entry_points! {
         uuid.set(bytes)
     }
 
+    fn cuDeviceGetPCIBusId(machine, name: Out<[u8; 13]>, capacity: i32, device: i32) {
+        let mut address = *b"FFFF:00:00.0\0";
+        address[6] += machine.device(device)?.physical as u8 % 10;
+        require(capacity >= 13, INVALID_VALUE).and_then(|()| name.set(address))
+    }
+
+    fn cuDeviceCanAccessPeer(machine, can: Out<i32>, device: i32, peer: i32) {
+        let (_, physical) = (machine.device(device)?.physical, machine.device(peer)?.physical);
+        can.set((device != peer && machine.reaches(device as usize, physical)).into())
+    }
+
+    fn cuDriverGetVersion(_, version: Out<i32>) {
+        version.set(13000)
+    }
+
     fn cuDeviceGetAttribute(machine, value: Out<i32>, attribute: i32, device: i32) {
         machine.device(device)?;
         value.set(match attribute {
             16 => 100,
             88 => has_pageable_access().into(),
             89 => has_concurrent_managed_access().into(),
-            115 => 1,
+            115 | 128 => 1,
             _ => return Err(INVALID_VALUE),
         })
     }

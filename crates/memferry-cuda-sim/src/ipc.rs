@@ -6,6 +6,7 @@ use rustix::fs::{MemfdFlags, Mode, OFlags, fstat, memfd_create, open};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::Out;
+use crate::fabric::is_on_this_host;
 use crate::machine::Machine;
 use crate::memory::{Backing, Kind, Range};
 use crate::status::{
@@ -24,13 +25,19 @@ pub(crate) struct Handle {
     pub(crate) size: u64,
     pub(crate) gpu: u64,
     pub(crate) pool: u64,
-    unused: u64,
+    /// The exporter's cluster and clique.
+    pub(crate) fabric: [u32; 2],
+}
+
+/// As `/proc` knows it, which differs from `getpid` in a PID namespace.
+fn own_process() -> u64 {
+    std::fs::read_link("/proc/self").ok().and_then(|name| name.to_str()?.parse().ok()).unwrap_or(0)
 }
 
 impl Handle {
     /// Of nothing yet, on a physical GPU.
     pub(crate) fn on(gpu: u64) -> Self {
-        Self { process: std::process::id().into(), gpu, ..Self::new_zeroed() }
+        Self { process: own_process(), gpu, ..Self::new_zeroed() }
     }
 
     pub(crate) fn of_file(self, file: &OwnedFd, offset: u64, size: u64) -> Status<Self> {
@@ -39,7 +46,7 @@ impl Handle {
     }
 
     pub(crate) fn is_ours(&self) -> bool {
-        self.process == u64::from(std::process::id())
+        self.process == own_process()
     }
 
     pub(crate) fn open(&self) -> Status<OwnedFd> {
@@ -82,6 +89,7 @@ entry_points! {
         let context = machine.current()?;
         let ordinal = machine.ordinal_of(context)?;
         require(!handle.is_ours(), INVALID_CONTEXT)?;
+        require(is_on_this_host(handle.gpu), INVALID_HANDLE)?;
         require(machine.reaches(ordinal, handle.gpu), PEER_ACCESS_UNSUPPORTED)?;
         let exporter = Some((handle.process, handle.gpu));
         let is_neighbour = |range: &Range| range.exporter == exporter && range.ordinal == ordinal;

@@ -1,10 +1,13 @@
 //! Stream-ordered pools. Their allocations and frees take effect at once.
 
+use std::ffi::c_void;
+
 use crate::Out;
+use crate::fabric::permit;
 use crate::ipc::Handle;
 use crate::memory::{Backing, Kind};
 use crate::status::{INVALID_DEVICE, INVALID_VALUE, require};
-use crate::vmm::{Access, DESCRIPTOR, Properties};
+use crate::vmm::{Access, Properties};
 
 /// It has no entry, and cannot be exported.
 const DEFAULT_POOL: u64 = 1;
@@ -12,15 +15,16 @@ const DEFAULT_POOL: u64 = 1;
 pub(crate) struct Pool {
     /// Its owner's process, its handle there, and its GPU.
     origin: Handle,
-    pub(crate) exportable: bool,
+    pub(crate) handle_types: i32,
     was_exported: bool,
 }
 
 entry_points! {
     fn cuMemPoolCreate(machine, pool: Out<u64>, properties: &Properties) {
+        permit(properties.handle_types)?;
         let (mut origin, id) = (Handle::on(machine.device(properties.ordinal)?.physical), machine.fresh_id());
         origin.pool = id;
-        machine.pools.insert(id, Pool { origin, exportable: properties.handle_types == DESCRIPTOR, was_exported: false });
+        machine.pools.insert(id, Pool { origin, handle_types: properties.handle_types, was_exported: false });
         pool.set(id)
     }
 
@@ -47,19 +51,18 @@ entry_points! {
         Ok(())
     }
 
-    fn cuMemPoolExportToShareableHandle(machine, descriptor: Out<i32>, pool: u64, _kind: i32, _flags: u64) {
-        let pool = machine.pools.get_mut(&pool).filter(|pool| pool.exportable).ok_or(INVALID_VALUE)?;
-        pool.was_exported = true;
-        descriptor.set(pool.origin.to_descriptor()?)
+    fn cuMemPoolExportToShareableHandle(machine, place: *mut c_void, pool: u64, kind: i32, _flags: u64) {
+        let pool = machine.pools.get_mut(&pool).ok_or(INVALID_VALUE)?;
+        pool.origin.share(pool.handle_types, kind, place).map(|()| pool.was_exported = true)
     }
 
     // A pool that is already imported comes back with the handle that it has.
-    fn cuMemPoolImportFromShareableHandle(machine, pool: Out<u64>, descriptor: usize, _kind: i32, _flags: u64) {
-        let (origin, fresh) = (Handle::from_descriptor(descriptor)?, machine.fresh_id());
+    fn cuMemPoolImportFromShareableHandle(machine, pool: Out<u64>, shareable: usize, kind: i32, _flags: u64) {
+        let (origin, fresh) = (Handle::from_shareable(shareable, kind)?, machine.fresh_id());
         machine.ordinal_of_physical(origin.gpu)?;
         let is_it = |known: &Pool| (known.origin.process, known.origin.pool) == (origin.process, origin.pool);
         let id = machine.pools.iter().find(|(_, known)| is_it(known)).map_or(fresh, |(&id, _)| id);
-        machine.pools.insert(id, Pool { origin, exportable: false, was_exported: false });
+        machine.pools.insert(id, Pool { origin, handle_types: 0, was_exported: false });
         pool.set(id)
     }
 

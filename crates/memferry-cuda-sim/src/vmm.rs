@@ -8,13 +8,13 @@ use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use crate::Out;
+use crate::fabric::{is_on_this_host, permit};
 use crate::ipc::Handle;
 use crate::machine::Machine;
 use crate::memory::{ARENA_SIZE, Kind, Range};
 use crate::status::{INVALID_DEVICE, INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Status, require};
 
 const GRANULARITY: u64 = 2 << 20;
-pub(crate) const DESCRIPTOR: i32 = 1;
 
 /// How both `CUmemAllocationProp` and `CUmemPoolProps` begin.
 #[repr(C)]
@@ -36,13 +36,13 @@ pub(crate) struct Access {
 pub(crate) struct Chunks {
     file: Option<OwnedFd>,
     length: u64,
-    /// Each with whether it can be exported.
-    handles: HashMap<u64, (Handle, bool)>,
+    /// Each with the types of handle that it can be exported by.
+    handles: HashMap<u64, (Handle, i32)>,
 }
 
 impl Chunks {
-    pub(crate) fn is_exportable(&self, chunk: u64) -> bool {
-        self.handles.get(&chunk).is_some_and(|(_, exportable)| *exportable)
+    pub(crate) fn handle_types(&self, chunk: u64) -> i32 {
+        self.handles.get(&chunk).map_or(0, |(_, handle_types)| *handle_types)
     }
 }
 
@@ -62,8 +62,12 @@ impl Machine {
         }
     }
 
+    /// Another host's memory counts as the first GPU's.
     pub(crate) fn ordinal_of_physical(&self, gpu: u64) -> Status<usize> {
-        self.devices.iter().position(|device| device.physical == gpu).ok_or(INVALID_DEVICE)
+        self.devices
+            .iter()
+            .position(|device| device.physical == gpu || !is_on_this_host(gpu))
+            .ok_or(INVALID_DEVICE)
     }
 }
 
@@ -85,6 +89,7 @@ entry_points! {
 
     fn cuMemCreate(machine, chunk: Out<u64>, size: u64, properties: &Properties, _flags: u64) {
         require(size > 0 && size.is_multiple_of(GRANULARITY), INVALID_VALUE)?;
+        permit(properties.handle_types)?;
         let (gpu, id) = (machine.device(properties.ordinal)?.physical, machine.fresh_id());
         let Chunks { file, length, handles } = &mut machine.chunks;
         let file = match file {
@@ -92,7 +97,7 @@ entry_points! {
             none => none.insert(memfd_create("simulated-chunks", MemfdFlags::CLOEXEC).or(Err(OUT_OF_MEMORY))?),
         };
         ftruncate(&file, *length + size).or(Err(OUT_OF_MEMORY))?;
-        handles.insert(id, (Handle::on(gpu).of_file(file, *length, size)?, properties.handle_types == DESCRIPTOR));
+        handles.insert(id, (Handle::on(gpu).of_file(file, *length, size)?, properties.handle_types));
         *length += size;
         chunk.set(id)
     }
@@ -105,16 +110,16 @@ entry_points! {
         require(machine.chunks.handles.contains_key(&chunk), INVALID_VALUE)
     }
 
-    fn cuMemExportToShareableHandle(machine, descriptor: Out<i32>, chunk: u64, kind: i32, _flags: u64) {
-        require(kind == DESCRIPTOR && machine.chunks.is_exportable(chunk), INVALID_VALUE)?;
-        descriptor.set(machine.chunks.handles[&chunk].0.to_descriptor()?)
+    fn cuMemExportToShareableHandle(machine, place: *mut c_void, chunk: u64, kind: i32, _flags: u64) {
+        let (handle, handle_types) = machine.chunks.handles.get(&chunk).ok_or(INVALID_VALUE)?;
+        handle.share(*handle_types, kind, place)
     }
 
     // Unlike an IPC handle, this takes a GPU that the process can see.
-    fn cuMemImportFromShareableHandle(machine, chunk: Out<u64>, descriptor: usize, _kind: i32) {
-        let (handle, id) = (Handle::from_descriptor(descriptor)?, machine.fresh_id());
+    fn cuMemImportFromShareableHandle(machine, chunk: Out<u64>, shareable: usize, kind: i32) {
+        let (handle, id) = (Handle::from_shareable(shareable, kind)?, machine.fresh_id());
         machine.ordinal_of_physical(handle.gpu)?;
-        machine.chunks.handles.insert(id, (handle, false));
+        machine.chunks.handles.insert(id, (handle, 0));
         chunk.set(id)
     }
 

@@ -1,5 +1,7 @@
 //! GPU memory that we own.
 
+use crate::driver::HANDLE_FABRIC;
+use crate::fabric::CHUNK_GRANULARITY;
 use crate::{Allocator, Chunk, Context, Reservation, Result};
 
 /// As PyTorch's expandable segments use.
@@ -52,6 +54,13 @@ impl Allocation {
             }
         }
         Ok(Self { context, address, size, chunks })
+    }
+
+    /// One chunk that is exported by a fabric handle. Its size is rounded up to 2 MiB.
+    pub fn on_fabric(context: &'static Context, size: usize) -> Result<Self> {
+        let size = size.max(1).next_multiple_of(CHUNK_GRANULARITY);
+        let chunk = Reservation::new(context, size)?.create_for(0, size, HANDLE_FABRIC)?;
+        Ok(Self { context, address: chunk.address(), size, chunks: vec![chunk] })
     }
 
     /// Allocates, and fills with zeros.

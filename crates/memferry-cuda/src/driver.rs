@@ -35,14 +35,23 @@ impl Location {
 
 /// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
 pub(crate) const HANDLE_DESCRIPTOR: c_int = 1;
+/// `CU_MEM_HANDLE_TYPE_FABRIC`.
+pub(crate) const HANDLE_FABRIC: c_int = 8;
 
 /// `CUmemAllocationProp`.
 #[repr(C)]
 pub struct ChunkProperties {
-    pub(crate) kind: c_int,
-    pub(crate) handle_types: c_int,
-    pub(crate) location: Location,
-    pub(crate) unused: [u64; 2],
+    kind: c_int,
+    handle_types: c_int,
+    location: Location,
+    unused: [u64; 2],
+}
+
+impl ChunkProperties {
+    pub(crate) fn on_gpu(ordinal: i32, handle_types: c_int) -> Self {
+        const PINNED: c_int = 1;
+        Self { kind: PINNED, handle_types, location: Location::gpu(ordinal), unused: [0; 2] }
+    }
 }
 
 /// `CUmemAccessDesc`.
@@ -63,7 +72,7 @@ macro_rules! driver_functions {
         /// The loaded driver.
         #[allow(non_snake_case)]
         pub struct Driver {
-            _library: Library,
+            pub(crate) library: Library,
             $($name: unsafe extern "C" fn($($type),*) -> c_int,)*
         }
 
@@ -75,7 +84,7 @@ macro_rules! driver_functions {
                     $($name: *unsafe { library.get(stringify!($name)) }.map_err(|_| {
                         format!("it lacks {}; memferry needs driver 12.0 or newer", stringify!($name))
                     })?,)*
-                    _library: library,
+                    library,
                 })
             }
 
@@ -101,11 +110,14 @@ macro_rules! driver_functions {
 driver_functions! {
     cuInit(flags: c_uint);
     cuGetErrorName(status: c_int, name: *mut *const c_char);
+    cuDriverGetVersion(version: *mut c_int);
     cuDeviceGetCount(count: *mut c_int);
     cuDeviceGet(device: *mut c_int, ordinal: c_int);
     cuDeviceGetName(name: *mut c_char, capacity: c_int, device: c_int);
     cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: c_int);
     cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int);
+    cuDeviceGetPCIBusId(name: *mut c_char, capacity: c_int, device: c_int);
+    cuDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int);
     cuDevicePrimaryCtxGetState(device: c_int, flags: *mut c_uint, active: *mut c_int);
     cuDevicePrimaryCtxRetain(context: *mut Handle, device: c_int);
     cuDevicePrimaryCtxRelease_v2(device: c_int);
@@ -131,10 +143,10 @@ driver_functions! {
     cuMemSetAccess(address: u64, size: usize, rights: *const AccessRights, count: usize);
     cuMemGetAccess(flags: *mut u64, location: *const Location, address: u64);
     cuMemRetainAllocationHandle(chunk: *mut u64, address: u64);
-    cuMemExportToShareableHandle(descriptor: *mut c_int, chunk: u64, kind: c_int, flags: u64);
-    cuMemImportFromShareableHandle(chunk: *mut u64, descriptor: usize, kind: c_int);
-    cuMemPoolExportToShareableHandle(descriptor: *mut c_int, pool: Handle, kind: c_int, flags: u64);
-    cuMemPoolImportFromShareableHandle(pool: *mut Handle, descriptor: usize, kind: c_int, flags: u64);
+    cuMemExportToShareableHandle(shareable: *mut c_void, chunk: u64, kind: c_int, flags: u64);
+    cuMemImportFromShareableHandle(chunk: *mut u64, shareable: usize, kind: c_int);
+    cuMemPoolExportToShareableHandle(shareable: *mut c_void, pool: Handle, kind: c_int, flags: u64);
+    cuMemPoolImportFromShareableHandle(pool: *mut Handle, shareable: usize, kind: c_int, flags: u64);
     cuMemPoolExportPointer(pointer: *mut PoolPointer, address: u64);
     cuMemPoolImportPointer(address: *mut u64, pool: Handle, pointer: *mut PoolPointer);
     cuMemPoolSetAccess(pool: Handle, rights: *const AccessRights, count: usize);

@@ -14,6 +14,7 @@ pub mod status {
     pub const PEER_ACCESS_UNSUPPORTED: i32 = 217;
     pub const INVALID_HANDLE: i32 = 400;
     pub const NOT_READY: i32 = 600;
+    pub const NOT_PERMITTED: i32 = 800;
     pub const NOT_SUPPORTED: i32 = 801;
 }
 

@@ -52,6 +52,38 @@ impl Gpu {
             pageable_access: attribute(PAGEABLE_MEMORY_ACCESS)? != 0,
         })
     }
+
+    /// Its PCI address, as sysfs names it.
+    pub fn pci_address(&self) -> Result<String> {
+        let mut name = [0u8; 32];
+        // SAFETY: the buffer is longer than the capacity.
+        unsafe {
+            driver()?.cuDeviceGetPCIBusId(name.as_mut_ptr().cast(), name.len() as c_int - 1, self.ordinal)?
+        };
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().to_lowercase())
+    }
+
+    /// Whether it can map the memory of another.
+    pub fn reaches(&self, other: &Self) -> Result<bool> {
+        let mut can = 0;
+        // SAFETY: `can` is writable.
+        unsafe { driver()?.cuDeviceCanAccessPeer(&mut can, self.ordinal, other.ordinal)? };
+        Ok(can != 0)
+    }
+}
+
+/// In the groups that `nvidia-smi` prints.
+pub fn uuid_text(uuid: &Uuid) -> String {
+    let digits = format!("{:032x}", u128::from_be_bytes(*uuid));
+    [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &digits[group]).join("-")
+}
+
+/// The newest CUDA that the driver supports, major and minor.
+pub fn driver_version() -> Result<(i32, i32)> {
+    let mut version = 0;
+    // SAFETY: `version` is writable.
+    unsafe { driver()?.cuDriverGetVersion(&mut version)? };
+    Ok((version / 1000, version % 1000 / 10))
 }
 
 /// Initialises CUDA and lists the GPUs. It creates no context.

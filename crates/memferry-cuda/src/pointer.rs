@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
 
-use crate::driver::{HANDLE_DESCRIPTOR, Handle, Location, loaded};
-use crate::{Context, Result, driver};
+use crate::driver::{HANDLE_DESCRIPTOR, HANDLE_FABRIC, Handle, Location, loaded};
+use crate::{Context, FabricHandle, Result, driver};
 
 const CONTEXT: c_int = 1;
 const MEMORY_TYPE: c_int = 2;
@@ -86,6 +86,8 @@ pub struct DeviceMemory {
     pub buffer_id: u64,
     /// Whether another process can map it: plain memory by a handle, the rest by a descriptor.
     pub exportable: bool,
+    /// Whether it was created for export by a fabric handle.
+    pub on_fabric: bool,
     /// Whether a network card can register it.
     pub registrable: bool,
     /// False for a VMM chunk that its GPU has not been given access to.
@@ -166,6 +168,8 @@ impl Pointee {
             reservation,
             buffer_id,
             exportable,
+            on_fabric: matches!(allocator, Allocator::Pool | Allocator::Vmm)
+                && handles & HANDLE_FABRIC as u64 != 0,
             registrable: rdma != 0,
             accessible,
             owner,
@@ -195,19 +199,33 @@ impl DeviceMemory {
 
     /// What another process needs to map this chunk, or this allocation's pool.
     pub fn descriptor(&self) -> Result<OwnedFd> {
-        let (driver, mut descriptor, mut chunk) = (driver()?, -1, 0);
-        // SAFETY: the pointers are to locals, the driver validates the rest, and the descriptor is new.
+        let mut descriptor: c_int = -1;
+        // SAFETY: a descriptor is an int, and this one is new.
+        unsafe {
+            self.export((&raw mut descriptor).cast(), HANDLE_DESCRIPTOR)?;
+            Ok(OwnedFd::from_raw_fd(descriptor))
+        }
+    }
+
+    /// The same, for a process that may be on another host.
+    pub fn fabric_handle(&self) -> Result<FabricHandle> {
+        let mut handle = FabricHandle([0; 64]);
+        // SAFETY: the place has the type for that kind.
+        unsafe { self.export((&raw mut handle).cast(), HANDLE_FABRIC)? };
+        Ok(handle)
+    }
+
+    unsafe fn export(&self, place: *mut c_void, kind: c_int) -> Result<()> {
+        let (driver, mut chunk) = (driver()?, 0);
+        // SAFETY: the caller vouches for the place, `chunk` is writable, and the driver validates the rest.
         unsafe {
             if self.allocator == Allocator::Pool {
-                driver.cuMemPoolExportToShareableHandle(&mut descriptor, self.pool, HANDLE_DESCRIPTOR, 0)?;
-            } else {
-                driver.cuMemRetainAllocationHandle(&mut chunk, self.range.start)?;
-                let exported =
-                    driver.cuMemExportToShareableHandle(&mut descriptor, chunk, HANDLE_DESCRIPTOR, 0);
-                let _ = driver.cuMemRelease(chunk);
-                exported?;
+                return driver.cuMemPoolExportToShareableHandle(place, self.pool, kind, 0);
             }
-            Ok(OwnedFd::from_raw_fd(descriptor))
+            driver.cuMemRetainAllocationHandle(&mut chunk, self.range.start)?;
+            let exported = driver.cuMemExportToShareableHandle(place, chunk, kind, 0);
+            let _ = driver.cuMemRelease(chunk);
+            exported
         }
     }
 }

@@ -1,12 +1,11 @@
 //! Mapping an allocation from another process's exportable pool.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsRawFd, BorrowedFd};
 
 use parking_lot::Mutex;
 
-use crate::driver::{AccessRights, HANDLE_DESCRIPTOR, Handle};
-use crate::{Context, DeviceMemory, Result};
+use crate::driver::{AccessRights, Handle};
+use crate::{Context, DeviceMemory, Result, Shareable};
 
 /// How many mappings use each imported pool. Importing a pool again gives the same handle, uncounted.
 static USERS: Mutex<BTreeMap<Handle, usize>> = Mutex::new(BTreeMap::new());
@@ -24,7 +23,8 @@ impl PoolPointer {
         let mut export =
             || unsafe { context.driver.cuMemPoolExportPointer(&mut pointer, memory.range.start) };
         // The driver refuses until the pool itself has been exported once.
-        export().or_else(|_| memory.descriptor().and_then(|_| export()))?;
+        let export_pool = || memory.descriptor().map(drop).or_else(|_| memory.fabric_handle().map(drop));
+        export().or_else(|_| export_pool().and_then(|()| export()))?;
         Ok(pointer)
     }
 }
@@ -40,11 +40,11 @@ pub struct PoolMapping {
 
 impl PoolMapping {
     /// Maps the allocation for the GPU of `context`.
-    pub fn open(context: &'static Context, pool: BorrowedFd<'_>, mut pointer: PoolPointer) -> Result<Self> {
-        let (driver, _entered, descriptor) = (context.driver, context.enter()?, pool.as_raw_fd() as usize);
+    pub fn open(context: &'static Context, pool: Shareable<'_>, mut pointer: PoolPointer) -> Result<Self> {
+        let (driver, _entered, (shared, kind)) = (context.driver, context.enter()?, pool.as_argument());
         let (mut users, mut pool) = (USERS.lock(), 0);
-        // SAFETY: the pointer is to a local, and the driver validates the descriptor.
-        unsafe { driver.cuMemPoolImportFromShareableHandle(&mut pool, descriptor, HANDLE_DESCRIPTOR, 0)? };
+        // SAFETY: the pointer is to a local, and the driver validates the rest.
+        unsafe { driver.cuMemPoolImportFromShareableHandle(&mut pool, shared, kind, 0)? };
         *users.entry(pool).or_default() += 1;
         drop(users);
         let mut mapping = Self { context, pool, address: 0 };

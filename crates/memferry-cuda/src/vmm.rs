@@ -1,12 +1,10 @@
 //! Reserving addresses, and mapping chunks into them. Unmapping waits for no work on the GPU.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ffi::c_int;
 use std::sync::Arc;
 
-use crate::driver::{AccessRights, ChunkProperties, HANDLE_DESCRIPTOR, Location};
-use crate::{Context, Result};
-
-const ALLOCATION_PINNED: i32 = 1;
+use crate::driver::{AccessRights, ChunkProperties, HANDLE_DESCRIPTOR, HANDLE_FABRIC};
+use crate::{Context, Result, Shareable};
 
 /// Addresses with nothing behind them. They, and the chunks in them, outlive their context.
 #[derive(Debug)]
@@ -30,14 +28,19 @@ impl Reservation {
         self.address
     }
 
-    /// Maps new memory, which can be exported.
+    /// Maps new memory, which can be exported by a descriptor and, where that is permitted, by a fabric handle.
     pub fn create(self: &Arc<Self>, offset: u64, size: usize) -> Result<Chunk> {
-        let properties = ChunkProperties {
-            kind: ALLOCATION_PINNED,
-            handle_types: HANDLE_DESCRIPTOR,
-            location: Location::gpu(self.context.gpu().ordinal),
-            unused: [0; 2],
-        };
+        self.create_for(offset, size, HANDLE_DESCRIPTOR | HANDLE_FABRIC)
+            .or_else(|_| self.create_for(offset, size, HANDLE_DESCRIPTOR))
+    }
+
+    pub(crate) fn create_for(
+        self: &Arc<Self>,
+        offset: u64,
+        size: usize,
+        handle_types: c_int,
+    ) -> Result<Chunk> {
+        let properties = ChunkProperties::on_gpu(self.context.gpu().ordinal, handle_types);
         // SAFETY: both pointers are to locals.
         self.map(offset, size, |handle| unsafe {
             self.context.driver.cuMemCreate(handle, size, &properties, 0)
@@ -45,11 +48,11 @@ impl Reservation {
     }
 
     /// Maps the whole of a chunk that another process exported.
-    pub fn import(self: &Arc<Self>, offset: u64, size: usize, descriptor: BorrowedFd<'_>) -> Result<Chunk> {
-        let descriptor = descriptor.as_raw_fd() as usize;
-        // SAFETY: the pointer is to a local, and the driver validates the descriptor.
+    pub fn import(self: &Arc<Self>, offset: u64, size: usize, chunk: Shareable<'_>) -> Result<Chunk> {
+        let (chunk, kind) = chunk.as_argument();
+        // SAFETY: the pointer is to a local, and the driver validates the rest.
         self.map(offset, size, |handle| unsafe {
-            self.context.driver.cuMemImportFromShareableHandle(handle, descriptor, HANDLE_DESCRIPTOR)
+            self.context.driver.cuMemImportFromShareableHandle(handle, chunk, kind)
         })
     }
 

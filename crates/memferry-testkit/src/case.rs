@@ -11,6 +11,8 @@ use std::time::Duration;
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use rustix::process::{Pid, Signal, kill_process_group};
 
+use crate::namespaces;
+
 const CASE_VARIABLE: &str = "MEMFERRY_TEST_CASE";
 /// A case that hangs fails. None comes near this otherwise.
 const TIME_LIMIT: Duration = Duration::from_secs(90);
@@ -32,6 +34,7 @@ pub struct Case {
     gpu: Gpu,
     environment: Vec<(&'static str, OsString)>,
     alone: bool,
+    isolated: bool,
     body: Box<dyn FnOnce() + Send>,
 }
 
@@ -48,6 +51,7 @@ impl Case {
             gpu,
             environment: Vec::new(),
             alone: false,
+            isolated: false,
             body: Box::new(body),
         }
     }
@@ -63,10 +67,26 @@ impl Case {
         Self { alone: self.gpu == Gpu::Real, ..self }
     }
 
+    /// Runs it in namespaces of its own, within which it may make more. It is skipped where that cannot be done.
+    pub fn isolated(self) -> Self {
+        Self { isolated: true, ..self }
+    }
+
     fn run_in_child(&self) -> Result<Completion, Failed> {
         static CARD: RwLock<()> = RwLock::new(());
         let _turn = if self.alone { (Some(CARD.write()), None) } else { (None, Some(CARD.read())) };
         let mut command = Command::new(std::env::current_exe()?);
+        if self.isolated {
+            if let Some(obstacle) = namespaces::obstacle() {
+                return Ok(Completion::ignored_with(obstacle));
+            }
+            command = namespaces::isolating_command();
+            command.arg(std::env::current_exe()?);
+        }
+        crate::clear_settings(&mut command);
+        if self.isolated {
+            command.env_remove("MEMFERRY_NET_DEVICES");
+        }
         match self.gpu {
             Gpu::Absent => command.env("MEMFERRY_CUDA_LIBRARY", "no-such-driver.so"),
             Gpu::Simulated => {
@@ -105,6 +125,9 @@ pub fn run(cases: Vec<Case>) -> ExitCode {
             report(panic);
             std::process::abort();
         }));
+        if case.isolated {
+            namespaces::ip("link set lo up");
+        }
         (case.body)();
         return ExitCode::SUCCESS;
     }

@@ -2,11 +2,12 @@
 
 mod case;
 pub mod cuda;
+pub mod namespaces;
 pub mod sim;
 mod twin;
 
 pub use case::{Case, Gpu, run};
-pub use twin::Twin;
+pub use twin::{Apart, Twin};
 
 /// Declares `CASES`, a list of these functions with their names.
 #[macro_export]
@@ -19,6 +20,15 @@ macro_rules! cases {
 /// The allocation hooks, which cargo puts beside the test binaries.
 pub fn hooks_library() -> std::path::PathBuf {
     sim::library().with_file_name("libmemferry_hooks.so")
+}
+
+/// Keeps the user's settings from a program under test, and keeps its workers on loopback.
+pub fn clear_settings(command: &mut std::process::Command) {
+    let is_setting = |name: &str| ["MEMFERRY_", "UCX_"].iter().any(|prefix| name.starts_with(prefix));
+    for (name, _) in std::env::vars_os().filter(|(name, _)| is_setting(&name.to_string_lossy())) {
+        command.env_remove(name);
+    }
+    command.env("MEMFERRY_NET_DEVICES", "lo");
 }
 
 /// Random bytes that are the same in every process.

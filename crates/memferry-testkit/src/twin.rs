@@ -3,11 +3,25 @@
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
+use std::sync::mpsc;
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 const SECOND_VARIABLE: &str = "MEMFERRY_TEST_SECOND";
+
+/// The namespaces in which the second process is apart from the first. The case must be isolated.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs, reason = "named as Linux names them")]
+pub struct Apart {
+    pub pid: bool,
+    pub ipc: bool,
+    pub mount: bool,
+    /// The two are then joined by veth.
+    pub network: bool,
+}
 
 /// The other process of a case. In the first process, dropping it checks that the second one passed.
 pub struct Twin {
@@ -20,15 +34,25 @@ pub struct Twin {
 impl Twin {
     /// Starts the second process or, in that one, joins the first.
     pub fn start() -> Self {
-        if std::env::var_os(SECOND_VARIABLE).is_some() {
+        Self::start_apart(Apart::default(), &[])
+    }
+
+    /// The same, with namespaces and variables of its own for the second process.
+    pub fn start_apart(apart: Apart, environment: &[(&str, &str)]) -> Self {
+        let twin = if std::env::var_os(SECOND_VARIABLE).is_some() {
             set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
             let channel = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
-            return Self { first: false, channel, child: None };
+            Self { first: false, channel, child: None }
+        } else {
+            let (channel, theirs) = UnixStream::pair().unwrap();
+            let mut command = Command::new(std::env::current_exe().unwrap());
+            command.env(SECOND_VARIABLE, "1").envs(environment.iter().copied()).stdin(OwnedFd::from(theirs));
+            Self { first: true, channel, child: Some(spawn_apart(command, apart)) }
+        };
+        if apart.network {
+            crate::namespaces::lay_cable(&twin);
         }
-        let (channel, theirs) = UnixStream::pair().unwrap();
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        let child = command.env(SECOND_VARIABLE, "1").stdin(OwnedFd::from(theirs)).spawn().unwrap();
-        Self { first: true, channel, child: Some(child) }
+        twin
     }
 
     /// Two ends in this process, for two threads.
@@ -87,9 +111,34 @@ impl Twin {
         kill_process(self.pid(), Signal::CONT).unwrap();
     }
 
-    fn pid(&self) -> Pid {
+    pub(crate) fn pid(&self) -> Pid {
         Pid::from_child(self.child.as_ref().expect("only the first process signals"))
     }
+}
+
+fn spawn_apart(mut command: Command, apart: Apart) -> Child {
+    let mut flags = UnshareFlags::empty();
+    flags.set(UnshareFlags::NEWIPC, apart.ipc);
+    flags.set(UnshareFlags::NEWNS, apart.mount);
+    flags.set(UnshareFlags::NEWNET, apart.network);
+    if !flags.is_empty() {
+        // SAFETY: the child makes one system call, and it does not unshare the table of descriptors.
+        unsafe { command.pre_exec(move || Ok(unshare_unsafe(flags)?)) };
+    }
+    if !apart.pid {
+        return command.spawn().unwrap();
+    }
+    // A thread whose children go to a new PID namespace can start no threads, and its end would kill the twin.
+    let (sender, child) = mpsc::channel();
+    std::thread::spawn(move || {
+        // SAFETY: this does not unshare the table of descriptors.
+        unsafe { unshare_unsafe(UnshareFlags::NEWPID) }.unwrap();
+        sender.send({ command }.spawn().unwrap()).unwrap();
+        loop {
+            std::thread::park();
+        }
+    });
+    child.recv().unwrap()
 }
 
 impl Drop for Twin {

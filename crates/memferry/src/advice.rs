@@ -105,7 +105,7 @@ pub fn advise(buffer: &impl Buffer, hints: &[Hint]) -> Result<Vec<Advised>> {
 
 fn skip(reason: SkipReason) -> Advised {
     static WARNED: [Once; 3] = [const { Once::new() }; 3];
-    WARNED[reason as usize].call_once(|| tracing::warn!("a memory hint was skipped: {reason}"));
+    WARNED[reason as usize].call_once(|| log!(WARN, "a memory hint was skipped: {reason}"));
     Advised::Skipped(reason)
 }
 

@@ -34,6 +34,8 @@ pub enum Export {
     IpcHandle,
     /// By a file descriptor: of a VMM chunk, of a pool, or of a [`SharedBuffer`](crate::SharedBuffer).
     Descriptor,
+    /// By a fabric handle, from other hosts of its NVLink domain too. It may have a descriptor as well.
+    Fabric,
 }
 
 /// What is known about an allocation.
@@ -92,7 +94,10 @@ impl Attributes {
             Allocator::Pool => (MemoryKind::Pool, Export::Descriptor),
             Allocator::Managed => (MemoryKind::Managed, Export::Descriptor),
         };
-        let (gpu, export) = (Some(memory.ordinal as u32), memory.exportable.then_some(export));
+        let (gpu, export) = (
+            Some(memory.ordinal as u32),
+            memory.on_fabric.then_some(Export::Fabric).or(memory.exportable.then_some(export)),
+        );
         Self { gpu, export, registrable: memory.registrable, ..Self::new(kind) }.within(&memory.range)
     }
 }

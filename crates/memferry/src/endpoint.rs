@@ -6,13 +6,16 @@ use std::sync::Arc;
 
 use crate::batch::Plan;
 use crate::buffer::read_only;
-use crate::engine::{Core, Heading, INLINE_LIMIT, PeerId, RequestKey};
+use crate::engine::{Core, Heading, PeerId, RequestKey};
 use crate::error::Result;
+use crate::link::MAX_TAGGED;
 use crate::memory::Local;
 use crate::protocol::frame::MAX_ATTACHMENT;
 use crate::protocol::sealed::Key;
 use crate::protocol::shape::Direction;
-use crate::{Batch, Buffer, CudaStream, Done, Error, Memory, Path, RemoteRegion, Request, View, stream};
+use crate::{
+    Batch, Buffer, Counters, CudaStream, Done, Error, Memory, Path, RemoteRegion, Request, View, stream,
+};
 
 /// A connection to a worker. Clones are cheap and compare equal.
 ///
@@ -42,19 +45,19 @@ impl Endpoint {
     #[inline]
     pub fn send<B: Buffer>(&self, buffer: B, tag: u64) -> Request<Done<B>> {
         let Memory { address, length, known_host } = buffer.memory();
-        if self.try_send(tag, address, length, known_host) {
-            return Request::finished(Done { buffer, length, path: Path::Inline });
+        if let Some(path) = self.try_send(tag, address, length, known_host) {
+            return Request::finished(Done { buffer, length, path });
         }
         self.send_as(buffer, tag, Ok(Heading::Plain))
     }
 
     /// Its arguments are scalars because, on this path, copying a struct costs as much as the message.
-    fn try_send(&self, tag: u64, address: u64, length: u64, known_host: bool) -> bool {
-        length <= INLINE_LIMIT
-            && self.after.is_none()
-            && Local::is_valid_host(address, length, known_host)
-            // SAFETY: the caller holds the buffer.
-            && unsafe { self.core.lock().try_send(self.id, tag, address, length) }
+    fn try_send(&self, tag: u64, address: u64, length: u64, known_host: bool) -> Option<Path> {
+        if length > MAX_TAGGED || self.after.is_some() || !Local::is_valid_host(address, length, known_host) {
+            return None;
+        }
+        // SAFETY: the caller holds the buffer.
+        unsafe { self.core.lock().try_send(self.id, tag, address, length) }
     }
 
     /// Like [`send`](Self::send), but finishes only after a receive has matched the message.
@@ -165,7 +168,7 @@ impl Endpoint {
     }
 
     /// Finishes when the connection is made, all earlier gets, puts and notifications have finished, and all
-    /// earlier messages are on their way. Their own requests tell whether they succeeded.
+    /// earlier messages have reached the peer's worker. Their own requests tell whether they succeeded.
     pub fn flush(&self) -> Request {
         // An empty put stands for the stream's work.
         match self.after.map(|_| self.put(&Batch::new(), None)) {
@@ -182,6 +185,12 @@ impl Endpoint {
     pub fn close(&self) -> Request {
         let started = self.core.lock().close(self.id);
         Request::new(&self.core, Ok(started), ())
+    }
+
+    /// What this connection has moved so far, for each path that it has used. The peer's own gets and puts count on
+    /// its side alone. The figures outlast the connection.
+    pub fn counters(&self) -> Vec<Counters> {
+        self.core.lock().counters(self.id)
     }
 
     #[inline]

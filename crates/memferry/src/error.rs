@@ -13,13 +13,13 @@ pub enum ErrorKind {
     InvalidAddress,
     /// The bytes are not a key, were damaged, or are the key of another worker's region.
     InvalidKey,
-    /// The address or key comes from a memferry with another wire format.
+    /// The address, key or peer comes from a memferry with another wire format.
     VersionMismatch,
-    /// No worker answers at the address: it has exited, or is not on this host.
+    /// No worker answers at the address: it has exited, no route leads there, or time ran out.
     Unreachable,
     /// A block or span lies outside its buffer.
     OutOfBounds,
-    /// The region or buffer may not be read, or may not be written.
+    /// The region or buffer may not be read, or may not be written; or a listener has another token.
     AccessDenied,
     /// The region was revoked, so its key is stale.
     Revoked,
@@ -31,12 +31,14 @@ pub enum ErrorKind {
     TimedOut,
     /// The connection or the worker was closed, by either side.
     Closed,
-    /// The peer's process died.
+    /// The peer's process died, or the network to it broke.
     PeerLost,
     /// A raw pointer does not point to as much memory as was claimed.
     BadPointer,
     /// The peer broke the protocol, and the connection was closed.
     Protocol,
+    /// In [strict](crate::WorkerBuilder::strict) mode, only a slow path was left.
+    SlowPath,
     /// The CUDA driver is missing or reported an error.
     Cuda,
     /// A system call failed.
@@ -71,6 +73,10 @@ impl Error {
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    pub(crate) fn slow_path(account: &str) -> Self {
+        Self::new(ErrorKind::SlowPath, format!("strict mode refuses a slow path: {account}"))
     }
 
     pub(crate) fn cancelled() -> Self {

@@ -32,13 +32,8 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
 compile_error!("memferry runs on 64-bit, little-endian Linux only");
 
-/// Logs a warning the first time that this place in the code is reached.
-macro_rules! warn_once {
-    ($($message:tt)*) => {{
-        static WARNED: std::sync::Once = std::sync::Once::new();
-        WARNED.call_once(|| tracing::warn!($($message)*));
-    }};
-}
+#[macro_use]
+mod logging;
 
 mod advice;
 pub mod allocations;
@@ -46,11 +41,14 @@ mod attributes;
 mod batch;
 mod buffer;
 mod config;
+mod counters;
+pub mod diagnostics;
 mod endpoint;
 mod engine;
 mod error;
 mod lease;
 mod link;
+mod listener;
 mod memory;
 mod message;
 mod mover;
@@ -58,8 +56,10 @@ mod path;
 mod protocol;
 mod region;
 mod request;
+mod settings;
 mod stream;
 mod sys;
+mod topology;
 mod view;
 mod worker;
 
@@ -68,9 +68,11 @@ pub use attributes::{Attributes, Export, MemoryKind};
 pub use batch::{Batch, Span};
 pub use buffer::{Buffer, Memory, RawBuffer, Slice};
 pub use config::WorkerBuilder;
+pub use counters::{Counters, Tally};
 pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind, Failure};
 pub use lease::Lease;
+pub use listener::Listener;
 pub use memory::device::DeviceBuffer;
 pub use memory::shared::SharedBuffer;
 pub use message::{Envelope, Filter, Message};

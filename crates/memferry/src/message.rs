@@ -7,7 +7,7 @@ use crate::buffer::read_only;
 use crate::engine::{Arrival, Core, Payload};
 use crate::memory::Local;
 use crate::protocol::matching::Pattern;
-use crate::{Buffer, CudaStream, Endpoint, Received, Request, stream};
+use crate::{Buffer, CudaStream, Endpoint, Path, Received, Request, stream};
 
 /// Which messages a receive or a probe accepts. A bare `u64` is a filter for that tag, from any peer.
 #[derive(Clone, Copy, Debug)]
@@ -106,7 +106,7 @@ impl Message {
     /// The payload, if it came with the message, as small ones from host memory do.
     pub fn payload(&self) -> Option<&[u8]> {
         match &self.payload {
-            Payload::Inline(bytes) => Some(bytes),
+            Payload::Inline(bytes, _) => Some(bytes),
             _ => None,
         }
     }
@@ -129,7 +129,7 @@ impl Message {
     }
 
     fn take_payload(&mut self) -> Payload {
-        std::mem::replace(&mut self.payload, Payload::Inline(Vec::new()))
+        std::mem::replace(&mut self.payload, Payload::Inline(Vec::new(), Path::Inline))
     }
 }
 

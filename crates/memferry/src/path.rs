@@ -10,7 +10,7 @@ use crate::protocol::select::Mover;
 // A whole word: copying the padding after a byte stalls the processor on every small message.
 #[repr(u64)]
 pub enum Path {
-    /// Inside the link's own messages: a small payload, or none at all.
+    /// Inside the messages of a shared-memory link: a small payload. Also what has no payload, on any link.
     Inline,
     /// One copy, between two workers of the same process.
     InProcess,
@@ -24,9 +24,19 @@ pub enum Path {
     ProcessVm,
     /// Two pipelined copies, through shared host memory.
     Staged,
+    /// Inside the messages of a TCP link: a small payload.
+    TcpInline,
+    /// Over the sockets that a TCP link keeps for bulk data. GPU memory is pipelined through pinned memory.
+    Tcp,
 }
 
 impl Path {
+    /// In the order of their discriminants.
+    pub(crate) const ALL: [Self; 9] = {
+        use Path::*;
+        [Inline, InProcess, CudaIpc, GpuStaged, Mapped, ProcessVm, Staged, TcpInline, Tcp]
+    };
+
     pub(crate) fn by(mover: Option<Mover>) -> Self {
         match mover {
             None => Self::Inline,
@@ -36,6 +46,7 @@ impl Path {
             Some(Mover::Mapped) => Self::Mapped,
             Some(Mover::ProcessVm) => Self::ProcessVm,
             Some(Mover::Staged) => Self::Staged,
+            Some(Mover::Tcp) => Self::Tcp,
         }
     }
 }
@@ -50,6 +61,8 @@ impl fmt::Display for Path {
             Self::Mapped => "mapped",
             Self::ProcessVm => "process-vm",
             Self::Staged => "staged",
+            Self::TcpInline => "tcp-inline",
+            Self::Tcp => "tcp",
         })
     }
 }

@@ -81,7 +81,7 @@ fn start_warden() -> Result<()> {
 fn warn(alarm: Alarm) {
     match alarm {
         Alarm::TimedOut => {
-            tracing::warn!("a CUDA stream waited for a request until its time was up, and has gone on")
+            log!(WARN, "a CUDA stream waited for a request until its time was up, and has gone on")
         }
         Alarm::NoRespite => warn_once!(
             "GPU memory is not coming back, because CUDA cannot free or unmap it while a stream waits for a request; \

@@ -14,9 +14,10 @@ use crate::engine::{Core, Engine, PeerId, RequestKey};
 use crate::error::Result;
 use crate::memory::Local;
 use crate::protocol::sealed::Address;
+use crate::settings::Settings;
 use crate::{
-    Access, Buffer, Endpoint, Envelope, Error, Failure, Filter, Memory, Message, Outcome, Received, Region,
-    Request, WorkerBuilder, stream,
+    Access, Buffer, Endpoint, Envelope, Error, Failure, Filter, Listener, Memory, Message, Outcome, Received,
+    Region, Request, WorkerBuilder, listener, stream,
 };
 
 /// How long dropping a worker waits for its peers to let go.
@@ -61,7 +62,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Starts a worker with the default settings. It does not initialise CUDA.
+    /// Starts a worker with the settings of the environment. It does not initialise CUDA.
     pub fn new() -> Result<Self> {
         Self::builder().build()
     }
@@ -71,22 +72,40 @@ impl Worker {
         WorkerBuilder::new()
     }
 
-    pub(crate) fn start(settings: WorkerBuilder) -> Result<Self> {
-        let (core, address, service) = Core::start(settings)?;
-        let (handlers, dispatching) = Default::default();
-        Ok(Self { core, address: address.seal(), handlers, dispatching, service: Some(service) })
+    pub(crate) fn start(settings: Settings) -> Result<Self> {
+        let (core, service) = Core::start(settings)?;
+        let (address, (handlers, dispatching)) = (core.lock().address().seal(), Default::default());
+        Ok(Self { core, address, handlers, dispatching, service: Some(service) })
     }
 
-    /// The bytes with which others [connect](Self::connect). They hold a secret: whoever has them is trusted.
+    /// The bytes with which others [connect](Self::connect), from any host. They hold a secret: whoever has them is trusted.
     pub fn address(&self) -> &[u8] {
         &self.address
     }
 
-    /// Connects to a worker on this host, which may be this one. This never blocks, and the endpoint can be
-    /// used at once. Two workers have one connection, whichever of them asks and however often.
-    pub fn connect(&self, address: &[u8]) -> Result<Endpoint> {
-        let address = Address::unseal(address)?;
-        self.core.lock().connect(address).map(|id| self.endpoint(id))
+    /// Connects to a worker by its [address](Self::address), or by the `"host:port"` of its [listener](Self::listen).
+    /// This never blocks, and the endpoint can be used at once. If the connection is not made within the
+    /// `connect_timeout`, its requests fail.
+    ///
+    /// Addresses give two workers one connection, whichever of them asks and however often, and a worker may
+    /// connect to its own. Each call with a `host:port` makes a connection of its own, as with sockets.
+    pub fn connect(&self, address: impl AsRef<[u8]>) -> Result<Endpoint> {
+        let bytes = address.as_ref();
+        let id = match listener::host_and_port(bytes) {
+            Some(name) => listener::connect(&self.core, name)?,
+            None if Address::is_sealed(bytes) => self.core.lock().connect(Address::unseal(bytes)?)?,
+            None => return Err(listener::not_host_and_port(bytes, "a memferry worker address or a")),
+        };
+        Ok(self.endpoint(id))
+    }
+
+    /// Lets workers connect at `"host:port"`. Port 0 takes any free one. A caller on this host moves up to shared
+    /// memory and CUDA IPC.
+    ///
+    /// Callers must have this worker's [token](WorkerBuilder::token). Without one, only a loopback address is
+    /// allowed, unless the setting `listen_without_token` is on.
+    pub fn listen(&self, address: &str) -> Result<Listener> {
+        Listener::open(&self.core, address)
     }
 
     /// Receives the oldest message that the filter accepts, or the next one to come.

@@ -5,6 +5,8 @@ use std::fmt;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+use crate::memory_kind::{Kind, name};
+
 /// Blocks are drawn from a pool this many times their total, up to this size, so that caches do not flatter.
 const POOL_FACTOR: u64 = 16;
 const ROOMY_POOL: u64 = 1 << 30;
@@ -19,26 +21,6 @@ pub(super) enum Test {
     Get,
     /// The same, to the peer.
     Put,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-pub(super) enum Kind {
-    Host,
-    Shared,
-    Cuda,
-    CudaVmm,
-    CudaPool,
-    CudaManaged,
-}
-
-impl Kind {
-    pub(super) fn is_gpu(self) -> bool {
-        !matches!(self, Self::Host | Self::Shared)
-    }
-}
-
-pub(super) fn name(value: &impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -80,10 +62,7 @@ impl Case {
     }
 
     pub(super) fn shape(&self) -> String {
-        let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
-        let unit = units.into_iter().find(|(shift, _)| self.size > 0 && self.size.is_multiple_of(1 << shift));
-        let (shift, unit) = unit.unwrap_or((0, "B"));
-        let size = format!("{} {unit}", self.size >> shift);
+        let size = crate::output::size(self.size);
         if self.test.is_batch() { format!("{} x {size}", self.count) } else { size }
     }
 }

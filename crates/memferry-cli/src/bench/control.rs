@@ -1,24 +1,28 @@
-//! The channel on which the two processes agree what to do: JSON lines, outside anything that is timed.
+//! The connection between the two processes, and how they agree what to do: in JSON, outside anything that is timed.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
+use memferry::{Endpoint, Event, Filter, Worker, WorkerBuilder};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Link;
 use super::case::Case;
 use super::memory::Expectation;
+use crate::memory_kind::name;
+
+/// The tags of an order's length and of its text. `messages` has the others.
+const LENGTH: u64 = 100;
+const TEXT: u64 = 101;
 
 /// Each is answered with a `Result<_, String>`.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {
-    /// Answered with the follower's worker address.
-    Begin {
+    Pin {
         cpu: Option<usize>,
     },
     /// Allocates. Answered with the key of the pool, if there is one.
@@ -36,56 +40,101 @@ pub(super) enum Order {
     Check(Expectation),
 }
 
+/// A peer that we started. It has a socket for orders, so that it makes no call of memferry's during a get or put.
+struct Sideline {
+    stream: BufReader<UnixStream>,
+    child: Option<Child>,
+}
+
 pub(super) struct Control {
-    stream: BufReader<File>,
-    peer: Option<Child>,
+    pub(super) peer: Endpoint,
+    /// Dropped before the sideline, whose drop waits for the peer, which may be waiting for a message.
+    pub(super) worker: Worker,
+    sideline: Option<Sideline>,
+}
+
+fn settings(link: Option<Link>) -> WorkerBuilder {
+    match link {
+        Some(Link::Shm) => Worker::builder().set("transports", "^tcp"),
+        Some(Link::Tcp) => Worker::builder().set("transports", "tcp,cuda_copy"),
+        _ => Worker::builder(),
+    }
+}
+
+/// Two processes on one host need no port that others can reach.
+fn local_worker(link: Option<Link>) -> Result<Worker> {
+    let is_chosen =
+        ["MEMFERRY_NET_DEVICES", "UCX_NET_DEVICES"].iter().any(|name| std::env::var_os(name).is_some());
+    Ok(if is_chosen { settings(link) } else { settings(link).set("net_devices", "lo") }.build()?)
+}
+
+fn first_to_join(worker: &Worker) -> Endpoint {
+    loop {
+        match worker.events().into_iter().next() {
+            Some(Event::Joined(peer)) => return peer,
+            _ => worker.wait(None),
+        };
+    }
 }
 
 impl Control {
-    fn on(socket: impl Into<OwnedFd>, peer: Option<Child>) -> Self {
-        Self { stream: BufReader::new(socket.into().into()), peer }
-    }
-
-    pub(super) fn spawn_peer() -> Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
+    pub(super) fn spawn_peer(link: Option<Link>) -> Result<Self> {
+        let (worker, (ours, theirs)) = (local_worker(link)?, UnixStream::pair()?);
         let mut command = Command::new(std::env::current_exe()?);
-        let peer = command.arg("bench-peer").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn();
-        Ok(Self::on(ours, Some(peer.context("cannot start the peer process")?)))
+        command.arg("bench-peer").args(link.map(|link| format!("--link={}", name(&link))));
+        let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn();
+        drop(command);
+        Self::pair_up(worker, ours, Some(child.context("cannot start the peer process")?))
     }
 
-    pub(super) fn of_parent() -> Result<Self> {
-        Ok(Self::on(std::io::stdin().as_fd().try_clone_to_owned()?, None))
+    pub(super) fn of_parent(link: Option<Link>) -> Result<Self> {
+        Self::pair_up(local_worker(link)?, std::io::stdin().as_fd().try_clone_to_owned()?.into(), None)
     }
 
-    pub(super) fn accept(address: &str) -> Result<Self> {
-        let listener = TcpListener::bind(&loopback(address)?[..])
-            .with_context(|| format!("cannot listen at {address}"))?;
-        eprintln!("listening at {}", listener.local_addr()?);
-        Ok(Self::on(listener.accept()?.0, None))
+    fn pair_up(worker: Worker, stream: UnixStream, child: Option<Child>) -> Result<Self> {
+        let mut sideline = Sideline { stream: BufReader::new(stream), child };
+        sideline.send(serde_json::to_vec(worker.address())?)?;
+        let address: Vec<u8> =
+            serde_json::from_slice(&sideline.receive().context("the other process has gone")?)?;
+        let peer = worker.connect(address)?;
+        peer.flush().wait()?;
+        Ok(Self { peer, worker, sideline: Some(sideline) })
     }
 
-    pub(super) fn connect(address: &str) -> Result<Self> {
-        let stream = TcpStream::connect(&loopback(address)?[..]);
-        Ok(Self::on(
-            stream.with_context(|| format!("no `memferry bench --listen` answers at {address}"))?,
-            None,
-        ))
+    pub(super) fn accept(link: Option<Link>, address: &str) -> Result<Self> {
+        let worker = settings(link).build()?;
+        let listener = worker.listen(address)?;
+        eprintln!("listening at {}", listener.local_address());
+        Ok(Self { peer: first_to_join(&worker), worker, sideline: None })
+    }
+
+    pub(super) fn connect(link: Option<Link>, address: &str) -> Result<Self> {
+        let worker = settings(link).build()?;
+        let peer = worker.connect(address)?;
+        peer.flush().wait()?;
+        Ok(Self { peer, worker, sideline: None })
     }
 
     pub(super) fn send(&mut self, value: &impl Serialize) -> Result<()> {
-        let line = serde_json::to_string(value)? + "\n";
-        self.stream.get_mut().write_all(line.as_bytes()).context("the other process has gone")
+        let text = serde_json::to_vec(value)?;
+        if let Some(sideline) = &mut self.sideline {
+            return sideline.send(text);
+        }
+        self.peer.send(vec![text.len() as u64], LENGTH).wait()?;
+        self.peer.send(text, TEXT).wait()?;
+        Ok(())
     }
 
     /// `None` once the other process has gone.
     pub(super) fn receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
-        let mut line = String::new();
-        if self.stream.read_line(&mut line).unwrap_or(0) == 0 {
-            return Ok(None);
-        }
-        serde_json::from_str(&line)
-            .map(Some)
-            .context("the other end is not a `memferry bench` of this version")
+        let from_peer = || {
+            let tagged = |tag| Filter::tag(tag).peer(&self.peer);
+            let length = self.worker.recv(vec![0u64], tagged(LENGTH)).wait().ok()?.buffer[0].min(1 << 30);
+            Some(self.worker.recv(vec![0u8; length as usize], tagged(TEXT)).wait().ok()?.buffer)
+        };
+        let text = self.sideline.as_mut().map_or_else(from_peer, Sideline::receive);
+        let value = text.map(|text| serde_json::from_slice(&text)).transpose();
+        value.context("the other end is not a `memferry bench` of this version")
     }
 
     pub(super) fn ask<T: DeserializeOwned>(&mut self, order: &Order) -> Result<T> {
@@ -95,22 +144,23 @@ impl Control {
     }
 }
 
-impl Drop for Control {
-    fn drop(&mut self) {
-        if let Some(mut peer) = self.peer.take() {
-            let _ = rustix::net::shutdown(self.stream.get_ref(), rustix::net::Shutdown::Both);
-            let _ = peer.wait();
-        }
+impl Sideline {
+    fn send(&mut self, mut line: Vec<u8>) -> Result<()> {
+        line.push(b'\n');
+        self.stream.get_mut().write_all(&line).context("the other process has gone")
+    }
+
+    fn receive(&mut self) -> Option<Vec<u8>> {
+        let mut line = Vec::new();
+        (self.stream.read_until(b'\n', &mut line).ok()? > 0).then_some(line)
     }
 }
 
-/// The channel is not authenticated, and the only link works within one host.
-fn loopback(address: &str) -> Result<Vec<SocketAddr>> {
-    let resolved = address.to_socket_addrs().with_context(|| format!("{address} is not a host:port"))?;
-    let addresses: Vec<_> = resolved.filter(|address| address.ip().is_loopback()).collect();
-    ensure!(
-        !addresses.is_empty(),
-        "{address} is not a loopback address, and this version connects only processes on one host"
-    );
-    Ok(addresses)
+impl Drop for Sideline {
+    fn drop(&mut self) {
+        if let Some(mut child) = self.child.take() {
+            let _ = self.stream.get_ref().shutdown(std::net::Shutdown::Both);
+            let _ = child.wait();
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use memferry::{Batch, Endpoint, Path, RemoteRegion, Worker};
+use memferry::{Batch, Path, RemoteRegion};
 
 use super::case::{Case, Test};
 use super::control::{Control, Order};
@@ -25,9 +25,6 @@ pub(super) struct Measurement {
 }
 
 pub(super) struct Leader {
-    peer: Endpoint,
-    /// Dropped before the channel, whose drop waits for the peer, which may be waiting for a message.
-    worker: Worker,
     control: Control,
 }
 
@@ -57,20 +54,17 @@ struct Trial<'a> {
 
 impl Leader {
     pub(super) fn start(mut control: Control, cpus: Option<[usize; 2]>) -> Result<Self> {
-        let address: Vec<u8> = control.ask(&Order::Begin { cpu: cpus.map(|cpus| cpus[1]) })?;
+        control.ask::<()>(&Order::Pin { cpu: cpus.map(|cpus| cpus[1]) })?;
         super::pin(cpus.map(|cpus| cpus[0]))?;
-        let worker = Worker::new()?;
-        let peer = worker.connect(&address)?;
-        peer.flush().wait()?;
-        Ok(Self { peer, worker, control })
+        Ok(Self { control })
     }
 
     pub(super) fn measure(&mut self, case: &Case, duration: Duration) -> Result<Measurement> {
         let seeds = [fastrand::u64(..), fastrand::u64(..)];
         let key: Option<Vec<u8>> = self.control.ask(&Order::Prepare { case: *case, seed: seeds[1] })?;
         let mut trial = Trial {
-            fixture: Fixture::new(&self.worker, *case, true, seeds[0])?,
-            theirs: key.map(|key| self.peer.open(&key)).transpose()?,
+            fixture: Fixture::new(&self.control.worker, *case, true, seeds[0])?,
+            theirs: key.map(|key| self.control.peer.open(&key)).transpose()?,
             leader: self,
             seeds,
             decks: [(); 2].map(|()| Deck((0..case.slots() as u32).collect())),
@@ -122,7 +116,7 @@ impl Trial<'_> {
 
     /// Times one batch of freshly drawn blocks, from handing over their ids to completion.
     fn batch(&mut self) -> Result<Duration> {
-        let (Case { test, size, count, .. }, peer) = (self.fixture.case, &self.leader.peer);
+        let (Case { test, size, count, .. }, peer) = (self.fixture.case, &self.leader.control.peer);
         let (pool, theirs) =
             self.fixture.pool.as_ref().zip(self.theirs.as_ref()).context("there is no pool")?;
         let [our_ids, their_ids] = self.decks.each_mut().map(|deck| deck.draw(count as usize));
@@ -156,7 +150,7 @@ impl Trial<'_> {
 
     fn rounds(&mut self, rounds: u64, messages: u64) -> Result<Vec<Duration>> {
         self.leader.control.ask::<()>(&Order::Play { rounds, messages })?;
-        let player = Player { worker: &self.leader.worker, peer: &self.leader.peer };
+        let player = Player { worker: &self.leader.control.worker, peer: &self.leader.control.peer };
         let (source, destination) = (self.fixture.source()?, self.fixture.destination().ok());
         let round = |_| {
             let start = Instant::now();

@@ -5,7 +5,8 @@ use memferry::{Buffer, Memory, RawBuffer, SharedBuffer};
 use memferry_cuda::{Allocation, Allocator, Context};
 use serde::{Deserialize, Serialize};
 
-use super::case::{Case, Kind};
+use super::case::Case;
+use crate::memory_kind::Kind;
 
 /// Poison before and after the buffer, which no transfer may change. It keeps the buffer's alignment.
 const GUARD: u64 = 4096;

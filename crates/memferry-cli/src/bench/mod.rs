@@ -11,18 +11,19 @@ mod options;
 mod report;
 
 use anyhow::{Context, Result, ensure};
+use rustix::io::Errno;
+use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use self::control::Control;
 use self::leader::Leader;
-pub(crate) use self::options::Options;
-pub(crate) use self::report::OutputClosed;
+pub(crate) use self::options::{Link, Options};
 use self::report::Report;
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     options.check()?;
     if let Some(address) = &options.listen {
-        return follower::serve(Control::accept(address)?);
+        return follower::serve(Control::accept(options.link, address)?);
     }
     let gpu = options.may_use_gpu().then(|| memferry_cuda::gpus().map(|gpus| gpus.into_iter().next()));
     let cases = options.cases(matches!(gpu, Some(Ok(Some(_)))))?;
@@ -33,7 +34,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         gpu => gpu.and_then(Result::ok).flatten(),
     };
 
-    let control = options.connect.as_deref().map_or_else(Control::spawn_peer, Control::connect)?;
+    let control = match &options.connect {
+        Some(address) => Control::connect(options.link, address)?,
+        None => Control::spawn_peer(options.link)?,
+    };
     let mut leader = Leader::start(control, options.cpus)?;
     let mut report = Report::begin(options.json, cases.len(), gpu)?;
     let mut verified = true;
@@ -47,15 +51,22 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn serve_parent() -> Result<()> {
-    follower::serve(Control::of_parent()?)
+pub(crate) fn serve_parent(link: Option<Link>) -> Result<()> {
+    follower::serve(Control::of_parent(link)?)
 }
 
-/// Threads that start later, such as a worker's, inherit this.
+/// Every thread, the worker's too.
 fn pin(cpu: Option<usize>) -> Result<()> {
     let Some(cpu) = cpu else { return Ok(()) };
     ensure!(cpu < CpuSet::MAX_CPU, "there is no processor {cpu}");
     let mut set = CpuSet::new();
     set.set(cpu);
-    sched_setaffinity(None, &set).with_context(|| format!("cannot run on processor {cpu}"))
+    for task in std::fs::read_dir("/proc/self/task")? {
+        let thread = task?.file_name().to_str().and_then(|id| Pid::from_raw(id.parse().ok()?));
+        match sched_setaffinity(thread, &set) {
+            Ok(()) | Err(Errno::SRCH) => {}
+            Err(cause) => return Err(cause).with_context(|| format!("cannot run on processor {cpu}")),
+        }
+    }
+    Ok(())
 }

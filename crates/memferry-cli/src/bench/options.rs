@@ -5,14 +5,15 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
-use super::case::{Case, Kind, Test, name};
+use super::case::{Case, Test};
+use crate::memory_kind::{Kind, parse_kinds};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const MAX_BYTES: u64 = 1 << 40;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Link {
+pub(crate) enum Link {
     Shm,
     Tcp,
     Rdma,
@@ -34,12 +35,12 @@ pub(crate) struct Options {
     count: Option<u64>,
 
     /// host, shared, cuda, cuda-vmm, cuda-pool or cuda-managed; of two, the first is the source [default: host]
-    #[arg(long, value_name = "KIND[,KIND]", value_parser = parse_memory)]
+    #[arg(long, value_name = "KIND[,KIND]", value_parser = parse_kinds)]
     memory: Option<[Kind; 2]>,
 
-    /// The link between the two processes. This version has only shm.
-    #[arg(long, ignore_case = true, default_value = "shm")]
-    link: Link,
+    /// The link between the two processes; tcp carries the payload too, even within one host [default: the best]
+    #[arg(long, ignore_case = true)]
+    pub(super) link: Option<Link>,
 
     /// How long to time each case [default: 1, or 0.3 in the suite]
     #[arg(long, value_parser = parse_seconds)]
@@ -49,7 +50,8 @@ pub(crate) struct Options {
     #[arg(long, value_name = "A,B", value_parser = parse_cpus)]
     pub(super) cpus: Option<[usize; 2]>,
 
-    /// Waits at this loopback host:port to be the peer of one `bench --connect`, which chooses the cases.
+    /// Waits at this host:port to be the peer of one `bench --connect`, which chooses the cases. Beyond loopback, both
+    /// need the same MEMFERRY_TOKEN.
     #[arg(long, value_name = "ADDR", conflicts_with_all = ["connect", "case", "size", "count", "memory", "seconds", "cpus", "json"])]
     pub(super) listen: Option<String>,
 
@@ -64,11 +66,7 @@ pub(crate) struct Options {
 
 impl Options {
     pub(super) fn check(&self) -> Result<()> {
-        ensure!(
-            self.link == Link::Shm,
-            "this version of memferry has no {} link, only shm",
-            name(&self.link)
-        );
+        ensure!(self.link != Some(Link::Rdma), "this version of memferry has no rdma link, only shm and tcp");
         ensure!(
             self.count.is_none() || self.case.is_none_or(Test::is_batch),
             "--count applies to get and put only"
@@ -142,17 +140,6 @@ fn parse_size(text: &str) -> Result<u64, String> {
     };
     let size = number.parse::<u64>().ok().zip(scale).and_then(|(number, scale)| number.checked_mul(scale));
     size.ok_or_else(|| "expected a whole number of bytes, with K, M or G if you like, such as 32K".into())
-}
-
-fn parse_memory(text: &str) -> Result<[Kind; 2], String> {
-    let kind = |text: &str| {
-        Kind::from_str(text.trim(), true).map_err(|_| {
-            let kinds: Vec<_> = Kind::value_variants().iter().map(name).collect();
-            format!("expected one or two of {}", kinds.join(", "))
-        })
-    };
-    let (source, destination) = text.split_once(',').unwrap_or((text, text));
-    Ok([kind(source)?, kind(destination)?])
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, String> {

@@ -1,25 +1,14 @@
 //! Progress on standard error, and results on standard output.
 
-use std::fmt;
-use std::io::{ErrorKind, Write};
-
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use memferry_cuda::Gpu;
 use serde::Serialize;
 
-use super::case::{Case, name};
+use super::case::Case;
 use super::leader::Measurement;
-
-/// Whoever reads the results, such as `head`, has seen enough.
-#[derive(Debug)]
-pub(crate) struct OutputClosed;
-
-impl fmt::Display for OutputClosed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("standard output was closed")
-    }
-}
+use crate::memory_kind::name;
+use crate::output;
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -102,10 +91,7 @@ impl Report {
     }
 
     fn print(&self, text: &str) -> Result<()> {
-        match self.progress.suspend(|| writeln!(std::io::stdout(), "{text}")) {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(anyhow::Error::msg(OutputClosed)),
-            written => Ok(written?),
-        }
+        self.progress.suspend(|| output::print(text))
     }
 }
 

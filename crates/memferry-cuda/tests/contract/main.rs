@@ -1,6 +1,7 @@
 //! What memferry assumes of the CUDA driver. Every case runs on the simulated driver and on a real GPU,
 //! so the two cannot drift apart.
 
+mod fabric;
 mod facts;
 mod kernel;
 mod lifetimes;
@@ -15,6 +16,7 @@ fn main() -> ExitCode {
         facts::CASES
             .iter()
             .chain(lifetimes::CASES)
+            .chain(fabric::CASES)
             .chain(kernel::CASES)
             .map(move |&(name, body)| Case::new(gpu, name, body))
     });

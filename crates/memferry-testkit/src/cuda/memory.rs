@@ -11,10 +11,15 @@ fn current_gpu() -> i32 {
     gpu
 }
 
-/// `CUmemAllocationProp` or `CUmemPoolProps`, which begin alike, for the current GPU.
+/// `CUmemAllocationProp` or `CUmemPoolProps`, which begin alike, for the current GPU. Like PyTorch, it asks for a
+/// fabric handle in place of a descriptor where there is IMEX.
 fn properties(exportable: bool) -> [u64; 11] {
+    let handle_type = if std::env::var("MEMFERRY_SIM_IMEX").is_ok_and(|imex| imex == "1") { 8 } else { 1 };
     let mut properties = [0; 11];
-    properties[..2].copy_from_slice(&[1 | u64::from(exportable) << 32, 1 | (current_gpu() as u64) << 32]);
+    properties[..2].copy_from_slice(&[
+        1 | (u64::from(exportable) * handle_type) << 32,
+        1 | (current_gpu() as u64) << 32,
+    ]);
     properties
 }
 

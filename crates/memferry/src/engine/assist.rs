@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use memferry_cuda::Context;
+
 use super::dispatch::unknown_job;
 use super::jobs::Owner;
 use super::regions::stale_key;
@@ -11,12 +13,13 @@ use crate::error::Result;
 use crate::memory::Local;
 use crate::mover::{Leg, Piece};
 use crate::protocol::frame::{Errand, Exposure, Fault, Frame, Reach, Setback, Target};
+use crate::protocol::placement::Placement;
 use crate::protocol::select::Mover;
 use crate::protocol::shape::{Direction, Side};
 
 impl Engine {
     pub(super) fn ask_for_help(&mut self, job: u64, peer: Peer, transfer: u64, mover: Mover, leg: &Leg) {
-        let is_staged = matches!(mover, Mover::Staged | Mover::GpuStaged);
+        let is_staged = matches!(mover, Mover::Staged | Mover::GpuStaged | Mover::Tcp);
         let errand = |piece: &Piece| Errand {
             target: piece.target,
             memory: match is_staged {
@@ -56,10 +59,18 @@ impl Engine {
         mover: Mover,
         errands: Vec<Errand>,
     ) -> Result<()> {
-        if mover == Mover::InProcess
-            || errands.is_empty()
-            || self.connections[peer].assists.contains_key(&number)
-        {
+        let connection = &mut self.connections[peer];
+        if let Some(piping) = &mut connection.piping {
+            piping.last_assist = piping.last_assist.max(number);
+        }
+        let Placement { over_tcp, switches, .. } = connection.placement;
+        let is_possible = match mover {
+            Mover::InProcess => false,
+            Mover::CudaIpc | Mover::GpuStaged => switches.cuda_ipc,
+            Mover::Mapped | Mover::ProcessVm | Mover::Staged => !over_tcp,
+            Mover::Tcp => over_tcp,
+        };
+        if !is_possible || errands.is_empty() || connection.assists.contains_key(&number) {
             return Err(Error::protocol("its request for a copy is malformed"));
         }
         let pieces = errands.into_iter().map(|errand| self.check_errand(peer, direction, errand));
@@ -70,8 +81,8 @@ impl Engine {
                 return Ok(());
             }
         };
-        if pieces.iter().any(|piece: &Piece| piece.near.class().context() != pieces[0].near.class().context())
-        {
+        let context_of = |piece: &Piece| piece.near.context().map(Context::id);
+        if pieces.iter().any(|piece| context_of(piece) != context_of(&pieces[0])) {
             return Err(Error::protocol("it asks for one copy in two CUDA contexts"));
         }
         for piece in &pieces {

@@ -5,23 +5,25 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::process::Pid;
 
-use super::connect::Dial;
 use super::descriptors::Questions;
+use super::dial::Dial;
 use super::grants::{Grant, Parts};
 use super::loans::Loans;
 use super::outbox::Outgoing;
+use super::piping::Piping;
 use super::sends::Offer;
 use super::sweep::Watched;
 use super::{Engine, RequestKey};
+use crate::counters::Ledger;
 use crate::error::Result;
-use crate::link::ShmLink;
+use crate::link::{Link, Medium, ShmLink, TcpLink};
 use crate::protocol::order::Order;
+use crate::protocol::placement::Placement;
 use crate::protocol::sealed::{RegionId, WorkerId};
-use crate::protocol::select::VmRights;
-use crate::{Error, ErrorKind};
+use crate::{Counters, Error, ErrorKind};
 
 /// A connection's index. It is reused, but only after every request, transfer and job on it has finished.
 pub(crate) type Peer = usize;
@@ -56,9 +58,6 @@ pub(super) struct PeerProcess {
     pub(super) pid: Option<Pid>,
     /// Readable once it has exited, even if a child of it still holds its socket.
     pub(super) pidfd: Option<OwnedFd>,
-    /// What we can do to its heap, and what it can do to ours.
-    pub(super) own_vm: VmRights,
-    pub(super) peer_vm: VmRights,
 }
 
 /// A connection ends when neither side can touch the other's memory any more.
@@ -73,17 +72,27 @@ pub(super) struct Ending {
 
 pub(super) struct Connection {
     pub(super) id: PeerId,
-    pub(super) worker: WorkerId,
+    /// `None` while a listener is being called.
+    pub(super) worker: Option<WorkerId>,
     /// One of these two is set, unless the dial failed.
-    pub(super) dial: Option<Dial>,
-    pub(super) link: Option<ShmLink>,
+    pub(super) dial: Option<Box<Dial>>,
+    pub(super) link: Option<Link>,
+    /// Beside a TCP link.
+    pub(super) piping: Option<Box<Piping>>,
+    /// These three are known once there is a link.
+    pub(super) placement: Placement,
+    pub(super) rendezvous_threshold: u64,
     pub(super) process: PeerProcess,
     pub(super) ending: Option<Ending>,
     pub(super) said_goodbye: bool,
+    /// The end of its TCP stream has been acted on.
+    pub(super) has_hung_up: bool,
     /// It was given a handle to GPU memory of ours.
     pub(super) may_use_our_gpu: bool,
 
     pub(super) outbox: VecDeque<Outgoing>,
+    /// Those that wait for `Flushed`, oldest first.
+    pub(super) flushes: VecDeque<RequestKey>,
     /// Our sends whose payload it may read.
     pub(super) offers: FxHashMap<u64, Offer>,
     pub(super) loans: Loans,
@@ -99,20 +108,29 @@ pub(super) struct Connection {
     pub(super) advancing: bool,
     /// Our jobs that it asked for, by its numbers for them.
     pub(super) assists: FxHashMap<u64, u64>,
+    /// When no way of mapping its GPU memory last worked, and why.
+    pub(super) gpu_refusal: Option<(Instant, Option<String>)>,
+    pub(super) explained: FxHashSet<String>,
+    pub(super) ledger: Ledger,
 }
 
 impl Connection {
-    pub(super) fn new(id: PeerId, worker: WorkerId) -> Self {
+    pub(super) fn new(id: PeerId, worker: Option<WorkerId>) -> Self {
         Self {
             id,
             worker,
             dial: None,
             link: None,
+            piping: None,
+            placement: Placement::default(),
+            rendezvous_threshold: 0,
             process: PeerProcess::default(),
             ending: None,
             said_goodbye: false,
+            has_hung_up: false,
             may_use_our_gpu: false,
             outbox: VecDeque::new(),
+            flushes: VecDeque::new(),
             offers: FxHashMap::default(),
             loans: Loans::default(),
             questions: Questions::default(),
@@ -122,7 +140,18 @@ impl Connection {
             order: Order::new(),
             advancing: false,
             assists: FxHashMap::default(),
+            gpu_refusal: None,
+            explained: FxHashSet::default(),
+            ledger: Ledger::default(),
         }
+    }
+
+    pub(super) fn shm(&mut self) -> Option<&mut ShmLink> {
+        if let Medium::Shm(link) = &mut self.link.as_mut()?.medium { Some(link) } else { None }
+    }
+
+    pub(super) fn tcp(&mut self) -> Option<&mut TcpLink> {
+        if let Medium::Tcp(link) = &mut self.link.as_mut()?.medium { Some(link) } else { None }
     }
 }
 
@@ -145,6 +174,11 @@ impl Engine {
     #[cold]
     fn why_ended(&self, id: PeerId) -> Error {
         let forgotten = || Error::new(ErrorKind::Closed, "the connection ended long ago");
-        self.ended.get(&id).cloned().unwrap_or_else(forgotten)
+        self.ended.get(&id).map_or_else(forgotten, |(error, _)| error.clone())
+    }
+
+    pub(crate) fn counters(&self, id: PeerId) -> Vec<Counters> {
+        let last = || self.ended.get(&id).map(|(_, counters)| counters.clone()).unwrap_or_default();
+        self.find(id).map_or_else(last, |connection| connection.ledger.counters())
     }
 }

@@ -13,16 +13,15 @@ use parking_lot::lock_api::{Mutex, MutexGuard};
 use rustix::thread::{Timespec, futex};
 
 use super::lock::RawLock;
-use super::service::{self, Mode, Token};
+use super::service::{self, Mode};
 use super::{Engine, Report, RequestKey};
+use crate::Error;
 use crate::error::Result;
 use crate::link::Wake;
-use crate::memory::shared::Recalls;
-use crate::protocol::sealed::{Address, WorkerId};
-use crate::sys::poll::{Flag, Poller};
-use crate::sys::socket::Socket;
-use crate::sys::{self, process};
-use crate::{Error, WorkerBuilder};
+use crate::protocol::sealed::WorkerId;
+use crate::settings::Settings;
+use crate::sys::poll::Flag;
+use crate::sys::process;
 
 /// A waiter polls this long after the last sign of work, which is several times what waking costs.
 const SPIN: Duration = Duration::from_micros(200);
@@ -68,25 +67,18 @@ pub(crate) struct Guard<'a> {
 }
 
 impl Core {
-    pub(crate) fn start(settings: WorkerBuilder) -> Result<(Arc<Self>, Address, JoinHandle<()>)> {
-        let address = Address { worker: sys::random()?, secret: sys::random()? };
-        let listener = Socket::listen(address.worker)
-            .map_err(|cause| Error::system("listen on a Unix socket", cause))?;
-        let recalls = Arc::new(Recalls { segments: Default::default(), alarm: Flag::new()? });
-        let (poller, news_flag, card) = (Arc::new(Poller::new()?), Flag::new()?, process::own_card()?);
-        poller.watch(&listener, Token::Door.into())?;
-        poller.watch(&recalls.alarm, Token::Alarm.into())?;
-
-        let engine = Engine::new(settings, (address, card), (poller.clone(), recalls, listener));
+    pub(crate) fn start(settings: Settings) -> Result<(Arc<Self>, JoinHandle<()>)> {
+        let (engine, news_flag) = (Engine::new(settings)?, Flag::new()?);
+        let poller = engine.poller.clone();
         let core = Arc::new(Self {
-            id: address.worker,
+            id: engine.card.whereabouts.worker,
             engine: Mutex::new(engine),
             wake_ups: AtomicU32::new(0),
             news_flag,
         });
         let (thread, served) = (std::thread::Builder::new().name("memferry".into()), core.clone());
         let service = process::with_signals_blocked(|| thread.spawn(move || service::run(&served, &poller)));
-        Ok((core, address, service.map_err(|cause| Error::system("start the service thread", cause))?))
+        Ok((core, service.map_err(|cause| Error::system("start the service thread", cause))?))
     }
 
     #[inline]
@@ -94,7 +86,8 @@ impl Core {
         Guard { core: self, engine: Some(self.engine.lock()), in_service: false }
     }
 
-    pub(super) fn lock_for_service(&self) -> Guard<'_> {
+    /// For a thread of ours, which must not drop the application's buffers.
+    pub(crate) fn lock_for_service(&self) -> Guard<'_> {
         Guard { core: self, engine: Some(self.engine.lock()), in_service: true }
     }
 

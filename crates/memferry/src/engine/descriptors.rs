@@ -66,10 +66,9 @@ impl Engine {
         let job = self.jobs.get_mut(&want.job)?;
         let Work::Mapping { lacking } = &mut job.work else { return None };
         let (exported, context) = (job.leg.pieces[want.piece].far.exported()?, job.leg.context()?);
-        let (exporter, extent) =
-            (self.connections[job.peer].process.incarnation, &exported.extents[want.extent]);
-        match (Wanted { exporter, exported, extent, context }).open(descriptor.as_ref().map(AsFd::as_fd)) {
-            Ok(None) => return Some(*extent),
+        let (exporter, index) = (self.connections[job.peer].process.incarnation, want.extent);
+        match (Wanted { exporter, exported, index, context }).open(descriptor.as_ref().map(AsFd::as_fd)) {
+            Ok(None) => return Some(exported.extents[index]),
             Ok(Some(import)) => {
                 job.imports.push([import].into());
                 *lacking -= 1;
@@ -83,7 +82,10 @@ impl Engine {
     }
 
     pub(super) fn on_describe(&mut self, peer: Peer, question: u64, extent: &Extent) {
-        let descriptor = descriptor_of(extent);
+        let descriptor = match self.connections[peer].placement.over_tcp {
+            true => Err("a descriptor cannot pass over TCP".to_owned()),
+            false => descriptor_of(extent),
+        };
         let refusal =
             descriptor.map(|descriptor| self.pass(peer, Signal::Descriptor(question), Arc::new(descriptor)));
         self.post(peer, &Frame::Described { question, refusal: refusal.err() });

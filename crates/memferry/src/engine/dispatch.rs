@@ -1,13 +1,13 @@
 //! Reading links and sockets, and handing what comes to whoever deals with it.
 
 use super::{Engine, Peer, Report};
+use crate::Error;
 use crate::error::Result;
-use crate::link::Incoming;
+use crate::link::{Incoming, Link, Medium};
 use crate::protocol::frame::{Body, Frame};
 use crate::protocol::matching::Label;
 use crate::protocol::signal::{MAX_SIGNAL, Signal};
 use crate::sys::socket::Reading;
-use crate::{Error, Path};
 
 /// One busy peer gets this many records read before the next has its turn.
 const RECORDS_PER_TURN: usize = 32;
@@ -23,10 +23,15 @@ enum Read {
 }
 
 impl Engine {
+    /// Without `with_bulk`, pipes wait for a later round.
     #[inline]
-    pub(super) fn poll_links(&mut self) -> bool {
-        let (mut busy, mut index) = (false, 0);
+    pub(super) fn poll_links(&mut self, with_bulk: bool) -> bool {
+        if !self.network.peers.is_empty() {
+            self.look_at_network();
+        }
+        let (mut any_busy, mut index) = (false, 0);
         while let Some(&peer) = self.linked.get(index) {
+            let mut busy = false;
             for _ in 0..RECORDS_PER_TURN {
                 let read = self.read_link(peer);
                 busy |= read != Read::Nothing;
@@ -34,12 +39,15 @@ impl Engine {
                     break;
                 }
             }
+            if self.connections[peer].placement.over_tcp {
+                busy = self.serve_network(peer, busy, with_bulk);
+            }
             if !self.connections[peer].outbox.is_empty() {
                 busy |= self.flush_outbox(peer);
             }
-            index += 1;
+            (any_busy, index) = (any_busy | busy, index + 1);
         }
-        busy
+        any_busy
     }
 
     pub(super) fn drain_link(&mut self, peer: Peer) {
@@ -62,6 +70,7 @@ impl Engine {
     fn read_record(&mut self, peer: Peer) -> Result<Read> {
         let connection = &mut self.connections[peer];
         let Some(link) = &mut connection.link else { return Ok(Read::Nothing) };
+        let path = link.inline_path();
         let record = match link.peek()? {
             None => return Ok(Read::Nothing),
             Some(Incoming::Tagged(record)) => record,
@@ -79,10 +88,8 @@ impl Engine {
             // SAFETY: the pending receive holds host memory of at least that length.
             unsafe { record.copy_to(posted.local.address as *mut u8) };
             link.advance(length);
-            self.requests.finish(
-                posted.request,
-                Ok(Report { length: length as u64, path: Path::Inline, sender, tag }),
-            );
+            connection.ledger.count(path, false, length as u64);
+            self.requests.finish(posted.request, Ok(Report { length: length as u64, path, sender, tag }));
             self.matcher.take_receive_at(index);
             return Ok(if self.matcher.has_receives() { Read::Something } else { Read::Enough });
         }
@@ -99,7 +106,7 @@ impl Engine {
         let connection = &mut self.connections[peer];
         let is_ending = connection.ending.is_some();
         match frame {
-            Frame::Abilities(rights) => connection.process.peer_vm = rights,
+            Frame::Abilities(rights) => connection.placement.peer_vm = rights,
             Frame::Notify(bytes) => {
                 self.notifications.push((connection.id, bytes.into_vec()));
                 self.requests.news += 1;
@@ -108,8 +115,10 @@ impl Engine {
             Frame::Settle { offer, outcome } => self.on_settle(peer, offer, outcome),
             Frame::Released(region) => self.on_released(peer, region),
             Frame::Assisted { job, outcome } => self.on_assisted(peer, job, outcome)?,
+            Frame::Flushed => self.on_flushed(peer),
             // The rest ask for work, which a connection that is ending does not take on.
             _ if is_ending => {}
+            Frame::Flush => self.post(peer, &Frame::Flushed),
             Frame::Ready { offer, outcome } => self.on_ready(peer, offer, outcome),
             Frame::Withdraw { offer } => self.on_withdraw(peer, offer),
             Frame::Open(region) => self.on_open(peer, region),
@@ -142,7 +151,7 @@ impl Engine {
         if !self.connections.contains(peer) {
             return;
         }
-        self.read_answer(peer);
+        let _ = self.advance_dial(peer);
         // Asked first, so that a goodbye sent just before the exit is not missed.
         let exited = self.has_exited(peer);
         if self.drain_socket(peer) || exited {
@@ -153,7 +162,7 @@ impl Engine {
     /// Says whether the stream has ended.
     pub(super) fn drain_socket(&mut self, peer: Peer) -> bool {
         let connection = &mut self.connections[peer];
-        let Some(link) = &connection.link else { return false };
+        let Some(Link { medium: Medium::Shm(link), .. }) = &connection.link else { return false };
         loop {
             match link.socket.receive(&mut [0; MAX_SIGNAL]) {
                 Reading::Nothing => return false,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use memferry_cuda::{Context, CopyList, CopyQueue};
 
+use super::piping::Load;
 use super::staging::Filling;
 use super::{Engine, Peer, Report, RequestKey};
 use crate::Error;
@@ -17,6 +18,7 @@ pub(super) enum Launch {
         job: u64,
     },
     Stage(Filling),
+    Pipe(Load),
     Pack {
         job: u64,
         parcel: u64,
@@ -105,6 +107,10 @@ impl Engine {
             Launch::Stage(filling) => {
                 self.on_staged(filling, result.is_ok());
                 filling.job
+            }
+            Launch::Pipe(load) => {
+                self.on_loaded(load, result.is_ok());
+                load.job
             }
             Launch::Pack { job, parcel } => {
                 self.on_packed(job, parcel, result.is_ok());

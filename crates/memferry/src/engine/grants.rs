@@ -59,7 +59,7 @@ impl Grant {
 impl Engine {
     pub(crate) fn open_region(&mut self, endpoint: PeerId, key: &Key) -> Result<()> {
         let peer = self.live(endpoint)?;
-        if key.worker != self.connections[peer].worker {
+        if self.connections[peer].worker.is_some_and(|worker| worker != key.worker) {
             let message =
                 "the key is for another worker's region; if the peer restarted, ask it for a new key";
             return Err(Error::new(ErrorKind::InvalidKey, message));

@@ -9,6 +9,7 @@ use super::gpu::Launch;
 use super::transfers::Refusals;
 use super::{Engine, Peer};
 use crate::Error;
+use crate::link::{Link, Medium};
 use crate::memory::imports::Import;
 use crate::mover::Leg;
 use crate::mover::direct::{self, Direct, HostCopy};
@@ -41,6 +42,11 @@ pub(super) enum Work {
         area: u64,
     },
     GpuStaged(Stager),
+    /// `slots` is where its GPU, if it has one, finds the pipe's.
+    Piped {
+        stager: Stager,
+        slots: u64,
+    },
 }
 
 pub(super) struct Job {
@@ -48,6 +54,8 @@ pub(super) struct Job {
     pub(super) owner: Owner,
     pub(super) work: Work,
     pub(super) on_gpu: u32,
+    /// A segment is being written from its buffer.
+    pub(super) in_pipe: bool,
     pub(super) awaits_peer: bool,
     pub(super) leg: Leg,
     pub(super) imports: Vec<Arc<[Import]>>,
@@ -57,6 +65,11 @@ pub(super) struct Job {
 impl Job {
     pub(super) fn has_setback(&self) -> bool {
         self.setback.is_some()
+    }
+
+    /// How the peer knows the job with this id: the number in its `Assist`, and whether we sent that.
+    pub(super) fn label(&self, id: u64) -> (u64, bool) {
+        if let Owner::Peer(number) = self.owner { (number, false) } else { (id, true) }
     }
 }
 
@@ -100,6 +113,7 @@ impl Engine {
             owner,
             work: Work::Done,
             on_gpu: 0,
+            in_pipe: false,
             awaits_peer,
             leg,
             imports: Vec::new(),
@@ -120,9 +134,16 @@ impl Engine {
         let Some(Job { peer, leg, work, imports, on_gpu, .. }) = self.jobs.get_mut(&id) else {
             return Ok(());
         };
-        let (peer, packs, connection) = (*peer, leg.is_outgoing(), &self.connections[*peer]);
+        let (peer, packs, connection) = (*peer, leg.is_outgoing(), &mut self.connections[*peer]);
         match (mover, &connection.link, leg.context()) {
-            (Mover::Staged, Some(link), _) => {
+            (Mover::Tcp, _, context) if let Some(piping) = &mut connection.piping => {
+                let slots = context.map_or(Ok(0), |_| piping.slots_for(context)).map_err(Setback::Failed)?;
+                *work = Work::Piped { stager: Stager::new(leg), slots };
+                if packs {
+                    self.start_piping(peer, id, context.is_some());
+                }
+            }
+            (Mover::Staged, Some(Link { medium: Medium::Shm(link), .. }), _) => {
                 let area = link.staging.area_for(leg).map_err(Setback::Failed)?;
                 *work = Work::Staged { stager: Stager::new(leg), area };
                 if packs {
@@ -132,12 +153,12 @@ impl Engine {
             (Mover::GpuStaged, _, Some(context)) => {
                 *work = Work::GpuStaged(Stager::new(leg));
                 if packs {
-                    self.start_packing_parcels(context, id);
+                    self.start_packing_parcels(peer, context, id);
                 }
             }
             _ => {
                 let process = &connection.process;
-                let far = (process.incarnation, process.pid.filter(|_| process.own_vm.read));
+                let far = (process.incarnation, process.pid.filter(|_| connection.placement.own_vm.read));
                 match direct::prepare(leg, mover, far, imports)? {
                     Direct::Host(copy) => {
                         *work = Work::Host(copy);
@@ -176,7 +197,7 @@ impl Engine {
             Err(setback) => {
                 if let (Setback::Refused(Some(_)), peer, writes) = (&setback, job.peer, job.leg.is_outgoing())
                 {
-                    let rights = &mut self.connections[peer].process.own_vm;
+                    let rights = &mut self.connections[peer].placement.own_vm;
                     (rights.read, rights.write) = (rights.read && writes, false);
                     let abilities = Frame::Abilities(*rights);
                     self.post(peer, &abilities);
@@ -206,18 +227,22 @@ impl Engine {
     pub(super) fn on_peer_finished(&mut self, id: u64, outcome: Result<(), Setback>) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.awaits_peer = false;
+        let needs_peer = match &job.work {
+            // What it has put into the pipe may still be on its way.
+            Work::Piped { stager, .. } => stager.packs,
+            work => matches!(work, Work::Staged { .. } | Work::GpuStaged(_)),
+        };
         match outcome {
             Err(setback) => self.set_back(id, setback),
-            Ok(()) if matches!(job.work, Work::Staged { .. } | Work::GpuStaged(_)) => {
-                self.stop_job(id, Error::protocol("it ended a staged copy early"))
-            }
+            Ok(()) if needs_peer => self.stop_job(id, Error::protocol("it ended a staged copy early")),
             Ok(()) => self.settle_job(id),
         }
     }
 
     /// Ends the job if nothing of it is left.
     pub(super) fn settle_job(&mut self, id: u64) {
-        let is_over = |job: &Job| matches!(job.work, Work::Done) && job.on_gpu == 0 && !job.awaits_peer;
+        let is_over =
+            |job: &Job| matches!(job.work, Work::Done) && job.on_gpu == 0 && !job.in_pipe && !job.awaits_peer;
         if self.jobs.get(&id).is_some_and(is_over)
             && let Some(Job { peer, owner, leg, imports, setback, .. }) = self.jobs.remove(&id)
         {

@@ -11,10 +11,12 @@ use rustix::io::Errno;
 use super::{Engine, Peer};
 use crate::Error;
 use crate::error::Result;
+use crate::link::{Link, Medium};
 use crate::memory::mapped::Mapped;
 use crate::memory::shared::Segment;
 use crate::memory::{Local, Remote};
 use crate::protocol::frame::{Exposure, Frame, Reach};
+use crate::protocol::placement::Handles;
 use crate::protocol::select::Class;
 use crate::protocol::signal::Signal;
 use crate::sys::memfd::{self, Mapping};
@@ -33,7 +35,7 @@ impl Loans {
         let file = file.ok_or_else(|| Error::system("receive a descriptor", Errno::MFILE));
         match file.and_then(|file| Mapping::new(&file, 0, memfd::sealed_size(&file)?)) {
             Ok(mapping) => drop(self.borrowed.insert(loan, Arc::new(Mapped::new(mapping)))),
-            Err(error) => tracing::warn!(%error, "a peer's shared buffer will move like heap memory"),
+            Err(error) => log!(WARN, "a peer's shared buffer will move like heap memory: {error}"),
         }
     }
 
@@ -44,11 +46,17 @@ impl Loans {
 
 impl Engine {
     pub(super) fn expose(&mut self, peer: Peer, local: &Local) -> Exposure {
-        let reach = if let Class::Gpu { context, origin, .. } = local.class() {
-            let export = local.export();
+        let placement = self.connections[peer].placement;
+        let reach = if let Class::Gpu(mut class) = local.class(&placement) {
+            let is_open = placement.bars_cuda_ipc([class.membership; 2]).is_none();
+            let by_fabric = placement.shares_by_fabric(class.handles).ok().filter(|_| is_open);
+            let export = by_fabric.and_then(|by_fabric| local.export(by_fabric));
+            if by_fabric.is_some() && export.is_none() {
+                class.handles = Handles::default();
+            }
             self.connections[peer].may_use_our_gpu |= export.is_some();
-            Reach::Gpu { context, origin, export }
-        } else if let Some(segment) = local.segment() {
+            Reach::Gpu { class, export }
+        } else if let Some(segment) = local.segment().filter(|_| !placement.over_tcp) {
             Reach::Shared { loan: self.lend(peer, segment), offset: local.address - segment.address() }
         } else {
             Reach::Heap
@@ -75,7 +83,7 @@ impl Engine {
     /// Says whether all have left.
     pub(super) fn flush_descriptors(&mut self, peer: Peer) -> bool {
         let connection = &mut self.connections[peer];
-        while let (Some(link), Some((signal, descriptor))) =
+        while let (Some(Link { medium: Medium::Shm(link), .. }), Some((signal, descriptor))) =
             (&connection.link, connection.loans.unsent.front())
         {
             // Any other error is the peer's death, which is reported as such.

@@ -3,12 +3,13 @@
 //! One lock guards it all (`core`). Nothing in here blocks or runs the application's code. Each file adds
 //! the methods of one concern to [`Engine`]:
 //!
-//! - `connect`, `teardown`: a connection's beginning and end
-//! - `outbox`, `dispatch`: frames going out and coming in
+//! - `connect`, `dial`, `door`, `teardown`: a connection's beginning and end
+//! - `outbox`, `dispatch`, `network`: frames going out and coming in
 //! - `sends`, `receives`: tagged and active messages
 //! - `regions`, `revocation`, `grants`, `loans`: our regions, peers' regions, and the shared buffers under them
 //! - `one_sided`: gets and puts, which like rendezvous are `transfers`, split by route into `jobs`
-//! - `assist`, `descriptors`, `staging`, `parcels`, `gpu`: what serves a job
+//! - `assist`, `descriptors`, `staging`, `parcels`, `piping`, `gpu`: what serves a job
+//! - `routing`: telling the user of a route
 //! - `gates`: order against the application's CUDA streams
 //! - `sweep`: getting memory back
 
@@ -17,20 +18,25 @@ mod connect;
 mod connection;
 mod core;
 mod descriptors;
+mod dial;
 mod dispatch;
+mod door;
 mod gates;
 mod gpu;
 mod grants;
 mod jobs;
 mod loans;
 mod lock;
+mod network;
 mod one_sided;
 mod outbox;
 mod parcels;
+mod piping;
 mod receives;
 mod regions;
 mod requests;
 mod revocation;
+mod routing;
 mod sends;
 mod service;
 mod staging;
@@ -51,16 +57,19 @@ pub(crate) use self::core::Core;
 pub(crate) use self::receives::{Arrival, Payload};
 use self::requests::Cancel;
 pub(crate) use self::requests::{Report, RequestKey};
-pub(crate) use self::sends::{Heading, INLINE_LIMIT};
+pub(crate) use self::sends::Heading;
+use crate::error::Result;
 use crate::link::Wake;
 use crate::memory::shared::Recalls;
 use crate::protocol::frame::Frame;
+use crate::protocol::handshake::Card;
 use crate::protocol::matching::Matcher;
-use crate::protocol::sealed::{Address, RegionId, WorkerId};
-use crate::protocol::signal::ProcessCard;
-use crate::sys::poll::Poller;
-use crate::sys::socket::Socket;
-use crate::{Error, WorkerBuilder};
+use crate::protocol::sealed::{RegionId, Whereabouts, WorkerId};
+use crate::settings::{self, Settings};
+use crate::sys::poll::{Flag, Poller};
+use crate::sys::{self, process};
+use crate::topology::{self, Interface};
+use crate::{Counters, Error};
 
 /// `catch_up` stops after this many rounds, which empties any ring, even if peers keep sending.
 const CATCH_UP_ROUNDS: usize = 4096;
@@ -68,22 +77,24 @@ const CATCH_UP_ROUNDS: usize = 4096;
 const MAX_HISTORY: usize = 1 << 16;
 
 pub(crate) struct Engine {
-    settings: WorkerBuilder,
-    address: Address,
-    process: ProcessCard,
+    settings: Settings,
+    card: Card,
+    interfaces: Vec<Interface>,
+    /// The service thread's.
     poller: Arc<Poller>,
+    network: network::Network,
     recalls: Arc<Recalls>,
-    door: connect::Door,
+    door: door::Door,
     shut_down: bool,
 
     connections: Slab<connection::Connection>,
     /// Those that have a link to poll.
     linked: Vec<Peer>,
-    /// Those that have not begun to end.
+    /// Those that an address led to, and that have not begun to end.
     by_worker: FxHashMap<WorkerId, Peer>,
     ending: Vec<Peer>,
-    /// Why the latest connections ended.
-    ended: BTreeMap<PeerId, Error>,
+    /// Why the latest connections ended, and what they had moved.
+    ended: BTreeMap<PeerId, (Error, Vec<Counters>)>,
     /// Whether something is to be tried again in a moment: a dial, an accept, a send, or a look at a death.
     has_timers: bool,
     next_sweep: Option<Instant>,
@@ -114,18 +125,23 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    fn new(
-        settings: WorkerBuilder,
-        (address, process): (Address, ProcessCard),
-        (poller, recalls, listener): (Arc<Poller>, Arc<Recalls>, Socket),
-    ) -> Self {
-        Self {
+    fn new(settings: Settings) -> Result<Self> {
+        let interfaces = topology::interfaces();
+        settings.apply_to_process()?;
+        settings::warn_of(settings.notes(&interfaces));
+        let (worker, switches, poller) = (sys::random()?, settings.switches(), Arc::new(Poller::new()?));
+        let whereabouts =
+            Whereabouts { worker, site: topology::own_site(&settings), offers_shm: switches.shm };
+        let recalls = Arc::new(Recalls { segments: Default::default(), alarm: Flag::new()? });
+        poller.watch(&recalls.alarm, service::Token::Alarm.into())?;
+        Ok(Self {
+            door: door::Door::open(worker, &settings, &interfaces, &poller)?,
+            card: Card { whereabouts, process: process::own_card()?, switches },
             settings,
-            address,
-            process,
+            interfaces,
             poller,
+            network: network::Network::new()?,
             recalls,
-            door: connect::Door::new(listener),
             shut_down: false,
             connections: Slab::new(),
             linked: Vec::new(),
@@ -151,7 +167,7 @@ impl Engine {
             on_gpu: 0,
             last_id: 0,
             attention: self::core::Attention::default(),
-        }
+        })
     }
 
     /// One bounded round of work, by an application thread. It says whether there was any.
@@ -163,7 +179,7 @@ impl Engine {
 
     #[inline]
     fn progress(&mut self) -> bool {
-        let mut busy = self.poll_links();
+        let mut busy = self.poll_links(true);
         if self.on_gpu > 0 {
             busy |= self.poll_gates() | self.poll_gpus();
         }
@@ -179,9 +195,10 @@ impl Engine {
 
     /// Takes in everything that peers had sent before the call.
     pub(crate) fn catch_up(&mut self) {
+        self.network.look_next_time();
         self.poll();
         for _ in 0..CATCH_UP_ROUNDS {
-            if !self.poll_links() {
+            if !self.poll_links(false) {
                 break;
             }
         }
@@ -196,10 +213,11 @@ impl Engine {
     /// Asks peers to ring, and looks once more. If that finds work, there may be more that nobody will ring for.
     fn arm_links(&mut self, level: Wake) -> bool {
         for &peer in &self.linked {
-            if let Some(link) = &self.connections[peer].link {
+            if let Some(link) = self.connections[peer].shm() {
                 link.arm(level);
             }
         }
+        self.arm_network();
         self.progress()
     }
 

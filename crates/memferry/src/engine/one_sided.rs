@@ -152,7 +152,7 @@ impl Engine {
             };
             match connection.order.next(ready) {
                 Some(Next::Start(id)) => self.ungate_transfer(id),
-                Some(Next::Flushed(request)) => self.enqueue(peer, Outgoing::marker(request)),
+                Some(Next::Flushed(request)) => self.enqueue(peer, Outgoing::Flush(request)),
                 None => break connection.advancing = false,
             }
         }

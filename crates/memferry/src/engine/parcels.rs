@@ -19,6 +19,9 @@ use crate::protocol::frame::{Exposure, Frame, Setback};
 /// A pool in which nothing has moved for this long is freed or, if a peer sits on it, gone around.
 const PATIENCE: Duration = Duration::from_secs(1);
 
+/// A context's id, and whether the pool is for other hosts.
+type DepotId = (u64, bool);
+
 struct Depot {
     pool: Pool,
     /// The jobs that have bytes left to pack, oldest first.
@@ -28,32 +31,32 @@ struct Depot {
 
 struct Parcel {
     peer: Peer,
-    depot: u64,
+    depot: DepotId,
     rooms: Vec<Room>,
     sent: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Parcels {
-    /// By context id.
-    depots: FxHashMap<u64, Depot>,
+    depots: FxHashMap<DepotId, Depot>,
     out: FxHashMap<u64, Parcel>,
 }
 
 impl Engine {
-    pub(super) fn start_packing_parcels(&mut self, context: &'static Context, job: u64) {
+    pub(super) fn start_packing_parcels(&mut self, peer: Peer, context: &'static Context, job: u64) {
+        let id @ (_, on_fabric) = (context.id(), !self.connections[peer].placement.is_on_one_host());
         let new = || Depot {
-            pool: Pool::new(context, self.settings.gpu_staging),
+            pool: Pool::new(context, on_fabric, self.settings.gpu_staging),
             packers: VecDeque::new(),
             last_use: Instant::now(),
         };
-        self.parcels.depots.entry(context.id()).or_insert_with(new).packers.push_back(job);
+        self.parcels.depots.entry(id).or_insert_with(new).packers.push_back(job);
         self.schedule_sweep();
-        self.pack_parcels(context.id());
+        self.pack_parcels(id);
     }
 
-    fn pack_parcels(&mut self, context: u64) {
-        while let Some(depot) = self.parcels.depots.get_mut(&context)
+    fn pack_parcels(&mut self, id: DepotId) {
+        while let Some(depot) = self.parcels.depots.get_mut(&id)
             && let Some(&job) = depot.packers.front()
         {
             let Some(&Job { peer, work: Work::GpuStaged(ref stager), .. }) = self.jobs.get(&job) else {
@@ -67,7 +70,7 @@ impl Engine {
                     let ranges: Vec<_> =
                         rooms.iter().map(|room| room.address..room.address + room.length).collect();
                     let parcel = self.fresh_id();
-                    self.parcels.out.insert(parcel, Parcel { peer, depot: context, rooms, sent: false });
+                    self.parcels.out.insert(parcel, Parcel { peer, depot: id, rooms, sent: false });
                     // SAFETY: the rooms hold no more than is left, and are ours until the parcel is freed.
                     unsafe { self.advance_stager(job, &ranges, Launch::Pack { job, parcel }) };
                 }

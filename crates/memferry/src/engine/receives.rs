@@ -11,6 +11,7 @@ use super::requests::Cancel;
 use super::teardown::worker_dropped;
 use super::{Engine, Peer, PeerId, Report, RequestKey};
 use crate::error::Result;
+use crate::link::Link;
 use crate::memory::{Local, Remote};
 use crate::protocol::frame::{Body, Frame};
 use crate::protocol::matching::{Label, Pattern};
@@ -24,7 +25,7 @@ pub(super) struct Posted {
 }
 
 pub(crate) enum Payload {
-    Inline(Vec<u8>),
+    Inline(Vec<u8>, Path),
     Offered {
         offer: u64,
         memory: Arc<Remote>,
@@ -47,7 +48,7 @@ pub(crate) struct Arrival {
 impl Arrival {
     pub(crate) fn length(&self) -> u64 {
         match &self.payload {
-            Payload::Inline(bytes) => bytes.len() as u64,
+            Payload::Inline(bytes, _) => bytes.len() as u64,
             Payload::Offered { memory, .. } => memory.length,
             Payload::Lost { length, .. } => *length,
         }
@@ -133,8 +134,13 @@ impl Engine {
         header: Option<ByteBuf>,
         body: Body,
     ) -> Result<()> {
-        let payload = match (body, &self.connections[peer].ending) {
-            (Body::Inline(bytes), _) => Payload::Inline(bytes.into_vec()),
+        let connection = &mut self.connections[peer];
+        let payload = match (body, &connection.ending) {
+            (Body::Inline(bytes), _) => {
+                let path = connection.link.as_ref().map_or(Path::Inline, Link::inline_path);
+                connection.ledger.count(path, false, bytes.len() as u64);
+                Payload::Inline(bytes.into_vec(), path)
+            }
             (Body::Offer { memory, .. }, Some(ending)) => {
                 Payload::Lost { length: memory.length, error: ending.error.clone() }
             }
@@ -179,14 +185,14 @@ impl Engine {
         else {
             return;
         };
-        let bytes = match payload {
+        let (bytes, path) = match payload {
             Payload::Offered { offer, memory } => {
                 return self.fetch(request, (peer, tag), offer, memory, local);
             }
             Payload::Lost { error, .. } => return self.requests.finish(request, Err(error)),
-            Payload::Inline(bytes) => bytes,
+            Payload::Inline(bytes, path) => (bytes, path),
         };
-        let report = Report { length, path: Path::Inline, sender: peer, tag };
+        let report = Report { length, path, sender: peer, tag };
         match local.context().filter(|_| length > 0) {
             Some(context) => self.upload(context, bytes, local.address, (request, report)),
             None => {

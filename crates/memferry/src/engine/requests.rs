@@ -111,7 +111,7 @@ impl Requests {
             if let Err(error) = self.take(key)
                 && !matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Closed)
             {
-                tracing::warn!(%error, "a request failed after it was dropped");
+                log!(WARN, "a request failed after it was dropped: {error}");
             }
         }
     }

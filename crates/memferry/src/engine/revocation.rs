@@ -119,9 +119,10 @@ impl Engine {
         }
         let peers: FxHashSet<_> = stalled.into_iter().flat_map(|id| self.peers_holding(id)).collect();
         for connection in peers.into_iter().map(|peer| &self.connections[peer]) {
-            tracing::warn!(
-                pid = connection.process.pid.map(|pid| pid.as_raw_pid()),
-                "a revocation has waited {} s for Endpoint({}); the memory stays held until that peer answers or dies",
+            let pid = connection.process.pid.map(|pid| format!(", pid={pid}")).unwrap_or_default();
+            log!(
+                WARN,
+                "a revocation has waited {} s for Endpoint({}){pid}; the memory stays held until that peer answers or dies",
                 STALL.as_secs(),
                 connection.id.serial(),
             );

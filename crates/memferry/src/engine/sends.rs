@@ -14,13 +14,11 @@ use super::outbox::Outgoing;
 use super::requests::Cancel;
 use super::{Engine, Peer, PeerId, Report, RequestKey};
 use crate::error::Result;
+use crate::link::{Link, MAX_TAGGED};
 use crate::memory::Local;
 use crate::protocol::frame::{Body, Fault, Frame};
 use crate::protocol::select::Mover;
 use crate::{Error, Path};
-
-/// Up to here, two copies through the ring are quicker than a round trip and a system call.
-pub(crate) const INLINE_LIMIT: u64 = 32 << 10;
 
 pub(crate) enum Heading {
     Plain,
@@ -40,12 +38,15 @@ pub(super) struct Unsent {
 }
 
 impl Unsent {
-    fn fits_inline(&self) -> bool {
-        self.local.length <= INLINE_LIMIT && !self.local.is_on_gpu() && !self.late
+    fn fits_inline(&self, threshold: u64) -> bool {
+        let is_waited_for = self.late || matches!(self.heading, Heading::Synchronous);
+        self.local.length < threshold && !self.local.is_on_gpu() && !is_waited_for
     }
 
-    pub(super) fn is_tagged_inline(&self) -> bool {
-        matches!(self.heading, Heading::Plain) && self.fits_inline()
+    pub(super) fn is_tagged_inline(&self, threshold: u64) -> bool {
+        matches!(self.heading, Heading::Plain)
+            && self.local.length <= MAX_TAGGED
+            && self.fits_inline(threshold)
     }
 }
 
@@ -61,19 +62,29 @@ impl Engine {
     ///
     /// # Safety
     ///
-    /// `length` bytes at `address` must be readable.
+    /// `length` bytes at `address` must be readable, and be no more than `MAX_TAGGED`.
     #[inline]
-    pub(crate) unsafe fn try_send(&mut self, endpoint: PeerId, tag: u64, address: u64, length: u64) -> bool {
-        match self.connections.get_mut(endpoint.index()) {
-            Some(Connection { id, link: Some(link), ending: None, outbox, .. })
-                if *id == endpoint && outbox.is_empty() =>
-            {
-                // SAFETY: the caller vouches for the payload.
-                length <= INLINE_LIMIT
-                    && unsafe { link.send_tagged(tag, address as *const u8, length as usize) }
-            }
-            _ => false,
+    pub(crate) unsafe fn try_send(
+        &mut self,
+        endpoint: PeerId,
+        tag: u64,
+        address: u64,
+        length: u64,
+    ) -> Option<Path> {
+        let Connection { id, link: Some(link), ending: None, outbox, rendezvous_threshold, ledger, .. } =
+            self.connections.get_mut(endpoint.index())?
+        else {
+            return None;
+        };
+        let is_clear =
+            *id == endpoint && outbox.is_empty() && length < *rendezvous_threshold && !link.is_in_a_burst();
+        // SAFETY: the caller vouches for the payload.
+        if !is_clear || !unsafe { link.send_tagged(tag, address as *const u8, length as usize) } {
+            return None;
         }
+        link.push();
+        ledger.count(link.inline_path(), true, length);
+        Some(link.inline_path())
     }
 
     pub(crate) fn send(
@@ -99,15 +110,19 @@ impl Engine {
 
     /// A message's turn has come. Unless it has just gone as a tagged record, this is its frame.
     pub(super) fn release_message(&mut self, peer: Peer, message: Unsent) -> Option<Outgoing> {
-        let (has_gone, fits_inline) = (message.is_tagged_inline(), message.fits_inline());
+        let Connection { link, rendezvous_threshold: threshold, ledger, .. } = &mut self.connections[peer];
+        let (has_gone, fits_inline) = (message.is_tagged_inline(*threshold), message.fits_inline(*threshold));
         let Unsent { request, local, tag, heading, offer, late } = message;
-        let sent = Report::moved(local.length, Path::Inline);
+        let sent = Report::moved(local.length, link.as_ref().map_or(Path::Inline, Link::inline_path));
+        if fits_inline {
+            ledger.count(sent.path, true, sent.length);
+        }
         if has_gone {
             self.requests.finish(request, Ok(sent));
             return None;
         }
         let header = if let Heading::Active(header) = heading { Some(ByteBuf::from(header)) } else { None };
-        if header.is_some() && fits_inline {
+        if fits_inline {
             // SAFETY: the pending request holds this host memory.
             let bytes =
                 unsafe { std::slice::from_raw_parts(local.address as *const u8, local.length as usize) };
@@ -146,6 +161,9 @@ impl Engine {
             && let Some(Offer { request, local, .. }) = offers.remove(&offer)
         {
             self.watch_for_free(peer, &local);
+            if let Ok(Some(mover)) = outcome {
+                self.connections[peer].ledger.count(Path::by(Some(mover)), true, local.length);
+            }
             self.requests.finish(
                 request,
                 outcome.map(|mover| Report::moved(local.length, Path::by(mover))).map_err(Error::from),

@@ -34,8 +34,10 @@ pub(super) enum Mode {
 #[derive(Clone, Copy)]
 pub(super) enum Token {
     Alarm,
-    /// The listener, and sockets that have not said hello yet.
+    /// The listeners, and sockets that have not said hello yet.
     Door,
+    /// The poller of the TCP links.
+    Network,
     Connection(Peer),
 }
 
@@ -44,7 +46,8 @@ impl From<Token> for u64 {
         match token {
             Token::Alarm => 0,
             Token::Door => 1,
-            Token::Connection(peer) => 2 + peer as u64,
+            Token::Network => 2,
+            Token::Connection(peer) => 3 + peer as u64,
         }
     }
 }
@@ -99,16 +102,18 @@ pub(super) fn run(core: &Core, poller: &Poller) {
             match token {
                 0 => engine.on_alarm(),
                 1 => engine.answer_door(),
-                _ => engine.read_signals(token as Peer - 2),
+                2 => engine.network.is_armed = false,
+                _ => engine.read_signals(token as Peer - 3),
             }
         }
         if timers_are_due {
             engine.answer_door();
-            engine.redial();
+            engine.advance_dials();
             engine.check_deaths();
             engine.retry_after_unmapping();
         }
         engine.sweep_if_due();
+        engine.network.look_next_time();
         (engine.attention.service, timeout) = if glance.application_drives(&engine) {
             let quiet = was_watching && glance.urgent == engine.attention.urgent;
             watch(&mut engine, quiet)

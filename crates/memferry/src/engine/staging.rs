@@ -1,11 +1,11 @@
-//! Staging on the host: passing slots back and forth. Staging on the GPU shares the first three methods.
+//! Staging on the host: passing slots back and forth. Staging on the GPU and piping share the first three methods.
 
 use std::ops::Range;
 use std::slice;
 
 use super::dispatch::unknown_job;
 use super::gpu::Launch;
-use super::jobs::{Job, Owner, Work};
+use super::jobs::{Job, Work};
 use super::{Engine, Peer};
 use crate::Error;
 use crate::error::Result;
@@ -23,10 +23,9 @@ pub(super) struct Filling {
 }
 
 impl Engine {
-    /// How the peer knows a job that still runs: the number in its `Assist`, and whether we sent that.
+    /// Of a job that still runs.
     pub(super) fn label_for_peer(&self, id: u64) -> Option<(u64, bool)> {
-        let job = self.jobs.get(&id).filter(|job| !job.has_setback())?;
-        Some(if let Owner::Peer(number) = job.owner { (number, false) } else { (id, true) })
+        self.jobs.get(&id).filter(|job| !job.has_setback()).map(|job| job.label(id))
     }
 
     /// `None` if it has ended.
@@ -51,7 +50,11 @@ impl Engine {
     /// The ranges must be held until then, and have no more bytes than are left of the job.
     pub(super) unsafe fn advance_stager(&mut self, id: u64, staging: &[Range<u64>], launch: Launch) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        let (Work::Staged { stager, .. } | Work::GpuStaged(stager)) = &mut job.work else { return };
+        let (Work::Staged { stager, .. } | Work::Piped { stager, .. } | Work::GpuStaged(stager)) =
+            &mut job.work
+        else {
+            return;
+        };
         // SAFETY: the job holds its buffer, and the caller vouches for the rest.
         let chunk = unsafe { stager.advance(staging) };
         if stager.left == 0 {
@@ -66,7 +69,7 @@ impl Engine {
     }
 
     fn staging(&mut self, peer: Peer) -> Option<&mut Staging> {
-        self.connections[peer].link.as_mut().map(|link| &mut link.staging)
+        self.connections[peer].shm().map(|link| &mut link.staging)
     }
 
     pub(super) fn start_packing(&mut self, peer: Peer, job: u64) {
@@ -85,7 +88,7 @@ impl Engine {
 
     /// Fills every free slot, for the oldest jobs.
     fn pack(&mut self, peer: Peer) {
-        while let Some(link) = &mut self.connections[peer].link
+        while let Some(link) = self.connections[peer].shm()
             && let Some(&job) = link.staging.packers.front()
         {
             let Some(&Work::Staged { ref stager, area }) = self.jobs.get(&job).map(|job| &job.work) else {
@@ -93,7 +96,7 @@ impl Engine {
                 continue;
             };
             let Some(slot) = link.staging.take_slot() else { return };
-            self.stage(area, Filling { job, peer, slot, length: stager.next_length(), packs: true });
+            self.stage(area, Filling { job, peer, slot, length: stager.next_length(SLOT_SIZE), packs: true });
         }
     }
 

@@ -1,4 +1,4 @@
-//! Seeing to it that memory comes back: what the service thread looks at a few times a second, while there is any.
+//! What the service thread looks at a few times a second, while there is any: memory that must come back, and deadlines.
 
 use std::time::{Duration, Instant};
 
@@ -34,7 +34,14 @@ impl Engine {
 
     pub(super) fn sweep_if_due(&mut self) {
         if self.next_sweep.take_if(|due| *due <= Instant::now()).is_some()
-            && [self.sweep_pools(), self.sweep_watched(), self.sweep_revocations()].contains(&true)
+            && [
+                self.sweep_pools(),
+                self.sweep_watched(),
+                self.sweep_revocations(),
+                self.sweep_door(),
+                self.advance_dials(),
+            ]
+            .contains(&true)
         {
             self.schedule_sweep();
         }

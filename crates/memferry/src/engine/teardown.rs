@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 use super::connection::Ending;
 use super::requests::Cancel;
 use super::{Engine, MAX_HISTORY, Peer, PeerId, Report, RequestKey};
+use crate::link::HangUp;
 use crate::memory::imports;
 use crate::sys::poll::is_readable;
 use crate::{Error, ErrorKind};
 
 /// A dying process closes its socket before the driver has stopped its kernels, so we wait for the exit.
-/// One that called `exec` has lost both, but never exits.
+/// One that called `exec` has lost both, but never exits, and from another host or PID namespace we see no exit.
 const EXEC_GRACE: Duration = Duration::from_secs(2);
 
 pub(super) fn worker_dropped() -> Error {
@@ -43,8 +44,8 @@ impl Engine {
         }
         self.flush_outbox(peer);
         let connection = &mut self.connections[peer];
-        tracing::debug!(endpoint = connection.id.serial(), %error, "the connection is ending");
-        self.ended.insert(connection.id, error.clone());
+        log!(DEBUG, "Endpoint({}) is ending: {error}", connection.id.serial());
+        self.ended.insert(connection.id, (error.clone(), Vec::new()));
         if self.ended.len() > MAX_HISTORY {
             self.ended.pop_first();
         }
@@ -57,7 +58,9 @@ impl Engine {
             closes: Vec::new(),
         });
         let endpoint = connection.id;
-        self.by_worker.remove(&connection.worker);
+        if let Some(worker) = connection.worker.filter(|worker| self.by_worker.get(worker) == Some(&peer)) {
+            self.by_worker.remove(&worker);
+        }
         self.ending.push(peer);
         self.attention.left_over = true;
 
@@ -67,21 +70,51 @@ impl Engine {
         for job in self.jobs_of(peer) {
             self.stop_job(job, error.clone());
         }
+        self.leave_pipe(peer);
         self.advance_order(peer);
     }
 
-    /// Ends a connection whose ring can no longer be trusted.
+    /// Ends a connection whose link can no longer be trusted.
     pub(super) fn break_off(&mut self, peer: Peer, violation: Error) {
-        tracing::warn!(error = %violation, "closing a connection");
-        self.linked.retain(|&linked| linked != peer);
+        log!(WARN, "closing a connection: {violation}");
+        match self.connections[peer].tcp() {
+            Some(link) => link.distrust(),
+            None => self.linked.retain(|&linked| linked != peer),
+        }
         self.end(peer, violation);
+    }
+
+    /// Acts on the end of a TCP link's stream, and says whether that is news.
+    pub(super) fn notice_hang_up(&mut self, peer: Peer) -> bool {
+        let connection = &mut self.connections[peer];
+        let Some(hang_up) = connection.tcp().and_then(|link| link.hang_up()) else { return false };
+        if std::mem::replace(&mut connection.has_hung_up, true) {
+            return false;
+        }
+        connection.said_goodbye = hang_up == HangUp::Goodbye;
+        if let HangUp::Silence(cause) = hang_up {
+            let (endpoint, may_use_our_gpu) = (connection.id.serial(), connection.may_use_our_gpu);
+            let cause = std::io::Error::from(cause);
+            self.end(
+                peer,
+                Error::new(ErrorKind::PeerLost, format!("the network to the peer broke: {cause}")),
+            );
+            if may_use_our_gpu {
+                log!(
+                    WARN,
+                    "Endpoint({endpoint}) fell silent, and may still have our GPU memory mapped, so what it could reach stays held"
+                );
+                return true;
+            }
+        }
+        self.on_hang_up(peer, false);
+        true
     }
 
     /// The peer's half of the socket has ended, or its process has.
     pub(super) fn on_hang_up(&mut self, peer: Peer, exited: bool) {
         let connection = &self.connections[peer];
-        let (said_goodbye, could_run_kernels) =
-            (connection.said_goodbye, connection.may_use_our_gpu && connection.process.pidfd.is_some());
+        let (said_goodbye, could_run_kernels) = (connection.said_goodbye, connection.may_use_our_gpu);
         let error = match said_goodbye {
             true => Error::new(ErrorKind::Closed, "the peer closed the connection"),
             false => {
@@ -127,7 +160,11 @@ impl Engine {
                 self.let_go(peer);
                 (we_let_go, advanced) = (true, true);
             }
-            if we_let_go && peer_let_go {
+            // A peer that closed first still takes what we had sent.
+            let has_backlog = self.connections[peer]
+                .tcp()
+                .is_some_and(|link| link.has_backlog() && link.hang_up() == Some(HangUp::Goodbye));
+            if we_let_go && peer_let_go && !has_backlog {
                 self.remove_connection(peer);
                 advanced = true;
             } else {
@@ -142,7 +179,7 @@ impl Engine {
         connection.grants.drain().for_each(|(_, grant)| grant.unpin());
         connection.leased.clear();
         connection.loans.drop_borrowed();
-        if let Some(link) = &connection.link {
+        if let Some(link) = &mut connection.link {
             imports::evict(connection.process.incarnation, |_| true);
             link.say_goodbye();
         }
@@ -161,7 +198,9 @@ impl Engine {
         self.release_regions(peer);
         self.free_parcels_of(peer);
         self.linked.retain(|&linked| linked != peer);
+        self.network.peers.retain(|&linked| linked != peer);
         let connection = self.connections.remove(peer);
+        self.ended.entry(connection.id).and_modify(|(_, counters)| *counters = connection.ledger.counters());
         let Some(Ending { error, closes, .. }) = connection.ending else { return };
 
         let sender = connection.id.0;
@@ -170,7 +209,8 @@ impl Engine {
             .remove_receives(|pattern| pattern.sender == sender)
             .into_iter()
             .map(|posted| posted.request);
-        for request in receives.chain(connection.offers.into_values().map(|offer| offer.request)) {
+        let sends = connection.offers.into_values().map(|offer| offer.request);
+        for request in receives.chain(sends).chain(connection.flushes) {
             self.requests.finish(request, Err(error.clone()));
         }
         for request in closes {

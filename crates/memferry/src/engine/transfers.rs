@@ -3,16 +3,21 @@
 //! A transfer is split into one job for each route, and finishes with the last of them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::{Duration, Instant};
 
 use super::one_sided::OneSided;
-use super::{Engine, Peer, PeerId, Report, RequestKey};
+use super::{Engine, Peer, PeerId, Report, RequestKey, routing};
 use crate::memory::{Local, Remote};
 use crate::mover::{Leg, Piece};
 use crate::protocol::frame::{Fault, Frame, Setback, Target};
-use crate::protocol::select::{Detour, Facts, Mover, Route, select};
+use crate::protocol::select::{Choice, Facts, Mover, Route, select};
 use crate::protocol::shape::{Direction, Run, Shape, Side};
 use crate::{Error, Path};
+
+/// Between containers, CUDA IPC may never work, and finding that out takes milliseconds. So it is tried this seldom.
+const GPU_RETRY: Duration = Duration::from_secs(10);
+const GPU_ROUTES: [Route; 3] =
+    [Route::Own(Mover::CudaIpc), Route::Peer(Mover::CudaIpc), Route::Both(Mover::GpuStaged)];
 
 pub(super) struct Transfer {
     pub(super) peer: Peer,
@@ -37,12 +42,12 @@ impl Transfer {
     }
 }
 
-/// The routes that have not worked for some pieces, the first cause, and why the next route is slow.
+/// The routes that have not worked for some pieces, the first cause, and the next choice if that is slow.
 #[derive(Clone, Default)]
 pub(super) struct Refusals {
     routes: Vec<Route>,
     cause: Option<String>,
-    detour: Option<Detour>,
+    slow: Option<Choice>,
 }
 
 impl Engine {
@@ -76,36 +81,49 @@ impl Engine {
         let Some(transfer) = self.transfers.get_mut(&id) else { return };
         transfer.holds += 1;
         let (peer, bytes) = (transfer.peer, transfer.bytes);
-        let process = &self.connections[peer].process;
+        let (placement, mut refusals) = (self.connections[peer].placement, refusals.clone());
+        let is_recent = |(when, _): &&(Instant, _)| when.elapsed() < GPU_RETRY && refusals.routes.is_empty();
+        if let Some((_, cause)) = self.connections[peer].gpu_refusal.as_ref().filter(is_recent) {
+            (refusals.routes, refusals.cause) = (GPU_ROUTES.into(), cause.clone());
+        }
         let mut legs: Vec<(_, Leg)> = Vec::new();
         for piece in pieces {
-            let (near, far) = (piece.near.class(), piece.far.class());
-            let (route, detour) = select(&Facts {
+            let (near, far) = (piece.near.class(&placement), piece.far.class());
+            let facts = Facts {
                 direction,
                 bytes,
                 near,
                 far,
                 contiguous: matches!(piece.shape, Shape::One(_)),
                 far_is_registered: matches!(piece.target, Target::Region(_)),
-                same_process: process.incarnation == self.process.incarnation,
-                own_vm: process.own_vm,
-                peer_vm: process.peer_vm,
+                placement: &placement,
                 refused: &refusals.routes,
-            });
+            };
+            let choice @ Choice { route, .. } = select(&facts);
+            if self.settings.explain {
+                self.explain_once(peer, &facts, &choice, refusals.cause.as_deref());
+            }
             // Whichever side runs a job does so in one context. Between two, the driver copies one piece at a time.
             let crosses_contexts = route == Route::Own(Mover::InProcess) && near.context() != far.context();
             let far = far.context().filter(|_| crosses_contexts || !matches!(route, Route::Own(_)));
-            let key = (route, detour, near.context(), far);
+            let key = (route, choice.is_slow.then_some(choice), near.context(), far);
             match legs.iter_mut().find(|(known, _)| *known == key && !crosses_contexts) {
                 Some((_, leg)) => leg.pieces.push(piece),
                 None => legs.push((key, Leg { side: Side::Initiator, direction, pieces: vec![piece] })),
             }
         }
-        for ((route, detour, ..), leg) in legs {
+        if placement.switches.strict
+            && refusals.are_worth_telling()
+            && let Some(slow) = legs.iter().find_map(|((_, slow, ..), _)| slow.as_ref())
+        {
+            let account = routing::describe(slow, true, refusals.cause.as_deref());
+            self.stop_transfer(id, Error::slow_path(&format!("memory would move {account}")));
+        }
+        for ((route, slow, ..), leg) in legs {
             let job = self.fresh_id();
             if let Some(transfer) = self.transfers.get_mut(&id).filter(|transfer| transfer.error.is_none()) {
                 transfer.jobs.push(job);
-                self.start_own_job(job, peer, id, route, leg, Refusals { detour, ..refusals.clone() });
+                self.start_own_job(job, peer, id, route, leg, Refusals { slow, ..refusals.clone() });
             }
         }
         self.release_transfer(id);
@@ -123,19 +141,23 @@ impl Engine {
         let Some(transfer) = self.transfers.get_mut(&id) else { return };
         transfer.jobs.retain(|&other| other != job);
         transfer.holds += 1;
-        let Leg { direction, pieces, .. } = leg;
+        let (peer, bytes, Leg { direction, pieces, .. }) = (transfer.peer, leg.bytes(), leg);
         // The peer has mapped our buffer to make the copy. Unless that is a region's, no revocation will undo it.
         if route == Route::Peer(Mover::CudaIpc) && transfer.local_regions().is_empty() {
-            let peer = transfer.peer;
             pieces.iter().for_each(|piece| self.watch_for_free(peer, &piece.near));
         }
         let Some(transfer) = self.transfers.get_mut(&id) else { return };
         match setback {
             // Copying is idempotent, so another route starts from the beginning.
-            Some(Setback::Refused(cause)) if route != Route::LAST_RESORT && transfer.error.is_none() => {
-                tracing::debug!(?route, cause, "trying another route");
+            Some(Setback::Refused(cause)) if !route.is_last_resort() && transfer.error.is_none() => {
+                log!(DEBUG, "{route:?} did not work, so another route is tried: {cause:?}");
                 refusals.routes.push(route);
                 refusals.cause = refusals.cause.or(cause);
+                let connection = &mut self.connections[peer];
+                let could_not_map = refusals.routes.iter().any(|route| route.mover() == Mover::CudaIpc);
+                if connection.placement.over_tcp && route.mover() == Mover::GpuStaged && could_not_map {
+                    connection.gpu_refusal = Some((Instant::now(), refusals.cause.clone()));
+                }
                 self.route(id, direction, pieces, &refusals);
             }
             outcome => {
@@ -144,7 +166,11 @@ impl Engine {
                 match outcome {
                     None => {
                         transfer.slowest = transfer.slowest.max(Some(route.mover()));
-                        refusals.warn_once();
+                        let path = Path::by(Some(route.mover()));
+                        self.connections[peer].ledger.count(path, direction == Direction::Put, bytes);
+                        if let Some(slow) = refusals.slow.as_ref().filter(|_| refusals.are_worth_telling()) {
+                            routing::warn_once(slow, refusals.cause.as_deref());
+                        }
                     }
                     Some(Setback::Failed(error)) => self.stop_transfer(id, error),
                     Some(Setback::Refused(_)) => {
@@ -210,14 +236,7 @@ impl Engine {
 
 impl Refusals {
     /// A route that was given up for no cause worth naming was given up because the peer is exiting.
-    fn warn_once(&self) {
-        static WARNED: AtomicU8 = AtomicU8::new(0);
-        let Some(detour) = self.detour.filter(|_| self.routes.is_empty() || self.cause.is_some()) else {
-            return;
-        };
-        let bit = 1 << detour as u8;
-        if WARNED.load(Ordering::Relaxed) & bit == 0 && WARNED.fetch_or(bit, Ordering::Relaxed) & bit == 0 {
-            tracing::warn!(cause = self.cause, "slow path: {}", detour.cause_and_cure());
-        }
+    fn are_worth_telling(&self) -> bool {
+        self.routes.is_empty() || self.cause.is_some()
     }
 }

@@ -1,7 +1,164 @@
 //! Links carry small ordered messages, wake-ups and the signs of life. Bulk data goes by a mover.
 
+pub(crate) mod handshake;
+mod record;
 mod ring;
 mod shm;
+mod tcp;
 
+use record::{FRAME_END, FRAME_PART, MAX_PAYLOAD, Record, TAGGED};
 pub(crate) use ring::Wake;
-pub(crate) use shm::{Incoming, ShmLink};
+pub(crate) use shm::ShmLink;
+pub(crate) use tcp::{HangUp, TcpLink};
+
+use crate::error::Result;
+use crate::protocol::frame::{Frame, MAX_FRAME};
+use crate::{Error, Path};
+
+/// Enough for a batch of 100,000 blocks. Growing the buffer anew would cost more than decoding it.
+const KEPT_FRAME_CAPACITY: usize = 1 << 20;
+/// The longest message that can have a record of its own.
+pub(crate) const MAX_TAGGED: u64 = MAX_PAYLOAD as u64;
+
+pub(crate) enum Incoming<'a> {
+    /// A small tagged message. `advance` past it once it is copied.
+    Tagged(Record<'a>),
+    /// Some or all of a frame, for `read_frame`.
+    Frame,
+}
+
+pub(crate) enum Medium {
+    Shm(ShmLink),
+    Tcp(TcpLink),
+}
+
+pub(crate) struct Link {
+    pub(crate) medium: Medium,
+    partial_frame: Vec<u8>,
+}
+
+impl Medium {
+    /// Unless there is no room.
+    ///
+    /// # Safety
+    ///
+    /// `length` bytes at `payload` must be readable, and be no more than `MAX_PAYLOAD`.
+    #[inline]
+    unsafe fn write(&mut self, kind: u8, tag: u64, payload: *const u8, length: usize) -> bool {
+        // SAFETY: the caller vouches for the payload.
+        unsafe {
+            match self {
+                Self::Shm(link) => link.write(kind, tag, payload, length),
+                Self::Tcp(link) => link.write(kind, tag, std::slice::from_raw_parts(payload, length)),
+            }
+        }
+    }
+
+    #[inline]
+    fn wake_peer(&self, urgent: bool) {
+        if let Self::Shm(link) = self {
+            link.wake_peer(urgent);
+        }
+    }
+
+    #[inline]
+    fn peek(&mut self) -> Result<Option<Record<'_>>> {
+        match self {
+            Self::Shm(link) => link.peek(),
+            Self::Tcp(link) => link.peek(),
+        }
+    }
+}
+
+impl Link {
+    pub(crate) fn new(medium: Medium) -> Self {
+        Self { medium, partial_frame: Vec::new() }
+    }
+
+    #[inline]
+    pub(crate) fn inline_path(&self) -> Path {
+        if let Medium::Shm(_) = self.medium { Path::Inline } else { Path::TcpInline }
+    }
+
+    /// Sends a small tagged message, unless the link is full. Over TCP, a `push` must follow.
+    ///
+    /// # Safety
+    ///
+    /// `length` bytes at `payload` must be readable.
+    #[inline]
+    pub(crate) unsafe fn send_tagged(&mut self, tag: u64, payload: *const u8, length: usize) -> bool {
+        assert!(length <= MAX_PAYLOAD);
+        // SAFETY: the caller vouches for the payload.
+        let written = unsafe { self.medium.write(TAGGED, tag, payload, length) };
+        // A full ring is urgent: what waits behind it may be.
+        self.medium.wake_peer(!written);
+        written
+    }
+
+    /// Sends what fits of the rest of an encoded frame, and returns how many bytes that was.
+    pub(crate) fn send_frame(&mut self, rest: &[u8], urgent: bool) -> usize {
+        let mut sent = 0;
+        for part in rest.chunks(MAX_PAYLOAD) {
+            let kind = if sent + part.len() == rest.len() { FRAME_END } else { FRAME_PART };
+            // SAFETY: the part is a slice, and no longer than the limit.
+            if !unsafe { self.medium.write(kind, 0, part.as_ptr(), part.len()) } {
+                break;
+            }
+            sent += part.len();
+        }
+        self.medium.wake_peer(urgent || sent < rest.len());
+        sent
+    }
+
+    /// Says whether anything left that had been waiting.
+    #[inline]
+    pub(crate) fn push(&mut self) -> bool {
+        if let Medium::Tcp(link) = &mut self.medium { link.push() } else { false }
+    }
+
+    #[inline]
+    pub(crate) fn is_in_a_burst(&self) -> bool {
+        matches!(&self.medium, Medium::Tcp(link) if link.is_in_a_burst())
+    }
+
+    /// Tells the peer that we will never touch its memory again.
+    pub(crate) fn say_goodbye(&mut self) {
+        match &mut self.medium {
+            Medium::Shm(link) => link.say_goodbye(),
+            Medium::Tcp(link) => link.say_goodbye(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn peek(&mut self) -> Result<Option<Incoming<'_>>> {
+        let record = self.medium.peek()?;
+        Ok(record
+            .map(|record| if record.kind == TAGGED { Incoming::Tagged(record) } else { Incoming::Frame }))
+    }
+
+    #[inline]
+    pub(crate) fn advance(&mut self, length: usize) {
+        match &mut self.medium {
+            Medium::Shm(link) => link.advance(length),
+            Medium::Tcp(link) => link.advance(length),
+        }
+    }
+
+    /// Takes the next part of a frame, and returns the frame if that was its last.
+    pub(crate) fn read_frame(&mut self) -> Result<Option<Frame>> {
+        let Some(record) = self.medium.peek()? else { return Ok(None) };
+        let (kind, length) = (record.kind, record.length);
+        if !matches!(kind, FRAME_END | FRAME_PART) || self.partial_frame.len() + length > MAX_FRAME {
+            return Err(Error::protocol("a frame is malformed or too long"));
+        }
+        record.append_to(&mut self.partial_frame);
+        self.advance(length);
+        if kind == FRAME_PART {
+            return Ok(None);
+        }
+        let frame = Frame::decode(&self.partial_frame);
+        self.partial_frame.clear();
+        self.partial_frame.shrink_to(KEPT_FRAME_CAPACITY);
+        frame.map(Some)
+    }
+}

@@ -4,11 +4,11 @@
 //! that word, so a small message costs one cache line. The other process can write anything here at any
 //! time: whatever is read is read once, and checked before use.
 
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
+use super::record::{MAX_PAYLOAD, Record};
 use crate::Error;
 use crate::error::Result;
 use crate::sys::memfd::Mapping;
@@ -22,7 +22,7 @@ const HEADER: u64 = 16;
 const PREFETCH_DISTANCE: u64 = 16 * LINE;
 const CONTROL_SIZE: u64 = 64 << 10;
 
-pub(super) const MAX_PAYLOAD: usize = (MAX_RECORD - HEADER) as usize;
+const _: () = assert!(HEADER + MAX_PAYLOAD as u64 <= MAX_RECORD);
 /// A multiple of every page size.
 pub(super) const RING_SIZE: u64 = CONTROL_SIZE + CAPACITY + MAX_RECORD;
 
@@ -171,35 +171,6 @@ impl Writer {
     }
 }
 
-/// A record that is still in the ring.
-pub(crate) struct Record<'a> {
-    pub(super) kind: u8,
-    pub(crate) tag: u64,
-    pub(crate) length: usize,
-    payload: *const u8,
-    _ring: PhantomData<&'a Ring>,
-}
-
-impl Record<'_> {
-    /// # Safety
-    ///
-    /// `length` bytes at `destination` must be writable.
-    #[inline]
-    pub(crate) unsafe fn copy_to(&self, destination: *mut u8) {
-        // SAFETY: the payload is within the ring, and the caller vouches for the destination.
-        unsafe { self.payload.copy_to_nonoverlapping(destination, self.length) };
-    }
-
-    pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
-        bytes.reserve(self.length);
-        // SAFETY: the room was just reserved, and is initialised before it counts.
-        unsafe {
-            self.copy_to(bytes.as_mut_ptr().add(bytes.len()));
-            bytes.set_len(bytes.len() + self.length);
-        }
-    }
-}
-
 pub(super) struct Reader {
     ring: Ring,
     tail: u64,
@@ -222,13 +193,8 @@ impl Reader {
         if length > MAX_PAYLOAD {
             return Err(Error::protocol("a record is longer than the ring allows"));
         }
-        Ok(Some(Record {
-            kind,
-            tag: tag.load(Relaxed),
-            length,
-            payload: self.ring.payload(self.tail),
-            _ring: PhantomData,
-        }))
+        // SAFETY: that many bytes from there are within the ring, which the borrow keeps mapped.
+        Ok(Some(unsafe { Record::new(kind, tag.load(Relaxed), self.ring.payload(self.tail), length) }))
     }
 
     /// Moves past a record of this length, and says whether the writer was waiting for the room.

@@ -5,11 +5,12 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::{LazyLock, OnceLock};
 
-use memferry_cuda::{Allocator, Context, DeviceMemory, IpcHandle, PoolPointer, buffer_id_at};
+use memferry_cuda::{Allocator, Context, DeviceMemory, FabricHandle, IpcHandle, PoolPointer, buffer_id_at};
 
 use crate::error::Result;
 use crate::protocol::export::{Extent, Handle};
-use crate::{Attributes, Error};
+use crate::protocol::placement::Handles;
+use crate::{Attributes, Error, Export};
 
 /// A plain, pool or managed allocation, or one VMM chunk.
 pub(crate) struct GpuAllocation {
@@ -21,12 +22,20 @@ pub(crate) struct GpuAllocation {
     /// What the driver said, unless a report spared asking it.
     described: Option<DeviceMemory>,
     exported: OnceLock<(Extent, Handle)>,
+    fabric_handle: OnceLock<FabricHandle>,
 }
 
 impl GpuAllocation {
     pub(super) fn described(attributes: Attributes, memory: DeviceMemory) -> Result<Self> {
         let (accessible, owner) = (memory.accessible, memory.owner.context().map_err(Error::cuda)?);
-        Ok(Self { attributes, accessible, owner, described: Some(memory), exported: OnceLock::new() })
+        Ok(Self {
+            attributes,
+            accessible,
+            owner,
+            described: Some(memory),
+            exported: OnceLock::new(),
+            fabric_handle: OnceLock::new(),
+        })
     }
 
     pub(super) fn reported(attributes: Attributes, primary: &'static Context) -> Self {
@@ -36,6 +45,7 @@ impl GpuAllocation {
             owner: Some(primary),
             described: None,
             exported: OnceLock::new(),
+            fabric_handle: OnceLock::new(),
         }
     }
 
@@ -54,25 +64,54 @@ impl GpuAllocation {
         self.exported.get().map(|(extent, _)| *extent)
     }
 
+    pub(super) fn handles(&self) -> Handles {
+        let mut handles = Handles::of(self.attributes.export);
+        handles.descriptor |=
+            handles.fabric && self.described.as_ref().is_some_and(|memory| memory.exportable);
+        handles
+    }
+
+    fn described_by_driver(&self) -> Option<DeviceMemory> {
+        self.described.clone().or_else(|| DeviceMemory::containing(self.range().start).ok()?)
+    }
+
+    pub(super) fn fabric_handle(&self, context: &Context) -> Option<&FabricHandle> {
+        if self.fabric_handle.get().is_none() {
+            let _entered = context.enter();
+            let _ = self
+                .fabric_handle
+                .set(self.described_by_driver()?.fabric_handle().inspect_err(note_failure).ok()?);
+        }
+        self.fabric_handle.get()
+    }
+
     /// The driver is asked once. It, and not a report, gives the bounds: a report may be of a part.
     pub(super) fn export(&self, context: &Context) -> Option<&(Extent, Handle)> {
         if self.exported.get().is_none() {
-            let memory =
-                self.described.clone().or_else(|| DeviceMemory::containing(self.range().start).ok()?);
-            let memory = memory.filter(|memory| memory.exportable)?;
+            let memory = self.described_by_driver().filter(|memory| memory.exportable || memory.on_fabric)?;
             let handle = match memory.allocator {
                 Allocator::Vmm => Ok(Handle::Chunks { window: memory.reservation.clone() }),
                 Allocator::Pool => PoolPointer::of(context, &memory).map(|data| Handle::Pool(data.0)),
                 _ => IpcHandle::of(context, memory.range.start).map(|handle| Handle::Ipc(handle.0)),
             };
-            let handle =
-                handle.inspect_err(|error| tracing::debug!(%error, "cannot export GPU memory")).ok()?;
+            let handle = handle.inspect_err(note_failure).ok()?;
             let Range { start: base, end } = memory.range;
             let _ = self
                 .exported
                 .set((Extent { name: name_of(memory.buffer_id), base, size: end - base }, handle));
         }
         self.exported.get()
+    }
+}
+
+fn note_failure(error: &memferry_cuda::Error) {
+    log!(DEBUG, "cannot export GPU memory: {error}");
+}
+
+impl Handles {
+    pub(crate) fn of(export: Option<Export>) -> Self {
+        let is = |kind| export == Some(kind);
+        Self { ipc: is(Export::IpcHandle), descriptor: is(Export::Descriptor), fabric: is(Export::Fabric) }
     }
 }
 

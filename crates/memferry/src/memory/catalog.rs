@@ -6,6 +6,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use memferry_cuda::{Context, Pointee, buffer_id_at};
 use parking_lot::RwLock;
@@ -68,13 +70,23 @@ static REPORTED: RwLock<Ranges<Report>> = RwLock::new(Ranges(BTreeMap::new()));
 /// What the driver told us, with the buffer id that it had.
 static SEEN: RwLock<Ranges<(u64, Arc<GpuAllocation>)>> = RwLock::new(Ranges(BTreeMap::new()));
 
+static ENABLED: AtomicBool = AtomicBool::new(true);
+
+/// While it is off, every lookup misses. It is still filled, so that it is right when it is turned on again.
+pub(crate) fn set_enabled(enabled: bool) {
+    ENABLED.store(enabled, Relaxed);
+}
+
 pub(crate) fn find(address: u64) -> Result<Found> {
     crate::allocations::are_hooked();
-    reported(address).map_or_else(|| find_unreported(address), Ok)
+    // Only a report tells that heap memory is a shared buffer.
+    let is_used = |found: &Found| ENABLED.load(Relaxed) || found.attributes().kind == MemoryKind::Host;
+    reported(address).filter(is_used).map_or_else(|| find_unreported(address), Ok)
 }
 
 pub(crate) fn find_unreported(address: u64) -> Result<Found> {
-    let seen = SEEN.read().containing(address).map(|(_, seen)| seen.clone());
+    let seen =
+        SEEN.read().containing(address).map(|(_, seen)| seen.clone()).filter(|_| ENABLED.load(Relaxed));
     match seen {
         Some((buffer_id, allocation)) if buffer_id_at(address) == Some(buffer_id) => {
             Ok(Found::Gpu(allocation))

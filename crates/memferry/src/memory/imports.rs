@@ -12,8 +12,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
 use memferry_cuda::{
-    Chunk, Context, IpcHandle, IpcMapping, LARGE_PAGE, PoolMapping, PoolPointer, Reservation, Uuid,
-    any_stream_waits, status, when_no_stream_waits,
+    Chunk, Context, FabricHandle, IpcHandle, IpcMapping, LARGE_PAGE, PoolMapping, PoolPointer, Reservation,
+    Shareable, Uuid, any_stream_waits, status, when_no_stream_waits,
 };
 use parking_lot::{Mutex, RwLock};
 
@@ -132,14 +132,14 @@ impl Drop for Import {
 pub(crate) struct Wanted<'a> {
     pub(crate) exporter: u64,
     pub(crate) exported: &'a Exported,
-    pub(crate) extent: &'a Extent,
+    pub(crate) index: usize,
     pub(crate) context: &'static Context,
 }
 
 impl Wanted<'_> {
     /// Finds it mapped, or maps it. `None` means that this takes its descriptor. The error is the cause in words.
     pub(crate) fn open(self, descriptor: Option<BorrowedFd<'_>>) -> Result<Option<Import>, String> {
-        let (name, range) = (self.name(), self.extent.range());
+        let (name, range) = (self.name(), self.extent().range());
         let cached = || TABLE.read().get(&name).map(Import::of);
         let checked = |import: Import| match import.0.range == range {
             true => Ok(Some(import)),
@@ -152,7 +152,10 @@ impl Wanted<'_> {
         if let Some((_, cause)) = UNREACHABLE.read().iter().find(|(known, _)| *known == crossing) {
             return Err(cause.clone());
         }
-        if descriptor.is_none() && !matches!(self.exported.handle, Handle::Ipc(_)) {
+        let fabric_handle = self.exported.fabric_handles.get(self.index).map(|handle| FabricHandle(**handle));
+        let shareable =
+            fabric_handle.as_ref().map(Shareable::Fabric).or(descriptor.map(Shareable::Descriptor));
+        if shareable.is_none() && !matches!(self.exported.handle, Handle::Ipc(_)) {
             return Ok(None);
         }
 
@@ -162,7 +165,7 @@ impl Wanted<'_> {
             return checked(import);
         }
         let neighbours = self.make_room()?;
-        let Some(mapping) = self.map(descriptor, &neighbours).map_err(|error| {
+        let Some(mapping) = self.map(shareable, &neighbours).map_err(|error| {
             // Any other failure may be this allocation's or this moment's alone.
             if matches!(error.status(), Some(status::PEER_ACCESS_UNSUPPORTED | status::INVALID_DEVICE))
                 && crossing.0 != crossing.1
@@ -187,17 +190,21 @@ impl Wanted<'_> {
         Ok(Some(Import(entry)))
     }
 
+    fn extent(&self) -> &Extent {
+        &self.exported.extents[self.index]
+    }
+
     fn name(&self) -> Name {
         let window = match &self.exported.handle {
             Handle::Chunks { window } => (window.start, window.end),
             _ => (0, 0),
         };
-        Name { exporter: self.exporter, extent: self.extent.name, context: self.context.id(), window }
+        Name { exporter: self.exporter, extent: self.extent().name, context: self.context.id(), window }
     }
 
     /// Closes what the exporter has freed at these addresses, and returns the rest of what we have of its.
     fn make_room(&self) -> Result<Vec<Arc<Entry>>, String> {
-        let (range, is_pool) = (self.extent.range(), matches!(self.exported.handle, Handle::Pool(_)));
+        let (range, is_pool) = (self.extent().range(), matches!(self.exported.handle, Handle::Pool(_)));
         let (count, bytes) = *CLOSING.lock();
         if matches!(self.exported.handle, Handle::Ipc(_)) && exceeds_limits(count, bytes) {
             return Err(
@@ -207,7 +214,7 @@ impl Wanted<'_> {
         let mut entries = entries_of(self.exporter);
         // The driver maps a place in a pool once for the whole process, whatever the context.
         let is_in_the_way =
-            |entry: &Entry| entry.overlaps(&range) && (is_pool || entry.name.extent != self.extent.name);
+            |entry: &Entry| entry.overlaps(&range) && (is_pool || entry.name.extent != self.extent().name);
         for entry in entries.extract_if(.., |entry| is_in_the_way(entry)) {
             entry.transient.store(true, SeqCst);
             if !close_if_idle(entry.name) && !matches!(self.exported.handle, Handle::Ipc(_)) {
@@ -233,10 +240,10 @@ impl Wanted<'_> {
 
     fn map(
         &self,
-        descriptor: Option<BorrowedFd<'_>>,
+        shareable: Option<Shareable<'_>>,
         neighbours: &[Arc<Entry>],
     ) -> memferry_cuda::Result<Option<Mapping>> {
-        Ok(Some(match (&self.exported.handle, descriptor) {
+        Ok(Some(match (&self.exported.handle, shareable) {
             (Handle::Ipc(handle), _) => Mapping::Ipc(self.open_handle(IpcHandle(*handle), neighbours)?),
             (Handle::Pool(pointer), Some(pool)) => {
                 Mapping::Pool(PoolMapping::open(self.context, pool, PoolPointer(*pointer))?)
@@ -252,7 +259,7 @@ impl Wanted<'_> {
                     _ => None,
                 });
                 let reserve = || Reservation::new(self.context, (window.end - window.start) as usize);
-                let (offset, size) = (self.extent.base - window.start, self.extent.size as usize);
+                let (offset, size) = (self.extent().base - window.start, self.extent().size as usize);
                 Mapping::Chunk(shared.map_or_else(reserve, Ok)?.import(offset, size, chunk)?)
             }
             (_, None) => return Ok(None),
@@ -269,7 +276,7 @@ pub(crate) fn evict(exporter: u64, chosen: impl Fn(u64) -> bool) {
     }
 }
 
-pub(crate) fn limit_idle(count: usize, bytes: u64) {
+pub(crate) fn limit_idle(count: u64, bytes: u64) {
     MAX_IDLE_COUNT.store(count.try_into().unwrap_or(i64::MAX), Relaxed);
     MAX_IDLE_BYTES.store(bytes.try_into().unwrap_or(i64::MAX), Relaxed);
     trim();

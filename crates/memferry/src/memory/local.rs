@@ -10,7 +10,9 @@ use super::catalog::{self, Found};
 use super::shared::Segment;
 use crate::error::Result;
 use crate::protocol::export::{Exported, Extent, Handle};
-use crate::protocol::select::{Class, Origin};
+use crate::protocol::placement::{Handles, Placement};
+use crate::protocol::select::{Class, GpuClass, Origin};
+use crate::topology::fabric;
 use crate::{Error, ErrorKind, Memory, MemoryKind};
 
 enum Kind {
@@ -92,28 +94,32 @@ impl Local {
         if let Kind::Shared(segment) = &self.kind { Some(segment) } else { None }
     }
 
-    pub(crate) fn class(&self) -> Class {
-        match &self.kind {
-            Kind::Host => Class::Heap,
-            Kind::Shared(_) => Class::Shared,
-            Kind::Gpu(memory) => Class::Gpu {
-                context: memory.context.id(),
-                exportable: memory
-                    .allocations
-                    .iter()
-                    .all(|allocation| allocation.attributes.export.is_some()),
-                origin: match memory.allocations[0].attributes.kind {
-                    MemoryKind::Device => Origin::Plain,
-                    MemoryKind::Pool => Origin::Pool,
-                    _ => Origin::Other,
-                },
+    pub(crate) fn class(&self, placement: &Placement) -> Class {
+        let memory = match &self.kind {
+            Kind::Host => return Class::Heap,
+            Kind::Shared(_) => return Class::Shared,
+            Kind::Gpu(memory) => memory,
+        };
+        let all =
+            |has: fn(Handles) -> bool| memory.allocations.iter().all(|allocation| has(allocation.handles()));
+        Class::Gpu(GpuClass {
+            context: memory.context.id(),
+            origin: Origin::of(memory.allocations[0].attributes.kind),
+            handles: Handles {
+                ipc: all(|handles| handles.ipc),
+                descriptor: all(|handles| handles.descriptor),
+                fabric: all(|handles| handles.fabric),
             },
-        }
+            membership: if placement.may_use_fabric() {
+                fabric::membership(memory.context)
+            } else {
+                Default::default()
+            },
+        })
     }
 
     /// What a peer needs to map it, if the driver will export all of it.
-    pub(crate) fn export(&self) -> Option<Exported> {
-        let Class::Gpu { exportable: true, .. } = self.class() else { return None };
+    pub(crate) fn export(&self, by_fabric: bool) -> Option<Exported> {
         let context = self.context()?;
         let each: Vec<_> =
             self.allocations().iter().map(|allocation| allocation.export(context)).collect::<Option<_>>()?;
@@ -124,7 +130,10 @@ impl Local {
             (handle, _) => handle.clone(),
         };
         let extents = each.iter().map(|(extent, _)| *extent).collect();
-        let exported = Exported { gpu: context.gpu().uuid, handle, extents };
+        let fabric_handles = (self.allocations().iter().filter(|_| by_fabric))
+            .map(|allocation| allocation.fabric_handle(context).map(|handle| handle.0.into()))
+            .collect::<Option<_>>()?;
+        let exported = Exported { gpu: context.gpu().uuid, handle, extents, fabric_handles };
         exported.covers(&(self.address..self.address + self.length)).then_some(exported)
     }
 
@@ -165,6 +174,16 @@ impl Local {
             }
         }
         Ok(())
+    }
+}
+
+impl Origin {
+    pub(crate) fn of(kind: MemoryKind) -> Self {
+        match kind {
+            MemoryKind::Device => Self::Plain,
+            MemoryKind::Pool => Self::Pool,
+            _ => Self::Other,
+        }
     }
 }
 

@@ -11,12 +11,12 @@ use crate::Error;
 use crate::error::Result;
 use crate::protocol::export::Exported;
 use crate::protocol::frame::{Exposure, Reach};
-use crate::protocol::select::{Class, Origin};
+use crate::protocol::select::{Class, GpuClass};
 
 enum Kind {
     Heap,
     Shared { mapped: Arc<Mapped>, offset: u64 },
-    Gpu { context: u64, origin: Origin, export: Option<Exported>, pin: Mutex<Option<Arc<[Import]>>> },
+    Gpu { class: GpuClass, export: Option<Exported>, pin: Mutex<Option<Arc<[Import]>>> },
 }
 
 /// How far mapping a buffer has come. Either way, the imports keep what is mapped from being closed.
@@ -48,11 +48,11 @@ impl Remote {
                 let valid = fits(offset, mapped.length());
                 (Kind::Shared { mapped, offset }, valid)
             }),
-            Reach::Gpu { context, origin, export } => {
+            Reach::Gpu { class, export } => {
                 let valid = export
                     .as_ref()
                     .is_none_or(|export| export.covers(&(address..address.saturating_add(length))));
-                (Kind::Gpu { context, origin, export, pin: Mutex::new(None) }, valid)
+                (Kind::Gpu { class, export, pin: Mutex::new(None) }, valid)
             }
         };
         // No real buffer ends at the top of the address space, and `Size` counts on that.
@@ -67,9 +67,7 @@ impl Remote {
         match &self.kind {
             Kind::Heap => Class::Heap,
             Kind::Shared { .. } => Class::Shared,
-            Kind::Gpu { context, origin, export, .. } => {
-                Class::Gpu { context: *context, exportable: export.is_some(), origin: *origin }
-            }
+            Kind::Gpu { class, .. } => Class::Gpu(*class),
         }
     }
 
@@ -91,8 +89,8 @@ impl Remote {
             return Ok(Reached::At(imports[0].translate(self.address), imports.clone()));
         }
         let (mut imports, mut missing) = (Vec::new(), Vec::new());
-        for (index, extent) in exported.extents.iter().enumerate() {
-            match (Wanted { exporter, exported, extent, context }).open(None)? {
+        for index in 0..exported.extents.len() {
+            match (Wanted { exporter, exported, index, context }).open(None)? {
                 Some(import) => imports.push(import),
                 None => missing.push(index),
             }

@@ -1,6 +1,7 @@
 //! Movers carry bulk data. They copy what they are told to: the engine has checked it.
 
 pub(crate) mod direct;
+pub(crate) mod pipe;
 pub(crate) mod pool;
 pub(crate) mod staged;
 

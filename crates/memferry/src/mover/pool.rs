@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use memferry_cuda::{Allocation, Allocator, Context, LARGE_PAGE};
+use memferry_cuda::{Allocation, Allocator, CHUNK_GRANULARITY, Context, LARGE_PAGE};
 
 use crate::error::Result;
 use crate::memory::Local;
@@ -33,6 +33,8 @@ pub(crate) struct Room {
 
 pub(crate) struct Pool {
     context: &'static Context,
+    /// Its slabs are mapped by other hosts.
+    on_fabric: bool,
     slabs: Vec<Slab>,
     slab_size: u64,
     max_slabs: u64,
@@ -40,9 +42,16 @@ pub(crate) struct Pool {
 
 impl Pool {
     /// It allocates nothing yet, and never more than `limit`.
-    pub(crate) fn new(context: &'static Context, limit: u64) -> Self {
-        let slab_size = limit.min(MAX_SLAB) / LARGE_PAGE as u64 * LARGE_PAGE as u64;
-        Self { context, slabs: Vec::new(), slab_size, max_slabs: limit.checked_div(slab_size).unwrap_or(0) }
+    pub(crate) fn new(context: &'static Context, on_fabric: bool, limit: u64) -> Self {
+        let page = if on_fabric { CHUNK_GRANULARITY } else { LARGE_PAGE } as u64;
+        let slab_size = limit.min(MAX_SLAB) / page * page;
+        Self {
+            context,
+            on_fabric,
+            slabs: Vec::new(),
+            slab_size,
+            max_slabs: limit.checked_div(slab_size).unwrap_or(0),
+        }
     }
 
     /// Room for as many of `wanted` bytes as it has, which may be none until some comes back.
@@ -83,7 +92,11 @@ impl Pool {
 
     fn grow(&mut self) -> Result<()> {
         let size = self.slab_size as usize;
-        let allocation = Allocation::new(self.context, Allocator::Plain, size).map_err(Error::cuda)?;
+        let allocation = match self.on_fabric {
+            true => Allocation::on_fabric(self.context, size),
+            false => Allocation::new(self.context, Allocator::Plain, size),
+        };
+        let allocation = allocation.map_err(Error::cuda)?;
         let whole = Local::inspect(Memory::new(allocation.address() as *const u8, size))?.into_shared();
         self.slabs.push(Slab { whole, used: 0, rooms: 0, _allocation: allocation });
         Ok(())

@@ -81,8 +81,24 @@ impl Stager {
     }
 
     /// How much to pack into the next slot on the host.
-    pub(crate) fn next_length(&self) -> u64 {
-        (self.total / u64::from(SLOTS)).next_multiple_of(MIN_CHUNK).clamp(MIN_CHUNK, SLOT_SIZE).min(self.left)
+    pub(crate) fn next_length(&self, slot_size: u64) -> u64 {
+        (self.total / u64::from(SLOTS)).next_multiple_of(MIN_CHUNK).clamp(MIN_CHUNK, slot_size).min(self.left)
+    }
+
+    /// Where the next bytes are in host memory: `limit` of them, unless that takes over `max_ranges` ranges.
+    pub(crate) fn next_ranges(&mut self, mut limit: u64, max_ranges: usize) -> Vec<Range<u64>> {
+        let mut ranges: Vec<Range<u64>> = Vec::new();
+        while ranges.len() < max_ranges
+            && let Some(run) = self.cursor.next(limit)
+        {
+            let start = *self.side.of(&run.offsets);
+            match ranges.last_mut().filter(|last| last.end == start) {
+                Some(last) => last.end += run.length,
+                None => ranges.push(start..start + run.length),
+            }
+            (limit, self.left) = (limit - run.length, self.left - run.length);
+        }
+        ranges
     }
 
     /// Packs the next bytes into these ranges, one after another, or unpacks them from there.

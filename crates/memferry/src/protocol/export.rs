@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteArray;
 
 /// The allocations under one buffer.
 #[derive(Serialize, Deserialize)]
@@ -11,6 +12,8 @@ pub(crate) struct Exported {
     pub(crate) handle: Handle,
     /// Each starts where the last one ends. Only VMM memory has several.
     pub(crate) extents: Vec<Extent>,
+    /// One for each extent, in place of its descriptor, or none at all.
+    pub(crate) fabric_handles: Vec<ByteArray<64>>,
 }
 
 /// One allocation or chunk, in its exporter's address space.
@@ -52,6 +55,7 @@ impl Exported {
             _ => self.extents.len() == 1,
         };
         fits_handle
+            && [0, self.extents.len()].contains(&self.fabric_handles.len())
             && contains(&whole, buffer)
             && whole.end < u64::MAX
             && self.extents.windows(2).all(|pair| pair[0].range().end == pair[1].base)

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::export::{Exported, Extent};
+use super::placement::VmRights;
 use super::sealed::RegionId;
-use super::select::{Mover, Origin, VmRights};
+use super::select::{GpuClass, Mover};
 use super::shape::{Direction, Shape};
 use super::{decode, encode};
 use crate::error::Result;
@@ -43,6 +44,9 @@ pub(crate) enum Frame {
         outcome: Result<Option<Mover>, Fault>,
     },
     Notify(ByteBuf),
+    /// Asks for `Flushed`. Over TCP, nothing else shows that earlier frames have arrived.
+    Flush,
+    Flushed,
 
     Open(RegionId),
     Opened {
@@ -193,7 +197,7 @@ pub(crate) struct Exposure {
 pub(crate) enum Reach {
     Heap,
     Shared { loan: u64, offset: u64 },
-    Gpu { context: u64, origin: Origin, export: Option<Exported> },
+    Gpu { class: GpuClass, export: Option<Exported> },
 }
 
 /// Why a job did not finish.
@@ -209,9 +213,9 @@ pub(crate) enum Setback<E = Error> {
 pub(crate) struct Fault(u8, String);
 
 /// A kind's code is its index here. Those that a peer has no cause to report come back as `Protocol`.
-const FAULT_KINDS: [ErrorKind; 8] = {
+const FAULT_KINDS: [ErrorKind; 9] = {
     use ErrorKind::*;
-    [Protocol, OutOfBounds, AccessDenied, Revoked, Cancelled, BadPointer, Cuda, System]
+    [Protocol, OutOfBounds, AccessDenied, Revoked, Cancelled, BadPointer, Cuda, System, SlowPath]
 };
 
 impl From<&Error> for Fault {

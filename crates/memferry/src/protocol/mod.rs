@@ -4,14 +4,17 @@
 
 pub(crate) mod export;
 pub(crate) mod frame;
+pub(crate) mod handshake;
 pub(crate) mod matching;
+pub(crate) mod obstacle;
 pub(crate) mod order;
+pub(crate) mod placement;
 pub(crate) mod sealed;
 pub(crate) mod select;
 pub(crate) mod shape;
 pub(crate) mod signal;
 
-/// Of frames, signals, rings, addresses and keys together. Any change to one of them needs a new version.
+/// Of the handshake, frames, signals, rings, addresses and keys together. Any change to one of them needs a new version.
 const WIRE_VERSION: u16 = 1;
 
 fn encode(value: &impl serde::Serialize, prefix: Vec<u8>) -> Vec<u8> {

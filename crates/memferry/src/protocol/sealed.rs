@@ -1,8 +1,11 @@
 //! Addresses and keys, which users carry between processes: four letters, the version, the body, a checksum.
 
+use std::net::SocketAddr;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::placement::Site;
 use super::{WIRE_VERSION, decode, encode};
 use crate::error::Result;
 use crate::{Error, ErrorKind};
@@ -12,10 +15,21 @@ pub(crate) type WorkerId = u128;
 /// Random, so that knowing it is the right to use the region.
 pub(crate) type RegionId = u128;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Address {
+/// Where a worker is, and how to knock.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Whereabouts {
     pub(crate) worker: WorkerId,
-    pub(crate) secret: u128,
+    pub(crate) site: Site,
+    /// It listens on Unix sockets, whose names follow from its id.
+    pub(crate) offers_shm: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Address {
+    pub(crate) whereabouts: Whereabouts,
+    /// The best first.
+    pub(crate) ports: Vec<SocketAddr>,
+    pub(crate) secret: [u8; 16],
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -25,23 +39,23 @@ pub(crate) struct Key {
     pub(crate) lengths: Vec<u64>,
 }
 
-pub(super) struct Seal {
-    pub(super) magic: [u8; 4],
-    pub(super) name: &'static str,
-    pub(super) invalid: ErrorKind,
+struct Seal {
+    magic: [u8; 4],
+    name: &'static str,
+    invalid: ErrorKind,
 }
 
 const ADDRESS: Seal = Seal { magic: *b"MFad", name: "worker address", invalid: ErrorKind::InvalidAddress };
 const KEY: Seal = Seal { magic: *b"MFky", name: "region key", invalid: ErrorKind::InvalidKey };
 
 impl Seal {
-    pub(super) fn apply(&self, body: &impl Serialize) -> Vec<u8> {
+    fn apply(&self, body: &impl Serialize) -> Vec<u8> {
         let mut bytes = encode(body, [&self.magic[..], &WIRE_VERSION.to_le_bytes()].concat());
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         bytes
     }
 
-    pub(super) fn open<T: DeserializeOwned>(&self, bytes: &[u8]) -> Result<T> {
+    fn open<T: DeserializeOwned>(&self, bytes: &[u8]) -> Result<T> {
         let name = self.name;
         if !bytes.starts_with(&self.magic) {
             return Err(Error::new(
@@ -57,17 +71,23 @@ impl Seal {
         let (&[_, _, _, _, low, high], body) = checked.split_first_chunk().ok_or_else(damaged)?;
         match u16::from_le_bytes([low, high]) {
             WIRE_VERSION => decode(body).ok_or_else(damaged),
-            other => Err(Error::new(
-                ErrorKind::VersionMismatch,
-                format!(
-                    "the {name} has wire version {other}, and this memferry {WIRE_VERSION}; use one release on both sides"
-                ),
-            )),
+            other => Err(version_mismatch(name, other)),
         }
     }
 }
 
+pub(super) fn version_mismatch(name: &str, version: u16) -> Error {
+    let message = format!(
+        "the {name} has wire version {version}, and this memferry {WIRE_VERSION}; use one release on both sides"
+    );
+    Error::new(ErrorKind::VersionMismatch, message)
+}
+
 impl Address {
+    pub(crate) fn is_sealed(bytes: &[u8]) -> bool {
+        bytes.starts_with(&ADDRESS.magic)
+    }
+
     pub(crate) fn seal(&self) -> Vec<u8> {
         ADDRESS.apply(self)
     }

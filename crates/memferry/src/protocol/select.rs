@@ -2,10 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::obstacle::Obstacle;
+use super::placement::{Distance, Handles, Membership, Mnnvl, Placement};
 use super::shape::Direction;
 
 /// Below this, a copy of our own through the kernel ends before a peer would have woken up for its faster one.
-const WORTH_WAKING_THE_PEER: u64 = 64 << 10;
+pub(crate) const WORTH_WAKING_THE_PEER: u64 = 64 << 10;
 
 /// From the fastest to the slowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -16,6 +18,7 @@ pub(crate) enum Mover {
     Mapped,
     ProcessVm,
     Staged,
+    Tcp,
 }
 
 /// A mover, and who runs it.
@@ -28,8 +31,10 @@ pub(crate) enum Route {
 }
 
 impl Route {
-    /// It always works.
-    pub(crate) const LAST_RESORT: Self = Self::Both(Mover::Staged);
+    /// Each link has one that always works.
+    pub(crate) fn is_last_resort(self) -> bool {
+        matches!(self, Self::Both(Mover::Staged | Mover::Tcp))
+    }
 
     pub(crate) fn mover(self) -> Mover {
         match self {
@@ -42,7 +47,16 @@ impl Route {
 pub(crate) enum Class {
     Heap,
     Shared,
-    Gpu { context: u64, exportable: bool, origin: Origin },
+    Gpu(GpuClass),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct GpuClass {
+    pub(crate) context: u64,
+    pub(crate) origin: Origin,
+    pub(crate) handles: Handles,
+    /// Looked up only where it matters.
+    pub(crate) membership: Membership,
 }
 
 /// As much of a GPU buffer's allocator as bears on its route.
@@ -57,17 +71,10 @@ pub(crate) enum Origin {
 impl Class {
     pub(crate) fn context(self) -> Option<u64> {
         match self {
-            Self::Gpu { context, .. } => Some(context),
+            Self::Gpu(gpu) => Some(gpu.context),
             _ => None,
         }
     }
-}
-
-/// Which of `process_vm_readv` and `process_vm_writev` work from one process on another.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct VmRights {
-    pub(crate) read: bool,
-    pub(crate) write: bool,
 }
 
 /// A transfer, as the side that starts it sees it.
@@ -79,107 +86,144 @@ pub(crate) struct Facts<'a> {
     pub(crate) contiguous: bool,
     /// The far buffer is a region's, and so stays mapped from one transfer to the next.
     pub(crate) far_is_registered: bool,
-    pub(crate) same_process: bool,
-    pub(crate) own_vm: VmRights,
-    pub(crate) peer_vm: VmRights,
+    pub(crate) placement: &'a Placement,
     /// Routes that were tried for this transfer and did not work.
     pub(crate) refused: &'a [Route],
 }
 
-/// Why a transfer is staged although memory of its kinds could travel in one copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Detour {
-    ProcessVmDenied,
-    NotExportable,
-    OtherContext,
-    MappingFailed,
-    OnlyStagingMaps,
-    NoGpuStaging,
+const MAX_CANDIDATES: usize = 5;
+
+/// A route, and why each faster one lost.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Choice {
+    pub(crate) route: Route,
+    losers: [Option<(Mover, Obstacle)>; MAX_CANDIDATES],
+    /// It is of a slower class than such memory, so placed, could take.
+    pub(crate) is_slow: bool,
 }
 
-impl Detour {
-    pub(crate) fn cause_and_cure(self) -> &'static str {
-        match self {
-            Self::ProcessVmDenied => {
-                "heap memory takes two copies, because neither process may call process_vm_* on the other; \
-                 use SharedBuffer, or set allow_ptrace, or give the container CAP_SYS_PTRACE"
-            }
-            Self::NotExportable => {
-                "GPU memory takes two copies, because neither buffer can be exported, as the default pool and \
-                 managed memory cannot; allocate one side with cudaMalloc, or as exportable VMM or pool memory"
-            }
-            Self::OnlyStagingMaps => {
-                "GPU memory takes two copies, because neither side could map the other's buffer; check \
-                 that the GPUs have peer access (nvidia-smi topo -p2p r) and that each process sees both"
-            }
-            Self::NoGpuStaging => {
-                "GPU memory is staged through the host, because staging on the GPU did not work; check that the \
-                 GPUs have peer access (nvidia-smi topo -p2p r), memory to spare, and a gpu_staging above 0"
-            }
-            Self::OtherContext => {
-                "GPU memory is staged through the host, because the buffers are in two CUDA contexts of one \
-                 process; allocate both in one context, or use a process for each GPU"
-            }
-            Self::MappingFailed => {
-                "GPU memory is staged, because a shared buffer could not be mapped and page-locked; check the \
-                 limits on open files and locked memory"
-            }
-        }
+impl Choice {
+    /// For each faster mover, the most telling reason.
+    pub(crate) fn losers(&self) -> Vec<(Mover, Obstacle)> {
+        use Obstacle::{NoFabricHandle, NotExportable, NotPreferred, NotShared};
+        let mut losers: Vec<_> = self.losers.into_iter().flatten().collect();
+        losers.retain(|(mover, _)| *mover != self.route.mover());
+        // What is wrong with one buffer counts only if the other has nothing else to say.
+        losers.sort_by_key(|&(mover, obstacle)| {
+            (mover, obstacle == NotPreferred, matches!(obstacle, NotShared | NotExportable | NoFabricHandle))
+        });
+        losers.dedup_by_key(|(mover, _)| *mover);
+        losers
     }
 }
 
 /// The fastest route that may work. Only the side that owns GPU memory ever works on it, so that a host-only
 /// process never initialises CUDA and no context appears on a GPU that a process did not use.
-pub(crate) fn select(facts: &Facts<'_>) -> (Route, Option<Detour>) {
+pub(crate) fn select(facts: &Facts<'_>) -> Choice {
     use Class::{Gpu, Heap, Shared};
-    use Mover::{CudaIpc, GpuStaged, InProcess, Mapped, ProcessVm};
-    use Route::{Both, Own, Peer};
+    use Route::{Own, Peer};
 
-    let first = |candidates: &[(bool, Route)], otherwise| {
-        let open = candidates.iter().find(|(possible, route)| *possible && !facts.refused.contains(route));
-        open.map_or((Route::LAST_RESORT, Some(otherwise)), |(_, route)| (*route, None))
-    };
-    match (facts.near, facts.far) {
-        (Gpu { context: near, origin, .. }, Gpu { context: far, origin: far_origin, .. })
-            if facts.same_process =>
-        {
-            // Our kernel reaches one context. The driver's copy crosses them, but for plain memory alone.
-            let driver_copies = facts.contiguous && [origin, far_origin] == [Origin::Plain; 2];
-            first(&[(near == far || driver_copies, Own(InProcess))], Detour::OtherContext)
-        }
-        (Gpu { exportable: near, origin, .. }, Gpu { exportable: far, origin: far_origin, .. }) => {
-            // Pool memory is mapped anew for each message, where ours would be mapped once.
-            let ours_is_cheaper =
-                near && origin != Origin::Pool && far_origin == Origin::Pool && !facts.far_is_registered;
-            let candidates = [
-                (ours_is_cheaper, Peer(CudaIpc)),
-                (far, Own(CudaIpc)),
-                (near, Peer(CudaIpc)),
-                (true, Both(GpuStaged)),
-            ];
-            match first(&candidates, Detour::NoGpuStaging) {
-                (route @ Both(GpuStaged), _) if near || far => (route, Some(Detour::OnlyStagingMaps)),
-                (route @ Both(GpuStaged), _) => (route, Some(Detour::NotExportable)),
-                choice => choice,
-            }
-        }
-        (Gpu { .. }, Shared) => first(&[(true, Own(Mapped))], Detour::MappingFailed),
-        (Shared, Gpu { .. }) => first(&[(true, Peer(Mapped))], Detour::MappingFailed),
+    let placement = facts.placement;
+    let no_sharing = placement.bars_shared_memory();
+    let mut choice = match (facts.near, facts.far) {
+        (Gpu(near), Gpu(far)) => return between_gpus(facts, near, far),
+        (Gpu(_), Shared) => first_open(facts, &[(Own(Mover::Mapped), no_sharing)]),
+        (Shared, Gpu(_)) => first_open(facts, &[(Peer(Mover::Mapped), no_sharing)]),
         // A GPU cannot reach pageable memory, so some copy through a pinned buffer is the best there is.
-        (Gpu { .. }, Heap) | (Heap, Gpu { .. }) => (Route::LAST_RESORT, None),
-        (near, far) => {
-            let (own_vm, peer_vm) = match facts.direction {
-                Direction::Get => (facts.own_vm.read, facts.peer_vm.write),
-                Direction::Put => (facts.own_vm.write, facts.peer_vm.read),
-            };
-            let candidates = [
-                (facts.same_process, Own(InProcess)),
-                (far == Shared, Own(Mapped)),
-                (near == Shared && (facts.bytes >= WORTH_WAKING_THE_PEER || !own_vm), Peer(Mapped)),
-                (own_vm, Own(ProcessVm)),
-                (peer_vm, Peer(ProcessVm)),
-            ];
-            first(&candidates, Detour::ProcessVmDenied)
+        (Gpu(_), Heap) | (Heap, Gpu(_)) => {
+            return first_open(facts, &[(Own(Mover::Mapped), no_sharing.or(Some(Obstacle::NotShared)))]);
+        }
+        _ => on_the_host(facts),
+    };
+    // A link that is slow is reported when it is made.
+    choice.is_slow = choice.route == Route::Both(Mover::Staged);
+    choice
+}
+
+fn first_open(facts: &Facts<'_>, candidates: &[(Route, Option<Obstacle>)]) -> Choice {
+    let last_resort = Route::Both(if facts.placement.over_tcp { Mover::Tcp } else { Mover::Staged });
+    let mut choice = Choice { route: last_resort, losers: [None; MAX_CANDIDATES], is_slow: false };
+    for (&(route, obstacle), loser) in candidates.iter().zip(&mut choice.losers) {
+        let failure = facts.refused.contains(&route).then(|| match route.mover() {
+            Mover::InProcess => Obstacle::OtherContext,
+            Mover::CudaIpc => Obstacle::ImportFailed,
+            Mover::GpuStaged => Obstacle::GpuStagingFailed,
+            Mover::ProcessVm => Obstacle::ProcessVmDenied,
+            _ => Obstacle::MappingFailed,
+        });
+        match obstacle.or(failure) {
+            Some(obstacle) => *loser = Some((route.mover(), obstacle)),
+            None => return Choice { route, ..choice },
         }
     }
+    choice
+}
+
+fn unless(condition: bool, obstacle: Obstacle) -> Option<Obstacle> {
+    (!condition).then_some(obstacle)
+}
+
+fn bars_in_process(placement: &Placement) -> Option<Obstacle> {
+    match placement.distance {
+        Distance::Itself => unless(placement.switches.to_itself, Obstacle::SelfOff),
+        Distance::Process => placement.bars_shared_memory(),
+        Distance::Host | Distance::Network => Some(Obstacle::OtherProcess),
+    }
+}
+
+fn on_the_host(facts: &Facts<'_>) -> Choice {
+    use Mover::{InProcess, Mapped, ProcessVm};
+    use Route::{Own, Peer};
+
+    let Facts { placement, near, far, .. } = *facts;
+    let (own_vm, peer_vm) = match facts.direction {
+        Direction::Get => (placement.own_vm.read, placement.peer_vm.write),
+        Direction::Put => (placement.own_vm.write, placement.peer_vm.read),
+    };
+    let no_sharing = placement.bars_shared_memory();
+    let mapping = |class| no_sharing.or(unless(class == Class::Shared, Obstacle::NotShared));
+    let too_small = unless(facts.bytes >= WORTH_WAKING_THE_PEER || !own_vm, Obstacle::TooSmallToWakeThePeer);
+    let no_vm =
+        if placement.switches.process_vm { Obstacle::ProcessVmDenied } else { Obstacle::ProcessVmOff };
+    let candidates = [
+        (Own(InProcess), bars_in_process(placement)),
+        (Own(Mapped), mapping(far)),
+        (Peer(Mapped), mapping(near).or(too_small)),
+        (Own(ProcessVm), no_sharing.or(unless(own_vm, no_vm))),
+        (Peer(ProcessVm), no_sharing.or(unless(peer_vm, no_vm))),
+    ];
+    // A process does not call `process_vm_*` on itself.
+    first_open(facts, &candidates[..if placement.distance <= Distance::Process { 3 } else { 5 }])
+}
+
+fn between_gpus(facts: &Facts<'_>, near: GpuClass, far: GpuClass) -> Choice {
+    use Mover::{CudaIpc, GpuStaged, InProcess};
+    use Route::{Both, Own, Peer};
+
+    let Placement { distance, switches, .. } = *facts.placement;
+    let barrier = facts.placement.bars_cuda_ipc([near.membership, far.membership]);
+    let mapping = |gpu: GpuClass| barrier.or(facts.placement.shares_by_fabric(gpu.handles).err());
+    // Our kernel reaches one context. The driver's copy crosses them, but for plain memory alone.
+    let one_copy_does =
+        near.context == far.context || (facts.contiguous && [near.origin, far.origin] == [Origin::Plain; 2]);
+    // Pool memory is mapped anew for each message, where ours would be mapped once.
+    let ours_is_cheaper =
+        near.origin != Origin::Pool && far.origin == Origin::Pool && !facts.far_is_registered;
+    let candidates = [
+        (Own(InProcess), bars_in_process(facts.placement).or(unless(one_copy_does, Obstacle::OtherContext))),
+        (Peer(CudaIpc), unless(ours_is_cheaper, Obstacle::NotPreferred).or(mapping(near))),
+        (Own(CudaIpc), mapping(far)),
+        (Peer(CudaIpc), mapping(near)),
+        (Both(GpuStaged), barrier.or(unless(switches.gpu_staging, Obstacle::GpuStagingOff))),
+    ];
+    let mut choice = first_open(facts, &candidates[..if distance <= Distance::Process { 1 } else { 5 }]);
+
+    let is_as_asked = match barrier {
+        // Whoever switches shared memory off wants the network.
+        Some(Obstacle::CudaIpcOff | Obstacle::ShmOff) if !switches.shm && facts.placement.over_tcp => true,
+        None | Some(Obstacle::NoImex) => false,
+        Some(_) => distance == Distance::Network && switches.mnnvl != Mnnvl::Yes,
+    };
+    choice.is_slow = matches!(choice.route, Both(_)) && !is_as_asked;
+    choice
 }

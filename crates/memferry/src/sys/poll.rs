@@ -1,4 +1,4 @@
-//! Sleeping until a descriptor is readable.
+//! Finding the descriptors that are ready, and sleeping until one is.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -19,18 +19,54 @@ impl Poller {
 
     /// Reports `token` each time there is something new to read. The reader must then drain the descriptor.
     pub(crate) fn watch(&self, descriptor: impl AsFd, token: u64) -> Result<()> {
-        let (data, flags) = (EventData::new_u64(token), EventFlags::IN | EventFlags::ET);
+        self.set(descriptor, token, EventFlags::IN | EventFlags::ET)
+    }
+
+    /// Also when there is room to write again.
+    pub(crate) fn watch_both_ways(&self, descriptor: impl AsFd, token: u64) -> Result<()> {
+        self.set(descriptor, token, EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET)
+    }
+
+    /// Reports it if it is readable now or when it becomes so, and then no more.
+    pub(crate) fn watch_once(&self, descriptor: impl AsFd, token: u64) -> Result<()> {
+        self.set(descriptor, token, EventFlags::IN | EventFlags::ONESHOT)
+    }
+
+    fn set(&self, descriptor: impl AsFd, token: u64, flags: EventFlags) -> Result<()> {
+        let data = EventData::new_u64(token);
         epoll::modify(&self.0, &descriptor, data, flags)
             .or_else(|_| epoll::add(&self.0, &descriptor, data, flags))
             .map_err(|cause| Error::system("watch a descriptor", cause))
     }
 
+    pub(crate) fn unwatch(&self, descriptor: impl AsFd) {
+        let _ = epoll::delete(&self.0, descriptor);
+    }
+
     pub(crate) fn wait(&self, timeout: Option<Duration>) -> Vec<u64> {
         // epoll_wait counts in milliseconds, so the sleep is a ppoll.
         is_readable(&self.0, timeout);
+        let mut tokens = Vec::new();
+        self.for_each_ready(|token, _| tokens.push(token));
+        tokens
+    }
+
+    /// With whether its stream has ended. It says whether more may be ready.
+    pub(crate) fn for_each_ready(&self, mut visit: impl FnMut(u64, bool)) -> bool {
         let mut space = [const { MaybeUninit::uninit() }; 64];
-        let ready = epoll::wait(&self.0, &mut space, Some(&Timespec::default()));
-        ready.map(|(ready, _)| ready.iter().map(|event| event.data.u64()).collect()).unwrap_or_default()
+        let Ok((ready, room)) = epoll::wait(&self.0, &mut space, Some(&Timespec::default())) else {
+            return false;
+        };
+        for &epoll::Event { data, flags } in &*ready {
+            visit(data.u64(), flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR));
+        }
+        room.is_empty()
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

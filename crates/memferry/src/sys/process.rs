@@ -9,8 +9,8 @@ use rustix::process::{PTracer, Pid, set_ptracer};
 
 use crate::Error;
 use crate::error::Result;
-use crate::protocol::select::VmRights;
-use crate::protocol::signal::ProcessCard;
+use crate::protocol::handshake::ProcessCard;
+use crate::protocol::placement::VmRights;
 
 /// The most ranges in one `process_vm_*` call: `UIO_MAXIOV`.
 pub(crate) const MAX_RANGES: usize = 1024;
@@ -44,8 +44,7 @@ pub(crate) unsafe fn copy(pid: Pid, write: bool, local: &[iovec], remote: &[iove
     let copied = unsafe {
         call(pid.as_raw_pid(), local.as_ptr(), local.len() as _, remote.as_ptr(), remote.len() as _, 0)
     };
-    u64::try_from(copied)
-        .map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
+    u64::try_from(copied).map_err(|_| super::last_error())
 }
 
 /// Tries both calls. Reading the incarnation first proves that `pid` is the peer, before anything is written.

@@ -1,4 +1,4 @@
-//! Unix sockets that keep message boundaries, never block, and have abstract names, so leave no file.
+//! Sockets that never block. Unix ones keep message boundaries, and `tcp` adds the other kind.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -11,10 +11,10 @@ use rustix::net::{
 };
 use rustix::process::Pid;
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const ONE_DESCRIPTOR: usize = rustix::cmsg_space!(ScmRights(1));
 
-pub(crate) struct Socket(OwnedFd);
+pub(crate) struct Socket(pub(super) OwnedFd);
 
 pub(crate) enum Reading<'a> {
     /// The descriptor is missing if none was sent, and also if we had no room for it.
@@ -23,8 +23,15 @@ pub(crate) enum Reading<'a> {
     End,
 }
 
-fn name_of(worker: u128) -> Result<SocketAddrUnix> {
-    SocketAddrUnix::new_abstract_name(format!("memferry-{worker:032x}").as_bytes())
+pub(super) const NAME_PREFIX: &str = "memferry-";
+
+pub(super) fn name_of(worker: u128) -> String {
+    format!("{NAME_PREFIX}{worker:032x}")
+}
+
+/// It leaves no file, and is known throughout a network namespace.
+pub(crate) fn abstract_name(worker: u128) -> Result<SocketAddrUnix> {
+    SocketAddrUnix::new_abstract_name(name_of(worker).as_bytes())
 }
 
 impl Socket {
@@ -32,17 +39,17 @@ impl Socket {
         net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Self)
     }
 
-    pub(crate) fn listen(worker: u128) -> Result<Self> {
+    pub(crate) fn listen(name: &SocketAddrUnix) -> Result<Self> {
         let socket = Self::new()?;
-        net::bind(&socket, &name_of(worker)?)?;
+        net::bind(&socket, name)?;
         net::listen(&socket, i32::MAX)?;
         Ok(socket)
     }
 
     /// `None` if the listener's queue is full for now.
-    pub(crate) fn dial(worker: u128) -> Result<Option<Self>> {
+    pub(crate) fn dial(name: &SocketAddrUnix) -> Result<Option<Self>> {
         let socket = Self::new()?;
-        match net::connect(&socket, &name_of(worker)?) {
+        match net::connect(&socket, name) {
             Err(Errno::AGAIN | Errno::INTR) => Ok(None),
             connected => connected.map(|()| Some(socket)),
         }
@@ -54,9 +61,12 @@ impl Socket {
     }
 
     pub(crate) fn accept(&self) -> Result<Option<Self>> {
-        match retry_on_intr(|| net::accept_with(self, FLAGS)) {
-            Err(Errno::AGAIN) => Ok(None),
-            accepted => accepted.map(|socket| Some(Self(socket))),
+        loop {
+            match net::accept_with(self, FLAGS) {
+                Err(Errno::AGAIN) => return Ok(None),
+                Err(Errno::INTR | Errno::CONNABORTED) => {}
+                accepted => return accepted.map(|socket| Some(Self(socket))),
+            }
         }
     }
 
@@ -92,6 +102,11 @@ impl Socket {
     /// Ends our half of the stream, even if a forked child still holds the socket.
     pub(crate) fn stop_sending(&self) {
         let _ = net::shutdown(self, Shutdown::Write);
+    }
+
+    /// Makes a listener refuse callers, even if a forked child still holds it.
+    pub(crate) fn stop_listening(&self) {
+        let _ = net::shutdown(self, Shutdown::Both);
     }
 
     /// `None` if the peer is in a PID namespace that we cannot see into.

@@ -22,6 +22,16 @@ memferry_testkit::cases![
     connections_leave_no_descriptors_or_threads,
 ];
 
+/// Those that hold between hosts too.
+pub(crate) const ON_ANY_LINK: &[(&str, Scenario)] = &[
+    ("dialling_each_other_at_once_makes_one_connection", dialling_each_other_at_once_makes_one_connection),
+    ("a_forged_key_gains_nothing", a_forged_key_gains_nothing),
+    ("a_dropped_worker_delivers_what_it_sent", a_dropped_worker_delivers_what_it_sent_and_fails_the_rest),
+    ("connecting_to_a_stopped_process_does_not_block", connecting_to_a_stopped_process_does_not_block),
+    ("a_lost_message_leaves_no_gap", a_lost_message_fails_its_receive_and_leaves_no_gap),
+    ("connections_leave_no_descriptors_or_threads", connections_leave_no_descriptors_or_threads),
+];
+
 /// Changes an address or key, and gives it a valid checksum again.
 fn tampered(sealed: &[u8], change: impl FnOnce(&mut [u8])) -> Vec<u8> {
     let mut bytes = sealed[..sealed.len() - 4].to_vec();
@@ -136,7 +146,7 @@ fn a_dropped_worker_delivers_what_it_sent_and_fails_the_rest(side: &mut Side) {
         fails(side.worker.recv(vec![0u8; MIB], Filter::any().peer(&got.peer)).wait(), ErrorKind::Closed);
     } else {
         let worker = Worker::new().unwrap();
-        let peer = worker.connect(&side.twin.recv()).unwrap();
+        let peer = worker.connect(side.twin.recv()).unwrap();
         peer.send(&b"bye"[..], 1).wait().unwrap();
         peer.notify(b"now").wait().unwrap();
         let (send, receive) = (peer.send(pattern(1, MIB), 2), worker.recv(vec![0u8], 3));
@@ -240,7 +250,7 @@ fn connections_leave_no_descriptors_or_threads(side: &mut Side) {
     for _ in 0..20 {
         let worker = Worker::new().unwrap();
         let region = worker.register(SharedBuffer::new(MIB).unwrap(), Access::Read).unwrap();
-        let peer = worker.connect(&side.twin.exchange(worker.address())).unwrap();
+        let peer = worker.connect(side.twin.exchange(worker.address())).unwrap();
         let theirs = peer.open(&side.twin.exchange(region.key())).unwrap();
         peer.get_into(vec![0u8; MIB], &theirs, Some(b"unread")).wait().unwrap();
         peer.send(vec![0u8], 1).wait().unwrap();

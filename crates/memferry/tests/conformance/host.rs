@@ -43,7 +43,7 @@ fn a_denial_in_mid_connection_falls_back_and_warns_once(side: &mut Side) {
 
 fn process_vm_can_be_switched_off(side: &mut Side) {
     let worker = Worker::builder().process_vm(false).allow_ptrace(true).build().unwrap();
-    let send = worker.connect(&side.twin.exchange(worker.address())).unwrap().send(pattern(1, MIB), 1);
+    let send = worker.connect(side.twin.exchange(worker.address())).unwrap().send(pattern(1, MIB), 1);
     let got = worker.recv(vec![0u8; MIB], 1).wait().unwrap();
     assert_eq!((got.path, send.wait().unwrap().path), (Path::Staged, Path::Staged));
     assert_bytes(&got.buffer, &pattern(1, MIB));
@@ -121,13 +121,18 @@ fn sparse(length: usize) -> RawBuffer {
     }
 }
 
-fn a_pointer_that_faults_fails_its_request(side: &mut Side) {
+/// Two mebibytes, of which the second faults.
+pub(crate) fn half_unreadable() -> RawBuffer {
     use memferry::Buffer;
     let broken = sparse(2 * MIB);
     // SAFETY: the pages are of that mapping, and only the kernel will touch them.
     unsafe { mprotect(broken.memory().as_ptr().add(MIB).cast_mut().cast(), MIB, MprotectFlags::empty()) }
         .unwrap();
-    let sends = (side.peer.send(broken, 1), side.peer.send(pattern(1, MIB), 1));
+    broken
+}
+
+fn a_pointer_that_faults_fails_its_request(side: &mut Side) {
+    let sends = (side.peer.send(half_unreadable(), 1), side.peer.send(pattern(1, MIB), 1));
     fails(side.worker.recv(vec![0u8; 2 * MIB], 1).wait(), ErrorKind::BadPointer);
     assert_bytes(&side.worker.recv(vec![0u8; MIB], 1).wait().unwrap().buffer, &pattern(1, MIB));
     fails(sends.0.wait(), ErrorKind::BadPointer);

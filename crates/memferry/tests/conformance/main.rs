@@ -3,14 +3,20 @@
 //! Cases named `host::` have no CUDA driver, `sim::` the simulated one, and `gpu::` a real GPU.
 
 mod connections;
+mod containers;
 mod cuda;
 mod failures;
 mod host;
 mod leases;
+mod listeners;
 mod messages;
 mod one_sided;
+mod placement;
 mod requests;
+mod routes;
+mod settings;
 mod support;
+mod tcp;
 
 use std::process::ExitCode;
 
@@ -18,8 +24,10 @@ use memferry_testkit::Gpu;
 use support::{Kind, Placement, Scenario, Setup};
 
 fn main() -> ExitCode {
-    use Kind::{Cuda, Heap, Shared};
-    use Placement::{FirstDenied, OneProcess, Processes, Sandboxed, SecondDenied};
+    use Kind::{ClosedVmm, Cuda, Heap, Managed, OpenPool, Pinned, Pool, Shared, Vmm};
+    use Placement::{
+        Containers, Fabric, FirstDenied, Loopback, Network, OneProcess, Processes, Sandboxed, SecondDenied,
+    };
 
     let mut cases = Vec::new();
     let mut add = |gpu, placement, kinds: [Kind; 2]| {
@@ -38,12 +46,13 @@ fn main() -> ExitCode {
         cases.extend(singly.into_iter().map(|(name, scenario)| setup.case(gpu, name, scenario)));
     };
     for kinds in [[Heap, Heap], [Heap, Shared], [Shared, Heap], [Shared, Shared]] {
-        for placement in [Processes, Sandboxed, OneProcess] {
+        for placement in [Processes, Sandboxed, OneProcess, Network] {
             add(Gpu::Absent, placement, kinds);
         }
     }
     add(Gpu::Absent, FirstDenied, [Heap, Heap]);
     add(Gpu::Absent, SecondDenied, [Heap, Heap]);
+    add(Gpu::Absent, Loopback, [Heap, Heap]);
     for gpu in [Gpu::Simulated, Gpu::Real] {
         for first in Kind::ALL {
             for kinds in Kind::ALL.map(|second| [first, second]) {
@@ -54,15 +63,36 @@ fn main() -> ExitCode {
             add(gpu, OneProcess, [first, Cuda]);
         }
         add(gpu, OneProcess, [Cuda, Shared]);
+        // Over TCP neither side learns anything from the other's kind, so each need be on each side only once.
+        for (index, first) in Kind::ALL.into_iter().enumerate() {
+            let placement = if gpu == Gpu::Real { Loopback } else { Network };
+            add(gpu, placement, [first, Kind::ALL[(index + 3) % Kind::ALL.len()]]);
+        }
+        add(gpu, Loopback, [Cuda, Cuda]);
+        add(gpu, Network, [Cuda, Cuda]);
+    }
+    for kinds in [[Vmm, Vmm], [Cuda, OpenPool], [OpenPool, Managed], [Pool, ClosedVmm], [Pinned, Vmm]] {
+        add(Gpu::Simulated, Fabric, kinds);
+    }
+    for kinds in [[Cuda, Cuda], [Cuda, Vmm], [Vmm, OpenPool], [Shared, Cuda]] {
+        add(Gpu::Simulated, Containers, kinds);
     }
 
-    let mut add_once = |gpu, kind, scenarios: &[(&str, Scenario)]| {
-        let setup = Setup { placement: Processes, kinds: [kind; 2] };
-        cases.extend(scenarios.iter().map(|&(name, scenario)| setup.case(gpu, name, scenario)));
+    let mut add_once = |placement, scenarios: &[(&str, Scenario)]| {
+        let setup = Setup { placement, kinds: [Heap; 2] };
+        cases.extend(scenarios.iter().map(|&(name, scenario)| setup.case(Gpu::Absent, name, scenario)));
     };
     for scenarios in [connections::CASES, requests::CASES, host::CASES] {
-        add_once(Gpu::Absent, Heap, scenarios);
+        add_once(Processes, scenarios);
     }
+    add_once(Network, requests::CASES);
+    add_once(Network, connections::ON_ANY_LINK);
+    add_once(Loopback, tcp::CASES);
+    cases.extend(
+        [containers::cases, listeners::cases, routes::cases, settings::cases]
+            .into_iter()
+            .flat_map(|cases| cases()),
+    );
     cases.extend(cuda::cases());
     memferry_testkit::run(cases)
 }

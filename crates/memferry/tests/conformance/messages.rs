@@ -151,7 +151,7 @@ fn active_messages_reach_their_handlers_in_order(side: &mut Side) {
         for (header, size) in shapes {
             let message = handled.try_recv().unwrap();
             assert_bytes(message.header(), &pattern(1, header));
-            let inline = side.message_path(size) == memferry::Path::Inline;
+            let inline = side.is_inline(size);
             assert_eq!(message.payload().map(<[u8]>::to_vec), inline.then(|| pattern(2, size)));
             let got = message.recv(side.poisoned(size)).wait().unwrap();
             assert_eq!((got.tag, got.path), (9, side.message_path(size)));

@@ -1,4 +1,4 @@
-//! The two sides of a scenario, their memory, and the path that each pair of them must take.
+//! The two sides of a scenario, and their memory.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -7,13 +7,15 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use memferry::{
-    Access, Buffer, DeviceBuffer, Endpoint, ErrorKind, Failure, Memory, Path, RawBuffer, Region,
-    RemoteRegion, SharedBuffer, Slice, Worker,
+    Access, Buffer, DeviceBuffer, Endpoint, Error, ErrorKind, Event, Failure, Filter, Memory, Path,
+    RawBuffer, Region, RemoteRegion, SharedBuffer, Slice, Worker,
 };
 use memferry_cuda::DeviceMemory;
 use memferry_testkit::cuda::{self, Block, Source};
-use memferry_testkit::{Case, Gpu, Twin};
+use memferry_testkit::{Case, Gpu, Twin, assert_bytes, pattern};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+pub(crate) use crate::placement::Placement;
 
 pub(crate) const KIB: usize = 1 << 10;
 pub(crate) const MIB: usize = 1 << 20;
@@ -47,17 +49,6 @@ impl Kind {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Placement {
-    Processes,
-    /// Seccomp denies `process_vm_*` to both, to the first, or to the second.
-    Sandboxed,
-    FirstDenied,
-    SecondDenied,
-    /// Two workers in one process.
-    OneProcess,
-}
-
 pub(crate) type Scenario = fn(&mut Side);
 pub(crate) type Any = Box<dyn Buffer + Sync>;
 
@@ -78,23 +69,23 @@ impl Setup {
         let name = format!("{:?}::{first:?}_{second:?}::{name}", self.placement).to_lowercase();
         let play_all =
             move |twin| drop(scenarios.iter().fold(twin, |twin, &scenario| self.play(twin, scenario)));
-        Case::new(gpu, &name, move || match self.placement {
+        self.placement.prepare(Case::new(gpu, &name, move || match self.placement {
             Placement::OneProcess => std::thread::scope(|scope| {
                 for twin in Twin::pair() {
                     scope.spawn(|| play_all(twin));
                 }
             }),
-            _ => play_all(Twin::start()),
-        })
+            placement => play_all(placement.start_twin()),
+        }))
     }
 
     fn play(self, twin: Twin, scenario: Scenario) -> Twin {
-        if self.is_denied(twin.first) {
+        if self.placement.denies_process_vm(twin.first) {
             deny_process_vm();
         }
         let worker = Worker::new().unwrap();
         // Both dial at once.
-        let peer = worker.connect(&twin.exchange(worker.address())).unwrap();
+        let peer = worker.connect(twin.exchange(worker.address())).unwrap();
         peer.flush().wait().unwrap();
         twin.meet();
         let mut side = Side { first: twin.first, worker, peer, twin, setup: self, alone: false };
@@ -103,11 +94,6 @@ impl Setup {
             side.twin.meet();
         }
         side.twin
-    }
-
-    fn is_denied(&self, first: bool) -> bool {
-        [Placement::Sandboxed, if first { Placement::FirstDenied } else { Placement::SecondDenied }]
-            .contains(&self.placement)
     }
 }
 
@@ -173,24 +159,20 @@ impl Side {
 
     /// The path of a get, put or rendezvous that the first side starts.
     pub(crate) fn path(&self, bytes: usize) -> Path {
-        use Kind::{Cuda, Heap, OpenPool, Pinned, Shared, Vmm};
-        let one_process = self.setup.placement == Placement::OneProcess;
-        let [near, far] = self.setup.kinds.map(|kind| if kind == Pinned { Heap } else { kind });
-        match (near, far) {
-            _ if bytes == 0 => Path::Inline,
-            _ if one_process && near.is_host() == far.is_host() => Path::InProcess,
-            (Shared, Heap) if bytes < 64 * KIB && !self.setup.is_denied(true) => Path::ProcessVm,
-            (Shared, _) | (_, Shared) => Path::Mapped,
-            (Heap, Heap) if self.setup.placement != Placement::Sandboxed => Path::ProcessVm,
-            (Heap, _) | (_, Heap) => Path::Staged,
-            (Cuda | Vmm | OpenPool, _) | (_, Cuda | Vmm | OpenPool) => Path::CudaIpc,
-            _ => Path::GpuStaged,
-        }
+        self.setup.placement.path(self.setup.kinds, bytes)
     }
 
     /// The path of a message from the second side to the first.
     pub(crate) fn message_path(&self, bytes: usize) -> Path {
-        if self.setup.kinds[1].is_host() && bytes <= 32 * KIB { Path::Inline } else { self.path(bytes) }
+        if self.is_inline(bytes) { self.inline_path() } else { self.path(bytes) }
+    }
+
+    pub(crate) fn inline_path(&self) -> Path {
+        if self.setup.placement.has_tcp_link() { Path::TcpInline } else { Path::Inline }
+    }
+
+    pub(crate) fn is_inline(&self, bytes: usize) -> bool {
+        bytes == 0 || (self.setup.kinds[1].is_host() && bytes <= 32 * KIB)
     }
 }
 
@@ -279,6 +261,45 @@ pub(crate) fn block(id: usize, size: usize) -> Range<usize> {
     id * size..(id + 1) * size
 }
 
+/// Each side sends the other memory of its kind. It gives the path by which the other's came, and checks the bytes.
+pub(crate) fn trade(worker: &Worker, peer: &Endpoint, kind: Kind, size: usize) -> Path {
+    let send = peer.send(allocate(kind, &pattern(1, size)), 1);
+    let got = worker.recv(allocate(kind, &vec![POISON; size]), Filter::tag(1).peer(peer)).wait().unwrap();
+    assert_bytes(&contents(&got.buffer), &pattern(1, size));
+    send.wait().unwrap();
+    got.path
+}
+
+/// The first process listens at `host`, and the second connects to it there.
+pub(crate) fn meet_at_listener(twin: &Twin, worker: &Worker, host: &str) -> Endpoint {
+    if !twin.first {
+        return worker.connect(twin.recv()).unwrap();
+    }
+    let listener = worker.listen(&format!("{host}:0")).unwrap();
+    twin.send(format!("{host}:{}", listener.local_address().port()).as_bytes());
+    next_to_join(worker)
+}
+
+pub(crate) fn next_to_join(worker: &Worker) -> Endpoint {
+    loop {
+        match &worker.events()[..] {
+            [] => drop(worker.wait(None)),
+            [Event::Joined(peer)] => return peer.clone(),
+            events => panic!("expected one peer to join, not {events:?}"),
+        }
+    }
+}
+
+/// Why a connection that cannot be made fails, whether that is known at once or only later.
+pub(crate) fn refusal(worker: &Worker, address: impl AsRef<[u8]>) -> Error {
+    worker.connect(address).and_then(|peer| Ok(peer.flush().wait()?)).unwrap_err()
+}
+
+#[track_caller]
+pub(crate) fn assert_says(error: &Error, kind: ErrorKind, words: &str) {
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+}
+
 /// Checks the kind of a failure, and gives back its buffer.
 #[track_caller]
 pub(crate) fn fails<T: Debug, B>(result: Result<T, Failure<B>>, kind: ErrorKind) -> B {
@@ -315,12 +336,13 @@ pub(crate) struct Warnings(Arc<Mutex<Vec<u8>>>);
 
 impl Warnings {
     pub(crate) fn capture() -> Self {
+        Self::capture_from(tracing::Level::WARN)
+    }
+
+    pub(crate) fn capture_from(level: tracing::Level) -> Self {
         let warnings = Self::default();
         let writer = warnings.clone();
-        tracing_subscriber::fmt()
-            .with_max_level(tracing::Level::WARN)
-            .with_writer(move || writer.clone())
-            .init();
+        tracing_subscriber::fmt().with_max_level(level).with_writer(move || writer.clone()).init();
         warnings
     }
 

@@ -114,7 +114,7 @@ fn a_reused_place_in_a_pool_delivers_its_new_bytes(side: &mut Side) {
 fn get_from_pool(side: &Side, staging: u64) -> Path {
     const BLOCK: usize = 3 * MIB + 1;
     let worker = Worker::builder().gpu_staging(staging).build().unwrap();
-    let peer = worker.connect(&side.twin.exchange(worker.address())).unwrap();
+    let peer = worker.connect(side.twin.exchange(worker.address())).unwrap();
     let bytes = pattern(1, 3 * BLOCK);
     let [source, pool] = [&bytes, &pattern(2, 3 * BLOCK)]
         .map(|bytes| worker.register(allocate(Kind::Pool, bytes), Access::Read).unwrap());

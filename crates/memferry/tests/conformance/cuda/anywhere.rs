@@ -163,7 +163,7 @@ fn a_worker_copies_within_its_own_gpu(side: &mut Side) {
 
 fn a_small_share_of_the_card_copies_the_same_bytes(side: &mut Side) {
     let worker = Worker::builder().gpu_share(10).build().unwrap();
-    let peer = worker.connect(&side.twin.exchange(worker.address())).unwrap();
+    let peer = worker.connect(side.twin.exchange(worker.address())).unwrap();
     let [source, pool] =
         [1, 2].map(|seed| worker.register(side.buffer(&pattern(seed, 16 * MIB)), Access::Read).unwrap());
     let (theirs, ids) =

@@ -5,6 +5,7 @@ mod allocators;
 mod anywhere;
 mod attributes;
 mod events;
+mod fabric;
 mod reclaiming;
 mod several_gpus;
 mod simulated;
@@ -27,11 +28,15 @@ pub(crate) fn cases() -> Vec<Case> {
         }
         cases
             .extend(scenarios.into_iter().flatten().map(|&(name, scenario)| SETUP.case(gpu, name, scenario)));
+        let over_tcp = Setup { placement: Placement::Loopback, ..SETUP };
+        let needs_no_mapping = streams::CASES.iter().filter(|(name, _)| !name.ends_with("eviction"));
+        cases.extend(needs_no_mapping.map(|&(name, scenario)| over_tcp.case(gpu, name, scenario)));
         cases.extend(
             [advice::cases, events::cases, reclaiming::cases].into_iter().flat_map(|cases| cases(gpu)),
         );
     }
     cases.extend(several_gpus::cases());
+    cases.extend(fabric::cases());
     cases
 }
 

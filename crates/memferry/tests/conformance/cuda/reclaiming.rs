@@ -249,12 +249,12 @@ fn an_idle_staging_pool_is_freed_and_unmapped(side: &mut Side) {
 fn a_stopped_peer_that_holds_the_staging_pool_stops_no_other(side: &mut Side) {
     let buffer = |seed| allocate(Kind::Pool, &pattern(seed, 2 * MIB));
     let worker = Worker::builder().gpu_staging(MIB as u64).build().unwrap();
-    let peer = worker.connect(&side.twin.exchange(worker.address())).unwrap();
+    let peer = worker.connect(side.twin.exchange(worker.address())).unwrap();
     if side.first {
         let (theirs, stopped) = (peer.open(&side.twin.recv()).unwrap(), buffer(1));
         side.twin.meet();
         let put = peer.put_from(stopped, &theirs, None);
-        let other = worker.connect(&side.twin.recv()).unwrap();
+        let other = worker.connect(side.twin.recv()).unwrap();
         assert_eq!(other.send(buffer(2), 1).wait().unwrap().path, Path::Staged);
         side.twin.meet();
         assert_eq!(put.wait().unwrap().path, Path::GpuStaged);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use memferry::{Access, Batch, Buffer, CudaStream, ErrorKind, Filter, Path, Worker};
+use memferry::{Access, Batch, Buffer, CudaStream, ErrorKind, Filter, Worker};
 use memferry_testkit::{assert_bytes, cuda, pattern, sim};
 
 use super::new_stream;
@@ -55,7 +55,7 @@ fn a_send_after_a_slow_kernel_delivers_its_output(side: &mut Side) {
     }
     // SAFETY: a default stream always exists.
     let default = unsafe { CudaStream::from_raw(std::ptr::null_mut()) };
-    assert_eq!(side.peer.after(default).send(vec![1u8], 2).wait().unwrap().path, Path::Inline);
+    assert_eq!(side.peer.after(default).send(vec![1u8], 2).wait().unwrap().path, side.inline_path());
 }
 
 fn a_late_message_keeps_its_place_and_holds_up_no_other(side: &mut Side) {
@@ -127,7 +127,7 @@ fn a_batch_after_a_stream_waits_and_so_does_its_flush(side: &mut Side) {
     side.twin.meet();
     drop(gate);
     flush.wait().unwrap();
-    assert_eq!(late.wait().unwrap().path, Path::CudaIpc);
+    assert_eq!(late.wait().unwrap().path, side.path(1));
 }
 
 fn a_fence_and_a_flush_can_follow_a_stream(side: &mut Side) {

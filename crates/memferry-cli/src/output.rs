@@ -1,0 +1,31 @@
+//! Writing results.
+
+use std::fmt;
+use std::io::{ErrorKind, Write};
+
+use anyhow::Result;
+
+/// Whoever reads the results, such as `head`, has seen enough.
+#[derive(Debug)]
+pub(crate) struct OutputClosed;
+
+impl fmt::Display for OutputClosed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("standard output was closed")
+    }
+}
+
+pub(crate) fn print(text: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(anyhow::Error::msg(OutputClosed)),
+        written => Ok(written?),
+    }
+}
+
+/// In the largest unit that divides it.
+pub(crate) fn size(bytes: u64) -> String {
+    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+    let unit = units.into_iter().find(|(shift, _)| bytes > 0 && bytes.is_multiple_of(1 << shift));
+    let (shift, unit) = unit.unwrap_or((0, "B"));
+    format!("{} {unit}", bytes >> shift)
+}

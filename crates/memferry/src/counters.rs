@@ -1,0 +1,46 @@
+//! What an endpoint has moved.
+
+use crate::Path;
+
+/// A number of transfers, and their bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tally {
+    /// Messages, gets and puts. A batch that took several paths counts under each.
+    pub transfers: u64,
+    /// Their payload.
+    pub bytes: u64,
+}
+
+/// What has moved by one path. See [`Endpoint::counters`](crate::Endpoint::counters).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// The path.
+    pub path: Path,
+    /// Our messages and puts.
+    pub sent: Tally,
+    /// The peer's messages, and our gets.
+    pub received: Tally,
+}
+
+/// By path: what was received, and what was sent.
+#[derive(Default)]
+pub(crate) struct Ledger([[Tally; 2]; Path::ALL.len()]);
+
+impl Ledger {
+    #[inline]
+    pub(crate) fn count(&mut self, path: Path, was_sent: bool, bytes: u64) {
+        let tally = &mut self.0[path as usize][usize::from(was_sent)];
+        (tally.transfers, tally.bytes) = (tally.transfers + 1, tally.bytes.wrapping_add(bytes));
+    }
+
+    pub(crate) fn counters(&self) -> Vec<Counters> {
+        let all = Path::ALL.into_iter().zip(self.0).map(|(path, [received, sent])| Counters {
+            path,
+            sent,
+            received,
+        });
+        all.filter(|counters| counters.sent.transfers + counters.received.transfers > 0).collect()
+    }
+}

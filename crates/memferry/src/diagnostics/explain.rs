@@ -1,0 +1,204 @@
+//! Asking the function that chooses paths about a transfer that is only imagined.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use super::devices::process_vm_hindrance;
+use super::{Clique, Hindrance};
+use crate::error::Result;
+use crate::protocol::placement::{self, Distance, Handles, Membership, VmRights};
+use crate::protocol::select::{Class, Facts, GpuClass, Origin, WORTH_WAKING_THE_PEER, select};
+use crate::protocol::shape::Direction;
+use crate::settings::Settings;
+use crate::topology::fabric::Examination;
+use crate::{Attributes, Error, ErrorKind, MemoryKind, Path, WorkerBuilder};
+
+/// Where the peer is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Placement {
+    /// Another worker of this process.
+    Process,
+    /// Another process that shares our namespaces.
+    Host,
+    /// A process on this host with PID and network namespaces of its own. It shares our `socket_dir`, if we have one.
+    Container,
+    /// Another host.
+    Network,
+}
+
+/// What moves the bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Operation {
+    /// A tagged or active message.
+    Send,
+    /// A get, by the destination's side.
+    Get,
+    /// A put, by the source's side.
+    Put,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A transfer to [`explain`]. The peer is taken to have our settings.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Question {
+    memory: [Attributes; 2],
+    placement: Placement,
+    peer_clique: Option<Option<Clique>>,
+    peer_has_imex: Option<bool>,
+}
+
+impl Question {
+    /// Of the attributes, only `kind` and `export` count.
+    pub fn new(source: Attributes, destination: Attributes, placement: Placement) -> Self {
+        Self { memory: [source, destination], placement, peer_clique: None, peer_has_imex: None }
+    }
+
+    /// The NVLink domain of the other host's GPU, if it is in one. By default it is that of our first GPU.
+    pub fn peer_clique(self, clique: Option<Clique>) -> Self {
+        Self { peer_clique: Some(clique), ..self }
+    }
+
+    /// Whether IMEX works on the other host. By default it does if it does here.
+    pub fn peer_has_imex(self, has_imex: bool) -> Self {
+        Self { peer_has_imex: Some(has_imex), ..self }
+    }
+}
+
+/// The path of one operation, for a range of sizes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// The operation.
+    pub operation: Operation,
+    /// In bytes. The last range ends at `u64::MAX`.
+    pub sizes: RangeInclusive<u64>,
+    /// The path that is tried first. A mapping that then fails falls to the next.
+    pub path: Path,
+    /// Whether it warns or, in strict mode, fails.
+    pub is_slow: bool,
+    /// Each faster path, and why it lost.
+    pub rejected: Vec<(Path, Hindrance)>,
+}
+
+/// The paths that a worker with these settings would choose. For GPU memory on another host it initialises CUDA, to
+/// find our NVLink domain.
+pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Explanation>> {
+    let settings = builder.resolve()?;
+    let placement = placement_of(&settings, question.placement)?;
+    let [source, destination] = classes_of(question, &placement);
+    let threshold = settings.rendezvous_threshold(placement.is_on_one_host());
+    let inline_path = if placement.over_tcp { Path::TcpInline } else { Path::Inline };
+
+    let explain_one = |operation, sizes: RangeInclusive<u64>| {
+        let (direction, near, far) = match operation {
+            Operation::Put => (Direction::Put, source, destination),
+            Operation::Send | Operation::Get => (Direction::Get, destination, source),
+        };
+        let (bytes, far_is_registered) = (*sizes.start(), operation != Operation::Send);
+        let facts = Facts {
+            direction,
+            bytes,
+            near,
+            far,
+            contiguous: true,
+            far_is_registered,
+            placement: &placement,
+            refused: &[],
+        };
+        let (choice, is_slow) = (select(&facts), placement.has_slow_link());
+        if operation == Operation::Send && source.context().is_none() && bytes < threshold {
+            let rejected =
+                placement.bars_shared_memory().map(|obstacle| (Path::Inline, Hindrance::of(obstacle)));
+            return Explanation {
+                operation,
+                sizes,
+                path: inline_path,
+                is_slow,
+                rejected: rejected.into_iter().collect(),
+            };
+        }
+        let path = Path::by(Some(choice.route.mover()));
+        let rejected = choice
+            .losers()
+            .into_iter()
+            .map(|(mover, obstacle)| (Path::by(Some(mover)), Hindrance::of(obstacle)));
+        let is_slow = choice.is_slow || (is_slow && path == Path::Tcp);
+        Explanation { operation, sizes, path, is_slow, rejected: rejected.collect() }
+    };
+
+    let mut starts = [1, threshold.max(1), WORTH_WAKING_THE_PEER];
+    starts.sort_unstable();
+    let ranges = [starts[0]..=starts[1] - 1, starts[1]..=starts[2] - 1, starts[2]..=u64::MAX];
+    let mut explanations: Vec<_> = [Operation::Send, Operation::Get, Operation::Put]
+        .into_iter()
+        .flat_map(|operation| {
+            ranges
+                .iter()
+                .filter(|sizes| !sizes.is_empty())
+                .map(move |sizes| explain_one(operation, sizes.clone()))
+        })
+        .collect();
+    explanations.dedup_by(|next, last| {
+        let is_alike =
+            (next.operation, next.path, &next.rejected) == (last.operation, last.path, &last.rejected);
+        if is_alike {
+            last.sizes = *last.sizes.start()..=*next.sizes.end();
+        }
+        is_alike
+    });
+    Ok(explanations)
+}
+
+fn placement_of(settings: &Settings, placement: Placement) -> Result<placement::Placement> {
+    let switches = settings.switches();
+    let (distance, has_socket) = match placement {
+        Placement::Process => (Distance::Process, true),
+        Placement::Host => (Distance::Host, true),
+        Placement::Container => (Distance::Host, settings.socket_dir.is_some()),
+        Placement::Network => (Distance::Network, false),
+    };
+    let over_tcp = !(has_socket && switches.shm);
+    if over_tcp && !switches.tcp {
+        let setting = settings.quote("transports").unwrap_or_default();
+        return Err(Error::new(
+            ErrorKind::Unreachable,
+            format!("only TCP reaches such a peer, and {setting} switches it off"),
+        ));
+    }
+    let works = placement == Placement::Host && !over_tcp && process_vm_hindrance(settings).is_none();
+    let rights = VmRights { read: works, write: works };
+    Ok(placement::Placement { distance, over_tcp, switches, own_vm: rights, peer_vm: rights })
+}
+
+fn classes_of(question: &Question, placement: &placement::Placement) -> [Class; 2] {
+    let is_on_gpu = |memory: &Attributes| !matches!(memory.kind, MemoryKind::Host | MemoryKind::Pinned);
+    let asks = placement.may_use_fabric() && question.memory.iter().all(is_on_gpu);
+    let own = asks
+        .then(|| Some(Examination::of(memferry_cuda::gpus().ok()?.first()?).membership()))
+        .flatten()
+        .unwrap_or_default();
+    let peer = Membership {
+        clique: question.peer_clique.map_or(own.clique, |clique| clique.map(|clique| clique.0)),
+        has_imex: question.peer_has_imex.unwrap_or(own.has_imex),
+    };
+    [(&question.memory[0], own), (&question.memory[1], peer)].map(|(memory, membership)| {
+        match memory.export {
+            _ if is_on_gpu(memory) => Class::Gpu(GpuClass {
+                context: 0,
+                origin: Origin::of(memory.kind),
+                handles: Handles::of(memory.export),
+                membership,
+            }),
+            Some(_) if memory.kind == MemoryKind::Host => Class::Shared,
+            _ => Class::Heap,
+        }
+    })
+}

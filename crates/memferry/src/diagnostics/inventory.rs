@@ -1,0 +1,78 @@
+//! Everything that `memferry info` shows.
+
+use super::{Device, Gpu, Hindrance, Link, devices, gpus};
+use crate::error::Result;
+use crate::settings::{Entry, TABLE};
+use crate::{WorkerBuilder, topology};
+
+/// What a worker would find on this host.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Inventory {
+    /// Two processes are on one host if they have the same.
+    pub host_id: Option<String>,
+    /// The newest CUDA that the driver supports, major and minor.
+    pub cuda_version: Option<(u32, u32)>,
+    /// The GPUs, or why there are none.
+    pub gpus: Result<Vec<Gpu>, Hindrance>,
+    /// The links.
+    pub links: Vec<Link>,
+    /// The devices.
+    pub devices: Vec<Device>,
+    /// Every setting.
+    pub settings: Vec<Setting>,
+    /// What is no error in the settings, but may not do what was meant. A worker logs these as warnings.
+    pub notes: Vec<String>,
+}
+
+/// A setting, and the value that is in force.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setting {
+    /// For [`WorkerBuilder::set`].
+    pub name: &'static str,
+    /// Its `MEMFERRY_*` variable.
+    pub variable: String,
+    /// The UCX variable that counts when that is unset.
+    pub ucx_variable: Option<&'static str>,
+    /// What it does.
+    pub meaning: &'static str,
+    /// Empty if it has none.
+    pub default: &'static str,
+    /// A token is hidden.
+    pub value: String,
+    /// `default`, `builder`, or the variable that gave the value.
+    pub origin: String,
+}
+
+/// Looks at the host as a worker with these settings would. It initialises CUDA, but creates no context.
+pub fn inventory(builder: &WorkerBuilder) -> Result<Inventory> {
+    let (settings, interfaces) = (builder.resolve()?, topology::interfaces());
+    let gpus = gpus::gpus(settings.switches());
+    let devices = devices::devices(&settings, &interfaces, &gpus);
+    let describe = |entry: &Entry| {
+        let given = settings.given.iter().find(|given| given.name == entry.name);
+        let is_secret = entry.name == "token" && settings.token.is_some();
+        Setting {
+            name: entry.name,
+            variable: entry.variable(),
+            ucx_variable: entry.ucx,
+            meaning: entry.meaning,
+            default: entry.default,
+            value: if is_secret { "(hidden)" } else { given.map_or(entry.default, |given| &given.value) }
+                .to_owned(),
+            origin: given
+                .map_or("default", |given| given.variable.as_deref().unwrap_or("builder"))
+                .to_owned(),
+        }
+    };
+    Ok(Inventory {
+        host_id: topology::host_name(&settings),
+        cuda_version: memferry_cuda::driver_version().ok().map(|(major, minor)| (major as u32, minor as u32)),
+        gpus,
+        links: devices::links(&settings, &devices),
+        devices,
+        settings: TABLE.iter().map(describe).collect(),
+        notes: settings.notes(&interfaces),
+    })
+}

@@ -1,0 +1,315 @@
+//! Jobs whose bytes go through a connection's pipe.
+//!
+//! Host memory is written to and read from the sockets in place. GPU memory is packed into pinned slots, and unpacked
+//! from them, while other slots are on the wire.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::slice;
+
+use memferry_cuda::Context;
+use rustix::io::Errno;
+
+use super::gpu::Launch;
+use super::jobs::{Job, Work};
+use super::{Engine, Peer};
+use crate::error::Result;
+use crate::memory::mapped::Mapped;
+use crate::mover::pipe::{Flow, MAX_SEGMENT, Pipe};
+use crate::sys::memfd::{self, Mapping};
+use crate::sys::process::MAX_RANGES;
+use crate::sys::socket::Socket;
+use crate::{Error, ErrorKind};
+
+/// Each way.
+const SLOTS: u64 = 8;
+/// A pipe gets this many system calls each way before anything else has its turn.
+const CALLS_PER_TURN: usize = 2;
+
+/// What a segment is in.
+#[derive(Clone, Copy)]
+enum Vessel {
+    /// The buffer of this job.
+    Host(u64),
+    Slot(Load),
+    Nothing,
+}
+
+/// A slot, and what is in it.
+#[derive(Clone, Copy)]
+pub(super) struct Load {
+    pub(super) job: u64,
+    peer: Peer,
+    /// From the start of the first slot.
+    offset: u64,
+    length: u64,
+    packs: bool,
+}
+
+pub(super) struct Piping {
+    pub(super) pipe: Pipe,
+    /// The jobs that have bytes left to send, oldest first: from the host, and from a GPU.
+    senders: VecDeque<u64>,
+    packers: VecDeque<u64>,
+    /// Each with its job's label.
+    packed: VecDeque<(Load, (u64, bool))>,
+    writing: Option<Vessel>,
+    reading: Option<Vessel>,
+    /// Whether the last segment written came from a slot, so that neither kind of job starves the other.
+    wrote_a_slot: bool,
+    /// Made when a GPU first needs them.
+    slots: Option<Mapped>,
+    /// The offsets of those for unpacking, and of those for packing.
+    free: [Vec<u64>; 2],
+    /// The highest number that an `Assist` of the peer's has had. A segment may overtake its own.
+    pub(super) last_assist: u64,
+}
+
+impl Piping {
+    pub(super) fn new(lanes: Vec<Socket>) -> Self {
+        let offsets = |first: u64| (first..first + SLOTS).map(|slot| slot * MAX_SEGMENT).collect();
+        Self {
+            pipe: Pipe::new(lanes),
+            senders: VecDeque::new(),
+            packers: VecDeque::new(),
+            packed: VecDeque::new(),
+            writing: None,
+            reading: None,
+            wrote_a_slot: false,
+            slots: None,
+            free: [offsets(0), offsets(SLOTS)],
+            last_assist: 0,
+        }
+    }
+
+    /// Where the CPU, or the kernels of a context, find the first slot.
+    pub(super) fn slots_for(&mut self, context: Option<&'static Context>) -> Result<u64> {
+        const SIZE: u64 = 2 * SLOTS * MAX_SEGMENT;
+        let slots = match &mut self.slots {
+            Some(slots) => slots,
+            none => none.insert(Mapped::new(Mapping::new(&memfd::create("memferry-slots", SIZE)?, 0, SIZE)?)),
+        };
+        slots.address_for(context)
+    }
+
+    fn on_host(&mut self, load: Load) -> Result<Vec<Range<u64>>> {
+        Ok(Vec::from([load.at(self.slots_for(None)?)]))
+    }
+
+    fn free_slot(&mut self, load: Load) {
+        self.free[usize::from(load.packs)].push(load.offset);
+    }
+}
+
+impl Load {
+    fn at(self, slots: u64) -> Range<u64> {
+        slots + self.offset..slots + self.offset + self.length
+    }
+}
+
+fn broken(cause: Errno) -> Error {
+    let cause = std::io::Error::from(cause);
+    Error::new(ErrorKind::PeerLost, format!("the peer's process exited, or the network to it broke: {cause}"))
+}
+
+fn faulted() -> Error {
+    Error::new(ErrorKind::BadPointer, "part of the buffer is unmapped or read-only")
+}
+
+impl Engine {
+    pub(super) fn start_piping(&mut self, peer: Peer, job: u64, on_gpu: bool) {
+        if let Some(piping) = &mut self.connections[peer].piping {
+            if on_gpu { &mut piping.packers } else { &mut piping.senders }.push_back(job);
+            self.attention.left_over = true;
+        }
+    }
+
+    /// Says whether anything moved.
+    pub(super) fn pump(&mut self, peer: Peer) -> bool {
+        let mut busy = false;
+        for step in [Self::pack_a_slot, Self::write_a_segment, Self::read_a_segment] {
+            for _ in 0..CALLS_PER_TURN {
+                match self.connections[peer].ending.is_none().then(|| step(self, peer)) {
+                    Some(Ok(true)) => busy = true,
+                    Some(Err(error)) => {
+                        self.on_pipe_failure(peer, error);
+                        return true;
+                    }
+                    _ => break,
+                }
+            }
+        }
+        busy
+    }
+
+    fn on_pipe_failure(&mut self, peer: Peer, error: Error) {
+        if error.kind() == ErrorKind::Protocol {
+            return self.break_off(peer, error);
+        }
+        // The link may know better why.
+        if let Some(link) = self.connections[peer].tcp() {
+            link.try_reading();
+        }
+        self.drain_link(peer);
+        self.notice_hang_up(peer);
+        self.end(peer, error);
+    }
+
+    fn pack_a_slot(&mut self, peer: Peer) -> Result<bool> {
+        let Some(piping) = &mut self.connections[peer].piping else { return Ok(false) };
+        while let Some(&job) = piping.packers.front() {
+            let Some(Work::Piped { stager, slots }) = self.jobs.get(&job).map(|job| &job.work) else {
+                piping.packers.pop_front();
+                continue;
+            };
+            let Some(offset) = piping.free[1].pop() else { break };
+            self.launch_load(
+                Load { job, peer, offset, length: stager.next_length(MAX_SEGMENT), packs: true },
+                *slots,
+            );
+            return Ok(true);
+        }
+        Ok(false)
+    }
+
+    fn launch_load(&mut self, load: Load, slots: u64) {
+        // SAFETY: the job keeps the connection and so its slots, and the callers checked the length.
+        unsafe { self.advance_stager(load.job, slice::from_ref(&load.at(slots)), Launch::Pipe(load)) };
+    }
+
+    pub(super) fn on_loaded(&mut self, load: Load, succeeded: bool) {
+        let label = self.label_for_peer(load.job).filter(|_| succeeded && load.packs);
+        if let Some(piping) = &mut self.connections[load.peer].piping {
+            match label {
+                Some(label) => piping.packed.push_back((load, label)),
+                None => piping.free_slot(load),
+            }
+            self.attention.left_over = true;
+        }
+    }
+
+    /// Says whether there was a segment to begin.
+    fn begin_writing(&mut self, peer: Peer) -> Result<bool> {
+        let Some(piping) = &mut self.connections[peer].piping else { return Ok(false) };
+        let is_over =
+            |job: &mut u64| !matches!(self.jobs.get(job), Some(Job { work: Work::Piped { .. }, .. }));
+        while piping.senders.pop_front_if(is_over).is_some() {}
+
+        let hosts_turn = piping.wrote_a_slot && !piping.senders.is_empty();
+        if let Some((load, label)) = piping.packed.pop_front_if(|_| !hosts_turn) {
+            let ranges = piping.on_host(load)?;
+            piping.pipe.begin_writing(label, ranges);
+            (piping.writing, piping.wrote_a_slot) = (Some(Vessel::Slot(load)), true);
+        } else if let Some(&id) = piping.senders.front()
+            && let Some(job) = self.jobs.get_mut(&id)
+            && let label = job.label(id)
+            && let Work::Piped { stager, .. } = &mut job.work
+        {
+            piping.pipe.begin_writing(label, stager.next_ranges(MAX_SEGMENT, MAX_RANGES - 1));
+            (piping.writing, piping.wrote_a_slot) = (Some(Vessel::Host(id)), false);
+            if stager.left == 0 {
+                job.work = Work::Done;
+            }
+            // The peer was promised these bytes, so they are sent even if the job is stopped.
+            job.in_pipe = true;
+        }
+        Ok(piping.writing.is_some())
+    }
+
+    fn write_a_segment(&mut self, peer: Peer) -> Result<bool> {
+        let is_writing =
+            self.connections[peer].piping.as_ref().is_some_and(|piping| piping.writing.is_some());
+        if !is_writing && !self.begin_writing(peer)? {
+            return Ok(false);
+        }
+        let Some(piping) = &mut self.connections[peer].piping else { return Ok(false) };
+        // SAFETY: a job does not end while it is in the pipe, and the slots are the connection's.
+        match (unsafe { piping.pipe.write() }.map_err(broken)?, piping.writing) {
+            (Flow::Blocked, _) => return Ok(false),
+            (Flow::Faulted, Some(Vessel::Host(job))) => self.stop_job(job, faulted()),
+            (Flow::Finished, _) => self.leave_pipe(peer),
+            _ => {}
+        }
+        Ok(true)
+    }
+
+    /// The segment in hand has been written, or never will be.
+    pub(super) fn leave_pipe(&mut self, peer: Peer) {
+        let Some(piping) = &mut self.connections[peer].piping else { return };
+        match piping.writing.take() {
+            Some(Vessel::Host(job)) => {
+                self.jobs.entry(job).and_modify(|job| job.in_pipe = false);
+                self.settle_job(job);
+            }
+            Some(Vessel::Slot(load)) => piping.free_slot(load),
+            _ => {}
+        }
+    }
+
+    /// Says whether there was a segment to begin, and somewhere to put it.
+    fn begin_reading(&mut self, peer: Peer) -> Result<bool> {
+        let Some(piping) = &mut self.connections[peer].piping else { return Ok(false) };
+        let Some(header) = piping.pipe.header().map_err(broken)? else { return Ok(false) };
+        let (label @ (number, from_initiator), length) = (header.label(), header.length());
+        if from_initiator && number > piping.last_assist {
+            return Ok(false);
+        }
+        let does_not_fit = || Err(Error::protocol("a segment does not fit its copy"));
+        if !(1..=MAX_SEGMENT).contains(&length) {
+            return does_not_fit();
+        }
+        let job = self.job_with_label(peer, label)?.and_then(|id| Some((id, self.jobs.get_mut(&id)?)));
+        let Some(piping) = &mut self.connections[peer].piping else { return Ok(false) };
+        let (vessel, ranges) = match job {
+            Some((job, Job { work: Work::Piped { stager, .. }, leg, .. })) => match leg.context() {
+                _ if stager.packs || length > stager.left => return does_not_fit(),
+                None => (Vessel::Host(job), Some(stager.next_ranges(length, usize::MAX))),
+                Some(_) => {
+                    let Some(offset) = piping.free[0].pop() else { return Ok(false) };
+                    let load = Load { job, peer, offset, length, packs: false };
+                    (Vessel::Slot(load), Some(piping.on_host(load)?))
+                }
+            },
+            // The job was stopped while the segment was on its way.
+            _ => (Vessel::Nothing, None),
+        };
+        piping.pipe.begin_reading(ranges);
+        piping.reading = Some(vessel);
+        Ok(true)
+    }
+
+    fn read_a_segment(&mut self, peer: Peer) -> Result<bool> {
+        let is_reading =
+            self.connections[peer].piping.as_ref().is_some_and(|piping| piping.reading.is_some());
+        if !is_reading && !self.begin_reading(peer)? {
+            return Ok(false);
+        }
+        let Some(piping) = &mut self.connections[peer].piping else { return Ok(false) };
+        let work = |job| self.jobs.get(&job).map(|job| &job.work);
+        if let Some(Vessel::Host(job)) = piping.reading
+            && !matches!(work(job), Some(Work::Piped { .. }))
+        {
+            piping.pipe.drop_the_rest();
+            piping.reading = Some(Vessel::Nothing);
+        }
+        // SAFETY: the job still runs and so holds its buffer, and the slots are the connection's.
+        let flow = unsafe { piping.pipe.read() }.map_err(broken)?;
+        let vessel = if flow == Flow::Finished { piping.reading.take() } else { piping.reading };
+        match (flow, vessel) {
+            (Flow::Blocked, _) => return Ok(false),
+            (Flow::Faulted, Some(Vessel::Host(job))) => self.stop_job(job, faulted()),
+            (Flow::Finished, Some(Vessel::Host(job))) => {
+                if matches!(work(job), Some(Work::Piped { stager, .. }) if stager.left == 0) {
+                    self.jobs.entry(job).and_modify(|job| job.work = Work::Done);
+                    self.settle_job(job);
+                }
+            }
+            (Flow::Finished, Some(Vessel::Slot(load))) => match work(load.job) {
+                Some(&Work::Piped { slots, .. }) => self.launch_load(load, slots),
+                _ => piping.free_slot(load),
+            },
+            _ => {}
+        }
+        Ok(true)
+    }
+}

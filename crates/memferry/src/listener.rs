@@ -1,0 +1,91 @@
+//! Being reached at a `host:port`, and reaching one.
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+
+use crate::engine::{Core, PeerId};
+use crate::error::Result;
+use crate::sys::process::with_signals_blocked;
+use crate::{Error, ErrorKind};
+
+/// A port at which workers that have the token can [connect](crate::Worker::connect). Each shows up as an
+/// [`Event::Joined`](crate::Event::Joined). Dropping it closes the port, and leaves the connections.
+#[must_use = "dropping it closes the port"]
+pub struct Listener {
+    core: Arc<Core>,
+    id: u64,
+    address: SocketAddr,
+}
+
+impl Listener {
+    pub(crate) fn open(core: &Arc<Core>, name: &str) -> Result<Self> {
+        let name = host_and_port(name.as_bytes()).ok_or_else(|| not_host_and_port(name.as_bytes(), "a"))?;
+        let addresses = resolve(name, ErrorKind::InvalidAddress)?;
+        let (id, address) = core.lock().listen(name, &addresses)?;
+        Ok(Self { core: core.clone(), id, address })
+    }
+
+    /// Where it listens, with the port that the system chose if 0 was asked for.
+    pub fn local_address(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.core.lock().stop_listening(self.id);
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({})", self.address)
+    }
+}
+
+pub(crate) fn host_and_port(bytes: &[u8]) -> Option<&str> {
+    let text = std::str::from_utf8(bytes).ok()?.trim();
+    let (host, port) = text.rsplit_once(':')?;
+    let is_name =
+        !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+    ((is_name && port.parse::<u16>().is_ok()) || text.parse::<SocketAddr>().is_ok()).then_some(text)
+}
+
+pub(crate) fn not_host_and_port(bytes: &[u8], or_what: &str) -> Error {
+    let text = std::str::from_utf8(bytes)
+        .ok()
+        .filter(|text| text.len() < 256 && !text.trim().contains(char::is_control));
+    let subject =
+        text.map_or_else(|| format!("these {} bytes are", bytes.len()), |text| format!("`{text}` is"));
+    Error::new(
+        ErrorKind::InvalidAddress,
+        format!("{subject} not {or_what} host:port, such as node7:7000 or [::1]:7000"),
+    )
+}
+
+fn resolve(name: &str, kind: ErrorKind) -> Result<Vec<SocketAddr>> {
+    let addresses = name.to_socket_addrs().map(Iterator::collect);
+    addresses.map_err(|cause| Error::new(kind, format!("cannot find the host of {name}: {cause}")))
+}
+
+/// Looking a name up blocks, so that has a thread of its own.
+pub(crate) fn connect(core: &Arc<Core>, name: &str) -> Result<PeerId> {
+    let endpoint = core.lock().connect_to_listener(name);
+    if let Ok(address) = name.parse() {
+        return core.lock().on_resolved(endpoint, Ok(vec![address])).map(|()| endpoint);
+    }
+    let (thread, name, waiting) =
+        (std::thread::Builder::new().name("memferry-lookup".into()), name.to_owned(), Arc::downgrade(core));
+    let look_up = move || {
+        let addresses = resolve(&name, ErrorKind::Unreachable);
+        // The endpoint's requests report a failure.
+        let _ = waiting.upgrade().map(|core| core.lock_for_service().on_resolved(endpoint, addresses));
+    };
+    match with_signals_blocked(|| thread.spawn(look_up)) {
+        Ok(_) => Ok(endpoint),
+        Err(cause) => {
+            core.lock().on_resolved(endpoint, Err(Error::system("start a thread", cause))).map(|()| endpoint)
+        }
+    }
+}

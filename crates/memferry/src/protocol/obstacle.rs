@@ -1,0 +1,147 @@
+//! Why a route loses, in words for the user.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Obstacle {
+    OtherProcess,
+    OtherHost,
+    NotShared,
+    TooSmallToWakeThePeer,
+    /// The same mover, run by the other side, comes later and is better.
+    NotPreferred,
+
+    SelfOff,
+    ShmOff,
+    NoSharedSocket,
+    ProcessVmOff,
+    ProcessVmDenied,
+    MappingFailed,
+
+    CudaIpcOff,
+    OtherContext,
+    NotExportable,
+    DescriptorsCannotPass,
+    ImportFailed,
+    GpuStagingOff,
+    GpuStagingFailed,
+
+    MnnvlOff,
+    NoFabric,
+    OtherCluster,
+    OtherClique,
+    NoImex,
+    NoFabricHandle,
+}
+
+impl Obstacle {
+    /// Whether it could be what makes a transfer slow, and not only a reason why another good route is taken.
+    pub(crate) fn is_notable(self) -> bool {
+        !matches!(
+            self,
+            Self::OtherProcess | Self::NotShared | Self::TooSmallToWakeThePeer | Self::NotPreferred
+        )
+    }
+
+    pub(crate) fn cause(self) -> &'static str {
+        self.words().0
+    }
+
+    /// Empty if there is none.
+    pub(crate) fn cure(self) -> &'static str {
+        self.words().1
+    }
+
+    fn words(self) -> (&'static str, &'static str) {
+        match self {
+            Self::OtherProcess => ("the workers are in different processes", ""),
+            Self::OtherHost => ("the peer is on another host", ""),
+            Self::NotShared => ("neither buffer is a SharedBuffer", ""),
+            Self::TooSmallToWakeThePeer => {
+                ("only the peer can map the other's buffer, and waking it would take longer", "")
+            }
+            Self::NotPreferred => ("the other side makes the copy", ""),
+            Self::SelfOff => ("`self` is switched off", "allow it in transports (UCX_TLS) and self_devices"),
+            Self::ShmOff => (
+                "shared memory is switched off on one side",
+                "allow `shm` in transports (UCX_TLS), and `memory` in shm_devices",
+            ),
+            Self::NoSharedSocket => (
+                "the peer is on this host, but no Unix socket reaches it",
+                "share a network namespace, or mount one directory in both containers and name it in MEMFERRY_SOCKET_DIR",
+            ),
+            Self::ProcessVmOff => (
+                "process_vm_* is switched off on both sides",
+                "use SharedBuffer, or turn process_vm on and allow `cma` in transports (UCX_TLS)",
+            ),
+            Self::ProcessVmDenied => (
+                "neither process may call process_vm_* on the other",
+                "use SharedBuffer, or set allow_ptrace, or give the containers one PID namespace and CAP_SYS_PTRACE",
+            ),
+            Self::MappingFailed => (
+                "a shared buffer could not be mapped or page-locked",
+                "check the limits on open files and locked memory",
+            ),
+            Self::CudaIpcOff => (
+                "CUDA IPC is switched off on one side",
+                "allow `cuda_ipc` in transports (UCX_TLS), and `cuda` in shm_devices",
+            ),
+            Self::OtherContext => (
+                "the buffers are in two CUDA contexts of one process",
+                "allocate both in one context, or use a process for each GPU",
+            ),
+            Self::NotExportable => (
+                "neither buffer can be exported, as the default pool and managed memory cannot",
+                "allocate one side with cudaMalloc, or as exportable VMM or pool memory",
+            ),
+            Self::DescriptorsCannotPass => (
+                "VMM and pool memory are mapped by descriptors, which cannot pass over TCP",
+                "allocate one side with cudaMalloc, or give the containers a shared MEMFERRY_SOCKET_DIR",
+            ),
+            Self::ImportFailed => (
+                "neither side could map the other's buffer",
+                "check that the GPUs have peer access (nvidia-smi topo -p2p r), that each process sees both, and that containers share an IPC namespace",
+            ),
+            Self::GpuStagingOff => (
+                "staging on the GPU is switched off on one side",
+                "allow `cuda_copy` in transports (UCX_TLS), and `cuda` in acc_devices",
+            ),
+            Self::GpuStagingFailed => (
+                "staging on the GPU did not work",
+                "check that the GPUs have peer access (nvidia-smi topo -p2p r), memory to spare, and a gpu_staging above 0",
+            ),
+            Self::MnnvlOff => (
+                "multi-node NVLink is switched off on one side",
+                "set mnnvl (UCX_CUDA_IPC_ENABLE_MNNVL) to try",
+            ),
+            Self::NoFabric => (
+                "the peer is on another host, and a GPU is in no multi-node NVLink domain",
+                "`memferry info` on each host says why",
+            ),
+            Self::OtherCluster => {
+                ("the GPUs are in different NVLink clusters", "place both processes in one NVLink domain")
+            }
+            Self::OtherClique => (
+                "the GPUs are in different cliques of their NVLink cluster",
+                "place both processes in one NVLink partition",
+            ),
+            Self::NoImex => (
+                "the GPUs share an NVLink domain, but IMEX does not work on one side",
+                "run nvidia-imex, and give both processes the same /dev/nvidia-caps-imex-channels/channelN",
+            ),
+            Self::NoFabricHandle => (
+                "neither buffer has a fabric handle, which mapping from another host takes",
+                "allocate one side as VMM or pool memory with CU_MEM_HANDLE_TYPE_FABRIC",
+            ),
+        }
+    }
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.words() {
+            (cause, "") => f.write_str(cause),
+            (cause, cure) => write!(f, "{cause}; {cure}"),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Where two workers are, and what that and their settings leave open between them.
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::obstacle::Obstacle;
+
+/// Digests of a process's host and network namespace. Either is `None` without `/proc`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Site {
+    host: Option<[u8; 8]>,
+    network: Option<[u8; 8]>,
+}
+
+impl Site {
+    pub(crate) fn new(host: Option<String>, network: Option<String>) -> Self {
+        let digest = |name: Option<String>| Sha256::digest(name?).first_chunk().copied();
+        Self { host: digest(host), network: digest(network) }
+    }
+
+    /// `None` if that is not known.
+    pub(crate) fn shares_host(self, other: Self) -> Option<bool> {
+        Some(self.host? == other.host?)
+    }
+
+    pub(crate) fn shares_network(self, other: Self) -> Option<bool> {
+        Some(self.network? == other.network?)
+    }
+}
+
+/// The switch of multi-node NVLink.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Mnnvl {
+    No,
+    #[default]
+    Try,
+    Yes,
+}
+
+/// What a worker's settings allow.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Switches {
+    pub(crate) to_itself: bool,
+    pub(crate) shm: bool,
+    pub(crate) process_vm: bool,
+    pub(crate) tcp: bool,
+    pub(crate) cuda_ipc: bool,
+    pub(crate) gpu_staging: bool,
+    pub(crate) mnnvl: Mnnvl,
+    pub(crate) strict: bool,
+}
+
+impl Switches {
+    /// What holds between two workers. One side is enough to call `process_vm_*`.
+    pub(crate) fn with(self, other: Self) -> Self {
+        let either = |mnnvl| [self.mnnvl, other.mnnvl].contains(&mnnvl).then_some(mnnvl);
+        Self {
+            to_itself: self.to_itself && other.to_itself,
+            shm: self.shm && other.shm,
+            process_vm: self.process_vm || other.process_vm,
+            tcp: self.tcp && other.tcp,
+            cuda_ipc: self.cuda_ipc && other.cuda_ipc,
+            gpu_staging: self.gpu_staging && other.gpu_staging,
+            mnnvl: either(Mnnvl::No).or(either(Mnnvl::Yes)).unwrap_or(Mnnvl::Try),
+            strict: self.strict || other.strict,
+        }
+    }
+}
+
+/// Which of `process_vm_readv` and `process_vm_writev` work from one process on another.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct VmRights {
+    pub(crate) read: bool,
+    pub(crate) write: bool,
+}
+
+/// A GPU's place in an NVLink domain.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Membership {
+    /// The cluster's UUID, and the clique's id.
+    pub(crate) clique: Option<([u8; 16], u32)>,
+    pub(crate) has_imex: bool,
+}
+
+/// The kinds of handle that GPU memory has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Handles {
+    pub(crate) ipc: bool,
+    pub(crate) descriptor: bool,
+    pub(crate) fabric: bool,
+}
+
+/// How far apart two workers are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Distance {
+    Itself,
+    Process,
+    Host,
+    #[default]
+    Network,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Placement {
+    pub(crate) distance: Distance,
+    /// Otherwise the link is shared memory.
+    pub(crate) over_tcp: bool,
+    pub(crate) switches: Switches,
+    /// What we can do to the peer's heap, and what it can do to ours.
+    pub(crate) own_vm: VmRights,
+    pub(crate) peer_vm: VmRights,
+}
+
+impl Placement {
+    pub(crate) fn is_on_one_host(&self) -> bool {
+        self.distance < Distance::Network
+    }
+
+    /// Whether the GPUs' memberships bear on any choice.
+    pub(crate) fn may_use_fabric(&self) -> bool {
+        !self.is_on_one_host() && self.switches.cuda_ipc && self.switches.mnnvl != Mnnvl::No
+    }
+
+    /// Why there is no shared memory between them.
+    pub(crate) fn bars_shared_memory(&self) -> Option<Obstacle> {
+        self.over_tcp.then_some(match self.distance {
+            Distance::Network => Obstacle::OtherHost,
+            _ if !self.switches.shm => Obstacle::ShmOff,
+            _ => Obstacle::NoSharedSocket,
+        })
+    }
+
+    /// Whether TCP stands in for shared memory that nobody switched off.
+    pub(crate) fn has_slow_link(&self) -> bool {
+        self.bars_shared_memory() == Some(Obstacle::NoSharedSocket)
+    }
+
+    /// Why GPUs with these memberships can map nothing of each other's.
+    pub(crate) fn bars_cuda_ipc(&self, [near, far]: [Membership; 2]) -> Option<Obstacle> {
+        Some(match (self.distance, near.clique, far.clique) {
+            _ if !self.switches.cuda_ipc => Obstacle::CudaIpcOff,
+            // CUDA maps nothing of a process's own.
+            (Distance::Itself | Distance::Process, ..) => {
+                self.bars_shared_memory().unwrap_or(Obstacle::OtherContext)
+            }
+            (Distance::Host, ..) => return None,
+            _ if self.switches.mnnvl == Mnnvl::No => Obstacle::MnnvlOff,
+            (_, None, _) | (_, _, None) => Obstacle::NoFabric,
+            (_, Some((ours, _)), Some((theirs, _))) if ours != theirs => Obstacle::OtherCluster,
+            (_, ours, theirs) if ours != theirs => Obstacle::OtherClique,
+            _ if !near.has_imex || !far.has_imex => Obstacle::NoImex,
+            _ => return None,
+        })
+    }
+
+    /// Whether the peer is given a fabric handle to memory that has these, or else an IPC handle or a descriptor.
+    pub(crate) fn shares_by_fabric(&self, handles: Handles) -> Result<bool, Obstacle> {
+        match (self.is_on_one_host(), handles) {
+            (true, Handles { ipc: true, .. }) => Ok(false),
+            (true, Handles { descriptor: true, .. }) if !self.over_tcp => Ok(false),
+            (_, Handles { fabric: true, .. }) => Ok(true),
+            (true, Handles { descriptor: true, .. }) => Err(Obstacle::DescriptorsCannotPass),
+            (true, _) => Err(Obstacle::NotExportable),
+            (false, _) => Err(Obstacle::NoFabricHandle),
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! A worker's settings: from its builder, else `MEMFERRY_*`, else `UCX_*`, else the default.
+
+mod lists;
+mod table;
+mod transports;
+mod values;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tracing::level_filters::LevelFilter;
+
+use self::lists::List;
+pub(crate) use self::table::{Entry, TABLE};
+use self::transports::Transports;
+use self::values::{clean, nearest};
+use crate::error::Result;
+use crate::memory::{catalog, imports};
+use crate::protocol::placement::{Mnnvl, Switches};
+use crate::topology::Interface;
+use crate::{Error, logging, sys};
+
+/// The starts of our variables that are no worker's settings.
+const OTHER_VARIABLES: [&str; 4] =
+    ["MEMFERRY_CUDA_LIBRARY", "MEMFERRY_HOOKS_LOG", "MEMFERRY_SIM_", "MEMFERRY_TEST_"];
+
+/// `table` says what each means.
+#[derive(Default)]
+pub(crate) struct Settings {
+    pub(crate) transports: Transports,
+    pub(crate) net_devices: List,
+    shm_devices: List,
+    acc_devices: List,
+    self_devices: List,
+    strict: bool,
+    pub(crate) token: Option<String>,
+    pub(crate) listen_without_token: bool,
+    pub(crate) socket_dir: Option<String>,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) host_id: Option<String>,
+    mnnvl: Mnnvl,
+    rendezvous_threshold: [u64; 2],
+    process_vm: bool,
+    pub(crate) allow_ptrace: bool,
+    pub(crate) gpu_share: u8,
+    pub(crate) gpu_staging: u64,
+    gpu_mapping_cache: bool,
+    idle_gpu_mappings: u64,
+    idle_gpu_bytes: u64,
+    attribute_cache: bool,
+    pub(crate) explain: bool,
+    log_level: Option<LevelFilter>,
+    /// Those that do not have their default.
+    pub(crate) given: Vec<Given>,
+}
+
+pub(crate) struct Given {
+    pub(crate) name: &'static str,
+    pub(crate) value: String,
+    /// The variable, or `None` for the builder.
+    pub(crate) variable: Option<String>,
+}
+
+impl Entry {
+    pub(crate) fn variable(&self) -> String {
+        format!("MEMFERRY_{}", self.name.to_uppercase())
+    }
+
+    fn variables(&self) -> impl Iterator<Item = String> {
+        [self.variable()].into_iter().chain(self.ucx.map(str::to_owned))
+    }
+
+    /// By its name or either variable, in any case.
+    fn find(name: &str) -> Result<&'static Self> {
+        let is_it = |entry: &&Self| {
+            entry
+                .variables()
+                .chain([entry.name.to_owned()])
+                .any(|known| known.eq_ignore_ascii_case(clean(name)))
+        };
+        TABLE.iter().find(is_it).ok_or_else(|| {
+            let known = TABLE.iter().flat_map(|entry| [Some(entry.name), entry.ucx]).flatten();
+            let guess = nearest(name, known).map_or("", |(_, guess)| guess);
+            Error::invalid(format!("there is no setting `{name}`; did you mean `{guess}`?"))
+        })
+    }
+
+    /// An empty variable counts as unset.
+    fn in_environment(&self) -> Result<Option<Given>> {
+        for variable in self.variables() {
+            let value = std::env::var_os(&variable).unwrap_or_default();
+            let value =
+                value.to_str().ok_or_else(|| Error::invalid(format!("{variable} is not valid UTF-8")))?;
+            if !clean(value).is_empty() {
+                return Ok(Some(Given {
+                    name: self.name,
+                    value: clean(value).to_owned(),
+                    variable: Some(variable),
+                }));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Settings {
+    pub(crate) fn resolve(from_builder: &[(String, String)]) -> Result<Self> {
+        let given = |(name, value): &(String, String)| {
+            Ok(Given { name: Entry::find(name)?.name, value: clean(value).to_owned(), variable: None })
+        };
+        let mut from_builder: Vec<_> = from_builder.iter().rev().map(given).collect::<Result<_>>()?;
+        let mut settings = Self::default();
+        for entry in TABLE {
+            let given = from_builder.extract_if(.., |given| given.name == entry.name).next();
+            let given = given.map_or_else(|| entry.in_environment(), |given| Ok(Some(given)))?;
+            let value = given.as_ref().map_or(entry.default, |given| &given.value);
+            (entry.apply)(&mut settings, value).map_err(|expected| {
+                let name = given.as_ref().and_then(|given| given.variable.as_deref()).unwrap_or(entry.name);
+                Error::invalid(format!("{name} is `{value}`: {expected}"))
+            })?;
+            settings.given.extend(given);
+        }
+        Ok(settings)
+    }
+
+    /// A setting as the user wrote it, for a message that blames it.
+    pub(crate) fn quote(&self, name: &str) -> Option<String> {
+        let given = self.given.iter().find(|given| given.name == name)?;
+        Some(format!("{}={}", given.variable.as_deref().unwrap_or(name), given.value))
+    }
+
+    pub(crate) fn switches(&self) -> Switches {
+        let has = |transport| self.transports.has(transport);
+        let shares_memory = self.shm_devices.allows_device("memory");
+        Switches {
+            to_itself: has("self") && self.self_devices.allows_device("memory"),
+            shm: (has("posix") || has("sysv")) && shares_memory,
+            process_vm: has("cma") && shares_memory && self.process_vm,
+            tcp: has("tcp"),
+            cuda_ipc: has("cuda_ipc") && self.shm_devices.allows_device("cuda"),
+            gpu_staging: has("cuda_copy") && self.acc_devices.allows_device("cuda"),
+            mnnvl: self.mnnvl,
+            strict: self.strict,
+        }
+    }
+
+    pub(crate) fn rendezvous_threshold(&self, same_host: bool) -> u64 {
+        self.rendezvous_threshold[usize::from(!same_host)]
+    }
+
+    /// What was given for the whole process takes effect. A later worker's defaults do not undo it.
+    pub(crate) fn apply_to_process(&self) -> Result<()> {
+        let is_given = |name| self.quote(name).is_some();
+        if let Some(level) = self.log_level.filter(|_| is_given("log_level")) {
+            logging::set_level(level);
+        }
+        if ["gpu_mapping_cache", "idle_gpu_mappings", "idle_gpu_bytes"].into_iter().any(is_given) {
+            imports::limit_idle(
+                if self.gpu_mapping_cache { self.idle_gpu_mappings } else { 0 },
+                self.idle_gpu_bytes,
+            );
+        }
+        if is_given("attribute_cache") {
+            catalog::set_enabled(self.attribute_cache);
+        }
+        if self.allow_ptrace { sys::process::allow_tracing() } else { Ok(()) }
+    }
+
+    /// What is no error, but may not do what the user thinks.
+    pub(crate) fn notes(&self, interfaces: &[Interface]) -> Vec<String> {
+        let mut notes = misspelt_variables();
+        let mut note =
+            |name, note: String| notes.push(format!("{}: {note}", self.quote(name).unwrap_or_default()));
+        if !self.transports.passed_over.is_empty() {
+            note(
+                "transports",
+                format!("passing over {}, which memferry lacks", self.transports.passed_over.join(", ")),
+            );
+        }
+        let names: Vec<_> = interfaces.iter().map(|interface| &interface.name[..]).collect();
+        for (name, list, devices) in [
+            ("net_devices", &self.net_devices, &names[..]),
+            ("shm_devices", &self.shm_devices, &["memory", "cuda"]),
+            ("acc_devices", &self.acc_devices, &["cuda"]),
+            ("self_devices", &self.self_devices, &["memory"]),
+        ] {
+            for stray in list.strays(devices) {
+                let guess = nearest(stray, devices.iter().copied()).map_or("none", |(_, guess)| guess);
+                note(
+                    name,
+                    format!(
+                        "`{stray}` is no device of that class that memferry can use; the nearest is `{guess}`"
+                    ),
+                );
+            }
+        }
+        if !interfaces.is_empty() && !names.iter().any(|name| self.net_devices.allows_device(name)) {
+            note("net_devices", "that leaves no interface, so TCP uses them all".to_owned());
+        }
+        notes
+    }
+}
+
+/// Each once, however many workers there are.
+pub(crate) fn warn_of(notes: Vec<String>) {
+    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    for note in notes {
+        let is_new = WARNED.lock().insert(note.clone());
+        if is_new {
+            log!(WARN, "{note}");
+        }
+    }
+}
+
+/// Any `MEMFERRY_*` that we do not know. Most of UCX's mean nothing here, so of those only the near misses.
+fn misspelt_variables() -> Vec<String> {
+    let known: Vec<_> =
+        TABLE.iter().flat_map(Entry::variables).chain(OTHER_VARIABLES.map(str::to_owned)).collect();
+    let note = |name: String| {
+        let prefix =
+            ["MEMFERRY_", "UCX_"].into_iter().find(|prefix| name.to_uppercase().starts_with(prefix))?;
+        if known.contains(&name)
+            || OTHER_VARIABLES.iter().any(|other| other.ends_with('_') && name.starts_with(other))
+        {
+            return None;
+        }
+        let (slips, guess) =
+            nearest(&name, known.iter().map(String::as_str).filter(|known| known.starts_with(prefix)))?;
+        let is_near = slips <= 1 + usize::from(name.len() > 16);
+        (prefix == "MEMFERRY_" || is_near).then(|| format!("{name} is no setting; did you mean {guess}?"))
+    };
+    std::env::vars_os().filter_map(|(name, _)| note(name.into_string().ok()?)).collect()
+}

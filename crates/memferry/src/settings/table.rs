@@ -1,0 +1,133 @@
+//! Every setting. The parser, `memferry info` and `docs/settings.md` all come from here.
+
+use tracing::level_filters::LevelFilter;
+
+use super::Settings;
+use super::lists::List;
+use super::transports::Transports;
+use super::values::{NO, Parsed, TRY, YES, bytes, choice, clean, count, duration, percent, switch};
+use crate::protocol::placement::Mnnvl;
+
+/// Messages from this size on are not sent inline. Below it, two copies are quicker than a round trip.
+const AUTO_RENDEZVOUS: u64 = (32 << 10) + 1;
+/// An inline message is held whole in the receiver's memory, so even `inf` ends here.
+const LATEST_RENDEZVOUS: u64 = 64 << 20;
+
+pub(crate) struct Entry {
+    /// Its variable is this in capitals, after `MEMFERRY_`.
+    pub(crate) name: &'static str,
+    pub(crate) ucx: Option<&'static str>,
+    pub(crate) default: &'static str,
+    pub(crate) meaning: &'static str,
+    pub(super) apply: fn(&mut Settings, &str) -> Parsed<()>,
+}
+
+macro_rules! table {
+    ($($name:ident $(| $ucx:ident)? = $default:literal, $parse:expr, $meaning:literal;)*) => {
+        pub(crate) const TABLE: &[Entry] = &[$(Entry {
+            name: stringify!($name),
+            ucx: [$(Some(stringify!($ucx)),)? None][0],
+            default: $default,
+            meaning: $meaning,
+            apply: |settings, text| $parse(text).map(|value| settings.$name = value),
+        }),*];
+    };
+}
+
+table! {
+    transports | UCX_TLS = "all", Transports::parse,
+        "The transports that may be used";
+    net_devices | UCX_NET_DEVICES = "all", List::parse,
+        "The interfaces at which a worker's address reaches it, and through which it reaches other addresses. It never affects CUDA IPC";
+    shm_devices | UCX_SHM_DEVICES = "all", List::parse,
+        "`memory` for shared memory and `process_vm_*`, and `cuda` for CUDA IPC, between hosts too";
+    acc_devices | UCX_ACC_DEVICES = "all", List::parse,
+        "`cuda` for staging on the GPU";
+    self_devices | UCX_SELF_DEVICES = "all", List::parse,
+        "`memory` for a worker's direct copies to itself";
+    strict = "no", switch,
+        "Whether a slow path is an error, and not a warning. It holds for a connection if either side sets it";
+    token = "", text,
+        "The secret that this worker's listeners demand, and that it proves to others' listeners";
+    listen_without_token = "no", switch,
+        "Lets a listener beyond loopback admit anybody when there is no token";
+    socket_dir = "", text,
+        "A directory that containers share, through which they get shared memory across network namespaces";
+    connect_timeout = "30s", duration,
+        "How long making a connection may take";
+    host_id = "", text,
+        "Names this host in place of its boot id, for cloned machines that share one and sandboxes that fake one";
+    mnnvl | UCX_CUDA_IPC_ENABLE_MNNVL = "try", mnnvl,
+        "CUDA IPC between the hosts of an NVLink domain: `no`, `try`, or `yes`, which makes going without it a slow path";
+    rendezvous_threshold | UCX_RNDV_THRESH = "auto", thresholds,
+        "The size from which a message from host memory stays with its sender until it is received. `auto` is over 32 KiB, and `inf` 64 MiB. `intra:A,inter:B` sets it within and between hosts";
+    process_vm = "yes", switch,
+        "Whether to try `process_vm_*`. Turn it off where a sandbox kills a process for trying";
+    allow_ptrace = "no", switch,
+        "Lets the user's other processes trace this one, so that `process_vm_*` works under Yama";
+    gpu_share = "100", percent,
+        "The most of a GPU's multiprocessors that the copy kernel takes, in percent";
+    gpu_staging = "512 MiB", bytes,
+        "The most GPU memory, for each context, in which to stage what neither side can export";
+    gpu_mapping_cache | UCX_CUDA_IPC_CACHE = "yes", switch,
+        "Whether peers' GPU memory stays mapped while unused. For the whole process";
+    idle_gpu_mappings | UCX_CUDA_IPC_CACHE_MAX_REGIONS = "4096", count,
+        "How many such mappings stay. For the whole process";
+    idle_gpu_bytes | UCX_CUDA_IPC_CACHE_MAX_SIZE = "16 GiB", bytes,
+        "How much memory they may cover. For the whole process";
+    attribute_cache | UCX_MEMTYPE_CACHE = "yes", yes_or_try,
+        "Whether what is known about GPU pointers is remembered. Without, the driver is asked in full each time. For the whole process";
+    explain | UCX_PROTO_INFO = "no", explain,
+        "Logs each kind of transfer on each endpoint once: its path, and why each faster one lost";
+    log_level | UCX_LOG_LEVEL = "warn", level,
+        "What goes to standard error in a program with no `tracing` subscriber: `off`, `error`, `warn`, `info` or `debug`. For the whole process";
+}
+
+fn text(text: &str) -> Parsed<Option<String>> {
+    Ok((!text.is_empty()).then(|| text.to_owned()))
+}
+
+fn mnnvl(text: &str) -> Parsed<Mnnvl> {
+    choice(text, &[(YES, Mnnvl::Yes), (NO, Mnnvl::No), (TRY, Mnnvl::Try)])
+}
+
+fn yes_or_try(text: &str) -> Parsed<bool> {
+    choice(text, &[(YES, true), (NO, false), (TRY, true)])
+}
+
+fn explain(text: &str) -> Parsed<bool> {
+    choice(text, &[(YES, true), (&["used"], true), (NO, false), (&["auto"], false)])
+}
+
+fn level(text: &str) -> Parsed<Option<LevelFilter>> {
+    let levels: [(&[&str], _); 6] = [
+        (&["off", "none"], LevelFilter::OFF),
+        (&["error", "fatal"], LevelFilter::ERROR),
+        (&["warn", "warning", "diag"], LevelFilter::WARN),
+        (&["info"], LevelFilter::INFO),
+        (&["debug"], LevelFilter::DEBUG),
+        (&["trace", "req", "data", "async", "func", "poll"], LevelFilter::TRACE),
+    ];
+    choice(text, &levels).map(Some)
+}
+
+/// Within a host, and between hosts.
+fn thresholds(text: &str) -> Parsed<[u64; 2]> {
+    let mut thresholds = [AUTO_RENDEZVOUS; 2];
+    for entry in text.split(',').map(clean) {
+        let (scope, size) = match entry.split_once(':') {
+            Some((scope, size)) => {
+                (choice(clean(scope), &[(&["intra"], [0, 0]), (&["inter"], [1, 1])])?, clean(size))
+            }
+            None if text.contains(',') => return Err("expected one size, or `intra:A,inter:B`".to_owned()),
+            None => ([0, 1], entry),
+        };
+        let size = match size.starts_with(|c: char| c.is_ascii_digit()) {
+            true => bytes(size)?,
+            false => choice(size, &[(&["auto"], AUTO_RENDEZVOUS), (&["inf", "infinity"], u64::MAX)])
+                .map_err(|expected| expected.replace("one of", "a size or one of"))?,
+        };
+        scope.into_iter().for_each(|index| thresholds[index] = size.min(LATEST_RENDEZVOUS));
+    }
+    Ok(thresholds)
+}

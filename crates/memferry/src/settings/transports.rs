@@ -1,0 +1,64 @@
+//! The names of transports, which are UCX's.
+
+use super::lists::List;
+use super::values::{Parsed, nearest};
+
+/// UCX has two kinds of shared memory, and ours answers to both names.
+const OURS: [&str; 7] = ["self", "posix", "sysv", "cma", "tcp", "cuda_copy", "cuda_ipc"];
+
+const ALIASES: [(&str, &[&str]); 4] = [
+    ("mm", &["posix", "sysv"]),
+    ("sm", &["posix", "sysv", "cma"]),
+    ("shm", &["posix", "sysv", "cma"]),
+    ("cuda", &["cuda_copy", "cuda_ipc"]),
+];
+
+/// Transports and aliases.
+const LACKING: &str = "xpmem knem gdr_copy ib rdma rc rc_v rc_x rc_verbs rc_mlx5 rc_gda ud ud_v ud_x ud_verbs ud_mlx5 \
+    dc dc_x dc_mlx5 gga gga_mlx5 srd rdmacm sockcm rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc gaudi gaudi_gdr \
+    ugni ugni_smsg ugni_udt ugni_rdma";
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Transports {
+    enabled: Vec<&'static str>,
+    /// Those that were asked for and that we lack.
+    pub(super) passed_over: Vec<String>,
+}
+
+impl Transports {
+    pub(super) fn parse(text: &str) -> Parsed<Self> {
+        let (List { names, negated }, mut named, mut passed_over) =
+            (List::parse(text)?, Vec::new(), Vec::new());
+        for entry in &names {
+            // What is only for setting up carries no payload, and a listener always sets up over TCP.
+            let (name, only_sets_up) =
+                entry.strip_suffix(":aux").map_or((&entry[..], false), |name| (name, true));
+            let (name, aliases) = name.strip_prefix('\\').map_or((name, &ALIASES[..]), |name| (name, &[]));
+            let alias = aliases.iter().find(|(alias, _)| *alias == name).map(|(_, members)| *members);
+            match alias.or_else(|| OURS.iter().find(|ours| **ours == name).map(std::slice::from_ref)) {
+                Some(_) if only_sets_up => {}
+                Some(members) => named.extend(members),
+                None if LACKING.split(' ').any(|lacking| lacking == name) => {
+                    passed_over.extend((!negated).then(|| name.to_owned()))
+                }
+                None => {
+                    let known = aliases.iter().map(|(alias, _)| *alias).chain(OURS).chain(["all"]);
+                    let guess = nearest(name, known.chain(LACKING.split(' '))).map_or("", |(_, guess)| guess);
+                    return Err(format!("there is no transport `{name}`; did you mean `{guess}`?"));
+                }
+            }
+        }
+        let enabled = OURS.into_iter().filter(|ours| named.contains(ours) != negated).collect();
+        let transports = Self { enabled, passed_over };
+        if !["self", "posix", "sysv", "tcp"].into_iter().any(|link| transports.has(link)) {
+            return Err(
+                "that leaves nothing for messages to travel by; add `tcp`, `shm` or `self`".to_owned()
+            );
+        }
+        Ok(transports)
+    }
+
+    pub(crate) fn has(&self, transport: &str) -> bool {
+        self.enabled.contains(&transport)
+    }
+}

@@ -1,0 +1,104 @@
+//! TCP sockets.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use rustix::io::{Errno, Result, retry_on_intr};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
+
+use super::process::{self, MAX_RANGES};
+use super::socket::{FLAGS, Socket};
+
+/// A host that has gone says nothing. An idle link probes after this long, and gives up after as long again.
+const SILENCE: Duration = Duration::from_secs(15);
+const PROBES: u32 = 5;
+
+impl Socket {
+    fn tcp(address: SocketAddr) -> Result<Self> {
+        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None).map(Self)?;
+        // Sockets that a listener accepts inherit it.
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        Ok(socket)
+    }
+
+    /// The unspecified IPv6 address takes IPv4 callers too.
+    pub(crate) fn listen_tcp(address: SocketAddr) -> Result<Self> {
+        let socket = Self::tcp(address)?;
+        if address.is_ipv6() {
+            sockopt::set_ipv6_v6only(&socket, false)?;
+        }
+        // A restarted listener needs this on both its old and its new socket. Before a bind to port 0, it would let
+        // two sockets get the same port.
+        sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
+        net::bind(&socket, &address)?;
+        net::listen(&socket, i32::MAX)?;
+        sockopt::set_socket_reuseaddr(&socket, true)?;
+        Ok(socket)
+    }
+
+    /// Sending fails with `AGAIN` until the connection is made, and then with the cause if it was not.
+    pub(crate) fn dial_tcp(address: SocketAddr) -> Result<Self> {
+        let socket = Self::tcp(address)?;
+        match net::connect(&socket, &address) {
+            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
+            Err(cause) => Err(cause),
+        }
+    }
+
+    pub(crate) fn local_address(&self) -> Result<SocketAddr> {
+        net::getsockname(self)?.try_into()
+    }
+
+    /// `None` for a Unix socket.
+    pub(crate) fn peer_ip(&self) -> Option<IpAddr> {
+        SocketAddr::try_from(net::getpeername(self).ok()??).ok().map(|address| address.ip().to_canonical())
+    }
+
+    pub(crate) fn keep_alive(&self) -> Result<()> {
+        sockopt::set_tcp_keepidle(self, SILENCE)?;
+        sockopt::set_tcp_keepintvl(self, SILENCE / PROBES)?;
+        sockopt::set_tcp_keepcnt(self, PROBES)?;
+        sockopt::set_socket_keepalive(self, true)
+    }
+
+    #[inline]
+    pub(crate) fn write(&self, bytes: &[u8]) -> Result<usize> {
+        retry_on_intr(|| net::send(self, bytes, SendFlags::NOSIGNAL))
+    }
+
+    /// 0 is the end of the stream.
+    #[inline]
+    pub(crate) fn read(&self, buffer: &mut [u8]) -> Result<usize> {
+        retry_on_intr(|| net::recv(self, &mut *buffer, RecvFlags::empty())).map(|(length, _)| length)
+    }
+
+    /// Sends from the first of these ranges, or receives into them, as far as the socket allows.
+    ///
+    /// # Safety
+    ///
+    /// Ranges that are received into must be free to be written.
+    pub(crate) unsafe fn transfer<'a>(
+        &self,
+        sends: bool,
+        ranges: impl Iterator<Item = &'a Range<u64>>,
+    ) -> Result<u64> {
+        let mut list: Vec<_> = ranges
+            .take(MAX_RANGES)
+            .map(|range| process::range(range.start, range.end - range.start))
+            .collect();
+        // SAFETY: zeros are a valid header, the list has that length, and the kernel checks the ranges, for which
+        // the caller vouches.
+        retry_on_intr(|| unsafe {
+            let mut header: libc::msghdr = std::mem::zeroed();
+            (header.msg_iov, header.msg_iovlen) = (list.as_mut_ptr(), list.len() as _);
+            let moved = match sends {
+                true => libc::sendmsg(self.0.as_raw_fd(), &header, libc::MSG_NOSIGNAL),
+                false => libc::recvmsg(self.0.as_raw_fd(), &mut header, 0),
+            };
+            u64::try_from(moved).map_err(|_| super::last_error())
+        })
+    }
+}

@@ -1,0 +1,82 @@
+//! This host's network interfaces, and which of a peer's addresses to try first.
+
+use std::cmp::Reverse;
+use std::net::{IpAddr, SocketAddr};
+
+use if_addrs::IfAddr;
+
+use crate::settings::Settings;
+
+#[derive(Clone)]
+pub(crate) struct Interface {
+    pub(crate) name: String,
+    /// Each with the length of its prefix. Link-local ones are left out: they mean nothing on another host.
+    pub(crate) addresses: Vec<(IpAddr, u8)>,
+    /// It is up, and has a carrier.
+    pub(crate) is_running: bool,
+    pub(crate) megabits: Option<u32>,
+}
+
+impl Interface {
+    pub(crate) fn has(&self, address: IpAddr) -> bool {
+        self.addresses.iter().any(|(own, _)| *own == address)
+    }
+
+    fn has_neighbour(&self, address: IpAddr) -> bool {
+        let shared_bits = |own: IpAddr| match (own, address) {
+            (IpAddr::V4(own), IpAddr::V4(other)) => Some((own.to_bits() ^ other.to_bits()).leading_zeros()),
+            (IpAddr::V6(own), IpAddr::V6(other)) => Some((own.to_bits() ^ other.to_bits()).leading_zeros()),
+            _ => None,
+        };
+        self.addresses.iter().any(|&(own, prefix)| shared_bits(own) >= Some(prefix.into()))
+    }
+}
+
+/// Those that have an address, the fastest first.
+pub(crate) fn interfaces() -> Vec<Interface> {
+    let mut interfaces: Vec<Interface> = Vec::new();
+    for found in
+        if_addrs::get_if_addrs().unwrap_or_default().into_iter().filter(|found| !found.is_link_local())
+    {
+        let address = match &found.addr {
+            IfAddr::V4(address) => (found.ip(), address.prefixlen),
+            IfAddr::V6(address) => (found.ip(), address.prefixlen),
+        };
+        match interfaces.iter_mut().find(|known| known.name == found.name) {
+            Some(known) => known.addresses.push(address),
+            None => {
+                let speed = std::fs::read_to_string(format!("/sys/class/net/{}/speed", found.name));
+                let (megabits, is_running) =
+                    (speed.ok().and_then(|speed| speed.trim().parse().ok()), found.is_oper_up());
+                interfaces.push(Interface {
+                    name: found.name,
+                    addresses: vec![address],
+                    is_running,
+                    megabits,
+                });
+            }
+        }
+    }
+    interfaces.sort_by_key(|interface| Reverse(interface.megabits));
+    interfaces
+}
+
+/// Those that `net_devices` allows. A list of RDMA cards allows none, and then TCP, which sets up every connection
+/// between hosts, may use them all.
+pub(crate) fn usable<'a>(interfaces: &'a [Interface], settings: &Settings) -> Vec<&'a Interface> {
+    let is_allowed = |interface: &Interface| settings.net_devices.allows_device(&interface.name);
+    let allows_none = !interfaces.iter().any(is_allowed);
+    interfaces
+        .iter()
+        .filter(|interface| interface.is_running && (allows_none || is_allowed(interface)))
+        .collect()
+}
+
+/// Puts the addresses on our own subnets first. From another network namespace, one that we have too, such as that
+/// of `docker0` or of loopback, would lead back to us.
+pub(crate) fn order_routes(theirs: &mut Vec<SocketAddr>, ours: &[Interface], may_share_network: bool) {
+    let is_ours =
+        |address: IpAddr| address.is_loopback() || ours.iter().any(|interface| interface.has(address));
+    theirs.retain(|address| may_share_network || !is_ours(address.ip()));
+    theirs.sort_by_key(|address| !ours.iter().any(|own| own.is_running && own.has_neighbour(address.ip())));
+}

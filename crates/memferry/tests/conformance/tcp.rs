@@ -1,0 +1,149 @@
+//! What is particular to the TCP link.
+
+use std::net::TcpStream;
+use std::os::fd::{BorrowedFd, RawFd};
+
+use memferry::{Access, Batch, ErrorKind, Path};
+use memferry_testkit::{assert_bytes, pattern};
+
+use crate::host::half_unreadable;
+use crate::support::{KIB, MIB, POISON, Scenario, Side, fails, peek};
+
+memferry_testkit::cases![
+    Scenario,
+    bulk_data_is_striped_apart_from_messages,
+    a_burst_shares_packets_and_leaves_unattended,
+    a_flood_that_fills_the_socket_arrives_after_a_close,
+    a_pointer_that_faults_fails_its_request_alone,
+    a_refused_put_leaves_the_stream_in_step,
+    a_broken_lane_ends_the_connection,
+];
+
+/// This process's connected TCP sockets, each with the bytes and the packets with data that it has sent.
+fn sockets() -> Vec<(TcpStream, u64, u32)> {
+    let descriptors: Vec<RawFd> = std::fs::read_dir("/proc/self/fd")
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().to_str().unwrap().parse().unwrap())
+        .collect();
+    let inspect = |descriptor| {
+        // Of `struct tcp_info`: `tcpi_bytes_acked` and `tcpi_data_segs_out`.
+        let (mut info, mut size) = ([0u32; 40], 160);
+        // SAFETY: the buffer has that size, and the descriptor is borrowed only once it has proved to be open.
+        let stream = unsafe {
+            (libc::getsockopt(
+                descriptor,
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                info.as_mut_ptr().cast(),
+                &mut size,
+            ) == 0)
+                .then(|| TcpStream::from(BorrowedFd::borrow_raw(descriptor).try_clone_to_owned().unwrap()))?
+        };
+        stream.peer_addr().ok()?;
+        Some((stream, u64::from(info[30]), info[39]))
+    };
+    // A duplicate may take a number that was listed.
+    let mut sockets: Vec<_> = descriptors.into_iter().filter_map(inspect).collect();
+    sockets.sort_by_key(|(stream, ..)| (stream.local_addr().unwrap(), stream.peer_addr().unwrap()));
+    sockets.dedup_by_key(|(stream, ..)| (stream.local_addr().unwrap(), stream.peer_addr().unwrap()));
+    sockets
+}
+
+fn bulk_data_is_striped_apart_from_messages(side: &mut Side) {
+    if !side.first {
+        return assert_bytes(
+            &side.worker.recv(vec![0u8; 32 * MIB], 1).wait().unwrap().buffer,
+            &pattern(1, 32 * MIB),
+        );
+    }
+    side.peer.send(pattern(1, 32 * MIB), 1).wait().unwrap();
+    let mut sent: Vec<_> = sockets().into_iter().map(|(_, bytes, _)| bytes as usize).collect();
+    sent.sort_unstable();
+    let (rest, lanes) = sent.split_last_chunk::<4>().unwrap();
+    assert!(lanes.iter().all(|&bytes| bytes > 4 * MIB) && rest.iter().all(|&bytes| bytes < KIB), "{sent:?}");
+    assert!(!rest.is_empty());
+}
+
+fn a_burst_shares_packets_and_leaves_unattended(side: &mut Side) {
+    const MESSAGES: u32 = 20_000;
+    if side.first {
+        for index in 0..MESSAGES {
+            assert_eq!(side.worker.recv(vec![0u32], 1).wait().unwrap().buffer, [index]);
+        }
+        return side.twin.meet();
+    }
+    // The other side gets the last of them without another call from this one.
+    let sends: Vec<_> = (0..MESSAGES).map(|index| side.peer.send(vec![index], 1)).collect();
+    side.twin.meet();
+    assert!(sends.into_iter().all(|send| send.wait().unwrap().path == Path::TcpInline));
+    let packets: u32 = sockets().into_iter().map(|(.., packets)| packets).sum();
+    assert!(packets < MESSAGES / 2, "{packets}");
+}
+
+fn a_flood_that_fills_the_socket_arrives_after_a_close(side: &mut Side) {
+    if side.first {
+        side.twin.stop();
+        let sends: Vec<_> = (0..2000).map(|seed| side.peer.send(pattern(seed, 30 * KIB), 1)).collect();
+        let close = side.peer.close();
+        let sent = sends.into_iter().map_while(|send| send.wait().ok()).count();
+        assert!((1..2000).contains(&sent), "{sent}");
+        side.twin.resume();
+        close.wait().unwrap();
+        side.twin.send(&sent.to_le_bytes());
+    } else {
+        for seed in 0..u64::from_le_bytes(side.twin.recv().try_into().unwrap()) {
+            assert_bytes(
+                &side.worker.recv(vec![0u8; 30 * KIB], 1).wait().unwrap().buffer,
+                &pattern(seed, 30 * KIB),
+            );
+        }
+        assert!(side.worker.probe(1).is_none());
+    }
+}
+
+fn a_pointer_that_faults_fails_its_request_alone(side: &mut Side) {
+    let sends =
+        (side.peer.send(half_unreadable(), 1), [2, 3].map(|seed| side.peer.send(pattern(seed, 2 * MIB), 1)));
+    fails(side.worker.recv(vec![0u8; 2 * MIB], 1).wait(), ErrorKind::BadPointer);
+    fails(side.worker.recv(half_unreadable(), 1).wait(), ErrorKind::BadPointer);
+    assert_bytes(&side.worker.recv(vec![0u8; 2 * MIB], 1).wait().unwrap().buffer, &pattern(3, 2 * MIB));
+    fails(sends.0.wait(), ErrorKind::BadPointer);
+    assert_eq!(sends.1.map(|send| send.wait().is_ok()), [false, true]);
+}
+
+fn a_refused_put_leaves_the_stream_in_step(side: &mut Side) {
+    if !side.first {
+        let [revoked, kept] = [(); 2].map(|()| side.share(&vec![POISON; 20 * MIB]));
+        side.twin.meet();
+        side.twin.meet();
+        revoked.revoke().wait().unwrap();
+        side.twin.meet();
+        return assert_bytes(&peek(&kept, 0), &pattern(1, 20 * MIB));
+    }
+    let (theirs, ours) =
+        ([(); 2].map(|()| side.open()), side.worker.register(pattern(1, 20 * MIB), Access::Read).unwrap());
+    let [revoked, kept] = theirs.each_ref().map(|theirs| Batch::new().whole(&ours, theirs));
+    side.peer.flush().wait().unwrap();
+    side.twin.meet();
+    let doomed: Vec<_> = (0..50).map(|_| side.peer.put(&revoked, None)).collect();
+    let last = side.peer.put(&kept, None);
+    side.twin.meet();
+    for failure in doomed.into_iter().filter_map(|put| put.wait().err()) {
+        assert_eq!(failure.kind(), ErrorKind::Revoked);
+    }
+    last.wait().unwrap();
+    side.twin.meet();
+}
+
+fn a_broken_lane_ends_the_connection(side: &mut Side) {
+    if side.first {
+        side.peer.send(pattern(1, 8 * MIB), 1).wait().unwrap();
+        let (lane, ..) = sockets().into_iter().max_by_key(|(_, bytes, _)| *bytes).unwrap();
+        lane.shutdown(std::net::Shutdown::Both).unwrap();
+        let failure = side.peer.send(pattern(1, 8 * MIB), 1).wait().unwrap_err();
+        assert!(matches!(failure.kind(), ErrorKind::PeerLost | ErrorKind::Closed), "{failure}");
+    } else {
+        side.worker.recv(vec![0u8; 8 * MIB], 1).wait().unwrap();
+        side.worker.recv(vec![0u8; 8 * MIB], memferry::Filter::any().peer(&side.peer)).wait().unwrap_err();
+    }
+}
