@@ -94,3 +94,7 @@ struct Guide;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/gpu.md")]
 struct GpuGuide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/network.md")]
+struct NetworkGuide;
