@@ -7,6 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::sync::mpsc;
 
+use rustix::mount::{MountFlags, mount};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
@@ -119,11 +120,27 @@ impl Twin {
 fn spawn_apart(mut command: Command, apart: Apart) -> Child {
     let mut flags = UnshareFlags::empty();
     flags.set(UnshareFlags::NEWIPC, apart.ipc);
-    flags.set(UnshareFlags::NEWNS, apart.mount);
+    // The real driver needs a `/proc` that goes with its PID namespace. The simulated one needs the same as its peer.
+    let has_own_proc = apart.pid && std::env::var_os("MEMFERRY_CUDA_LIBRARY").is_none();
+    flags.set(UnshareFlags::NEWNS, apart.mount || has_own_proc);
     flags.set(UnshareFlags::NEWNET, apart.network);
     if !flags.is_empty() {
-        // SAFETY: the child makes one system call, and it does not unshare the table of descriptors.
-        unsafe { command.pre_exec(move || Ok(unshare_unsafe(flags)?)) };
+        // SAFETY: the child makes only system calls, and does not unshare the table of descriptors.
+        unsafe {
+            command.pre_exec(move || {
+                unshare_unsafe(flags)?;
+                if has_own_proc {
+                    mount(
+                        c"proc",
+                        c"/proc",
+                        c"proc",
+                        MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC,
+                        None,
+                    )?;
+                }
+                Ok(())
+            })
+        };
     }
     if !apart.pid {
         return command.spawn().unwrap();

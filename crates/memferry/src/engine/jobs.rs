@@ -137,7 +137,9 @@ impl Engine {
         let (peer, packs, connection) = (*peer, leg.is_outgoing(), &mut self.connections[*peer]);
         match (mover, &connection.link, leg.context()) {
             (Mover::Tcp, _, context) if let Some(piping) = &mut connection.piping => {
-                let slots = context.map_or(Ok(0), |_| piping.slots_for(context)).map_err(Setback::Failed)?;
+                let slots = context
+                    .map_or(Ok(0), |_| piping.slots(packs).address_for(context))
+                    .map_err(Setback::Failed)?;
                 *work = Work::Piped { stager: Stager::new(leg), slots };
                 if packs {
                     self.start_piping(peer, id, context.is_some());

@@ -7,22 +7,18 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::slice;
 
-use memferry_cuda::Context;
 use rustix::io::Errno;
 
 use super::gpu::Launch;
 use super::jobs::{Job, Work};
 use super::{Engine, Peer};
 use crate::error::Result;
-use crate::memory::mapped::Mapped;
 use crate::mover::pipe::{Flow, MAX_SEGMENT, Pipe};
-use crate::sys::memfd::{self, Mapping};
+use crate::mover::slots::{SLOT_SIZE, Slots};
 use crate::sys::process::MAX_RANGES;
 use crate::sys::socket::Socket;
 use crate::{Error, ErrorKind};
 
-/// Each way.
-const SLOTS: u64 = 8;
 /// A pipe gets this many system calls each way before anything else has its turn.
 const CALLS_PER_TURN: usize = 2;
 
@@ -31,7 +27,8 @@ const CALLS_PER_TURN: usize = 2;
 enum Vessel {
     /// The buffer of this job.
     Host(u64),
-    Slot(Load),
+    /// The oldest slot that is packed, or the one that is being filled.
+    Slot,
     Nothing,
 }
 
@@ -40,8 +37,7 @@ enum Vessel {
 pub(super) struct Load {
     pub(super) job: u64,
     peer: Peer,
-    /// From the start of the first slot.
-    offset: u64,
+    slot: u64,
     length: u64,
     packs: bool,
 }
@@ -53,57 +49,49 @@ pub(super) struct Piping {
     packers: VecDeque<u64>,
     /// Each with its job's label.
     packed: VecDeque<(Load, (u64, bool))>,
+    /// How much of the oldest has gone into segments.
+    dealt: u64,
+    /// It is unpacked once it has enough.
+    filling: Option<Load>,
     writing: Option<Vessel>,
     reading: Option<Vessel>,
     /// Whether the last segment written came from a slot, so that neither kind of job starves the other.
     wrote_a_slot: bool,
-    /// Made when a GPU first needs them.
-    slots: Option<Mapped>,
-    /// The offsets of those for unpacking, and of those for packing.
-    free: [Vec<u64>; 2],
+    /// Those for unpacking, and those for packing.
+    slots: [Slots; 2],
     /// The highest number that an `Assist` of the peer's has had. A segment may overtake its own.
     pub(super) last_assist: u64,
 }
 
 impl Piping {
     pub(super) fn new(lanes: Vec<Socket>) -> Self {
-        let offsets = |first: u64| (first..first + SLOTS).map(|slot| slot * MAX_SEGMENT).collect();
         Self {
             pipe: Pipe::new(lanes),
             senders: VecDeque::new(),
             packers: VecDeque::new(),
             packed: VecDeque::new(),
+            dealt: 0,
+            filling: None,
             writing: None,
             reading: None,
             wrote_a_slot: false,
-            slots: None,
-            free: [offsets(0), offsets(SLOTS)],
+            slots: Default::default(),
             last_assist: 0,
         }
     }
 
-    /// Where the CPU, or the kernels of a context, find the first slot.
-    pub(super) fn slots_for(&mut self, context: Option<&'static Context>) -> Result<u64> {
-        const SIZE: u64 = 2 * SLOTS * MAX_SEGMENT;
-        let slots = match &mut self.slots {
-            Some(slots) => slots,
-            none => none.insert(Mapped::new(Mapping::new(&memfd::create("memferry-slots", SIZE)?, 0, SIZE)?)),
-        };
-        slots.address_for(context)
+    pub(super) fn slots(&mut self, packs: bool) -> &mut Slots {
+        &mut self.slots[usize::from(packs)]
     }
 
-    fn on_host(&mut self, load: Load) -> Result<Vec<Range<u64>>> {
-        Ok(Vec::from([load.at(self.slots_for(None)?)]))
+    /// Some bytes of a slot, as the CPU finds them.
+    fn part_of(&mut self, load: Load, bytes: Range<u64>) -> Result<Vec<Range<u64>>> {
+        let start = self.slots(load.packs).address_for(None)? + load.slot;
+        Ok(std::iter::once(start + bytes.start..start + bytes.end).collect())
     }
 
     fn free_slot(&mut self, load: Load) {
-        self.free[usize::from(load.packs)].push(load.offset);
-    }
-}
-
-impl Load {
-    fn at(self, slots: u64) -> Range<u64> {
-        slots + self.offset..slots + self.offset + self.length
+        self.slots(load.packs).free.push(load.slot);
     }
 }
 
@@ -158,23 +146,24 @@ impl Engine {
     fn pack_a_slot(&mut self, peer: Peer) -> Result<bool> {
         let Some(piping) = &mut self.connections[peer].piping else { return Ok(false) };
         while let Some(&job) = piping.packers.front() {
-            let Some(Work::Piped { stager, slots }) = self.jobs.get(&job).map(|job| &job.work) else {
+            let Some(Work::Piped { stager, .. }) = self.jobs.get(&job).map(|job| &job.work) else {
                 piping.packers.pop_front();
                 continue;
             };
-            let Some(offset) = piping.free[1].pop() else { break };
-            self.launch_load(
-                Load { job, peer, offset, length: stager.next_length(MAX_SEGMENT), packs: true },
-                *slots,
-            );
+            let Some(slot) = piping.slots(true).free.pop() else { break };
+            self.launch_load(Load { job, peer, slot, length: stager.next_length(SLOT_SIZE), packs: true });
             return Ok(true);
         }
         Ok(false)
     }
 
-    fn launch_load(&mut self, load: Load, slots: u64) {
+    fn launch_load(&mut self, load: Load) {
+        let Some(&Job { work: Work::Piped { slots, .. }, .. }) = self.jobs.get(&load.job) else {
+            return self.on_loaded(load, false);
+        };
+        let bytes = slots + load.slot..slots + load.slot + load.length;
         // SAFETY: the job keeps the connection and so its slots, and the callers checked the length.
-        unsafe { self.advance_stager(load.job, slice::from_ref(&load.at(slots)), Launch::Pipe(load)) };
+        unsafe { self.advance_stager(load.job, slice::from_ref(&bytes), Launch::Pipe(load)) };
     }
 
     pub(super) fn on_loaded(&mut self, load: Load, succeeded: bool) {
@@ -196,10 +185,11 @@ impl Engine {
         while piping.senders.pop_front_if(is_over).is_some() {}
 
         let hosts_turn = piping.wrote_a_slot && !piping.senders.is_empty();
-        if let Some((load, label)) = piping.packed.pop_front_if(|_| !hosts_turn) {
-            let ranges = piping.on_host(load)?;
+        if let Some(&(load, label)) = piping.packed.front().filter(|_| !hosts_turn) {
+            let end = load.length.min(piping.dealt + MAX_SEGMENT);
+            let ranges = piping.part_of(load, piping.dealt..end)?;
             piping.pipe.begin_writing(label, ranges);
-            (piping.writing, piping.wrote_a_slot) = (Some(Vessel::Slot(load)), true);
+            (piping.dealt, piping.writing, piping.wrote_a_slot) = (end, Some(Vessel::Slot), true);
         } else if let Some(&id) = piping.senders.front()
             && let Some(job) = self.jobs.get_mut(&id)
             && let label = job.label(id)
@@ -241,7 +231,13 @@ impl Engine {
                 self.jobs.entry(job).and_modify(|job| job.in_pipe = false);
                 self.settle_job(job);
             }
-            Some(Vessel::Slot(load)) => piping.free_slot(load),
+            Some(Vessel::Slot)
+                if let Some((load, _)) =
+                    piping.packed.pop_front_if(|(load, _)| load.length == piping.dealt) =>
+            {
+                piping.dealt = 0;
+                piping.free_slot(load);
+            }
             _ => {}
         }
     }
@@ -258,16 +254,31 @@ impl Engine {
         if !(1..=MAX_SEGMENT).contains(&length) {
             return does_not_fit();
         }
-        let job = self.job_with_label(peer, label)?.and_then(|id| Some((id, self.jobs.get_mut(&id)?)));
+        let id = self.job_with_label(peer, label)?;
         let Some(piping) = &mut self.connections[peer].piping else { return Ok(false) };
-        let (vessel, ranges) = match job {
+        if let Some(load) =
+            piping.filling.take_if(|load| Some(load.job) != id || load.length + length > SLOT_SIZE)
+        {
+            self.launch_load(load);
+            return self.begin_reading(peer);
+        }
+        let filled = piping.filling.map_or(0, |load| load.length);
+        let (vessel, ranges) = match id.and_then(|id| Some((id, self.jobs.get_mut(&id)?))) {
             Some((job, Job { work: Work::Piped { stager, .. }, leg, .. })) => match leg.context() {
-                _ if stager.packs || length > stager.left => return does_not_fit(),
+                _ if stager.packs || filled + length > stager.left => return does_not_fit(),
                 None => (Vessel::Host(job), Some(stager.next_ranges(length, usize::MAX))),
                 Some(_) => {
-                    let Some(offset) = piping.free[0].pop() else { return Ok(false) };
-                    let load = Load { job, peer, offset, length, packs: false };
-                    (Vessel::Slot(load), Some(piping.on_host(load)?))
+                    let slot =
+                        piping.filling.map(|load| load.slot).or_else(|| piping.slots(false).free.pop());
+                    let Some(slot) = slot else { return Ok(false) };
+                    let load = *piping.filling.insert(Load {
+                        job,
+                        peer,
+                        slot,
+                        length: filled + length,
+                        packs: false,
+                    });
+                    (Vessel::Slot, Some(piping.part_of(load, filled..load.length)?))
                 }
             },
             // The job was stopped while the segment was on its way.
@@ -304,10 +315,12 @@ impl Engine {
                     self.settle_job(job);
                 }
             }
-            (Flow::Finished, Some(Vessel::Slot(load))) => match work(load.job) {
-                Some(&Work::Piped { slots, .. }) => self.launch_load(load, slots),
-                _ => piping.free_slot(load),
-            },
+            (Flow::Finished, Some(Vessel::Slot)) => {
+                let wants_more = |load: &Load| matches!(work(load.job), Some(Work::Piped { stager, .. }) if load.length < stager.next_length(SLOT_SIZE));
+                if let Some(load) = piping.filling.take_if(|load| !wants_more(load)) {
+                    self.launch_load(load);
+                }
+            }
             _ => {}
         }
         Ok(true)

@@ -3,6 +3,7 @@
 pub(crate) mod direct;
 pub(crate) mod pipe;
 pub(crate) mod pool;
+pub(crate) mod slots;
 pub(crate) mod staged;
 
 use std::sync::Arc;
