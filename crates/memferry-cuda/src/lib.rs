@@ -28,7 +28,7 @@ pub use fabric::{CHUNK_GRANULARITY, FabricHandle, Shareable, try_imex};
 pub use gpu::{Gpu, Uuid, driver_version, gpus, uuid_text};
 pub use ipc::{IpcHandle, IpcMapping};
 pub use list::{BlockSide, CopyList};
-pub use nvml::{Clique, clique_of};
+pub use nvml::{Clique, NoClique, clique_of};
 pub use pinned::Registration;
 pub use pointer::{Allocator, DeviceMemory, Owner, Pointee, buffer_id_at};
 pub use pool::{PoolMapping, PoolPointer};

@@ -54,20 +54,32 @@ fn library() -> Result<&'static Library, String> {
     }
 }
 
-/// The error says in words why the GPU is in none.
-pub fn clique_of(gpu: &Gpu) -> Result<Clique, String> {
-    let FabricInfo { cluster, status, clique, state } = fabric_info(library()?, gpu)?;
-    match state {
-        STATE_NOT_SUPPORTED => Err("the GPU is not on an NVLink fabric".to_owned()),
+/// Why a GPU is in no clique.
+#[derive(Clone, Debug)]
+pub struct NoClique {
+    /// In words.
+    pub cause: String,
+    /// It is on a fabric, and may yet join it.
+    pub may_change: bool,
+}
+
+/// Starts NVML for the question, which takes milliseconds.
+pub fn clique_of(gpu: &Gpu) -> Result<Clique, NoClique> {
+    let info = library().and_then(|nvml| fabric_info(nvml, gpu));
+    let FabricInfo { cluster, status, clique, state } =
+        info.map_err(|cause| NoClique { cause, may_change: false })?;
+    let (cause, may_change) = match state {
+        STATE_NOT_SUPPORTED => ("the GPU is not on an NVLink fabric".to_owned(), false),
         STATE_COMPLETED if status != 0 => {
-            Err(format!("the GPU failed to join its fabric, with NVML error {status}"))
+            (format!("the GPU failed to join its fabric, with NVML error {status}"), true)
         }
         STATE_COMPLETED if cluster == [0; 16] => {
-            Err("the GPU's cluster UUID is all zeros, so its NVLinks end within this host".to_owned())
+            ("the GPU's cluster UUID is all zeros, so its NVLinks end within this host".to_owned(), false)
         }
-        STATE_COMPLETED => Ok(Clique { cluster, id: clique }),
-        _ => Err("the GPU has not finished joining its fabric".to_owned()),
-    }
+        STATE_COMPLETED => return Ok(Clique { cluster, id: clique }),
+        _ => ("the GPU has not finished joining its fabric".to_owned(), true),
+    };
+    Err(NoClique { cause, may_change })
 }
 
 fn fabric_info(nvml: &Library, gpu: &Gpu) -> Result<FabricInfo, String> {

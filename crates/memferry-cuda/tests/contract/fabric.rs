@@ -13,7 +13,7 @@ memferry_testkit::cases![
 fn nvml_knows_the_gpu_by_its_uuid() {
     let gpu = &gpus().unwrap()[0];
     let answer = clique_of(gpu);
-    assert!(answer.as_ref().err().is_none_or(|cause| cause.starts_with("the GPU")), "{answer:?}");
+    assert!(answer.as_ref().err().is_none_or(|none| none.cause.starts_with("the GPU")), "{answer:?}");
     assert_eq!(gpu.pci_address().unwrap().split([':', '.']).count(), 4);
 }
 

@@ -93,8 +93,8 @@ fn hindrance(switches: Switches, examination: Examination) -> Option<Hindrance> 
         _ if switches.mnnvl == Mnnvl::No => {
             Hindrance::new("multi-node NVLink is switched off", Obstacle::MnnvlOff.cure())
         }
-        Examination { clique: Err(cause), .. } => {
-            Hindrance::new(cause, "on a multi-node NVLink system, check Fabric in `nvidia-smi -q`")
+        Examination { clique: Err(none), .. } => {
+            Hindrance::new(none.cause, "on a multi-node NVLink system, check Fabric in `nvidia-smi -q`")
         }
         Examination { imex_failure, .. } => {
             Hindrance::new(format!("IMEX does not work: {}", imex_failure?), Obstacle::NoImex.cure())

@@ -42,7 +42,10 @@ impl Engine {
         job: u64,
         outcome: Result<(), Setback<Fault>>,
     ) -> Result<()> {
-        self.jobs.get(&job).filter(|job| job.peer == peer && job.awaits_peer).ok_or_else(unknown_job)?;
+        if !self.jobs.get(&job).is_some_and(|job| job.peer == peer && job.awaits_peer) {
+            // A connection that is ending may have given the job up.
+            return self.connections[peer].ending.as_ref().map(drop).ok_or_else(unknown_job);
+        }
         let outcome = outcome.map_err(|setback| match setback {
             Setback::Failed(fault) => Setback::Failed(fault.into()),
             Setback::Refused(cause) => Setback::Refused(cause),

@@ -87,6 +87,8 @@ pub(super) struct Connection {
     pub(super) said_goodbye: bool,
     /// The end of its TCP stream has been acted on.
     pub(super) has_hung_up: bool,
+    /// Its last message has been read, though it may still hold memory of ours.
+    pub(super) is_unheard: bool,
     /// It was given a handle to GPU memory of ours.
     pub(super) may_use_our_gpu: bool,
 
@@ -128,6 +130,7 @@ impl Connection {
             ending: None,
             said_goodbye: false,
             has_hung_up: false,
+            is_unheard: false,
             may_use_our_gpu: false,
             outbox: VecDeque::new(),
             flushes: VecDeque::new(),

@@ -96,7 +96,10 @@ impl Dial {
         let may_share = own.switches.shm
             && worker.offers_shm
             && own.whereabouts.site.shares_host(worker.site) != Some(false);
-        let unix = [(Way::Abstract, may_share), (Way::Directory, may_share && has_directory)];
+        // In another network namespace, anybody could have taken the name.
+        let may_share_network = own.whereabouts.site.shares_network(worker.site) != Some(false);
+        let unix =
+            [(Way::Abstract, may_share && may_share_network), (Way::Directory, may_share && has_directory)];
         let tcp = ports.iter().map(|&port| (Way::Tcp(port), own.switches.tcp));
         self.untried =
             unix.into_iter().chain(tcp).filter(|(_, is_open)| *is_open).map(|(way, _)| way).collect();

@@ -219,6 +219,8 @@ impl Engine {
     }
 
     fn hear(&mut self, entrance: Entrance, mut stranger: Stranger, since: Instant) {
+        // Indices into `secrets`.
+        const GUEST: usize = 1;
         const TOKEN: usize = 2;
         let door = &mut self.door;
         let has_guests = door.entrances.iter().any(|(entrance, _)| matches!(entrance, Entrance::Listener(_)));
@@ -229,6 +231,10 @@ impl Engine {
         let admitted = match stranger.hear(&secrets[..known]) {
             Ok(Hearing::Pending) => return door.strangers.push((entrance, stranger, since)),
             Ok(Hearing::Gone) => return,
+            // Or a guest could take the place of a worker whose address it does not have.
+            Ok(Hearing::Proved(GUEST, Request::Hello { separate: false, .. })) => {
+                Err(Error::protocol("it came by a listener, and asks for the connection of an address"))
+            }
             Ok(Hearing::Proved(index, request))
                 if (index == TOKEN) == matches!(request, Request::Address) =>
             {

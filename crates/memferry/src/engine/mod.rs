@@ -3,7 +3,7 @@
 //! One lock guards it all (`core`). Nothing in here blocks or runs the application's code. Each file adds
 //! the methods of one concern to [`Engine`]:
 //!
-//! - `connect`, `dial`, `door`, `teardown`: a connection's beginning and end
+//! - `connect`, `dial`, `door`, `hang_ups`, `teardown`: a connection's beginning and end
 //! - `outbox`, `dispatch`, `network`: frames going out and coming in
 //! - `sends`, `receives`: tagged and active messages
 //! - `regions`, `revocation`, `grants`, `loans`: our regions, peers' regions, and the shared buffers under them
@@ -24,6 +24,7 @@ mod door;
 mod gates;
 mod gpu;
 mod grants;
+mod hang_ups;
 mod jobs;
 mod loans;
 mod lock;

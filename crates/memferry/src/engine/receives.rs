@@ -90,7 +90,7 @@ impl Engine {
         }
         // A connection that is still ending may have its last messages in its ring.
         let sender = PeerId(pattern.sender);
-        if sender != PeerId::NOBODY && self.find(sender).is_none() {
+        if sender != PeerId::NOBODY && self.find(sender).is_none_or(|connection| connection.is_unheard) {
             self.live(sender)?;
         }
         let (request, gate) = (self.requests.insert(Cancel::Receive), self.gate_receive(mark));

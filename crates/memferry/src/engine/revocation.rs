@@ -7,6 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::requests::Cancel;
 use super::{Engine, Peer, PeerId, Report, RequestKey};
+use crate::memory::Local;
 use crate::protocol::frame::Frame;
 use crate::protocol::sealed::RegionId;
 
@@ -139,10 +140,13 @@ impl Engine {
         }
     }
 
-    /// The peer has let go of everything.
-    pub(super) fn release_regions(&mut self, peer: Peer) {
+    /// The peer cannot touch these buffers any more.
+    pub(super) fn release_regions(&mut self, peer: Peer, is_safe: fn(&Local) -> bool) {
         let mut revoking = Vec::new();
         for (&id, region) in &mut self.regions {
+            if !region.parts.iter().all(|part| is_safe(part)) {
+                continue;
+            }
             region.holders.retain(|&holder| holder != peer);
             region.helpers.retain(|&helper| helper != peer);
             if let Family::Parent { lessees, .. } = &mut region.family {

@@ -4,19 +4,12 @@
 //! socket. So the end of the stream, or the process's exit, proves that the peer touches nothing any more.
 //! Only that finishes a request whose buffer the peer could reach: no timeout does.
 
-use std::time::{Duration, Instant};
-
-use super::connection::Ending;
+use super::connection::{Connection, Ending};
 use super::requests::Cancel;
 use super::{Engine, MAX_HISTORY, Peer, PeerId, Report, RequestKey};
 use crate::link::HangUp;
-use crate::memory::imports;
-use crate::sys::poll::is_readable;
+use crate::memory::{Local, imports};
 use crate::{Error, ErrorKind};
-
-/// A dying process closes its socket before the driver has stopped its kernels, so we wait for the exit.
-/// One that called `exec` has lost both, but never exits, and from another host or PID namespace we see no exit.
-const EXEC_GRACE: Duration = Duration::from_secs(2);
 
 pub(super) fn worker_dropped() -> Error {
     Error::new(ErrorKind::Closed, "the worker was dropped")
@@ -74,81 +67,6 @@ impl Engine {
         self.advance_order(peer);
     }
 
-    /// Ends a connection whose link can no longer be trusted.
-    pub(super) fn break_off(&mut self, peer: Peer, violation: Error) {
-        log!(WARN, "closing a connection: {violation}");
-        match self.connections[peer].tcp() {
-            Some(link) => link.distrust(),
-            None => self.linked.retain(|&linked| linked != peer),
-        }
-        self.end(peer, violation);
-    }
-
-    /// Acts on the end of a TCP link's stream, and says whether that is news.
-    pub(super) fn notice_hang_up(&mut self, peer: Peer) -> bool {
-        let connection = &mut self.connections[peer];
-        let Some(hang_up) = connection.tcp().and_then(|link| link.hang_up()) else { return false };
-        if std::mem::replace(&mut connection.has_hung_up, true) {
-            return false;
-        }
-        connection.said_goodbye = hang_up == HangUp::Goodbye;
-        if let HangUp::Silence(cause) = hang_up {
-            let (endpoint, may_use_our_gpu) = (connection.id.serial(), connection.may_use_our_gpu);
-            let cause = std::io::Error::from(cause);
-            self.end(
-                peer,
-                Error::new(ErrorKind::PeerLost, format!("the network to the peer broke: {cause}")),
-            );
-            if may_use_our_gpu {
-                log!(
-                    WARN,
-                    "Endpoint({endpoint}) fell silent, and may still have our GPU memory mapped, so what it could reach stays held"
-                );
-                return true;
-            }
-        }
-        self.on_hang_up(peer, false);
-        true
-    }
-
-    /// The peer's half of the socket has ended, or its process has.
-    pub(super) fn on_hang_up(&mut self, peer: Peer, exited: bool) {
-        let connection = &self.connections[peer];
-        let (said_goodbye, could_run_kernels) = (connection.said_goodbye, connection.may_use_our_gpu);
-        let error = match said_goodbye {
-            true => Error::new(ErrorKind::Closed, "the peer closed the connection"),
-            false => {
-                Error::new(ErrorKind::PeerLost, "the peer's process exited without closing the connection")
-            }
-        };
-        // First, so that nothing is started on the word of a peer that has already let its buffers go.
-        self.end(peer, error);
-        let Some(ending) = &mut self.connections[peer].ending else { return };
-        let dying_for = ending.dying_since.get_or_insert_with(Instant::now).elapsed();
-        if exited || said_goodbye || !could_run_kernels || dying_for > EXEC_GRACE {
-            ending.peer_let_go = true;
-            self.attention.left_over = true;
-        } else {
-            self.has_timers = true;
-        }
-    }
-
-    pub(super) fn check_deaths(&mut self) {
-        for peer in self.ending.clone() {
-            if self.connections[peer].ending.as_ref().is_some_and(|ending| ending.dying_since.is_some()) {
-                self.on_hang_up(peer, self.has_exited(peer));
-            }
-        }
-    }
-
-    pub(super) fn has_exited(&self, peer: Peer) -> bool {
-        self.connections[peer]
-            .process
-            .pidfd
-            .as_ref()
-            .is_some_and(|pidfd| is_readable(pidfd, Some(Duration::ZERO)))
-    }
-
     pub(super) fn advance_endings(&mut self) -> bool {
         let mut advanced = false;
         for peer in std::mem::take(&mut self.ending) {
@@ -186,33 +104,53 @@ impl Engine {
         if let Some(ending) = &mut connection.ending {
             ending.we_let_go = true;
         }
+        // Over TCP it reaches only what it may have mapped, so the rest need not wait for its word.
+        if connection.placement.over_tcp {
+            self.take_back(peer, |buffer| buffer.extents().next().is_none());
+        }
+    }
+
+    /// Finishes what waits for the peer to leave these buffers alone.
+    fn take_back(&mut self, peer: Peer, is_safe: fn(&Local) -> bool) {
+        for job in self.jobs_of(peer) {
+            if self.jobs.get(&job).is_some_and(|job| job.leg.pieces.iter().all(|piece| is_safe(&piece.near)))
+            {
+                self.on_peer_finished(job, Ok(()));
+            }
+        }
+        self.release_regions(peer, is_safe);
+        let Connection { offers, ending: Some(ending), .. } = &mut self.connections[peer] else { return };
+        for (_, offer) in offers.extract_if(|_, offer| is_safe(&offer.local)) {
+            self.requests.finish(offer.request, Err(ending.error.clone()));
+        }
+    }
+
+    /// Nothing more will be read from the peer, so what waits for a word of its fails.
+    pub(super) fn give_up_listening(&mut self, peer: Peer) {
+        let connection = &mut self.connections[peer];
+        let Some(error) = connection.ending.as_ref().map(|ending| ending.error.clone()) else { return };
+        let endpoint = connection.id;
+        connection.is_unheard = true;
+        // A peer that closes answers no flush, but reads on until our goodbye.
+        let flushed = if connection.said_goodbye { Ok(Report::EMPTY) } else { Err(error.clone()) };
+        connection.flushes.drain(..).for_each(|request| self.requests.finish(request, flushed.clone()));
+        self.forget_last_losses(endpoint);
+        for posted in self.matcher.remove_receives(|pattern| pattern.sender == endpoint.0) {
+            self.requests.finish(posted.request, Err(error.clone()));
+        }
     }
 
     fn remove_connection(&mut self, peer: Peer) {
         // What had wholly arrived is still delivered.
         self.drain_link(peer);
-        self.forget_last_losses(self.connections[peer].id);
-        for job in self.jobs_of(peer) {
-            self.on_peer_finished(job, Ok(()));
-        }
-        self.release_regions(peer);
+        self.take_back(peer, |_| true);
+        self.give_up_listening(peer);
         self.free_parcels_of(peer);
         self.linked.retain(|&linked| linked != peer);
         self.network.peers.retain(|&linked| linked != peer);
         let connection = self.connections.remove(peer);
         self.ended.entry(connection.id).and_modify(|(_, counters)| *counters = connection.ledger.counters());
         let Some(Ending { error, closes, .. }) = connection.ending else { return };
-
-        let sender = connection.id.0;
-        let receives = self
-            .matcher
-            .remove_receives(|pattern| pattern.sender == sender)
-            .into_iter()
-            .map(|posted| posted.request);
-        let sends = connection.offers.into_values().map(|offer| offer.request);
-        for request in receives.chain(sends).chain(connection.flushes) {
-            self.requests.finish(request, Err(error.clone()));
-        }
         for request in closes {
             self.requests.finish(request, Ok(Report::EMPTY));
         }

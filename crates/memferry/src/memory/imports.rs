@@ -276,9 +276,10 @@ pub(crate) fn evict(exporter: u64, chosen: impl Fn(u64) -> bool) {
     }
 }
 
-pub(crate) fn limit_idle(count: u64, bytes: u64) {
-    MAX_IDLE_COUNT.store(count.try_into().unwrap_or(i64::MAX), Relaxed);
-    MAX_IDLE_BYTES.store(bytes.try_into().unwrap_or(i64::MAX), Relaxed);
+pub(crate) fn limit_idle(count: Option<u64>, bytes: Option<u64>) {
+    for (limit, value) in [(&MAX_IDLE_COUNT, count), (&MAX_IDLE_BYTES, bytes)] {
+        value.into_iter().for_each(|value| limit.store(value.try_into().unwrap_or(i64::MAX), Relaxed));
+    }
     trim();
 }
 

@@ -165,7 +165,10 @@ fn unless(condition: bool, obstacle: Obstacle) -> Option<Obstacle> {
 
 fn bars_in_process(placement: &Placement) -> Option<Obstacle> {
     match placement.distance {
-        Distance::Itself => unless(placement.switches.to_itself, Obstacle::SelfOff),
+        // Over TCP, the distance is only the peer's claim.
+        Distance::Itself => {
+            placement.bars_shared_memory().or(unless(placement.switches.to_itself, Obstacle::SelfOff))
+        }
         Distance::Process => placement.bars_shared_memory(),
         Distance::Host | Distance::Network => Some(Obstacle::OtherProcess),
     }
@@ -226,4 +229,41 @@ fn between_gpus(facts: &Facts<'_>, near: GpuClass, far: GpuClass) -> Choice {
     };
     choice.is_slow = matches!(choice.route, Both(_)) && !is_as_asked;
     choice
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::placement::{Switches, VmRights};
+
+    #[test]
+    fn whatever_a_tcp_peer_claims_its_addresses_are_not_used() {
+        let gpu = Class::Gpu(GpuClass {
+            context: 1,
+            origin: Origin::Plain,
+            handles: Handles::default(),
+            membership: Membership::default(),
+        });
+        let (rights, switches) = (
+            VmRights { read: true, write: true },
+            Switches { to_itself: true, shm: true, ..Switches::default() },
+        );
+        for distance in [Distance::Itself, Distance::Process, Distance::Host, Distance::Network] {
+            let placement =
+                &Placement { distance, over_tcp: true, switches, own_vm: rights, peer_vm: rights };
+            for near @ far in [Class::Heap, Class::Shared, gpu] {
+                let facts = Facts {
+                    direction: Direction::Put,
+                    bytes: 1,
+                    near,
+                    far,
+                    contiguous: true,
+                    far_is_registered: true,
+                    placement,
+                    refused: &[],
+                };
+                assert_eq!(select(&facts).route, Route::Both(Mover::Tcp), "{distance:?} {near:?}");
+            }
+        }
+    }
 }

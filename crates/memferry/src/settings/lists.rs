@@ -45,6 +45,10 @@ impl List {
         self.negated && self.names.is_empty()
     }
 
+    pub(crate) fn allows_by_name(&self) -> bool {
+        !self.negated && !self.names.is_empty()
+    }
+
     pub(crate) fn allows_device(&self, device: &str) -> bool {
         self.names.iter().any(|name| names_device(name, device)) != self.negated
     }

@@ -155,12 +155,11 @@ impl Settings {
         if let Some(level) = self.log_level.filter(|_| is_given("log_level")) {
             logging::set_level(level);
         }
-        if ["gpu_mapping_cache", "idle_gpu_mappings", "idle_gpu_bytes"].into_iter().any(is_given) {
-            imports::limit_idle(
-                if self.gpu_mapping_cache { self.idle_gpu_mappings } else { 0 },
-                self.idle_gpu_bytes,
-            );
-        }
+        let count = if self.gpu_mapping_cache { self.idle_gpu_mappings } else { 0 };
+        imports::limit_idle(
+            (is_given("gpu_mapping_cache") || is_given("idle_gpu_mappings")).then_some(count),
+            is_given("idle_gpu_bytes").then_some(self.idle_gpu_bytes),
+        );
         if is_given("attribute_cache") {
             catalog::set_enabled(self.attribute_cache);
         }
@@ -196,7 +195,9 @@ impl Settings {
             }
         }
         if !interfaces.is_empty() && !names.iter().any(|name| self.net_devices.allows_device(name)) {
-            note("net_devices", "that leaves no interface, so TCP uses them all".to_owned());
+            let outcome =
+                if self.net_devices.allows_by_name() { "uses them all" } else { "reaches listeners alone" };
+            note("net_devices", format!("that leaves no interface, so TCP {outcome}"));
         }
         notes
     }

@@ -95,7 +95,11 @@ fn yes_or_try(text: &str) -> Parsed<bool> {
     choice(text, &[(YES, true), (NO, false), (TRY, true)])
 }
 
+/// UCX also takes a pattern that chooses among its operations.
 fn explain(text: &str) -> Parsed<bool> {
+    if text.contains('*') {
+        return Ok(true);
+    }
     choice(text, &[(YES, true), (&["used"], true), (NO, false), (&["auto"], false)])
 }
 

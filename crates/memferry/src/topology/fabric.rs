@@ -1,14 +1,18 @@
-//! Whether a GPU can share memory with other hosts over NVLink. Each is examined once, when that first matters.
+//! Whether a GPU can share memory with other hosts over NVLink. Each is examined when that first matters.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
-use memferry_cuda::{Clique, Context, Gpu, clique_of, try_imex};
+use memferry_cuda::{Clique, Context, Gpu, NoClique, clique_of, try_imex};
 use parking_lot::Mutex;
 
 use crate::protocol::placement::Membership;
 
+/// What may pass, such as a card too full for the trial, is looked at again after this long.
+const RETRY: Duration = Duration::from_secs(10);
+
 pub(crate) struct Examination {
-    pub(crate) clique: Result<Clique, String>,
+    pub(crate) clique: Result<Clique, NoClique>,
     /// `None` if it works, or was not worth trying.
     pub(crate) imex_failure: Option<String>,
 }
@@ -28,13 +32,27 @@ impl Examination {
 }
 
 pub(crate) fn membership(context: &Context) -> Membership {
-    static KNOWN: Mutex<BTreeMap<i32, Membership>> = Mutex::new(BTreeMap::new());
-    *KNOWN.lock().entry(context.gpu().ordinal).or_insert_with(|| {
-        let _entered = context.enter();
-        let examination = Examination::of(context.gpu());
-        if let Some(cause) = examination.clique.as_ref().err().or(examination.imex_failure.as_ref()) {
-            log!(INFO, "GPU {} reaches no other host over NVLink: {cause}", context.gpu().ordinal);
+    static KNOWN: Mutex<BTreeMap<i32, (Membership, Option<Instant>)>> = Mutex::new(BTreeMap::new());
+    let (mut known, ordinal) = (KNOWN.lock(), context.gpu().ordinal);
+    if let Some((membership, expiry)) = known.get(&ordinal)
+        && expiry.is_none_or(|expiry| Instant::now() < expiry)
+    {
+        return *membership;
+    }
+    let _entered = context.enter();
+    let examination = Examination::of(context.gpu());
+    let may_change = match &examination {
+        Examination { clique: Err(NoClique { cause, may_change: true }), .. } => {
+            warn_once!("GPU {ordinal} reaches no other host over NVLink for now: {cause}");
+            true
         }
-        examination.membership()
-    })
+        Examination { clique: Err(NoClique { cause, .. }), .. }
+        | Examination { imex_failure: Some(cause), .. } => {
+            log!(INFO, "GPU {ordinal} reaches no other host over NVLink: {cause}");
+            examination.clique.is_ok()
+        }
+        _ => false,
+    };
+    known.insert(ordinal, (examination.membership(), may_change.then(|| Instant::now() + RETRY)));
+    examination.membership()
 }

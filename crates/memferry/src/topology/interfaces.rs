@@ -65,10 +65,10 @@ pub(crate) fn interfaces() -> Vec<Interface> {
 /// between hosts, may use them all.
 pub(crate) fn usable<'a>(interfaces: &'a [Interface], settings: &Settings) -> Vec<&'a Interface> {
     let is_allowed = |interface: &Interface| settings.net_devices.allows_device(&interface.name);
-    let allows_none = !interfaces.iter().any(is_allowed);
+    let names_others = settings.net_devices.allows_by_name() && !interfaces.iter().any(is_allowed);
     interfaces
         .iter()
-        .filter(|interface| interface.is_running && (allows_none || is_allowed(interface)))
+        .filter(|interface| interface.is_running && (names_others || is_allowed(interface)))
         .collect()
 }
 

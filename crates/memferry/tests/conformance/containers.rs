@@ -2,12 +2,14 @@
 
 use std::path::PathBuf;
 
-use memferry::{ErrorKind, Path, Worker};
-use memferry_testkit::namespaces::ADDRESSES;
+use memferry::{Access, ErrorKind, Filter, Path, Worker};
+use memferry_testkit::namespaces::{ADDRESSES, INTERFACE, ip};
 use memferry_testkit::{Apart, Case, Gpu, Twin, sim};
 
 use crate::placement::EVERY_NAMESPACE;
-use crate::support::{Kind, MIB, Warnings, assert_says, meet_at_listener, refusal, trade};
+use crate::support::{
+    A_WHILE, Kind, MIB, Warnings, allocate, assert_says, fails, meet_at_listener, refusal, trade,
+};
 
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
@@ -23,6 +25,11 @@ pub(crate) fn cases() -> Vec<Case> {
         }
     }
     cases.extend([
+        Case::new(
+            Gpu::Simulated,
+            "containers::silence_holds_only_what_is_mapped",
+            silence_holds_only_what_is_mapped,
+        ),
         Case::new(
             Gpu::Simulated,
             "containers::where_ipc_fails_it_is_tried_seldom",
@@ -170,4 +177,32 @@ fn no_socket_file_is_left_behind() {
             words,
         );
     }
+}
+
+fn silence_holds_only_what_is_mapped() {
+    let (mut twin, worker) = (Twin::start_apart(EVERY_NAMESPACE, &[]), Worker::new().unwrap());
+    let peer = worker.connect(twin.exchange(worker.address())).unwrap();
+    let [on_host, on_gpu] =
+        [Kind::Heap, Kind::Cuda].map(|kind| worker.register(allocate(kind, &[1; 8]), Access::Read).unwrap());
+    let _theirs = [&on_host, &on_gpu].map(|region| peer.open(&twin.exchange(region.key())).unwrap());
+    peer.flush().wait().unwrap();
+    twin.meet();
+    if !twin.first {
+        ip(&format!("address flush dev {INTERFACE}"));
+        twin.meet();
+        twin.await_death();
+    }
+    twin.meet();
+    for (socket, ..) in crate::tcp::sockets() {
+        rustix::net::sockopt::set_tcp_user_timeout(socket, 100).unwrap();
+    }
+    let receive = || worker.recv(vec![0u8], Filter::any().peer(&peer));
+    let (early, send, flush, held) = (receive(), peer.send(vec![0u8; MIB], 1), peer.flush(), on_gpu.revoke());
+    assert_says(&early.wait().unwrap_err().error, ErrorKind::PeerLost, "network");
+    fails(receive().wait(), ErrorKind::PeerLost);
+    fails(send.wait(), ErrorKind::PeerLost);
+    fails(flush.wait(), ErrorKind::PeerLost);
+    on_host.revoke().wait().unwrap();
+    assert!(!held.wait_timeout(A_WHILE) && held.held_up_by() == [peer.clone()]);
+    twin.kill();
 }

@@ -3,7 +3,7 @@
 use memferry::{Batch, ErrorKind, Event, Filter};
 use memferry_testkit::{assert_bytes, pattern};
 
-use crate::support::{A_WHILE, MIB, POISON, Scenario, Side, contents, fails, peek};
+use crate::support::{A_WHILE, MIB, POISON, Scenario, Side, contents, eventually, fails, peek};
 
 memferry_testkit::cases![
     Scenario,
@@ -48,7 +48,11 @@ fn a_death_fails_what_waits_on_the_peer(side: &mut Side) {
     let last = side.worker.recv(side.poisoned(10), Filter::tag(1).peer(&side.peer)).wait().unwrap();
     assert_eq!(contents(&last.buffer), b"last words");
     fails(side.worker.recv(side.poisoned(10), Filter::tag(1).peer(&side.peer)).wait(), ErrorKind::PeerLost);
-    let events = side.worker.events();
+    let mut events = Vec::new();
+    eventually(|| {
+        events.extend(side.worker.events());
+        events.len() > 1
+    });
     let is_as_expected = matches!(&events[..], [Event::Joined(joined), Event::Left(left, why)]
         if *joined == side.peer && *left == side.peer && why.kind() == ErrorKind::PeerLost);
     assert!(is_as_expected, "{events:?}");

@@ -94,6 +94,7 @@ fn device_lists_apply_to_their_own_class() {
     ] {
         assert_eq!(enabled(&with(name, list)), expected, "{name}={list}");
     }
+    assert!(!enabled(&with("UCX_NET_DEVICES", "^all")).contains("tcp"));
     let notes = inventory(&with("shm_devices", "memroy,cuda")).notes;
     assert!(
         matches!(&notes[..], [note] if note.contains("`memroy`") && note.ends_with("`memory`")),
@@ -249,10 +250,17 @@ fn the_caches_can_be_switched_off() {
     assert_eq!(sim::imports(), 0);
     send.wait().unwrap();
 
+    drop(with("UCX_CUDA_IPC_CACHE_MAX_SIZE", "1G").build().unwrap());
+    assert_eq!(
+        (trade(&worker, &peer, Kind::Cuda, MIB), sim::imports()),
+        (Path::CudaIpc, 0),
+        "it is still off"
+    );
+
     for (name, value, mapped) in
         [("UCX_CUDA_IPC_CACHE_MAX_REGIONS", "2", 2), ("UCX_CUDA_IPC_CACHE_MAX_SIZE", "3M", 3)]
     {
-        drop(with(name, value).build().unwrap());
+        drop(with("UCX_CUDA_IPC_CACHE", "y").set(name, value).build().unwrap());
         let sends = [(); 5].map(|()| peer.send(allocate(Kind::Cuda, &pattern(1, MIB)), 1));
         (0..5).for_each(|_| drop(worker.recv(allocate(Kind::Cuda, &pattern(2, MIB)), 1).wait().unwrap()));
         let _buffers = sends.map(|send| send.wait().unwrap());

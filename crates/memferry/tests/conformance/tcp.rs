@@ -1,9 +1,10 @@
 //! What is particular to the TCP link.
 
+use std::io::Write;
 use std::net::TcpStream;
 use std::os::fd::{BorrowedFd, RawFd};
 
-use memferry::{Access, Batch, ErrorKind, Path};
+use memferry::{Access, Batch, ErrorKind, Filter, Path, Worker};
 use memferry_testkit::{assert_bytes, pattern};
 
 use crate::host::half_unreadable;
@@ -17,10 +18,13 @@ memferry_testkit::cases![
     a_pointer_that_faults_fails_its_request_alone,
     a_refused_put_leaves_the_stream_in_step,
     a_broken_lane_ends_the_connection,
+    a_flush_outlasts_a_peer_that_closes_at_once,
+    closing_on_a_stopped_peer_gives_the_buffers_back,
+    garbage_ends_a_connection_without_the_peers_consent,
 ];
 
 /// This process's connected TCP sockets, each with the bytes and the packets with data that it has sent.
-fn sockets() -> Vec<(TcpStream, u64, u32)> {
+pub(crate) fn sockets() -> Vec<(TcpStream, u64, u32)> {
     let descriptors: Vec<RawFd> = std::fs::read_dir("/proc/self/fd")
         .unwrap()
         .map(|entry| entry.unwrap().file_name().to_str().unwrap().parse().unwrap())
@@ -144,6 +148,57 @@ fn a_broken_lane_ends_the_connection(side: &mut Side) {
         assert!(matches!(failure.kind(), ErrorKind::PeerLost | ErrorKind::Closed), "{failure}");
     } else {
         side.worker.recv(vec![0u8; 8 * MIB], 1).wait().unwrap();
-        side.worker.recv(vec![0u8; 8 * MIB], memferry::Filter::any().peer(&side.peer)).wait().unwrap_err();
+        side.worker.recv(vec![0u8; 8 * MIB], Filter::any().peer(&side.peer)).wait().unwrap_err();
+    }
+}
+
+fn a_flush_outlasts_a_peer_that_closes_at_once(side: &mut Side) {
+    for _ in 0..20 {
+        let worker = Worker::new().unwrap();
+        let peer = worker.connect(side.twin.exchange(worker.address())).unwrap();
+        peer.flush().wait().unwrap();
+        side.twin.meet();
+        if side.first {
+            side.twin.stop();
+            let (_send, flush) = (peer.send(vec![1u8], 1), peer.flush());
+            side.twin.resume();
+            flush.wait().unwrap();
+        } else {
+            worker.recv(vec![0u8], 1).wait().unwrap();
+        }
+    }
+}
+
+fn closing_on_a_stopped_peer_gives_the_buffers_back(side: &mut Side) {
+    let region = side.share(&pattern(1, MIB));
+    let theirs = side.open();
+    side.peer.get_into(side.poisoned(MIB), &theirs, None).wait().unwrap();
+    side.twin.meet();
+    if side.first {
+        side.twin.stop();
+        let (send, put) =
+            (side.peer.send(side.poisoned(MIB), 1), side.peer.put_from(side.poisoned(MIB), &theirs, None));
+        let (revocation, close) = (region.revoke(), side.peer.close());
+        fails(send.wait(), ErrorKind::Closed);
+        fails(put.wait(), ErrorKind::Closed);
+        revocation.wait().unwrap();
+        side.twin.resume();
+        close.wait().unwrap();
+    }
+}
+
+fn garbage_ends_a_connection_without_the_peers_consent(side: &mut Side) {
+    if side.first {
+        let send = side.peer.send(pattern(1, MIB), 1);
+        side.twin.meet();
+        fails(side.worker.recv(vec![0u8], Filter::tag(3).peer(&side.peer)).wait(), ErrorKind::Protocol);
+        fails(send.wait(), ErrorKind::Protocol);
+        side.peer.close().wait().unwrap();
+    } else {
+        side.peer.send(vec![0u8; 4 * KIB], 2).wait().unwrap();
+        side.peer.flush().wait().unwrap();
+        side.twin.meet();
+        let (mut link, ..) = sockets().into_iter().max_by_key(|(_, bytes, _)| *bytes).unwrap();
+        link.write_all(&[0xff; 64]).unwrap();
     }
 }
