@@ -50,8 +50,8 @@ pub enum Event {
 /// A thread that waits or polls drives the worker itself. At other times a service thread answers peers, and
 /// sleeps when there is nothing to do.
 ///
-/// Dropping the worker closes its connections and fails its pending requests. It waits up to a second for
-/// peers to let go; buffers that a stopped peer could still touch stay held after that.
+/// Dropping the worker closes its connections and fails its pending requests. It waits for as long as the network is
+/// still taking what was sent, and a second for peers to let go; buffers that a stopped peer could still touch stay held after that.
 pub struct Worker {
     core: Arc<Core>,
     address: Vec<u8>,

@@ -110,8 +110,9 @@ impl Control {
 
     pub(super) fn connect(link: Option<Link>, address: &str) -> Result<Self> {
         let worker = settings(link).build()?;
-        let peer = worker.connect(address)?;
-        peer.flush().wait()?;
+        let connected = worker.connect(address).and_then(|peer| Ok(peer.flush().wait().map(|_| peer)?));
+        let with_link = link.map(|link| format!(" with --link {}", name(&link))).unwrap_or_default();
+        let peer = connected.with_context(|| format!("cannot connect{with_link}"))?;
         Ok(Self { peer, worker, sideline: None })
     }
 

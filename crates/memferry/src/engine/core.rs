@@ -118,11 +118,25 @@ impl Core {
         self.news_flag.as_fd()
     }
 
-    /// Closes everything, and says whether the service thread saw the end of that in time.
+    /// Closes everything, and says whether the service thread saw the end of that in time. Time is up once
+    /// `patience` has passed in which the network took nothing of what we had sent.
     pub(crate) fn shut_down(&self, patience: Duration) -> bool {
         let mut engine = self.lock();
         engine.begin_shutdown();
-        engine.wait_until(Some(patience), |engine| engine.attention.service == Mode::Stopped)
+        let mut undelivered = engine.undelivered();
+        while !engine.wait_until(Some(patience), |engine| engine.attention.service == Mode::Stopped) {
+            let before = std::mem::replace(&mut undelivered, engine.undelivered());
+            if undelivered >= before {
+                if undelivered > 0 {
+                    log!(
+                        WARN,
+                        "a worker was dropped with {undelivered} bytes that its peers do not take; if the process exits now, they are lost"
+                    );
+                }
+                return false;
+            }
+        }
+        true
     }
 }
 

@@ -48,6 +48,19 @@ impl fmt::Display for Way {
     }
 }
 
+/// Why a call could not be begun.
+enum Miss {
+    ThisWay(String),
+    /// No other way would do better.
+    Final(Error),
+}
+
+impl From<Error> for Miss {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
 pub(super) struct Dial {
     began: Instant,
     /// The `host:port`, if it began at a listener.
@@ -159,14 +172,16 @@ impl Dial {
             None => {
                 let failed = self.failures.iter().map(|(way, error)| format!("; {way}: {error}"));
                 let silent = self.calls.iter().map(|(way, _)| format!("; {way}: no answer"));
-                let is_ours = |(_, error): &(Way, Error)| error.kind() == ErrorKind::System;
-                let kind = if self.failures.last().is_some_and(is_ours) {
-                    ErrorKind::System
-                } else {
-                    ErrorKind::Unreachable
-                };
-                Error::new(kind, lead + &failed.chain(silent).collect::<String>())
+                Error::new(ErrorKind::Unreachable, lead + &failed.chain(silent).collect::<String>())
             }
+        }
+    }
+}
+
+impl Drop for Dial {
+    fn drop(&mut self) {
+        if self.has_said_hello() {
+            self.calls.iter().for_each(|(way, call)| call.say_goodbye(matches!(way, Way::Tcp(_))));
         }
     }
 }
@@ -225,8 +240,10 @@ impl Engine {
                     dial.next_call = Instant::now() + HEAD_START;
                 }
                 Ok(None) => dial.retry_later(way),
-                Err(error) if error.kind() == ErrorKind::Closed => return Err(has_exited()),
-                Err(error) => dial.failures.push((way, error)),
+                Err(Miss::Final(error)) => return Err(error),
+                Err(Miss::ThisWay(cause)) => {
+                    dial.failures.push((way, Error::new(ErrorKind::Unreachable, cause)))
+                }
             }
         }
     }
@@ -241,8 +258,8 @@ impl Engine {
         }
     }
 
-    /// `None` if the listener's queue is full for now, and `Closed` if the worker is known to have gone.
-    fn call(&mut self, peer: Peer, dial: &mut Dial, way: Way) -> Result<Option<Call>> {
+    /// `None` if the listener's queue is full for now.
+    fn call(&mut self, peer: Peer, dial: &mut Dial, way: Way) -> Result<Option<Call>, Miss> {
         let (worker, token) = (dial.worker.map_or(0, |worker| worker.worker), Token::Connection(peer).into());
         let dialled = match way {
             Way::Abstract => abstract_name(worker).and_then(|name| Socket::dial(&name)),
@@ -250,37 +267,40 @@ impl Engine {
                 .and_then(|name| Socket::dial(&name)),
             Way::Tcp(address) => Socket::dial_tcp(address).map(Some),
         };
-        let gone = || Error::new(ErrorKind::Closed, "");
         let shares_network =
             dial.worker.and_then(|worker| self.card.whereabouts.site.shares_network(worker.site));
         let socket = match dialled {
             Ok(Some(socket)) => socket,
             Ok(None) => return Ok(None),
             Err(Errno::CONNREFUSED) if way == Way::Abstract && shares_network == Some(true) => {
-                return Err(gone());
+                return Err(has_exited().into());
             }
             Err(cause @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => {
-                return Err(Error::system("connect", cause));
+                return Err(Error::system(
+                    "open a socket, which each connection over TCP takes five of (see `ulimit -n`)",
+                    cause,
+                )
+                .into());
             }
             Err(cause) => {
-                return Err(Error::new(ErrorKind::Unreachable, std::io::Error::from(cause).to_string()));
+                return Err(Miss::ThisWay(std::io::Error::from(cause).to_string()));
             }
         };
         if let Way::Tcp(_) = way {
             self.check_route(dial, &socket)?;
         } else {
             dial.pidfd = match socket.peer_pid().map(|pid| pidfd_open(pid, PidfdFlags::empty())) {
-                Some(Err(Errno::SRCH)) => return Err(gone()),
+                Some(Err(Errno::SRCH)) => return Err(has_exited().into()),
                 Some(Ok(pidfd)) => self.poller.watch(&pidfd, token).ok().map(|()| pidfd),
                 _ => None,
             };
         }
         self.poller.watch_both_ways(&socket, token)?;
-        Call::new(socket).map(Some)
+        Ok(Some(Call::new(socket)?))
     }
 
     /// The kernel chose the route. A `host:port` that the user named goes wherever that leads.
-    fn check_route(&self, dial: &Dial, socket: &Socket) -> Result<()> {
+    fn check_route(&self, dial: &Dial, socket: &Socket) -> Result<(), Miss> {
         let (Some(setting), None, Ok(source)) =
             (self.settings.quote("net_devices"), &dial.listener, socket.local_address())
         else {
@@ -288,10 +308,9 @@ impl Engine {
         };
         let usable = topology::usable(&self.interfaces, &self.settings);
         match self.interfaces.iter().find(|interface| interface.has(source.ip())) {
-            Some(exit) if !usable.iter().any(|usable| usable.name == exit.name) => Err(Error::new(
-                ErrorKind::Unreachable,
-                format!("the route leaves by {}, which {setting} excludes", exit.name),
-            )),
+            Some(exit) if !usable.iter().any(|usable| usable.name == exit.name) => {
+                Err(Miss::ThisWay(format!("the route leaves by {}, which {setting} excludes", exit.name)))
+            }
             _ => Ok(()),
         }
     }

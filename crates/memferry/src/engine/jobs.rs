@@ -141,9 +141,7 @@ impl Engine {
                     .map_or(Ok(0), |_| piping.slots(packs).address_for(context))
                     .map_err(Setback::Failed)?;
                 *work = Work::Piped { stager: Stager::new(leg), slots };
-                if packs {
-                    self.start_piping(peer, id, context.is_some());
-                }
+                self.start_piping(peer, id, packs, context.is_some());
             }
             (Mover::Staged, Some(Link { medium: Medium::Shm(link), .. }), _) => {
                 let area = link.staging.area_for(leg).map_err(Setback::Failed)?;

@@ -40,6 +40,10 @@ impl Network {
 }
 
 impl Engine {
+    pub(super) fn undelivered(&mut self) -> usize {
+        self.network.peers.iter().filter_map(|&peer| Some(self.connections[peer].tcp()?.undelivered())).sum()
+    }
+
     pub(super) fn arm_network(&mut self) {
         let network = &mut self.network;
         network.look_next_time();

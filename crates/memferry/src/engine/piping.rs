@@ -61,6 +61,8 @@ pub(super) struct Piping {
     slots: [Slots; 2],
     /// The highest number that an `Assist` of the peer's has had. A segment may overtake its own.
     pub(super) last_assist: u64,
+    /// A lane's end can overtake the link's last messages, so it ends the connection only once a job needs the pipe.
+    failure: Option<Error>,
 }
 
 impl Piping {
@@ -77,6 +79,7 @@ impl Piping {
             wrote_a_slot: false,
             slots: Default::default(),
             last_assist: 0,
+            failure: None,
         }
     }
 
@@ -105,23 +108,30 @@ fn faulted() -> Error {
 }
 
 impl Engine {
-    pub(super) fn start_piping(&mut self, peer: Peer, job: u64, on_gpu: bool) {
-        if let Some(piping) = &mut self.connections[peer].piping {
+    pub(super) fn start_piping(&mut self, peer: Peer, job: u64, sends: bool, on_gpu: bool) {
+        if let Some(piping) = self.connections[peer].piping.as_mut().filter(|_| sends) {
             if on_gpu { &mut piping.packers } else { &mut piping.senders }.push_back(job);
-            self.attention.left_over = true;
         }
+        self.attention.left_over = true;
     }
 
     /// Says whether anything moved.
     pub(super) fn pump(&mut self, peer: Peer) -> bool {
+        if let Some(error) = self.connections[peer].piping.as_ref().and_then(|piping| piping.failure.clone())
+        {
+            return self.on_pipe_failure(peer, error);
+        }
         let mut busy = false;
         for step in [Self::pack_a_slot, Self::write_a_segment, Self::read_a_segment] {
             for _ in 0..CALLS_PER_TURN {
                 match self.connections[peer].ending.is_none().then(|| step(self, peer)) {
                     Some(Ok(true)) => busy = true,
                     Some(Err(error)) => {
-                        self.on_pipe_failure(peer, error);
-                        return true;
+                        self.connections[peer]
+                            .piping
+                            .iter_mut()
+                            .for_each(|piping| piping.failure = Some(error.clone()));
+                        return self.on_pipe_failure(peer, error) | busy;
                     }
                     _ => break,
                 }
@@ -130,9 +140,15 @@ impl Engine {
         busy
     }
 
-    fn on_pipe_failure(&mut self, peer: Peer, error: Error) {
-        if error.kind() == ErrorKind::Protocol {
-            return self.break_off(peer, error);
+    /// Says whether it ends the connection.
+    fn on_pipe_failure(&mut self, peer: Peer, error: Error) -> bool {
+        if self.connections[peer].ending.is_some() {
+            return false;
+        } else if error.kind() == ErrorKind::Protocol {
+            self.break_off(peer, error);
+            return true;
+        } else if self.jobs_of(peer).is_empty() {
+            return false;
         }
         // The link may know better why.
         if let Some(link) = self.connections[peer].tcp() {
@@ -141,6 +157,7 @@ impl Engine {
         self.drain_link(peer);
         self.notice_hang_up(peer);
         self.end(peer, error);
+        true
     }
 
     fn pack_a_slot(&mut self, peer: Peer) -> Result<bool> {

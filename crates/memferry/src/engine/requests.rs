@@ -60,6 +60,8 @@ pub(crate) struct Requests {
     slots: Vec<Slot>,
     free: Vec<RequestKey>,
     tokens: Vec<u64>,
+    /// One death can fail thousands, so ever fewer are logged.
+    failed_orphans: u64,
     /// Counts finished requests and arrivals, for those who wait for anything.
     pub(super) news: u64,
     /// How many wakers and streams wait.
@@ -111,7 +113,14 @@ impl Requests {
             if let Err(error) = self.take(key)
                 && !matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Closed)
             {
-                log!(WARN, "a request failed after it was dropped: {error}");
+                self.failed_orphans += 1;
+                if self.failed_orphans.is_power_of_two() {
+                    log!(
+                        WARN,
+                        "a request failed after it was dropped ({} so far): {error}",
+                        self.failed_orphans
+                    );
+                }
             }
         }
     }

@@ -4,10 +4,13 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 
+use super::record::GOODBYE;
+use super::tcp;
 use crate::error::Result;
 use crate::protocol::handshake::{
     Answer, GREETING_SIZE, LETTER_SIZE, Nonce, Request, Secret, Writer, greeting, read_greeting,
 };
+use crate::protocol::signal::Signal;
 use crate::sys::random_bytes;
 use crate::sys::socket::{Reading, Socket};
 use crate::{Error, ErrorKind};
@@ -109,6 +112,12 @@ impl Call {
         }
         let answer = secret.read(Writer::Listener, &exchange.nonces, &exchange.received);
         answer.map(Some).ok_or_else(|| Error::new(ErrorKind::AccessDenied, "it has another secret"))
+    }
+
+    /// After a hello, the other side may have a link already, whose end it would take for our death.
+    pub(crate) fn say_goodbye(&self, over_tcp: bool) {
+        let goodbye = if over_tcp { tcp::header(GOODBYE, 0, 0).into() } else { Signal::Goodbye.encode() };
+        let _ = self.exchange.socket.send(&goodbye, None);
     }
 
     /// The socket, and the descriptor that came with the answer.

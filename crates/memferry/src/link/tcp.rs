@@ -51,6 +51,14 @@ pub(crate) struct TcpLink {
     last_write: Instant,
 }
 
+#[inline]
+pub(super) fn header(kind: u8, tag: u64, length: usize) -> [u8; HEADER] {
+    let mut header = [0; HEADER];
+    header[..4].copy_from_slice(&(u32::from(kind) << 24 | length as u32).to_le_bytes());
+    header[4..].copy_from_slice(&tag.to_le_bytes());
+    header
+}
+
 impl TcpLink {
     pub(crate) fn new(socket: Socket) -> Result<Self> {
         socket.keep_alive().map_err(|cause| Error::system("turn keep-alives on", cause))?;
@@ -95,8 +103,7 @@ impl TcpLink {
     }
 
     fn append(&mut self, kind: u8, tag: u64, payload: &[u8]) {
-        self.backlog.extend((u32::from(kind) << 24 | payload.len() as u32).to_le_bytes());
-        self.backlog.extend(tag.to_le_bytes());
+        self.backlog.extend(header(kind, tag, payload.len()));
         self.backlog.extend_from_slice(payload);
     }
 
@@ -131,6 +138,11 @@ impl TcpLink {
 
     pub(crate) fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
+    }
+
+    /// The bytes that have yet to reach the peer's host, while they still can.
+    pub(crate) fn undelivered(&self) -> usize {
+        if self.write_error.is_some() { 0 } else { self.backlog.len() + self.socket.unacknowledged() }
     }
 
     pub(super) fn say_goodbye(&mut self) {

@@ -68,7 +68,7 @@ impl Obstacle {
             ),
             Self::NoSharedSocket => (
                 "the peer is on this host, but no Unix socket reaches it",
-                "share a network namespace, or mount one directory in both containers and name it in MEMFERRY_SOCKET_DIR",
+                "share a network namespace, or mount one directory in both containers and name it in the MEMFERRY_SOCKET_DIR of each",
             ),
             Self::ProcessVmOff => (
                 "process_vm_* is switched off on both sides",

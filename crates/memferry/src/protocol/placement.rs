@@ -135,6 +135,11 @@ impl Placement {
         self.bars_shared_memory() == Some(Obstacle::NoSharedSocket)
     }
 
+    /// Whether this is a worker's link to itself, where its settings leave it nothing but TCP.
+    pub(crate) fn stands_in_for_tcp(&self) -> bool {
+        self.distance == Distance::Itself && !self.switches.to_itself && !self.switches.shm
+    }
+
     /// Why GPUs with these memberships can map nothing of each other's.
     pub(crate) fn bars_cuda_ipc(&self, [near, far]: [Membership; 2]) -> Option<Obstacle> {
         Some(match (self.distance, near.clique, far.clique) {

@@ -136,7 +136,7 @@ pub(crate) fn select(facts: &Facts<'_>) -> Choice {
         _ => on_the_host(facts),
     };
     // A link that is slow is reported when it is made.
-    choice.is_slow = choice.route == Route::Both(Mover::Staged);
+    choice.is_slow = choice.route == Route::Both(Mover::Staged) && !placement.stands_in_for_tcp();
     choice
 }
 
@@ -224,6 +224,7 @@ fn between_gpus(facts: &Facts<'_>, near: GpuClass, far: GpuClass) -> Choice {
     let is_as_asked = match barrier {
         // Whoever switches shared memory off wants the network.
         Some(Obstacle::CudaIpcOff | Obstacle::ShmOff) if !switches.shm && facts.placement.over_tcp => true,
+        _ if facts.placement.stands_in_for_tcp() => true,
         None | Some(Obstacle::NoImex) => false,
         Some(_) => distance == Distance::Network && switches.mnnvl != Mnnvl::Yes,
     };

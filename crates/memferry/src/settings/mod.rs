@@ -226,8 +226,11 @@ fn misspelt_variables() -> Vec<String> {
         {
             return None;
         }
-        let (slips, guess) =
-            nearest(&name, known.iter().map(String::as_str).filter(|known| known.starts_with(prefix)))?;
+        let is_candidate = |known: &&String| known.starts_with(prefix) && !known.ends_with('_');
+        // UCX's name under our prefix.
+        let renamed = Entry::find(&name.replacen("MEMFERRY_", "UCX_", 1)).ok().map(Entry::variable);
+        let like = renamed.as_deref().filter(|_| prefix == "MEMFERRY_").unwrap_or(&name);
+        let (slips, guess) = nearest(like, known.iter().filter(is_candidate).map(String::as_str))?;
         let is_near = slips <= 1 + usize::from(name.len() > 16);
         (prefix == "MEMFERRY_" || is_near).then(|| format!("{name} is no setting; did you mean {guess}?"))
     };

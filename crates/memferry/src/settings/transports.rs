@@ -51,9 +51,15 @@ impl Transports {
         let enabled = OURS.into_iter().filter(|ours| named.contains(ours) != negated).collect();
         let transports = Self { enabled, passed_over };
         if !["self", "posix", "sysv", "tcp"].into_iter().any(|link| transports.has(link)) {
-            return Err(
-                "that leaves nothing for messages to travel by; add `tcp`, `shm` or `self`".to_owned()
-            );
+            let lacking = transports.passed_over.join(", ");
+            let lead = if lacking.is_empty() {
+                "that".to_owned()
+            } else {
+                format!("memferry lacks {lacking}, which")
+            };
+            return Err(format!(
+                "{lead} leaves nothing for messages to travel by; add `tcp`, `shm` or `self`"
+            ));
         }
         Ok(transports)
     }

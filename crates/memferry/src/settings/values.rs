@@ -72,7 +72,12 @@ pub(super) fn bytes(text: &str) -> Parsed<u64> {
 }
 
 pub(super) fn duration(text: &str) -> Parsed<Duration> {
-    let units: [(&[&str], u64); 3] = [(&["s", "", "sec"], 1000), (&["ms"], 1), (&["min", "m"], 60_000)];
+    let units: [(&[&str], u64); 4] = [
+        (&["s", "", "sec", "seconds"], 1000),
+        (&["ms"], 1),
+        (&["min", "m", "minutes"], 60_000),
+        (&["h", "hours"], 3_600_000),
+    ];
     match quantity(text, &units, "30s or 500ms")? {
         0 => Err("expected at least 1ms".to_owned()),
         milliseconds => Ok(Duration::from_millis(milliseconds)),

@@ -64,6 +64,14 @@ impl Socket {
         sockopt::set_socket_keepalive(self, true)
     }
 
+    /// The bytes that were written and that the other host has not acknowledged.
+    pub(crate) fn unacknowledged(&self) -> usize {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: this request, which is also `SIOCOUTQ`, writes an int.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+        bytes as usize
+    }
+
     #[inline]
     pub(crate) fn write(&self, bytes: &[u8]) -> Result<usize> {
         retry_on_intr(|| net::send(self, bytes, SendFlags::NOSIGNAL))

@@ -8,6 +8,7 @@ use crate::support::{A_WHILE, MIB, Scenario, Side, eventually, fails, peek};
 memferry_testkit::cases![
     Scenario,
     dialling_each_other_at_once_makes_one_connection,
+    closing_while_connecting_is_no_death,
     a_worker_talks_to_itself,
     damaged_addresses_and_keys_are_refused,
     another_wire_version_is_named,
@@ -25,6 +26,7 @@ memferry_testkit::cases![
 /// Those that hold between hosts too.
 pub(crate) const ON_ANY_LINK: &[(&str, Scenario)] = &[
     ("dialling_each_other_at_once_makes_one_connection", dialling_each_other_at_once_makes_one_connection),
+    ("closing_while_connecting_is_no_death", closing_while_connecting_is_no_death),
     ("a_forged_key_gains_nothing", a_forged_key_gains_nothing),
     ("a_dropped_worker_delivers_what_it_sent", a_dropped_worker_delivers_what_it_sent_and_fails_the_rest),
     ("connecting_to_a_stopped_process_does_not_block", connecting_to_a_stopped_process_does_not_block),
@@ -54,6 +56,22 @@ fn dialling_each_other_at_once_makes_one_connection(side: &mut Side) {
         assert_eq!(worker.connect(&address).unwrap(), peer);
         assert!(matches!(&worker.events()[..], [Event::Joined(joined)] if *joined == peer));
         side.twin.meet();
+    }
+}
+
+fn closing_while_connecting_is_no_death(side: &mut Side) {
+    let address = side.twin.exchange(side.worker.address());
+    if side.first {
+        let worker = Worker::new().unwrap();
+        for round in 0..1000 {
+            let peer = worker.connect(&address).unwrap();
+            std::thread::sleep(std::time::Duration::from_micros(round % 500));
+            peer.close().wait().unwrap();
+        }
+    }
+    side.twin.meet();
+    for event in side.worker.events() {
+        assert!(!matches!(&event, Event::Left(_, why) if why.kind() != ErrorKind::Closed), "{event:?}");
     }
 }
 

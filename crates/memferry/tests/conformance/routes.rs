@@ -1,8 +1,10 @@
 //! Finding the way between two hosts that have several interfaces.
 
+use std::os::fd::AsRawFd;
+
 use memferry::{ErrorKind, Path, Worker};
 use memferry_testkit::namespaces::{ADDRESSES, ADDRESSES_V6, INTERFACE, await_carrier, ip};
-use memferry_testkit::{Case, Gpu, Twin};
+use memferry_testkit::{Case, Gpu, Twin, assert_bytes, pattern};
 
 use crate::placement::{OWN_NETWORK, SECOND_HOST};
 use crate::support::{Kind, MIB, assert_says, meet_at_listener, refusal, trade};
@@ -14,6 +16,7 @@ memferry_testkit::cases![
     net_devices_choose_the_interface,
     without_tcp_another_host_is_unreachable_by_name,
     a_dead_route_ends_at_the_deadline,
+    a_slow_link_delivers_what_a_dropped_worker_sent,
 ];
 
 pub(crate) fn cases() -> Vec<Case> {
@@ -103,4 +106,32 @@ fn a_dead_route_ends_at_the_deadline() {
     ip("neighbour add 10.9.0.2 lladdr 02:00:00:00:00:02 dev eth0");
     assert_says(&refusal(&worker, "10.9.0.2:7000"), ErrorKind::Unreachable, "10.9.0.2:7000: no answer");
     assert_says(&refusal(&worker, "10.8.0.2:7000"), ErrorKind::Unreachable, "Network is unreachable");
+}
+
+fn a_slow_link_delivers_what_a_dropped_worker_sent() {
+    let (twin, worker) = (two_hosts(), Worker::new().unwrap());
+    let peer = worker.connect(twin.exchange(worker.address())).unwrap();
+    peer.flush().wait().unwrap();
+    twin.meet();
+    if twin.first {
+        for seed in 0..20 {
+            assert_bytes(&worker.recv(vec![0u8; 30_000], 1).wait().unwrap().buffer, &pattern(seed, 30_000));
+        }
+    } else {
+        for (socket, ..) in crate::tcp::sockets() {
+            let bytes_per_second: u32 = 250_000;
+            // SAFETY: the option takes a 32-bit number.
+            let status = unsafe {
+                libc::setsockopt(
+                    socket.as_raw_fd(),
+                    libc::SOL_SOCKET,
+                    libc::SO_MAX_PACING_RATE,
+                    (&raw const bytes_per_second).cast(),
+                    4,
+                )
+            };
+            assert_eq!(status, 0);
+        }
+        (0..20).for_each(|seed| drop(peer.send(pattern(seed, 30_000), 1).wait().unwrap()));
+    }
 }

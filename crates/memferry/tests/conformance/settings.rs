@@ -31,6 +31,7 @@ pub(crate) fn cases() -> Vec<Case> {
         ("MEMFERRY_GPU_SHARE", ""),
         ("MEMFERRY_GPU_STAGGING", "1G"),
         ("UCX_TSL", "tcp"),
+        ("MEMFERRY_TLS", "tcp"),
         ("UCX_MAX_RNDV_RAILS", "1"),
     ];
     let ranked = environment
@@ -188,10 +189,15 @@ fn the_environment_ranks() {
     assert_eq!(paths_of(settings, [8191, 8192]), [Path::Inline, Path::InProcess]);
     let (lines, words) = (
         warnings.lines(),
-        ["did you mean MEMFERRY_GPU_STAGING?", "did you mean UCX_TLS?", "passing over rc"],
+        [
+            "did you mean MEMFERRY_GPU_STAGING?",
+            "did you mean UCX_TLS?",
+            "did you mean MEMFERRY_TRANSPORTS?",
+            "passing over rc",
+        ],
     );
     assert!(
-        lines.len() == 3 && words.iter().all(|words| lines.iter().any(|line| line.contains(words))),
+        lines.len() == 4 && words.iter().all(|words| lines.iter().any(|line| line.contains(words))),
         "{lines:?}"
     );
 }
@@ -216,8 +222,14 @@ fn switching_a_transport_off_changes_the_path_and_warns() {
         );
         twin.meet();
     }
-    let worker = with("transports", "^self").build().unwrap();
-    assert_eq!(trade(&worker, &worker.connect(worker.address()).unwrap(), Kind::Heap, MIB), Path::Staged);
+    for settings in [with("transports", "^self"), with("transports", "tcp").strict(true)] {
+        let worker = settings.build().unwrap();
+        let itself = worker.connect(worker.address()).unwrap();
+        assert_eq!(
+            [Kind::Heap, Kind::Cuda].map(|kind| trade(&worker, &itself, kind, MIB)),
+            [Path::Staged; 2]
+        );
+    }
 }
 
 fn strict_mode_on_one_side_fails_a_slow_path_for_both() {
