@@ -185,6 +185,7 @@ fn closing_on_a_stopped_peer_gives_the_buffers_back(side: &mut Side) {
         side.twin.resume();
         close.wait().unwrap();
     }
+    side.twin.meet();
 }
 
 fn garbage_ends_a_connection_without_the_peers_consent(side: &mut Side) {
