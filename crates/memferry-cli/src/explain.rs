@@ -91,7 +91,9 @@ impl Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     let explanations = diagnostics::explain(&Worker::builder(), &options.question()?)?;
     if options.json {
-        return explanations.iter().try_for_each(|explanation| print(&as_json(explanation).to_string()));
+        return explanations
+            .iter()
+            .try_for_each(|explanation| print(&explanation_as_json(explanation).to_string()));
     }
     let ([source, destination], placement) = (options.memory.each_ref().map(name), name(&options.placement));
     print(&format!("From {source} to {destination} memory, with the placement `{placement}`:"))?;
@@ -128,7 +130,8 @@ fn case(Explanation { operation, sizes, .. }: &Explanation) -> String {
     format!("{operation}{from}{to}")
 }
 
-fn as_json(explanation: &Explanation) -> Value {
+/// As `memferry explain --json` prints it.
+pub fn explanation_as_json(explanation: &Explanation) -> Value {
     let rejected = (explanation.rejected.iter())
         .map(|(path, hindrance)| json!({ "path": path.to_string(), "cause": hindrance.cause, "cure": hindrance.cure }));
     json!({

@@ -17,7 +17,11 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let inventory = diagnostics::inventory(&Worker::builder())?;
-    print(&if options.json { as_json(&inventory).to_string() } else { as_lines(&inventory).join("\n") })
+    print(&if options.json {
+        inventory_as_json(&inventory).to_string()
+    } else {
+        as_lines(&inventory).join("\n")
+    })
 }
 
 fn hindrance_lines(what: &str, hindrance: Option<&Hindrance>) -> Vec<String> {
@@ -88,7 +92,8 @@ fn hindrance_json(hindrance: Option<&Hindrance>) -> Value {
     json!(hindrance.map(|hindrance| json!({ "cause": hindrance.cause, "cure": hindrance.cure })))
 }
 
-fn as_json(inventory: &Inventory) -> Value {
+/// As `memferry info --json` prints it.
+pub fn inventory_as_json(inventory: &Inventory) -> Value {
     let gpus = inventory.gpus.iter().flatten().map(|gpu| {
         json!({
             "ordinal": gpu.ordinal,

@@ -8,6 +8,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::Installation;
+
 const HOOKS: &str = "libmemferry_hooks.so";
 
 #[derive(clap::Args)]
@@ -22,11 +24,11 @@ pub(crate) struct Options {
 }
 
 /// The program replaces this process, so its signals and its exit status are the caller's to see.
-pub(crate) fn run(Options { hooks, command }: &Options) -> Result<Infallible> {
+pub(crate) fn run(installation: &Installation, Options { hooks, command }: &Options) -> Result<Infallible> {
     let (program, arguments) = command.split_first().context("there is no program to run")?;
     let mut command = Command::new(program);
     if *hooks {
-        let mut preload = find_hooks()?.into_os_string();
+        let mut preload = find_hooks(installation)?.into_os_string();
         if let Some(others) = std::env::var_os("LD_PRELOAD").filter(|others| !others.is_empty()) {
             preload = [others, preload].join(":".as_ref());
         }
@@ -35,15 +37,10 @@ pub(crate) fn run(Options { hooks, command }: &Options) -> Result<Infallible> {
     Err(command.args(arguments).exec()).with_context(|| format!("cannot run {}", program.display()))
 }
 
-fn find_hooks() -> Result<PathBuf> {
-    let program = std::env::current_exe().context("cannot find this program's own file")?;
-    let places = [program.with_file_name(HOOKS), program.with_file_name("../lib").join(HOOKS)];
-    let path = places.into_iter().find(|place| place.exists()).with_context(|| {
-        format!(
-            "{HOOKS} is neither beside {} nor in ../lib; `cargo build --release` builds it",
-            program.display()
-        )
-    })?;
+fn find_hooks(Installation { libraries, .. }: &Installation) -> Result<PathBuf> {
+    let path = libraries.iter().map(|directory| directory.join(HOOKS)).find(|place| place.exists());
+    let path = path
+        .with_context(|| format!("{HOOKS} is in none of {libraries:?}; `cargo build --release` builds it"))?;
     let separates = |byte: &u8| b": ".contains(byte);
     ensure!(
         !path.as_os_str().as_encoded_bytes().iter().any(separates),

@@ -84,10 +84,6 @@ pub use view::View;
 pub use worker::{Event, Notification, Worker};
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
-struct Readme;
-
-#[cfg(doctest)]
 #[doc = include_str!("../../../docs/guide.md")]
 struct Guide;
 

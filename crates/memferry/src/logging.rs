@@ -48,5 +48,9 @@ pub(crate) fn print(level: Level, message: fmt::Arguments<'_>) {
 
 /// What the user asked to see, whatever the level.
 pub(crate) fn announce(message: &str) {
-    if is_unheard() { print(Level::INFO, format_args!("{message}")) } else { tracing::info!("{message}") }
+    if is_unheard() {
+        print(Level::INFO, format_args!("{message}"))
+    } else {
+        tracing::info!(target: "memferry::explain", "{message}")
+    }
 }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use memferry_cuda::{Alarm, Mark, Stream, Wait, keep_watch};
+use memferry_cuda::{Alarm, Context, Mark, Stream, Wait, keep_watch};
 use parking_lot::Mutex;
 
 use crate::error::Result;
@@ -14,11 +14,16 @@ use crate::{Error, Outcome, Request};
 
 /// `CU_STREAM_LEGACY`, which is what a null handle means.
 const LEGACY: NonZeroUsize = NonZeroUsize::MIN;
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD: usize = 2;
 
 /// One of the application's CUDA streams, which operations can start [after](crate::Endpoint::after) and which
 /// can [wait for](Self::wait_for) a request. A stream that is capturing a graph is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CudaStream(NonZeroUsize);
+pub struct CudaStream {
+    handle: NonZeroUsize,
+    gpu: Option<u16>,
+}
 
 impl CudaStream {
     /// Wraps a `CUstream` or `cudaStream_t` without owning it. Null and the other default streams stand for
@@ -29,7 +34,17 @@ impl CudaStream {
     /// The stream must exist during every call that is given this or a copy, directly or in an endpoint or
     /// filter. It need not outlive the requests that those calls start.
     pub unsafe fn from_raw(stream: *mut c_void) -> Self {
-        Self(NonZeroUsize::new(stream as usize).unwrap_or(LEGACY))
+        Self { handle: NonZeroUsize::new(stream as usize).unwrap_or(LEGACY), gpu: None }
+    }
+
+    /// Makes a default stream stand for that of this GPU's primary context, as in the CUDA runtime, whichever
+    /// context is current. Any other stream knows its context.
+    #[must_use]
+    pub fn on_gpu(self, ordinal: u32) -> Self {
+        Self {
+            gpu: (self.handle.get() <= PER_THREAD).then(|| ordinal.try_into().unwrap_or(u16::MAX)),
+            ..self
+        }
     }
 
     /// Makes the work that is queued on the stream from now on wait until the request has finished, whether or
@@ -55,8 +70,10 @@ impl CudaStream {
     }
 
     pub(crate) fn inspect(self) -> Result<Stream> {
+        let enter = |ordinal: u16| Context::primary(ordinal.into())?.enter();
+        let _entered = self.gpu.map(enter).transpose().map_err(Error::cuda)?;
         // SAFETY: the caller of `from_raw` keeps the stream for the length of this call into the library.
-        unsafe { Stream::inspect(self.0.get()) }.map_err(Error::cuda)
+        unsafe { Stream::inspect(self.handle.get()) }.map_err(Error::cuda)
     }
 }
 

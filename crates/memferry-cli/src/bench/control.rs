@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::Link;
 use super::case::Case;
 use super::memory::Expectation;
+use crate::Installation;
 use crate::memory_kind::name;
 
 /// The tags of an order's length and of its text. `messages` has the others.
@@ -78,10 +79,13 @@ fn first_to_join(worker: &Worker) -> Endpoint {
 }
 
 impl Control {
-    pub(super) fn spawn_peer(link: Option<Link>) -> Result<Self> {
+    pub(super) fn spawn_peer(installation: &Installation, link: Option<Link>) -> Result<Self> {
         let (worker, (ours, theirs)) = (local_worker(link)?, UnixStream::pair()?);
-        let mut command = Command::new(std::env::current_exe()?);
-        command.arg("bench-peer").args(link.map(|link| format!("--link={}", name(&link))));
+        let mut command = Command::new(&installation.program);
+        command
+            .args(&installation.arguments)
+            .arg("bench-peer")
+            .args(link.map(|link| format!("--link={}", name(&link))));
         let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn();
         drop(command);
         Self::pair_up(worker, ours, Some(child.context("cannot start the peer process")?))

@@ -19,8 +19,9 @@ use self::control::Control;
 use self::leader::Leader;
 pub(crate) use self::options::{Link, Options};
 use self::report::Report;
+use crate::Installation;
 
-pub(crate) fn run(options: &Options) -> Result<()> {
+pub(crate) fn run(installation: &Installation, options: &Options) -> Result<()> {
     options.check()?;
     if let Some(address) = &options.listen {
         return follower::serve(Control::accept(options.link, address)?);
@@ -36,7 +37,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
     let control = match &options.connect {
         Some(address) => Control::connect(options.link, address)?,
-        None => Control::spawn_peer(options.link)?,
+        None => Control::spawn_peer(installation, options.link)?,
     };
     let mut leader = Leader::start(control, options.cpus)?;
     let mut report = Report::begin(options.json, cases.len(), gpu)?;

@@ -1,0 +1,71 @@
+//! The `memferry` command, as a library so that the Python package can carry it. Internal: no stable API.
+
+mod bench;
+mod explain;
+mod info;
+mod memory_kind;
+mod output;
+mod run;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+
+pub use explain::explanation_as_json;
+pub use info::inventory_as_json;
+
+/// Where the command is installed.
+pub struct Installation {
+    /// The program that starts it.
+    pub program: PathBuf,
+    /// What that takes before the command's own arguments.
+    pub arguments: Vec<OsString>,
+    /// Where its shared libraries may be.
+    pub libraries: Vec<PathBuf>,
+}
+
+/// Moves host and GPU memory between processes.
+#[derive(Parser)]
+#[command(name = "memferry", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Measures transfers between two processes, and checks their bytes.
+    Bench(bench::Options),
+    /// Shows the GPUs, links, devices and settings, and why any is unavailable.
+    Info(info::Options),
+    /// Shows the path that a transfer would take, and why each faster one loses.
+    Explain(explain::Options),
+    /// Runs a program, optionally with hooks that report its CUDA allocations.
+    Run(run::Options),
+    /// The second process of `bench`, which talks to the first on its standard input.
+    #[command(hide = true)]
+    BenchPeer {
+        #[arg(long)]
+        link: Option<bench::Link>,
+    },
+}
+
+/// Runs the command with these arguments, of which the first is its name, and gives its exit status.
+pub fn main(installation: &Installation, arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let result = match Arguments::parse_from(arguments).command {
+        Command::Bench(options) => bench::run(installation, &options),
+        Command::Info(options) => info::run(&options),
+        Command::Explain(options) => explain::run(&options),
+        Command::Run(options) => run::run(installation, &options).map(drop),
+        Command::BenchPeer { link } => bench::serve_parent(link),
+    };
+    let is_closed_pipe = |error: &anyhow::Error| error.downcast_ref::<output::OutputClosed>().is_some();
+    match result {
+        Err(error) if !is_closed_pipe(&error) => {
+            eprintln!("memferry: {error:#}");
+            1
+        }
+        _ => 0,
+    }
+}

@@ -1,0 +1,159 @@
+//! Batches, and the integer arrays that fill them.
+
+use std::collections::HashSet;
+
+use memferry::Span;
+use parking_lot::Mutex;
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+use crate::errors::{invalid, raise};
+use crate::python;
+use crate::region::{OURS, Region, RemoteRegion, THEIRS, View};
+
+/// Adds those that are not there yet.
+pub(crate) fn gather<'a>(
+    py: Python<'_>,
+    known: &mut Vec<Py<PyAny>>,
+    new: impl Iterator<Item = &'a Py<PyAny>>,
+) {
+    let mut seen: HashSet<_> = known.iter().map(Py::as_ptr).collect();
+    known.extend(new.filter(|source| seen.insert(source.as_ptr())).map(|source| source.clone_ref(py)));
+}
+
+/// From a list, or from an array with no Python work for each element.
+fn integers(object: &Bound<'_, PyAny>) -> PyResult<Vec<i64>> {
+    let py = object.py();
+    if let Ok(list) = object.cast::<PyList>() {
+        return list.extract();
+    }
+    let array = match PyUntypedBuffer::get(object) {
+        Ok(array) => array,
+        Err(_) => PyUntypedBuffer::get(&python!(py, "_buffers", "integers_on_host")?.call1((object,))?)?,
+    };
+    macro_rules! widen {
+        ($($type:ty),*) => {$(
+            if let Ok(typed) = array.as_typed::<$type>() {
+                // What is too large for this is too large for any buffer, and fails as that.
+                return Ok(typed.to_vec(py)?.into_iter().map(|value| value.try_into().unwrap_or(i64::MAX)).collect());
+            }
+        )*};
+    }
+    if array.format().to_bytes().starts_with(b">") {
+        return Err(invalid("the array of integers is big-endian; convert it with astype(int)"));
+    } else if let Ok(typed) = array.as_typed::<i64>() {
+        return typed.to_vec(py);
+    }
+    widen!(i32, u32, u64, i16, u16, i8, u8);
+    match array.item_count() {
+        0 => Ok(Vec::new()),
+        _ => Err(invalid(format!(
+            "ids, offsets and lengths must be integers, and this array has the format {:?}",
+            array.format()
+        ))),
+    }
+}
+
+#[derive(Default)]
+struct Contents {
+    inner: memferry::Batch,
+    /// A region that was collected would be revoked.
+    regions: Vec<Py<Region>>,
+    stream_sources: Vec<Py<PyAny>>,
+}
+
+/// Copies between our regions and one peer's, made by one `get` or `put` and, between GPU buffers, one kernel launch.
+///
+/// Each method adds to the batch and returns it. It can be submitted again and again, in either direction. A block
+/// outside its region fails the request before any byte moves.
+#[pyclass(frozen, module = "memferry")]
+#[derive(Default)]
+pub(crate) struct Batch(Mutex<Contents>);
+
+impl Batch {
+    fn add(&self, local: &Bound<'_, Region>, add: impl FnOnce(memferry::Batch) -> memferry::Batch) {
+        let mut contents = self.0.lock();
+        contents.inner = add(std::mem::take(&mut contents.inner));
+        if contents.regions.last().is_none_or(|last| !last.is(local)) {
+            contents.regions.push(local.clone().unbind());
+            gather(local.py(), &mut contents.stream_sources, local.get().stream_sources.iter());
+        }
+    }
+
+    /// As it is now, with what tells its current streams.
+    pub(crate) fn snapshot(&self, py: Python<'_>) -> (memferry::Batch, Vec<Py<PyAny>>) {
+        let contents = self.0.lock();
+        (contents.inner.clone(), contents.stream_sources.iter().map(|source| source.clone_ref(py)).collect())
+    }
+}
+
+type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+
+#[pymethods]
+impl Batch {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds blocks of `block_size` bytes: block `local_ids[i]` of `local` pairs with `remote_ids[i]` of `remote`.
+    fn blocks<'py>(
+        this: Bound<'py, Self>,
+        local: Any,
+        local_ids: Any,
+        remote: Any,
+        remote_ids: Any,
+        block_size: u64,
+    ) -> PyResult<Bound<'py, Self>> {
+        let ((ours, here), (theirs, there)) =
+            (View::split::<Region>(local, OURS)?, View::split::<RemoteRegion>(remote, THEIRS)?);
+        let (our_ids, their_ids, region) = (integers(local_ids)?, integers(remote_ids)?, ours.get().live()?);
+        this.get().add(&ours, |batch| {
+            batch.blocks(here.of(&*region), &our_ids, there.of(&theirs.get().0), &their_ids, block_size)
+        });
+        Ok(this)
+    }
+
+    /// Adds spans: `lengths[i]` bytes at `local_offsets[i]` of `local` pair with those at `remote_offsets[i]` of `remote`.
+    fn spans<'py>(
+        this: Bound<'py, Self>,
+        local: Any,
+        local_offsets: Any,
+        remote: Any,
+        remote_offsets: Any,
+        lengths: Any,
+    ) -> PyResult<Bound<'py, Self>> {
+        let ((ours, here), (theirs, there)) =
+            (View::split::<Region>(local, OURS)?, View::split::<RemoteRegion>(remote, THEIRS)?);
+        let columns = [integers(local_offsets)?, integers(remote_offsets)?, integers(lengths)?];
+        let [count, remote_count, length_count] = columns.each_ref().map(Vec::len);
+        if count != remote_count || count != length_count {
+            return Err(invalid(format!(
+                "there are {count} local offsets, {remote_count} remote ones and {length_count} lengths"
+            )));
+        } else if columns.iter().flatten().any(|&value| value < 0) {
+            return Err(raise("OutOfBoundsError", "an offset or a length is negative"));
+        }
+        let span = |index: usize| {
+            let [local, remote, length] = columns.each_ref().map(|column| column[index] as u64);
+            Span { local, remote, length }
+        };
+        let region = ours.get().live()?;
+        this.get().add(&ours, |batch| {
+            batch.spans(here.of(&*region), there.of(&theirs.get().0), (0..count).map(span))
+        });
+        Ok(this)
+    }
+
+    /// Adds every part of one region, paired with the same part of the other. Their lengths must agree.
+    fn whole<'py>(
+        this: Bound<'py, Self>,
+        local: &Bound<'_, Region>,
+        remote: &RemoteRegion,
+    ) -> PyResult<Bound<'py, Self>> {
+        let region = local.get().live()?;
+        this.get().add(local, |batch| batch.whole(&region, &remote.0));
+        Ok(this)
+    }
+}

@@ -1,0 +1,150 @@
+//! Python objects as buffers, and the two that memferry allocates.
+
+use std::ffi::c_int;
+
+use memferry::{Buffer, Memory};
+use parking_lot::RwLock;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict};
+
+use crate::errors::OrRaise;
+use crate::python;
+
+/// The memory of a Python object, which it keeps alive.
+pub(crate) struct Held {
+    memory: Memory,
+    pub(crate) writable: bool,
+    /// The export or storage that keeps the memory in place, whatever is done to the object.
+    _owner: Py<PyAny>,
+    /// Called, it gives the stream that is current for this memory.
+    pub(crate) stream_source: Option<Py<PyAny>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Use {
+    Source,
+    Destination,
+    /// The span beneath it, which may have gaps.
+    Region,
+}
+
+impl Held {
+    pub(crate) fn new(object: &Bound<'_, PyAny>, purpose: Use) -> PyResult<Self> {
+        let described = python!(object.py(), "_buffers", "describe")?.call1((
+            object,
+            purpose != Use::Region,
+            purpose == Use::Destination,
+        ))?;
+        let (address, length, writable, is_host, _owner, stream_source): (usize, _, _, bool, _, _) =
+            described.extract()?;
+        let memory = if is_host { Memory::host } else { Memory::new }(address as *const u8, length);
+        Ok(Self { memory, writable, _owner, stream_source })
+    }
+}
+
+// SAFETY: the owner keeps the memory in place. That Python code leaves it alone meanwhile is the documented rule.
+unsafe impl Buffer for Held {
+    fn memory(&self) -> Memory {
+        self.memory
+    }
+
+    fn memory_mut(&mut self) -> Option<Memory> {
+        self.writable.then_some(self.memory)
+    }
+}
+
+/// Copies of a bytes-like object are fine here: notifications and headers are small.
+pub(crate) fn bytes_of(object: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
+    match object.cast::<PyBytes>() {
+        Ok(bytes) => Ok(bytes.as_bytes().to_vec()),
+        Err(_) => pyo3::types::PyMemoryView::from(object)?.call_method0("tobytes")?.extract(),
+    }
+}
+
+/// Zeroed host memory that peers on this host map, so that it moves by one plain copy.
+///
+/// It has the buffer protocol, so `numpy.frombuffer` and `torch.frombuffer` make arrays in it.
+#[pyclass(frozen, module = "memferry")]
+pub(crate) struct SharedBuffer(memferry::SharedBuffer);
+
+#[pymethods]
+impl SharedBuffer {
+    #[new]
+    fn new(length: usize) -> PyResult<Self> {
+        memferry::SharedBuffer::new(length).map(Self).or_raise()
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.memory().len()
+    }
+
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut pyo3::ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let memory = this.get().0.memory();
+        // SAFETY: Python passes a view to fill, and that keeps this object, and so the mapping, alive.
+        match unsafe {
+            pyo3::ffi::PyBuffer_FillInfo(
+                view,
+                this.as_ptr(),
+                memory.as_ptr() as _,
+                memory.len() as _,
+                0,
+                flags,
+            )
+        } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+}
+
+/// Zeroed GPU memory, as from `cudaMalloc`, which peers can always map.
+///
+/// It has `__cuda_array_interface__`, so `torch.as_tensor` and `cupy.asarray` make arrays in it.
+#[pyclass(frozen, module = "memferry")]
+pub(crate) struct DeviceBuffer(RwLock<memferry::DeviceBuffer>);
+
+#[pymethods]
+impl DeviceBuffer {
+    #[new]
+    #[pyo3(signature = (length, gpu = 0))]
+    fn new(py: Python<'_>, length: usize, gpu: u32) -> PyResult<Self> {
+        py.detach(|| memferry::DeviceBuffer::new(gpu, length)).map(|buffer| Self(buffer.into())).or_raise()
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.read().len()
+    }
+
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (memory, interface) = (self.0.read().memory(), PyDict::new(py));
+        interface.set_item("data", (memory.as_ptr() as usize, false))?;
+        interface.set_item("shape", (memory.len(),))?;
+        interface.set_item("typestr", "|u1")?;
+        interface.set_item("version", 3)?;
+        Ok(interface)
+    }
+
+    /// Copies bytes to the host, and waits for it. By default they are all from `offset` on.
+    #[pyo3(signature = (offset = 0, length = None))]
+    fn read<'py>(
+        &self,
+        py: Python<'py>,
+        offset: u64,
+        length: Option<usize>,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        let length = length.unwrap_or(self.__len__().saturating_sub(offset as usize));
+        PyBytes::new_with(py, length, |out| py.detach(|| self.0.read().read(offset, out)).or_raise())
+    }
+
+    /// Copies bytes from the host, and waits for it.
+    #[pyo3(signature = (data, offset = 0))]
+    fn write(&self, py: Python<'_>, data: &Bound<'_, PyAny>, offset: u64) -> PyResult<()> {
+        let bytes = bytes_of(data)?;
+        py.detach(|| self.0.write().write(offset, &bytes)).or_raise()
+    }
+}

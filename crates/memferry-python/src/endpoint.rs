@@ -1,0 +1,237 @@
+//! Endpoints.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+
+use crate::batch::Batch;
+use crate::buffers::{Held, Use, bytes_of};
+use crate::errors::OrRaise;
+use crate::home::Home;
+use crate::region::{RemoteRegion, THEIRS, View};
+use crate::request::Request;
+use crate::streams::StreamChoice;
+
+type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// What an endpoint has moved by one path. The peer's own gets and puts count on its side alone.
+#[pyclass(frozen, get_all, module = "memferry")]
+pub(crate) struct Counters {
+    /// The path.
+    path: String,
+    /// Our messages and puts.
+    sent: u64,
+    /// Their payload.
+    sent_bytes: u64,
+    /// The peer's messages, and our gets.
+    received: u64,
+    /// Their payload.
+    received_bytes: u64,
+}
+
+#[pymethods]
+impl Counters {
+    fn __repr__(&self) -> String {
+        let Self { path, sent, sent_bytes, received, received_bytes } = self;
+        format!(
+            "Counters(path='{path}', sent={sent}, sent_bytes={sent_bytes}, received={received}, received_bytes={received_bytes})"
+        )
+    }
+}
+
+/// A connection to a worker. It lasts until either side closes it or dies; then every request on it fails.
+///
+/// By default, an operation on GPU memory starts after the work that is queued on its framework's current stream.
+/// `stream=` names another stream, and `stream=None` follows none. Nothing follows the peer's streams.
+#[pyclass(frozen, module = "memferry")]
+pub(crate) struct Endpoint {
+    pub(crate) inner: memferry::Endpoint,
+    home: Arc<Home>,
+}
+
+impl Endpoint {
+    pub(crate) fn new(home: &Arc<Home>, inner: memferry::Endpoint) -> Self {
+        Self { inner, home: home.clone() }
+    }
+
+    /// Starts an operation after its streams.
+    fn start<'a, T: Send>(
+        &self,
+        py: Python<'_>,
+        (stream, sources): (StreamChoice, impl IntoIterator<Item = &'a Py<PyAny>>),
+        operation: impl FnOnce(&memferry::Endpoint) -> T + Send,
+    ) -> PyResult<T> {
+        let streams = stream.resolve(py, sources)?;
+        Ok(py.detach(|| {
+            let Some((&last, others)) = streams.split_last() else { return operation(&self.inner) };
+            // An operation follows one stream. A batch on several GPUs waits for the rest behind fences.
+            others.iter().for_each(|&other| self.inner.after(other).fence());
+            operation(&self.inner.after(last))
+        }))
+    }
+
+    fn with_buffer(
+        &self,
+        (buffer, purpose): (Any, Use),
+        stream: StreamChoice,
+        operation: impl FnOnce(&memferry::Endpoint, Held) -> memferry::Request<memferry::Done<Held>> + Send,
+    ) -> PyResult<Request> {
+        let mut held = Held::new(buffer, purpose)?;
+        let source = held.stream_source.take();
+        let request = self.start(buffer.py(), (stream, &source), |peer| operation(peer, held))?;
+        Ok(Request::new(&self.home, request, Some(buffer.clone().unbind())))
+    }
+
+    fn with_batch(
+        &self,
+        batch: &Bound<'_, Batch>,
+        notify: Option<Any>,
+        stream: StreamChoice,
+        operation: fn(&memferry::Endpoint, &memferry::Batch, Option<&[u8]>) -> memferry::Request,
+    ) -> PyResult<Request> {
+        let (notify, (inner, sources)) =
+            (notify.map(bytes_of).transpose()?, batch.get().snapshot(batch.py()));
+        let request =
+            self.start(batch.py(), (stream, &sources), |peer| operation(peer, &inner, notify.as_deref()))?;
+        Ok(Request::new(&self.home, request, None))
+    }
+}
+
+#[pymethods]
+impl Endpoint {
+    /// Sends a tagged message. Messages from one sender match receives in the order they were sent.
+    ///
+    /// A small one from host memory finishes once it is on its way, and any other once it has been received. Leave the
+    /// buffer unchanged until then.
+    #[pyo3(signature = (buffer, tag = 0, *, stream = StreamChoice::Current))]
+    fn send(&self, buffer: Any, tag: u64, stream: StreamChoice) -> PyResult<Request> {
+        self.with_buffer((buffer, Use::Source), stream, |peer, held| peer.send(held, tag))
+    }
+
+    /// Like `send`, but finishes only after a receive has matched the message.
+    #[pyo3(signature = (buffer, tag = 0, *, stream = StreamChoice::Current))]
+    fn send_sync(&self, buffer: Any, tag: u64, stream: StreamChoice) -> PyResult<Request> {
+        self.with_buffer((buffer, Use::Source), stream, |peer, held| peer.send_sync(held, tag))
+    }
+
+    /// Sends a message to the peer's handler for `id`. The header, of at most 1 MiB, is copied.
+    #[pyo3(signature = (buffer, id, header = None, *, stream = StreamChoice::Current))]
+    fn send_active(
+        &self,
+        buffer: Any,
+        id: u64,
+        header: Option<Any>,
+        stream: StreamChoice,
+    ) -> PyResult<Request> {
+        let header = header.map(bytes_of).transpose()?.unwrap_or_default();
+        self.with_buffer((buffer, Use::Source), stream, |peer, held| peer.send_active(held, id, &header))
+    }
+
+    /// Opens one of the peer's regions by its key. This never blocks: a stale key fails the requests that use it.
+    fn open(&self, key: Any) -> PyResult<RemoteRegion> {
+        let bytes = bytes_of(key)?;
+        key.py().detach(|| self.inner.open(&bytes)).map(RemoteRegion).or_raise()
+    }
+
+    /// Copies the batch from the peer's regions into ours and then, only if all of it has landed, gives the peer the
+    /// notification. The peer's application takes no part.
+    #[pyo3(signature = (batch, notify = None, *, stream = StreamChoice::Current))]
+    fn get(&self, batch: &Bound<'_, Batch>, notify: Option<Any>, stream: StreamChoice) -> PyResult<Request> {
+        self.with_batch(batch, notify, stream, memferry::Endpoint::get)
+    }
+
+    /// Copies the batch from our regions into the peer's, and is otherwise like `get`. It finishes when the data has landed.
+    #[pyo3(signature = (batch, notify = None, *, stream = StreamChoice::Current))]
+    fn put(&self, batch: &Bound<'_, Batch>, notify: Option<Any>, stream: StreamChoice) -> PyResult<Request> {
+        self.with_batch(batch, notify, stream, memferry::Endpoint::put)
+    }
+
+    /// A get that fills one buffer, which need not be registered.
+    #[pyo3(signature = (buffer, remote, notify = None, *, stream = StreamChoice::Current))]
+    fn get_into(
+        &self,
+        buffer: Any,
+        remote: Any,
+        notify: Option<Any>,
+        stream: StreamChoice,
+    ) -> PyResult<Request> {
+        let ((theirs, place), notify) =
+            (View::split::<RemoteRegion>(remote, THEIRS)?, notify.map(bytes_of).transpose()?);
+        let view = place.of(&theirs.get().0);
+        self.with_buffer((buffer, Use::Destination), stream, |peer, held| {
+            peer.get_into(held, view, notify.as_deref())
+        })
+    }
+
+    /// A put of one buffer, which need not be registered.
+    #[pyo3(signature = (buffer, remote, notify = None, *, stream = StreamChoice::Current))]
+    fn put_from(
+        &self,
+        buffer: Any,
+        remote: Any,
+        notify: Option<Any>,
+        stream: StreamChoice,
+    ) -> PyResult<Request> {
+        let ((theirs, place), notify) =
+            (View::split::<RemoteRegion>(remote, THEIRS)?, notify.map(bytes_of).transpose()?);
+        let view = place.of(&theirs.get().0);
+        self.with_buffer((buffer, Use::Source), stream, |peer, held| {
+            peer.put_from(held, view, notify.as_deref())
+        })
+    }
+
+    /// Gives the peer a notification of at most 1 MiB, after the work that is queued on `stream` if one is named.
+    #[pyo3(signature = (data, *, stream = None))]
+    fn notify(&self, data: Any, stream: Option<Any>) -> PyResult<Request> {
+        let bytes = bytes_of(data)?;
+        let request =
+            self.start(data.py(), (StreamChoice::exactly(stream)?, None), |peer| peer.notify(&bytes))?;
+        Ok(Request::new(&self.home, request, None))
+    }
+
+    /// Makes later gets, puts and notifications start only after the earlier ones, and the work on `stream`, have finished.
+    #[pyo3(signature = (*, stream = None))]
+    fn fence(&self, py: Python<'_>, stream: Option<Any>) -> PyResult<()> {
+        self.start(py, (StreamChoice::exactly(stream)?, None), memferry::Endpoint::fence)
+    }
+
+    /// Finishes when the connection is made, earlier gets, puts and notifications have finished, and earlier messages
+    /// have reached the peer's worker.
+    #[pyo3(signature = (*, stream = None))]
+    fn flush(&self, py: Python<'_>, stream: Option<Any>) -> PyResult<Request> {
+        let request = self.start(py, (StreamChoice::exactly(stream)?, None), memferry::Endpoint::flush)?;
+        Ok(Request::new(&self.home, request, None))
+    }
+
+    /// Ends the connection for both sides. The request finishes when the peer has let go of all our memory, or died.
+    fn close(&self, py: Python<'_>) -> Request {
+        Request::new(&self.home, py.detach(|| self.inner.close()), None)
+    }
+
+    /// What this connection has moved so far, for each path that it has used.
+    fn counters(&self, py: Python<'_>) -> Vec<Counters> {
+        let convert = |memferry::Counters { path, sent, received, .. }| Counters {
+            path: path.to_string(),
+            sent: sent.transfers,
+            sent_bytes: sent.bytes,
+            received: received.transfers,
+            received_bytes: received.bytes,
+        };
+        py.detach(|| self.inner.counters()).into_iter().map(convert).collect()
+    }
+
+    fn __eq__(&self, other: &Self) -> bool {
+        self.inner == other.inner
+    }
+
+    fn __hash__(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.inner.hash(&mut hasher);
+        hasher.finish()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.inner)
+    }
+}

@@ -1,0 +1,64 @@
+//! Handing things from any thread to Python without the GIL: a queue, and a descriptor that says when it has any.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use rustix::event::{EventfdFlags, eventfd};
+
+pub(crate) struct Mailbox<T> {
+    items: Mutex<Vec<T>>,
+    flag: OwnedFd,
+}
+
+impl<T> Mailbox<T> {
+    pub(crate) fn new() -> std::io::Result<Self> {
+        Ok(Self {
+            items: Mutex::new(Vec::new()),
+            flag: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+        })
+    }
+
+    pub(crate) fn post(&self, item: T) {
+        let mut items = self.items.lock();
+        if items.is_empty() {
+            let _ = rustix::io::write(&self.flag, &1u64.to_ne_bytes());
+        }
+        items.push(item);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.items.lock().is_empty()
+    }
+
+    pub(crate) fn take(&self) -> Vec<T> {
+        let mut items = self.items.lock();
+        let _ = rustix::io::read(&self.flag, &mut [0; 8]);
+        std::mem::take(&mut items)
+    }
+
+    pub(crate) fn descriptor(&self) -> i32 {
+        self.flag.as_raw_fd()
+    }
+}
+
+/// Where an event loop learns which requests have finished.
+#[pyclass(frozen, module = "memferry._native")]
+pub(crate) struct Inbox(pub(crate) Arc<Mailbox<u64>>);
+
+#[pymethods]
+impl Inbox {
+    #[new]
+    fn new() -> PyResult<Self> {
+        Ok(Self(Arc::new(Mailbox::new()?)))
+    }
+
+    fn fileno(&self) -> i32 {
+        self.0.descriptor()
+    }
+
+    fn take(&self) -> Vec<u64> {
+        self.0.take()
+    }
+}

@@ -1,0 +1,172 @@
+//! What is known about memory, hints for it, and allocation events.
+
+use std::sync::mpsc::Receiver;
+
+use memferry::allocations::{self, Event};
+use memferry::{Advised, Export, Hint, Location, Memory, MemoryKind};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use crate::buffers::{Held, Use};
+use crate::errors::{OrRaise, invalid};
+use crate::streams::StreamChoice;
+use crate::{logs, named};
+
+const KINDS: [(&str, MemoryKind); 6] = {
+    use MemoryKind::*;
+    [
+        ("host", Host),
+        ("pinned", Pinned),
+        ("device", Device),
+        ("vmm", Vmm),
+        ("pool", Pool),
+        ("managed", Managed),
+    ]
+};
+const EXPORTS: [(&str, Export); 3] =
+    [("ipc_handle", Export::IpcHandle), ("descriptor", Export::Descriptor), ("fabric", Export::Fabric)];
+
+fn name_of<T: PartialEq>(value: T, names: &[(&'static str, T)]) -> &'static str {
+    names.iter().find(|(_, known)| *known == value).map_or("unknown", |(name, _)| name)
+}
+
+/// What is known about an allocation.
+#[pyclass(frozen, eq, module = "memferry")]
+#[derive(PartialEq)]
+pub(crate) struct Attributes(pub(crate) memferry::Attributes);
+
+#[pymethods]
+impl Attributes {
+    #[new]
+    #[pyo3(signature = (kind, *, gpu = None, export = None, registrable = None))]
+    fn new(kind: &str, gpu: Option<u32>, export: Option<&str>, registrable: Option<bool>) -> PyResult<Self> {
+        let mut attributes = memferry::Attributes::new(named("kind", kind, &KINDS)?);
+        (attributes.gpu, attributes.export) =
+            (gpu, export.map(|name| named("export", name, &EXPORTS)).transpose()?);
+        attributes.registrable = registrable.unwrap_or(attributes.registrable);
+        Ok(Self(attributes))
+    }
+
+    /// Describes the allocation that a buffer, or an address, lies in. This never initialises CUDA.
+    #[staticmethod]
+    fn of(buffer: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let address = match buffer.is_exact_instance_of::<pyo3::types::PyInt>() {
+            true => buffer.extract::<usize>()? as *const u8,
+            false => memferry::Buffer::memory(&Held::new(buffer, Use::Region)?).as_ptr(),
+        };
+        memferry::Attributes::of(address).map(Self).or_raise()
+    }
+
+    /// `"host"`, `"pinned"`, `"device"`, `"vmm"`, `"pool"` or `"managed"`.
+    #[getter]
+    fn kind(&self) -> &'static str {
+        name_of(self.0.kind, &KINDS)
+    }
+
+    /// The ordinal of its GPU.
+    #[getter]
+    fn gpu(&self) -> Option<u32> {
+        self.0.gpu
+    }
+
+    /// Its first address. For VMM memory the allocation is one chunk.
+    #[getter]
+    fn address(&self) -> usize {
+        self.0.range.start
+    }
+
+    /// Its length in bytes. Nobody knows that of heap memory, so there it is 0.
+    #[getter]
+    fn length(&self) -> usize {
+        self.0.range.len()
+    }
+
+    /// Whether a network card can register it.
+    #[getter]
+    fn registrable(&self) -> bool {
+        self.0.registrable
+    }
+
+    /// How another process can map it: `"ipc_handle"`, `"descriptor"`, `"fabric"` or `None`.
+    #[getter]
+    fn export(&self) -> Option<&'static str> {
+        self.0.export.map(|export| name_of(export, &EXPORTS))
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
+    }
+}
+
+/// Gives the driver one hint about managed memory. It returns `None` if it was applied, or else why it was skipped.
+///
+/// `hint` is `"read_mostly"`, `"preferred_location"` or `"accessed_by"`, one of those after `"unset_"`, or `"prefetch"`.
+/// `gpu` is the location, and `None` the host. A prefetch is queued on the buffer's current stream, or on `stream`.
+#[pyfunction]
+#[pyo3(signature = (buffer, hint, gpu = None, *, stream = StreamChoice::Current))]
+pub(crate) fn advise(
+    buffer: &Bound<'_, PyAny>,
+    hint: &str,
+    gpu: Option<u32>,
+    stream: StreamChoice,
+) -> PyResult<Option<String>> {
+    let (py, held, location) =
+        (buffer.py(), Held::new(buffer, Use::Region)?, gpu.map_or(Location::Host, Location::Gpu));
+    let prefetch =
+        stream.resolve(py, &held.stream_source)?.pop().map(|stream| Hint::Prefetch(location, stream));
+    let hints = [
+        ("read_mostly", Some(Hint::ReadMostly)),
+        ("unset_read_mostly", Some(Hint::UnsetReadMostly)),
+        ("preferred_location", Some(Hint::PreferredLocation(location))),
+        ("unset_preferred_location", Some(Hint::UnsetPreferredLocation)),
+        ("accessed_by", Some(Hint::AccessedBy(location))),
+        ("unset_accessed_by", Some(Hint::UnsetAccessedBy(location))),
+        ("prefetch", prefetch),
+    ];
+    let hint = named("hint", hint, &hints)?
+        .ok_or_else(|| invalid("this buffer has no current stream, so a prefetch needs stream="))?;
+    let advised = py.detach(|| memferry::advise(&held, &[hint])).or_raise()?;
+    logs::deliver(py)?;
+    Ok(if let [Advised::Skipped(reason)] = advised[..] { Some(reason.to_string()) } else { None })
+}
+
+/// The allocations and frees of this process from now on. Those that are not taken pile up.
+#[pyclass(frozen, module = "memferry.allocations")]
+pub(crate) struct Subscription(Mutex<Receiver<Event>>);
+
+#[pymethods]
+impl Subscription {
+    #[new]
+    fn new() -> Self {
+        Self(allocations::subscribe().into())
+    }
+
+    /// Takes the events so far, each as `("allocated", attributes)` or `("freed", attributes)`.
+    fn take(&self) -> Vec<(&'static str, Attributes)> {
+        let convert = |event| match event {
+            Event::Allocated(attributes) => Some(("allocated", Attributes(attributes))),
+            Event::Freed(attributes) => Some(("freed", Attributes(attributes))),
+            _ => None,
+        };
+        self.0.lock().try_iter().filter_map(convert).collect()
+    }
+}
+
+/// Reports memory that was just allocated. It must stay so until `report_free`, and any attributes must be true.
+#[pyfunction]
+#[pyo3(signature = (address, length, attributes = None))]
+pub(crate) fn report(address: usize, length: usize, attributes: Option<&Attributes>) {
+    // SAFETY: the docstring passes the duty on.
+    unsafe {
+        allocations::report(
+            Memory::new(address as *const u8, length),
+            attributes.map(|attributes| attributes.0.clone()),
+        )
+    };
+}
+
+/// Reports memory that is about to be freed.
+#[pyfunction]
+pub(crate) fn report_free(address: usize, length: usize) {
+    allocations::report_free(Memory::new(address as *const u8, length));
+}

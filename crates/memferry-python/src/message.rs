@@ -1,0 +1,89 @@
+//! Messages that have not been received yet.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::buffers::{Held, Use};
+use crate::endpoint::Endpoint;
+use crate::errors::invalid;
+use crate::home::Home;
+use crate::request::Request;
+use crate::streams::StreamChoice;
+
+/// What is known of a message before it is received.
+#[pyclass(frozen, subclass, get_all, module = "memferry")]
+pub(crate) struct Envelope {
+    /// The sender.
+    peer: Py<Endpoint>,
+    /// The tag that it was sent with, or the id of an active message.
+    tag: u64,
+    /// The length of its payload in bytes.
+    length: u64,
+}
+
+impl Envelope {
+    pub(crate) fn new(py: Python<'_>, home: &Arc<Home>, envelope: &memferry::Envelope) -> PyResult<Self> {
+        Ok(Self {
+            peer: Py::new(py, Endpoint::new(home, envelope.peer.clone()))?,
+            tag: envelope.tag,
+            length: envelope.length,
+        })
+    }
+}
+
+#[pymethods]
+impl Envelope {
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        let Self { peer, tag, length } = this.get();
+        Ok(format!("{}(peer={:?}, tag={tag}, length={length})", this.get_type().name()?, peer.get().inner))
+    }
+}
+
+/// A claimed or active message, which no other receive can take. If it is garbage-collected, its payload is discarded.
+#[pyclass(frozen, extends = Envelope, module = "memferry")]
+pub(crate) struct Message {
+    inner: Mutex<Option<memferry::Message>>,
+    /// The header of an active message. It is empty for a tagged one.
+    #[pyo3(get)]
+    header: Py<PyBytes>,
+    /// The payload if it came with the message, as small ones from host memory do, and otherwise `None`.
+    #[pyo3(get)]
+    payload: Option<Py<PyBytes>>,
+    home: Arc<Home>,
+}
+
+impl Message {
+    pub(crate) fn wrap(py: Python<'_>, home: &Arc<Home>, inner: memferry::Message) -> PyResult<Py<Self>> {
+        let (envelope, bytes) =
+            (Envelope::new(py, home, inner.envelope())?, |bytes| PyBytes::new(py, bytes).unbind());
+        let (header, payload) = (bytes(inner.header()), inner.payload().map(bytes));
+        Py::new(
+            py,
+            PyClassInitializer::from(envelope).add_subclass(Self {
+                inner: Some(inner).into(),
+                header,
+                payload,
+                home: home.clone(),
+            }),
+        )
+    }
+}
+
+#[pymethods]
+impl Message {
+    /// Receives the payload, once.
+    #[pyo3(signature = (buffer, *, stream = StreamChoice::Current))]
+    fn recv(&self, buffer: &Bound<'_, PyAny>, stream: StreamChoice) -> PyResult<Request> {
+        let held = Held::new(buffer, Use::Destination)?;
+        let streams = stream.resolve(buffer.py(), &held.stream_source)?;
+        let inner = self.inner.lock().take();
+        let message = streams.into_iter().fold(
+            inner.ok_or_else(|| invalid("the message was already received"))?,
+            memferry::Message::after,
+        );
+        Ok(Request::new(&self.home, buffer.py().detach(|| message.recv(held)), Some(buffer.clone().unbind())))
+    }
+}

@@ -1,0 +1,60 @@
+//! The `stream` argument.
+
+use memferry::CudaStream;
+use pyo3::prelude::*;
+
+use crate::python;
+
+pub(crate) enum StreamChoice {
+    /// That of the framework whose memory it is.
+    Current,
+    Named(Option<CudaStream>),
+}
+
+impl FromPyObject<'_, '_> for StreamChoice {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        match object.extract::<&str>() {
+            Ok("current") => Ok(Self::Current),
+            _ if object.is_none() => Ok(Self::Named(None)),
+            _ => named(&object).map(|stream| Self::Named(Some(stream))),
+        }
+    }
+}
+
+impl StreamChoice {
+    /// For an operation with no memory, whose framework could say what is current.
+    pub(crate) fn exactly(stream: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
+        stream.map(named).transpose().map(Self::Named)
+    }
+
+    /// Empty where nothing is to be followed.
+    pub(crate) fn resolve<'a>(
+        &self,
+        py: Python<'_>,
+        sources: impl IntoIterator<Item = &'a Py<PyAny>>,
+    ) -> PyResult<Vec<CudaStream>> {
+        match self {
+            Self::Named(stream) => Ok(stream.iter().copied().collect()),
+            Self::Current => sources
+                .into_iter()
+                .filter_map(|source| source.call0(py).and_then(|found| wrap(found.bind(py))).transpose())
+                .collect(),
+        }
+    }
+}
+
+pub(crate) fn named(object: &Bound<'_, PyAny>) -> PyResult<CudaStream> {
+    let found = python!(object.py(), "_streams", "describe")?.call1((object,))?;
+    wrap(&found)?.ok_or_else(|| crate::errors::invalid("that is no stream"))
+}
+
+/// From `None`, or a handle and its GPU if that is known.
+fn wrap(found: &Bound<'_, PyAny>) -> PyResult<Option<CudaStream>> {
+    Ok(found.extract::<Option<(usize, Option<u32>)>>()?.map(|(handle, gpu)| {
+        // SAFETY: it is used only within the call that was given the stream, or for which it is current.
+        let stream = unsafe { CudaStream::from_raw(handle as _) };
+        gpu.map_or(stream, |gpu| stream.on_gpu(gpu))
+    }))
+}

@@ -1,0 +1,223 @@
+"""Finding the memory beneath an array, with no copy and without importing any framework."""
+
+import array
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from memferry import _native, _streams
+from memferry._errors import AccessDeniedError, InvalidArgumentError
+
+# DLDeviceType.
+_DLPACK_HOST = (1, 3)
+_DLPACK_CUDA = (2, 13)
+
+
+@dataclass(frozen=True)
+class RawBuffer:
+    """`length` bytes at `address`, on the host or a GPU.
+
+    The memory must stay valid while a request or region uses it; `owner` is kept alive for that long. It has no
+    current stream, so pass `stream=` where order matters.
+    """
+
+    address: int
+    length: int
+    writable: bool = True
+    owner: object = None
+
+
+class Layout(NamedTuple):
+    """Where an array's elements are."""
+
+    address: int
+    shape: Sequence[int]
+    # In bytes, or `None` if it is contiguous.
+    strides: Sequence[int] | None
+    item_size: int
+    writable: bool
+    is_host: bool
+    # What keeps the memory in place.
+    owner: object
+    stream_source: _streams.Source | None = None
+
+    def steps(self) -> list[tuple[int, int]]:
+        """The stride and the size of each dimension that has more than one element, from the first."""
+        strides = self.strides
+        if strides is None:
+            strides = [self.item_size * math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        return [(stride, size) for stride, size in zip(strides, self.shape, strict=True) if size != 1]
+
+    def is_packed(self, steps: Sequence[tuple[int, int]]) -> bool:
+        """Whether these dimensions, the last running fastest, leave no gap and do not overlap."""
+        expected = self.item_size
+        for stride, size in reversed(steps):
+            if stride != expected:
+                return 0 in self.shape
+            expected *= size
+        return True
+
+
+def _of_torch(torch: Any, tensor: Any) -> Layout:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise InvalidArgumentError(
+            "the tensor is sparse, nested or quantised; move the plain tensors beneath it"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        raise InvalidArgumentError(
+            "the tensor is a lazy conjugate or negation; call resolve_conj().resolve_neg()"
+        )
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise InvalidArgumentError(f"the tensor is on the device {tensor.device}; move it to cpu or cuda")
+    if tensor.numel() and not tensor.data_ptr():
+        raise InvalidArgumentError("the tensor has no memory of its own; of a DTensor, pass to_local()")
+    source = None
+    if tensor.is_cuda:
+        source = _streams.of_torch(tensor.get_device())
+    elif torch.cuda.is_initialized() and tensor.is_pinned():
+        # A copy with non_blocking=True may still be filling it, or reading it.
+        source = _streams.of_torch(None)
+    size = tensor.element_size()
+    strides = None if tensor.is_contiguous() else [stride * size for stride in tensor.stride()]
+    return Layout(
+        tensor.data_ptr(), tensor.shape, strides, size, True, tensor.is_cpu, tensor.untyped_storage(), source
+    )
+
+
+def _of_memoryview(view: memoryview) -> Layout:
+    if "O" in view.format and ":" not in view.format:
+        raise InvalidArgumentError(
+            "the array holds Python objects, which mean nothing elsewhere; serialise them"
+        )
+    strides = None if view.c_contiguous else view.strides
+    address = _native.address_of(view if view.ndim else view.cast("B"))
+    return Layout(address, view.shape or (), strides, view.itemsize, not view.readonly, True, view)
+
+
+def _of_interface(buffer: Any, interface: dict[str, Any], is_host: bool) -> Layout:
+    if interface.get("mask") is not None:
+        raise InvalidArgumentError("the array has a mask; move its data and its mask apart")
+    (address, read_only), shape = interface["data"], interface["shape"]
+    size = getattr(buffer, "itemsize", None) or int(interface["typestr"][2:])
+    source = None
+    if "stream" in interface:
+        gpu = _native.Attributes.of(address).gpu
+
+        def source() -> _streams.Stream | None:
+            stream = buffer.__cuda_array_interface__["stream"]
+            return None if stream is None else (stream, gpu)
+
+    return Layout(address, shape, interface.get("strides"), size, not read_only, is_host, buffer, source)
+
+
+def _of_dlpack(buffer: Any) -> Layout:
+    device, gpu = buffer.__dlpack_device__()
+    if device not in _DLPACK_HOST + _DLPACK_CUDA:
+        raise InvalidArgumentError(
+            f"the array is on DLPack device {device}; move it to the host or a CUDA GPU"
+        )
+    stream = {"stream": _streams.LEGACY} if device in _DLPACK_CUDA else {}
+
+    def export() -> Any:
+        try:
+            return buffer.__dlpack__(max_version=(1, 0), **stream)
+        except TypeError:
+            return buffer.__dlpack__(**stream)
+
+    def source() -> _streams.Stream:
+        # Exporting makes the stream that we name wait for the producer's.
+        export()
+        return _streams.LEGACY, gpu
+
+    capsule = export()
+    address, shape, strides, bits, writable = _native.read_capsule(capsule)
+    if bits % 8:
+        raise InvalidArgumentError(f"the array has elements of {bits} bits; view it as bytes")
+    size = bits // 8
+    strides = None if strides is None else [stride * size for stride in strides]
+    return Layout(
+        address, shape, strides, size, writable, not stream, (buffer, capsule), source if stream else None
+    )
+
+
+def _of_jax(buffer: Any) -> Layout:
+    if len(buffer.devices()) > 1:
+        raise InvalidArgumentError("the array is sharded; pass the data of each of its addressable_shards")
+    # JAX has no current stream, and its arrays never change.
+    return _of_dlpack(buffer.block_until_ready())._replace(writable=False, stream_source=None)
+
+
+def layout_of(buffer: Any) -> Layout:
+    if isinstance(buffer, bytes | bytearray | memoryview):
+        return _of_memoryview(memoryview(buffer))
+    if (torch := sys.modules.get("torch")) and isinstance(buffer, torch.Tensor):
+        return _of_torch(torch, buffer)
+    if (cupy := sys.modules.get("cupy")) and isinstance(buffer, cupy.ndarray):
+        source = _streams.of_cupy(buffer.device.id)
+        return Layout(
+            buffer.data.ptr, buffer.shape, buffer.strides, buffer.itemsize, True, False, buffer.data, source
+        )
+    if (jax := sys.modules.get("jax")) and isinstance(buffer, jax.Array):
+        return _of_jax(buffer)
+    if isinstance(buffer, RawBuffer):
+        if not (0 <= buffer.address < 1 << 64 and 0 <= buffer.length < 1 << 64):
+            raise InvalidArgumentError(f"{buffer.length} bytes at {buffer.address:#x} cannot be valid memory")
+        return Layout(buffer.address, (buffer.length,), None, 1, buffer.writable, False, buffer)
+    if getattr(getattr(buffer, "dtype", None), "hasobject", False):
+        raise InvalidArgumentError(
+            "the array holds Python objects, which mean nothing elsewhere; serialise them"
+        )
+    if interface := getattr(buffer, "__cuda_array_interface__", None):
+        return _of_interface(buffer, interface, is_host=False)
+    try:
+        view = memoryview(buffer)
+    except (TypeError, ValueError):
+        # NumPy exports no buffer of bfloat16, fp8 or dates.
+        if interface := getattr(buffer, "__array_interface__", None):
+            return _of_interface(buffer, interface, is_host=True)
+        if hasattr(buffer, "__dlpack__"):
+            return _of_dlpack(buffer)
+        raise TypeError(
+            f"{type(buffer).__name__} is no buffer: pass an array, a tensor, a bytes-like object or a RawBuffer"
+        ) from None
+    return _of_memoryview(view)
+
+
+def describe(
+    buffer: Any, exact: bool, writes: bool
+) -> tuple[int, int, bool, bool, object, _streams.Source | None]:
+    """The span beneath a buffer. With `exact`, that must be its elements, in order, and nothing else."""
+    layout = layout_of(buffer)
+    if writes and not layout.writable:
+        raise AccessDeniedError(
+            f"this {type(buffer).__name__} is read-only, so nothing can be received into it; "
+            "use a bytearray, or a writable NumPy, PyTorch or CuPy array"
+        )
+    address, length = layout.address, layout.item_size * math.prod(layout.shape)
+    if layout.strides is not None and length and not layout.is_packed(steps := layout.steps()):
+        if exact:
+            cure = "receive into a contiguous one and copy from it" if writes else "pass a contiguous copy"
+            raise InvalidArgumentError(
+                f"the array is not contiguous, so its bytes are not its elements in order; {cure}, "
+                "or register it and name its blocks"
+            )
+        address += sum(stride * (size - 1) for stride, size in steps if stride < 0)
+        length = layout.item_size + sum(abs(stride) * (size - 1) for stride, size in steps)
+    return address, length, layout.writable, layout.is_host, layout.owner, layout.stream_source
+
+
+def integers_on_host(values: Any) -> Any:
+    """Something with the buffer protocol. An array on a GPU is copied, which waits for its stream."""
+    if (torch := sys.modules.get("torch")) and isinstance(values, torch.Tensor):
+        if values.is_floating_point() or values.is_complex() or values.dtype is torch.bool:
+            raise InvalidArgumentError(f"ids, offsets and lengths must be integers, not {values.dtype}")
+        values = values.cpu()
+        # Tensor.numpy() needs NumPy, which PyTorch does not.
+        return values.numpy() if "numpy" in sys.modules else array.array("q", values.flatten().tolist())
+    if (cupy := sys.modules.get("cupy")) and isinstance(values, cupy.ndarray):
+        return values.get()
+    if hasattr(values, "__array__"):
+        return values.__array__()
+    return array.array("q", values)

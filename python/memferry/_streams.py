@@ -1,0 +1,45 @@
+"""Finding CUDA streams. Each is a handle and, if that is known, its GPU, which a default stream needs."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+Stream: TypeAlias = tuple[int, int | None]
+# Gives the stream that is current for some memory. Equal sources are the same object.
+Source: TypeAlias = Callable[[], Stream | None]
+
+LEGACY = 1
+
+
+@functools.cache
+def of_torch(gpu: int | None) -> Source:
+    """With `None`, on whichever GPU is current."""
+    cuda = sys.modules["torch"].cuda
+
+    def current() -> Stream:
+        stream = cuda.current_stream(gpu)
+        return stream.cuda_stream, stream.device_index
+
+    return current
+
+
+@functools.cache
+def of_cupy(gpu: int) -> Source:
+    cuda = sys.modules["cupy"].cuda
+    return lambda: (cuda.get_current_stream(gpu).ptr, gpu)
+
+
+def describe(stream: Any) -> Stream:
+    if isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0:
+        return stream, None
+    if hasattr(stream, "cuda_stream"):
+        return stream.cuda_stream, getattr(stream, "device_index", None)
+    if hasattr(stream, "ptr") and hasattr(stream, "device_id"):
+        # CuPy's default streams belong to whichever GPU is current.
+        return stream.ptr, stream.device_id if stream.device_id >= 0 else sys.modules["cupy"].cuda.Device().id
+    if hasattr(stream, "__cuda_stream__"):
+        return stream.__cuda_stream__()[1], None
+    raise TypeError(
+        f"expected a PyTorch or CuPy stream, one with __cuda_stream__, or a handle, not {stream!r}"
+    )

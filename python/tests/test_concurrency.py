@@ -1,0 +1,148 @@
+"""Threads, asyncio, signals and the interpreter's exit."""
+
+import asyncio
+import concurrent.futures
+import signal
+import subprocess
+import sys
+
+import memferry
+import pytest
+from conftest import mirror, run_python
+
+
+def test_many_threads_share_a_worker(worker):
+    with memferry.Worker(transports="tcp") as other:
+        peer = worker.connect(other.address())
+
+        def play(tag):
+            for size in [10, 100_000] * 25:
+                receive = other.recv(bytearray(size), tag)
+                peer.send(bytes([tag]) * size, tag).wait()
+                assert receive.wait().buffer == bytes([tag]) * size
+
+        with concurrent.futures.ThreadPoolExecutor(8) as threads:
+            list(threads.map(play, range(8)))
+
+
+def test_waiting_threads_let_another_run_cancel_and_close(worker):
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        cancelled, orphaned = worker.recv(bytearray(1)), worker.recv(bytearray(1))
+        waits = [threads.submit(request.wait) for request in [cancelled] * 3 + [orphaned] * 3]
+        assert not concurrent.futures.wait(waits, timeout=0.1).done
+        cancelled.cancel()
+        worker.close()
+        errors = [type(wait.exception()) for wait in waits]
+    assert errors == [memferry.CancelledError] * 3 + [memferry.ClosedError] * 3
+
+
+def test_requests_are_awaitable_and_the_loop_sleeps(worker, twin):
+    peer = twin(mirror).peer
+
+    async def main():
+        payloads = [bytes([index]) * (1 + index * 1000) for index in range(100)]
+        receives = [worker.recv(bytearray(len(payload)), 2) for payload in payloads]
+        await asyncio.gather(*[peer.send(payload, 1) for payload in payloads])
+        assert [got.buffer for got in await asyncio.gather(*receives)] == payloads
+
+        selector, turns = asyncio.get_running_loop()._selector, []
+        select = selector.select
+        selector.select = lambda timeout: turns.append(timeout) or select(timeout)
+        asyncio.get_running_loop().call_later(0.3, peer.send, b"x", 1)
+        receive = worker.recv(bytearray(1), 2)
+        assert [got.buffer for got in await asyncio.gather(receive, asyncio.ensure_future(receive))] == [
+            b"x"
+        ] * 2
+        assert len(turns) < 15
+        await peer.send(b"", 1)
+
+    asyncio.run(main())
+
+
+def test_cancelling_a_task_cancels_its_request(worker):
+    peer = worker.connect(worker.address())
+
+    async def main():
+        untouched, withdrawn = bytearray(4), peer.send_sync(b"lost", 1)
+        for request in [worker.recv(untouched), withdrawn]:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(request, 0.01)
+            assert request.is_finished()
+        await peer.send(b"next")
+        assert (await worker.recv(bytearray(4), None)).buffer == b"next" and untouched == bytes(4)
+
+    for _ in range(2):
+        asyncio.run(main())
+
+
+def test_news_can_be_awaited(worker):
+    peer, handled = worker.connect(worker.address()), []
+    worker.set_handler(1, lambda message: handled.append(message.payload))
+
+    async def main():
+        asyncio.get_running_loop().call_later(0.05, peer.send_active, b"late", 1)
+        while not handled:
+            await worker.news()
+        asyncio.get_running_loop().call_later(0.05, worker.close)
+        with pytest.raises(memferry.ClosedError):
+            while True:
+                await worker.news()
+
+    asyncio.run(main())
+    assert handled == [b"late"]
+
+
+@pytest.mark.parametrize("wait", ["worker.recv(bytearray(1)).wait()", "worker.wait()"])
+def test_ctrl_c_ends_a_wait(wait):
+    code = f"""
+import memferry, signal, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)
+worker = memferry.Worker()
+threading.Timer(0.1, print, ["waiting"], {{"flush": True}}).start()
+{wait}
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert b"KeyboardInterrupt" in process.communicate()[1]
+
+
+def test_the_interpreter_exits_cleanly_with_requests_pending(worker):
+    result = run_python(f"""
+        import memferry, threading, time
+        worker = memferry.Worker()
+        peer = worker.connect({worker.address()!r})
+        peer.send(b"last words", 1).wait()
+        pending = [peer.send(bytearray(1 << 20), 2), worker.recv(bytearray(8)), worker.register(bytearray(8))]
+        worker.set_handler(1, lambda message: worker)
+
+        def wait():
+            while True:
+                try:
+                    pending[1].wait()
+                except memferry.ClosedError:
+                    pass
+
+        threading.Thread(target=wait, daemon=True).start()
+        time.sleep(0.05)
+    """)
+    assert result.stderr == ""
+    got = worker.recv(bytearray(10), 1).wait()
+    with pytest.raises(memferry.ClosedError):
+        worker.recv(bytearray(1), 3, peer=got.peer).wait()
+
+
+def test_a_forked_child_does_not_close_its_parents_worker():
+    run_python("""
+        import memferry, os, sys
+        worker, other = memferry.Worker(), memferry.Worker()
+        peer = worker.connect(other.address())
+        peer.flush().wait()
+        if (child := os.fork()) == 0:
+            sys.exit()
+        assert os.waitpid(child, 0)[1] == 0
+        peer.send(b"x")
+        other.recv(bytearray(1)).wait(30)
+    """)

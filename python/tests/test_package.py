@@ -1,0 +1,106 @@
+"""The installed package: its command, its stubs, its documentation and the examples."""
+
+import inspect
+import json
+import re
+import socket
+import sys
+from pathlib import Path
+
+import memferry
+import pytest
+from conftest import ROOT, run, run_python
+
+COMMAND = [sys.executable, "-m", "memferry"]
+ALLOCATORS = ["backend:native", "expandable_segments:True", "backend:cudaMallocAsync"]
+
+
+def test_it_needs_no_framework_and_starts_nothing():
+    run_python("""
+        import sys, threading
+        sys.modules.update(dict.fromkeys(["numpy", "torch", "cupy", "jax"]))
+        import memferry
+        assert threading.active_count() == 1
+        with memferry.Worker() as worker:
+            worker.connect(worker.address()).send(b"x")
+            assert worker.recv(bytearray(1)).wait().buffer == b"x"
+    """)
+
+
+def test_the_command_benches_and_carries_the_hooks():
+    script = Path(sys.executable).with_name("memferry")
+    command = [script] if script.exists() else COMMAND
+    assert json.loads(run(*command, "bench", "get", "--count=4", "--seconds=0.01", "--json").stdout)[
+        "verified"
+    ]
+    assert "libmemferry_hooks.so" in run(*command, "run", "--hooks", "--", "cat", "/proc/self/maps").stdout
+
+
+def test_the_stubs_match_and_everything_has_a_docstring():
+    pytest.importorskip("mypy")
+    run(
+        sys.executable,
+        "-m",
+        "mypy.stubtest",
+        "memferry._native",
+        "--allowlist",
+        Path(__file__).with_name("stubtest.txt"),
+        "--ignore-unused-allowlist",
+    )
+    for name in memferry.__all__:
+        members = vars(found) if inspect.isclass(found := getattr(memferry, name)) else {}
+        public = [getattr(found, key) for key in members if not key.startswith("_")]
+        assert all(member.__doc__ for member in [found, *filter(callable, public)]), name
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_documentation_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    run_python("".join(blocks))
+
+
+def has_gpu():
+    return pytest.importorskip("torch").cuda.is_available()
+
+
+def disaggregate(model, **environment):
+    pytest.importorskip("transformers")
+    output = run(
+        sys.executable, ROOT / "examples/disaggregated_inference.py", "--model", model, **environment
+    ).stdout
+    assert "a single process gives the same tokens" in output
+    return output
+
+
+def test_disaggregated_inference_with_a_real_model():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("distilbert/distilgpt2", "config.json")
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    disaggregate("distilbert/distilgpt2")
+
+
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_disaggregated_inference_under_each_allocator(allocator):
+    if allocator != ALLOCATORS[0] and not has_gpu():
+        pytest.skip("this machine has no NVIDIA GPU")
+    output = disaggregate("random", PYTORCH_CUDA_ALLOC_CONF=allocator)
+    assert not has_gpu() or ("by gpu-staged" if "Async" in allocator else "by cuda-ipc") in output
+
+
+def test_weight_sync_under_torchrun():
+    pytest.importorskip("torch")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=3",
+        "--master-addr=127.0.0.1",
+    ]
+    output = run(*launcher, f"--master-port={port}", ROOT / "examples/weight_sync.py").stdout
+    assert output.count("answered as the trainer did") == 2 and "step 4" in output
