@@ -1,10 +1,12 @@
 #!/usr/bin/env python3
 """Time scattered blocks and a state_dict from Python, between two processes on one GPU, and check their bytes.
 
-Blocks are timed as `memferry bench` times them: from handing over freshly drawn ids to completion.
+Blocks are timed as `memferry bench` times them: from handing over the ids, which differ from the last ones, to
+completion. They are drawn ahead, as `torch.randperm` would take longer than the transfer and leave the caches cold.
 """
 
 import argparse
+import itertools
 import multiprocessing
 import statistics
 import time
@@ -76,9 +78,13 @@ def time_blocks(
             batch.blocks(here, ids[0], there, ids[1], size)
         return batch
 
+    # As in a paged cache, every layer uses the same pages.
+    draws = itertools.cycle(
+        [[torch.randperm(slots)[: count // parts].clone().numpy() for _ in range(2)] for _ in range(16)]
+    )
+
     def repetition() -> float:
-        # As in a paged cache, every layer uses the same pages.
-        ids[:] = [torch.randperm(slots)[: count // parts].numpy() for _ in range(2)]
+        ids[:] = next(draws)
         return seconds_to_get(peer, make_batch)
 
     seconds = median_seconds(repetition)

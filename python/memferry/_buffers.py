@@ -13,6 +13,7 @@ from memferry._errors import AccessDeniedError, InvalidArgumentError
 # DLDeviceType.
 _DLPACK_HOST = (1, 3)
 _DLPACK_CUDA = (2, 13)
+_MASKED = "the array has a mask; move its data and its mask apart"
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ def _of_torch(torch: Any, tensor: Any) -> Layout:
 
 
 def _of_memoryview(view: memoryview) -> Layout:
-    if "O" in view.format and ":" not in view.format:
+    # The names of fields stand between colons.
+    if any("O" in types for types in view.format.split(":")[::2]):
         raise InvalidArgumentError(
             "the array holds Python objects, which mean nothing elsewhere; serialise them"
         )
@@ -98,7 +100,7 @@ def _of_memoryview(view: memoryview) -> Layout:
 
 def _of_interface(buffer: Any, interface: dict[str, Any], is_host: bool) -> Layout:
     if interface.get("mask") is not None:
-        raise InvalidArgumentError("the array has a mask; move its data and its mask apart")
+        raise InvalidArgumentError(_MASKED)
     (address, read_only), shape = interface["data"], interface["shape"]
     size = getattr(buffer, "itemsize", None) or int(interface["typestr"][2:])
     source = None
@@ -169,6 +171,8 @@ def layout_of(buffer: Any) -> Layout:
         raise InvalidArgumentError(
             "the array holds Python objects, which mean nothing elsewhere; serialise them"
         )
+    if (masked := sys.modules.get("numpy.ma")) and isinstance(buffer, masked.MaskedArray):
+        raise InvalidArgumentError(_MASKED)
     if interface := getattr(buffer, "__cuda_array_interface__", None):
         return _of_interface(buffer, interface, is_host=False)
     try:
@@ -210,6 +214,8 @@ def describe(
 
 def integers_on_host(values: Any) -> Any:
     """Something with the buffer protocol. An array on a GPU is copied, which waits for its stream."""
+    if getattr(values, "ndim", 1) == 0 or isinstance(values, int):
+        raise InvalidArgumentError("ids, offsets and lengths are lists or arrays, not single numbers")
     if (torch := sys.modules.get("torch")) and isinstance(values, torch.Tensor):
         if values.is_floating_point() or values.is_complex() or values.dtype is torch.bool:
             raise InvalidArgumentError(f"ids, offsets and lengths must be integers, not {values.dtype}")

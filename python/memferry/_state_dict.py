@@ -14,17 +14,20 @@ _MAGIC = b"MFsd"
 _VERSION = 1
 
 
-def _signature(name: str, tensor: Any) -> list[Any]:
-    """What must agree for a copy of the bytes to be a copy of the tensor: the type, the shape and the strides."""
+def _describe(name: str, tensor: Any) -> tuple[list[Any], tuple[int, int]]:
+    """What must agree for a copy of the bytes to be a copy of the tensor (type, shape and strides), and its span."""
     try:
         layout = layout_of(tensor)
     except (InvalidArgumentError, TypeError) as error:
         raise InvalidArgumentError(f"{name}: {error}") from None
-    steps = layout.steps() if math.prod(layout.shape) else []
+    count = math.prod(layout.shape)
+    steps = layout.steps() if count else []
     if not layout.is_packed(sorted(steps, reverse=True)):
         raise InvalidArgumentError(f"{name} has gaps or overlaps in memory; make it contiguous")
-    dtype = str(getattr(tensor, "dtype", "uint8")).removeprefix("torch.")
-    return [dtype, list(layout.shape), [stride for stride, _ in steps]]
+    code = layout.owner.format if isinstance(layout.owner, memoryview) else "B"
+    dtype = str(getattr(tensor, "dtype", "uint8" if code == "B" else code)).removeprefix("torch.")
+    signature = [dtype, list(layout.shape), [stride for stride, _ in steps]]
+    return signature, (layout.address, count * layout.item_size)
 
 
 def _some(names: set[str]) -> str:
@@ -44,46 +47,71 @@ class StateDict:
         tensors: Mapping[str, Any],
         access: Literal["read", "write", "read_write"] | None = None,
     ) -> None:
-        self._signatures = {name: _signature(name, tensor) for name, tensor in tensors.items()}
+        if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
+            raise TypeError("expected a mapping from strings to tensors, such as model.state_dict()")
+        self._signatures: dict[str, list[Any]] = {}
+        # For each name, the first part with its memory. Tied weights have the same.
+        self._parts: dict[str, int] = {}
+        spans: dict[tuple[int, int], int] = {}
+        for part, (name, tensor) in enumerate(tensors.items()):
+            self._signatures[name], span = _describe(name, tensor)
+            self._parts[name] = spans.setdefault(span, part) if span[1] else part
         self.region: Region = worker.register_all(tensors.values(), access)
 
     def key(self) -> bytes:
         """The bytes for a peer's `batch`: the region's key, and each tensor's name, type and layout."""
-        manifest = json.dumps([self.region.key().hex(), self._signatures])
+        manifest = json.dumps([self.region.key().hex(), self._signatures, list(self._parts.values())])
         return _MAGIC + bytes([_VERSION]) + zlib.compress(manifest.encode(), 1)
 
     def batch(self, peer: Endpoint, key: bytes, *, strict: bool = True) -> Batch:
         """Pairs our tensors by name with those behind the peer's key, for `peer.put` or `peer.get`. Keep it.
 
-        Types, shapes and strides must agree. Unless `strict` is false, so must the sets of names.
+        Types, shapes and strides must agree, and so must which weights are tied. Unless `strict` is false, the sets of
+        names must too.
         """
-        region_key, signatures = _open(key)
+        region_key, signatures, parts = _open(key)
+        if self._signatures and signatures and self._signatures.keys().isdisjoint(signatures):
+            raise InvalidArgumentError(
+                f"no name is on both sides: we have {_some(set(self._signatures))}, "
+                f"and the peer has {_some(set(signatures))}"
+            )
         for side, lacking in [
             ("the peer lacks", self._signatures.keys() - signatures.keys()),
             ("only the peer has", signatures.keys() - self._signatures.keys()),
         ]:
             if lacking and strict:
                 raise InvalidArgumentError(f"{side} {_some(lacking)}; pass strict=False to move the rest")
-        theirs, parts = peer.open(region_key), {name: part for part, name in enumerate(signatures)}
-        batch, lengths = Batch(), self.region.lengths
-        for part, (name, signature) in enumerate(self._signatures.items()):
+        theirs, batch, lengths = peer.open(region_key), Batch(), self.region.lengths
+        # The first name that was paired with each of our parts, and with each of theirs.
+        names_here: dict[int, str] = {}
+        names_there: dict[int, str] = {}
+        for name, signature in self._signatures.items():
             if name not in parts:
                 continue
             if signature != signatures[name]:
                 raise InvalidArgumentError(
                     f"{name} has the type, shape and strides {signature} here, but {signatures[name]} at the peer"
                 )
-            batch.spans(self.region.view(part=part), [0], theirs.view(part=parts[name]), [0], [lengths[part]])
+            our_part, their_part = self._parts[name], parts[name]
+            here, there = names_here.setdefault(our_part, name), names_there.setdefault(their_part, name)
+            if here != there:
+                raise InvalidArgumentError(
+                    f"{name} is tied to {there if here == name else here} on one side only; "
+                    "tie them on both, or leave one out"
+                )
+            if here == name:
+                views = self.region.view(part=our_part), theirs.view(part=their_part)
+                batch.spans(views[0], [0], views[1], [0], [lengths[our_part]])
         return batch
 
 
-def _open(key: bytes) -> tuple[bytes, dict[str, list[Any]]]:
+def _open(key: bytes) -> tuple[bytes, dict[str, list[Any]], dict[str, int]]:
     if key[:4] != _MAGIC or len(key) < 5:
         raise InvalidKeyError("these bytes are not the key of a StateDict")
     if key[4] != _VERSION:
         raise VersionMismatchError(f"the key has version {key[4]}, and this memferry {_VERSION}")
     try:
-        region_key, signatures = json.loads(zlib.decompress(key[5:]))
-        return bytes.fromhex(region_key), signatures
+        region_key, signatures, parts = json.loads(zlib.decompress(key[5:]))
+        return bytes.fromhex(region_key), signatures, dict(zip(signatures, parts, strict=True))
     except (zlib.error, ValueError):
         raise InvalidKeyError("the key of the StateDict is damaged or cut short") from None

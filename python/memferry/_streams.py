@@ -15,10 +15,13 @@ LEGACY = 1
 @functools.cache
 def of_torch(gpu: int | None) -> Source:
     """With `None`, on whichever GPU is current."""
-    cuda = sys.modules["torch"].cuda
+    torch = sys.modules["torch"]
+    # The public call builds a Stream object, which takes as long as submitting a batch.
+    if gpu is not None and (raw := getattr(torch._C, "_cuda_getCurrentRawStream", None)):
+        return lambda: (raw(gpu), gpu)
 
     def current() -> Stream:
-        stream = cuda.current_stream(gpu)
+        stream = torch.cuda.current_stream(gpu)
         return stream.cuda_stream, stream.device_index
 
     return current

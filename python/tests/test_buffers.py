@@ -170,3 +170,26 @@ def test_memory_stays_in_place_whatever_is_done_to_its_object(worker):
     with pytest.raises(memferry.CancelledError):
         receive.wait()
     resizable.clear()
+
+
+def test_what_would_silently_mean_something_else_is_refused(worker):
+    numpy = pytest.importorskip("numpy")
+    peer, region = worker.connect(worker.address()), worker.register(bytearray(64))
+    theirs = peer.open(region.key())
+    for ids, words in [
+        (b"\0\1", "how wide"),
+        ([True, False], "booleans"),
+        (numpy.array(1), "single numbers"),
+    ]:
+        with pytest.raises(memferry.InvalidArgumentError, match=words):
+            memferry.Batch().blocks(region, ids, theirs, [2, 3], 8)
+    with_objects = memoryview(numpy.zeros(2, [("a", "i8"), ("b", "O")]))
+    for buffer, words in [(numpy.ma.array([1], mask=[True]), "mask"), (with_objects, "Python objects")]:
+        with pytest.raises(memferry.InvalidArgumentError, match=words):
+            peer.send(buffer)
+    with pytest.raises(memferry.OutOfBoundsError):
+        region.read(0, 1 << 63)
+    with pytest.raises(TypeError, match="callable"):
+        worker.set_handler(1, None)
+    with pytest.raises(TypeError, match="StateDict"):
+        worker.register_all({"a": b"a"})

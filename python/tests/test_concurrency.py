@@ -146,3 +146,36 @@ def test_a_forked_child_does_not_close_its_parents_worker():
         peer.send(b"x")
         other.recv(bytearray(1)).wait(30)
     """)
+
+
+def test_a_forked_child_leaves_what_it_inherited_alone():
+    run_python("""
+        import os, sys, threading, memferry
+        owner, reader, mine = memferry.Worker(), memferry.Worker(), threading.local()
+        listener, shared = owner.listen("127.0.0.1:0"), memferry.SharedBuffer(5)
+        memoryview(shared)[:] = b"hello"
+        region, keys, ready = owner.register(shared), [], threading.Event()
+        lease = region.lease()
+
+        def hold():
+            mine.region = owner.register(b"hello")
+            keys.append(mine.region.key())
+            ready.set()
+            threading.Event().wait()
+
+        threading.Thread(target=hold, daemon=True).start()
+        ready.wait()
+        peer = reader.connect(owner.address())
+
+        def check():
+            for key in [region.key(), lease.key(), *keys]:
+                assert peer.get_into(bytearray(5), peer.open(key)).wait(30).buffer == b"hello"
+
+        check()
+        if not (child := os.fork()):
+            del region, lease, listener, shared, peer, owner, reader
+            sys.exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        check()
+        reader.connect(listener.address).flush().wait(30)
+    """)

@@ -1,5 +1,6 @@
 """`StateDict` and `connect_ranks`."""
 
+import array
 import shutil
 import sys
 from pathlib import Path
@@ -48,6 +49,7 @@ def test_what_does_not_agree_is_named(worker):
         ({"a": torch.zeros(3, 2).T, **b}, "a has"),
         ({"a": torch.zeros(2, 3, dtype=torch.int32), **b}, "int32"),
         ({"a": torch.zeros(2, 6)[:, ::2], **b}, "a has gaps"),
+        ({"model.a": torch.zeros(2, 3)}, "no name is on both sides"),
         ({"a": {"extra": "state"}}, "a: dict is no buffer"),
     ]:
         with pytest.raises(memferry.InvalidArgumentError, match=words):
@@ -58,6 +60,25 @@ def test_what_does_not_agree_is_named(worker):
             ours.batch(peer, key)
     peer.get(ours.batch(peer, theirs.key(), strict=False)).wait()
     assert b["b"] == 1
+
+
+def test_weights_are_tied_on_both_sides_or_neither(worker):
+    peer, one = worker.connect(worker.address()), torch.ones(4)
+    tied = memferry.StateDict(worker, {"a": one, "b": one})
+    apart = memferry.StateDict(worker, {"b": torch.zeros(4), "a": torch.zeros(4)})
+    for ours, theirs in [(tied, apart), (apart, tied)]:
+        with pytest.raises(memferry.InvalidArgumentError, match="on one side only"):
+            ours.batch(peer, theirs.key())
+    zero = torch.zeros(4)
+    batch = memferry.StateDict(worker, {"b": zero, "a": zero}).batch(peer, tied.key())
+    assert peer.get(batch).wait().length == 16
+    assert zero.equal(one)
+
+
+def test_plain_arrays_have_a_type_too(worker):
+    integers, floats = (memferry.StateDict(worker, {"a": array.array(code, [1])}) for code in "if")
+    with pytest.raises(memferry.InvalidArgumentError, match="a has the type"):
+        integers.batch(worker.connect(worker.address()), floats.key())
 
 
 RING = """

@@ -1,15 +1,14 @@
-//! Batches, and the integer arrays that fill them.
+//! Batches.
 
 use std::collections::HashSet;
 
 use memferry::Span;
 use parking_lot::Mutex;
-use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
-use pyo3::types::PyList;
 
 use crate::errors::{invalid, raise};
-use crate::python;
+use crate::fork::Uninherited;
+use crate::integers::integers;
 use crate::region::{OURS, Region, RemoteRegion, THEIRS, View};
 
 /// Adds those that are not there yet.
@@ -20,39 +19,6 @@ pub(crate) fn gather<'a>(
 ) {
     let mut seen: HashSet<_> = known.iter().map(Py::as_ptr).collect();
     known.extend(new.filter(|source| seen.insert(source.as_ptr())).map(|source| source.clone_ref(py)));
-}
-
-/// From a list, or from an array with no Python work for each element.
-fn integers(object: &Bound<'_, PyAny>) -> PyResult<Vec<i64>> {
-    let py = object.py();
-    if let Ok(list) = object.cast::<PyList>() {
-        return list.extract();
-    }
-    let array = match PyUntypedBuffer::get(object) {
-        Ok(array) => array,
-        Err(_) => PyUntypedBuffer::get(&python!(py, "_buffers", "integers_on_host")?.call1((object,))?)?,
-    };
-    macro_rules! widen {
-        ($($type:ty),*) => {$(
-            if let Ok(typed) = array.as_typed::<$type>() {
-                // What is too large for this is too large for any buffer, and fails as that.
-                return Ok(typed.to_vec(py)?.into_iter().map(|value| value.try_into().unwrap_or(i64::MAX)).collect());
-            }
-        )*};
-    }
-    if array.format().to_bytes().starts_with(b">") {
-        return Err(invalid("the array of integers is big-endian; convert it with astype(int)"));
-    } else if let Ok(typed) = array.as_typed::<i64>() {
-        return typed.to_vec(py);
-    }
-    widen!(i32, u32, u64, i16, u16, i8, u8);
-    match array.item_count() {
-        0 => Ok(Vec::new()),
-        _ => Err(invalid(format!(
-            "ids, offsets and lengths must be integers, and this array has the format {:?}",
-            array.format()
-        ))),
-    }
 }
 
 #[derive(Default)]
@@ -69,7 +35,7 @@ struct Contents {
 /// outside its region fails the request before any byte moves.
 #[pyclass(frozen, module = "memferry")]
 #[derive(Default)]
-pub(crate) struct Batch(Mutex<Contents>);
+pub(crate) struct Batch(Uninherited<Mutex<Contents>>);
 
 impl Batch {
     fn add(&self, local: &Bound<'_, Region>, add: impl FnOnce(memferry::Batch) -> memferry::Batch) {
@@ -110,7 +76,7 @@ impl Batch {
             (View::split::<Region>(local, OURS)?, View::split::<RemoteRegion>(remote, THEIRS)?);
         let (our_ids, their_ids, region) = (integers(local_ids)?, integers(remote_ids)?, ours.get().live()?);
         this.get().add(&ours, |batch| {
-            batch.blocks(here.of(&*region), &our_ids, there.of(&theirs.get().0), &their_ids, block_size)
+            batch.blocks(here.of(&*region), &our_ids, there.of(&*theirs.get().0), &their_ids, block_size)
         });
         Ok(this)
     }
@@ -127,12 +93,12 @@ impl Batch {
         let ((ours, here), (theirs, there)) =
             (View::split::<Region>(local, OURS)?, View::split::<RemoteRegion>(remote, THEIRS)?);
         let columns = [integers(local_offsets)?, integers(remote_offsets)?, integers(lengths)?];
-        let [count, remote_count, length_count] = columns.each_ref().map(Vec::len);
+        let [count, remote_count, length_count] = columns.each_ref().map(|column| column.len());
         if count != remote_count || count != length_count {
             return Err(invalid(format!(
                 "there are {count} local offsets, {remote_count} remote ones and {length_count} lengths"
             )));
-        } else if columns.iter().flatten().any(|&value| value < 0) {
+        } else if columns.iter().flat_map(|column| column.iter()).any(|&value| value < 0) {
             return Err(raise("OutOfBoundsError", "an offset or a length is negative"));
         }
         let span = |index: usize| {
@@ -141,7 +107,7 @@ impl Batch {
         };
         let region = ours.get().live()?;
         this.get().add(&ours, |batch| {
-            batch.spans(here.of(&*region), there.of(&theirs.get().0), (0..count).map(span))
+            batch.spans(here.of(&*region), there.of(&*theirs.get().0), (0..count).map(span))
         });
         Ok(this)
     }

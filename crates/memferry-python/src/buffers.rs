@@ -7,7 +7,8 @@ use parking_lot::RwLock;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, raise};
+use crate::fork::Uninherited;
 use crate::python;
 
 /// The memory of a Python object, which it keeps alive.
@@ -61,17 +62,28 @@ pub(crate) fn bytes_of(object: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
     }
 }
 
+/// Checked before the bytes are allocated. `rest` is how many lie after the offset.
+pub(crate) fn length_to_read(length: Option<usize>, rest: u64) -> PyResult<usize> {
+    match length.unwrap_or(rest as usize) {
+        length if length as u64 <= rest => Ok(length),
+        length => Err(raise(
+            "OutOfBoundsError",
+            format!("{length} bytes were asked for, but only {rest} lie there"),
+        )),
+    }
+}
+
 /// Zeroed host memory that peers on this host map, so that it moves by one plain copy.
 ///
 /// It has the buffer protocol, so `numpy.frombuffer` and `torch.frombuffer` make arrays in it.
 #[pyclass(frozen, module = "memferry")]
-pub(crate) struct SharedBuffer(memferry::SharedBuffer);
+pub(crate) struct SharedBuffer(Uninherited<memferry::SharedBuffer>);
 
 #[pymethods]
 impl SharedBuffer {
     #[new]
     fn new(length: usize) -> PyResult<Self> {
-        memferry::SharedBuffer::new(length).map(Self).or_raise()
+        memferry::SharedBuffer::new(length).map(Uninherited::new).map(Self).or_raise()
     }
 
     fn __len__(&self) -> usize {
@@ -105,14 +117,16 @@ impl SharedBuffer {
 ///
 /// It has `__cuda_array_interface__`, so `torch.as_tensor` and `cupy.asarray` make arrays in it.
 #[pyclass(frozen, module = "memferry")]
-pub(crate) struct DeviceBuffer(RwLock<memferry::DeviceBuffer>);
+pub(crate) struct DeviceBuffer(Uninherited<RwLock<memferry::DeviceBuffer>>);
 
 #[pymethods]
 impl DeviceBuffer {
     #[new]
     #[pyo3(signature = (length, gpu = 0))]
     fn new(py: Python<'_>, length: usize, gpu: u32) -> PyResult<Self> {
-        py.detach(|| memferry::DeviceBuffer::new(gpu, length)).map(|buffer| Self(buffer.into())).or_raise()
+        py.detach(|| memferry::DeviceBuffer::new(gpu, length))
+            .map(|buffer| Self(Uninherited::new(buffer.into())))
+            .or_raise()
     }
 
     fn __len__(&self) -> usize {
@@ -137,7 +151,7 @@ impl DeviceBuffer {
         offset: u64,
         length: Option<usize>,
     ) -> PyResult<Bound<'py, PyBytes>> {
-        let length = length.unwrap_or(self.__len__().saturating_sub(offset as usize));
+        let length = length_to_read(length, (self.__len__() as u64).saturating_sub(offset))?;
         PyBytes::new_with(py, length, |out| py.detach(|| self.0.read().read(offset, out)).or_raise())
     }
 

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use crate::batch::Batch;
 use crate::buffers::{Held, Use, bytes_of};
 use crate::errors::OrRaise;
+use crate::fork::Uninherited;
 use crate::home::Home;
 use crate::region::{RemoteRegion, THEIRS, View};
 use crate::request::Request;
@@ -63,12 +64,15 @@ impl Endpoint {
         operation: impl FnOnce(&memferry::Endpoint) -> T + Send,
     ) -> PyResult<T> {
         let streams = stream.resolve(py, sources)?;
-        Ok(py.detach(|| {
-            let Some((&last, others)) = streams.split_last() else { return operation(&self.inner) };
+        py.detach(|| {
+            let Some((&last, others)) = streams.split_last() else {
+                return Ok::<_, memferry::Error>(operation(&self.inner));
+            };
             // An operation follows one stream. A batch on several GPUs waits for the rest behind fences.
-            others.iter().for_each(|&other| self.inner.after(other).fence());
-            operation(&self.inner.after(last))
-        }))
+            others.iter().try_for_each(|&other| self.inner.after(other).fence())?;
+            Ok(operation(&self.inner.after(last)))
+        })
+        .or_raise()
     }
 
     fn with_buffer(
@@ -131,7 +135,7 @@ impl Endpoint {
     /// Opens one of the peer's regions by its key. This never blocks: a stale key fails the requests that use it.
     fn open(&self, key: Any) -> PyResult<RemoteRegion> {
         let bytes = bytes_of(key)?;
-        key.py().detach(|| self.inner.open(&bytes)).map(RemoteRegion).or_raise()
+        key.py().detach(|| self.inner.open(&bytes)).map(Uninherited::new).map(RemoteRegion).or_raise()
     }
 
     /// Copies the batch from the peer's regions into ours and then, only if all of it has landed, gives the peer the
@@ -158,7 +162,7 @@ impl Endpoint {
     ) -> PyResult<Request> {
         let ((theirs, place), notify) =
             (View::split::<RemoteRegion>(remote, THEIRS)?, notify.map(bytes_of).transpose()?);
-        let view = place.of(&theirs.get().0);
+        let view = place.of(&*theirs.get().0);
         self.with_buffer((buffer, Use::Destination), stream, |peer, held| {
             peer.get_into(held, view, notify.as_deref())
         })
@@ -175,7 +179,7 @@ impl Endpoint {
     ) -> PyResult<Request> {
         let ((theirs, place), notify) =
             (View::split::<RemoteRegion>(remote, THEIRS)?, notify.map(bytes_of).transpose()?);
-        let view = place.of(&theirs.get().0);
+        let view = place.of(&*theirs.get().0);
         self.with_buffer((buffer, Use::Source), stream, |peer, held| {
             peer.put_from(held, view, notify.as_deref())
         })
@@ -193,7 +197,7 @@ impl Endpoint {
     /// Makes later gets, puts and notifications start only after the earlier ones, and the work on `stream`, have finished.
     #[pyo3(signature = (*, stream = None))]
     fn fence(&self, py: Python<'_>, stream: Option<Any>) -> PyResult<()> {
-        self.start(py, (StreamChoice::exactly(stream)?, None), memferry::Endpoint::fence)
+        self.start(py, (StreamChoice::exactly(stream)?, None), memferry::Endpoint::fence)?.or_raise()
     }
 
     /// Finishes when the connection is made, earlier gets, puts and notifications have finished, and earlier messages

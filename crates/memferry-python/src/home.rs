@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::errors::{invalid, raise};
+use crate::fork::Uninherited;
 use crate::logs;
 
 /// How long a wait goes without a look at signals.
@@ -15,13 +16,12 @@ const SLICE: Duration = Duration::from_millis(50);
 static HOMES: Mutex<Vec<Weak<Home>>> = Mutex::new(Vec::new());
 
 pub(crate) struct Home {
-    worker: Mutex<Option<Arc<memferry::Worker>>>,
-    process: u32,
+    worker: Uninherited<Mutex<Option<Arc<memferry::Worker>>>>,
 }
 
 impl Home {
     pub(crate) fn new(worker: memferry::Worker) -> Arc<Self> {
-        let home = Arc::new(Self { worker: Mutex::new(Some(Arc::new(worker))), process: std::process::id() });
+        let home = Arc::new(Self { worker: Uninherited::new(Some(Arc::new(worker)).into()) });
         let mut homes = HOMES.lock();
         homes.retain(|home| home.strong_count() > 0);
         homes.push(Arc::downgrade(&home));
@@ -35,11 +35,7 @@ impl Home {
 
     /// The caller must not have the GIL.
     pub(crate) fn close(&self) {
-        let Some(worker) = self.worker.lock().take() else { return };
-        if self.process != std::process::id() {
-            // A forked child would close its parent's connections.
-            return std::mem::forget(worker);
-        }
+        let Some(worker) = self.worker.is_ours().then(|| self.worker.lock().take()).flatten() else { return };
         // Other threads let go at the end of their slice. A handler that closes its own worker never does.
         let began = Instant::now();
         while Arc::strong_count(&worker) > 1 && began.elapsed() < 10 * SLICE {
@@ -50,7 +46,10 @@ impl Home {
 
 impl Drop for Home {
     fn drop(&mut self) {
-        self.close();
+        // Closing may wait for a peer, which must not stop the other threads.
+        if Python::try_attach(|py| py.detach(|| self.close())).is_none() {
+            self.close();
+        }
     }
 }
 

@@ -8,8 +8,10 @@ mod buffers;
 mod endpoint;
 mod errors;
 mod exchange;
+mod fork;
 mod home;
 mod inbox;
+mod integers;
 mod logs;
 mod memory;
 mod message;
@@ -44,6 +46,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::fork::watch()?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

@@ -9,6 +9,7 @@ use pyo3::types::PyBytes;
 use crate::buffers::{Held, Use};
 use crate::endpoint::Endpoint;
 use crate::errors::invalid;
+use crate::fork::Uninherited;
 use crate::home::Home;
 use crate::request::Request;
 use crate::streams::StreamChoice;
@@ -45,7 +46,7 @@ impl Envelope {
 /// A claimed or active message, which no other receive can take. If it is garbage-collected, its payload is discarded.
 #[pyclass(frozen, extends = Envelope, module = "memferry")]
 pub(crate) struct Message {
-    inner: Mutex<Option<memferry::Message>>,
+    inner: Uninherited<Mutex<Option<memferry::Message>>>,
     /// The header of an active message. It is empty for a tagged one.
     #[pyo3(get)]
     header: Py<PyBytes>,
@@ -63,7 +64,7 @@ impl Message {
         Py::new(
             py,
             PyClassInitializer::from(envelope).add_subclass(Self {
-                inner: Some(inner).into(),
+                inner: Uninherited::new(Some(inner).into()),
                 header,
                 payload,
                 home: home.clone(),

@@ -7,8 +7,9 @@ use parking_lot::{Mutex, RwLock};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::buffers::{Held, Use, bytes_of};
+use crate::buffers::{Held, Use, bytes_of, length_to_read};
 use crate::errors::{OrRaise, invalid, raise};
+use crate::fork::Uninherited;
 use crate::home::Home;
 use crate::request::Request;
 
@@ -26,7 +27,7 @@ fn access_named(name: &str) -> PyResult<Access> {
 /// garbage-collected.
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct Region {
-    inner: RwLock<Option<Arc<Registered>>>,
+    inner: Uninherited<RwLock<Option<Arc<Registered>>>>,
     /// What `register` or `register_all` was given.
     object: Mutex<Option<Py<PyAny>>>,
     pub(crate) stream_sources: Vec<Py<PyAny>>,
@@ -62,7 +63,7 @@ impl Region {
         let (key, lengths, object) =
             (inner.key().to_vec(), inner.lengths().to_vec(), Some(object.clone().unbind()).into());
         Ok(Self {
-            inner: Some(Arc::new(inner)).into(),
+            inner: Uninherited::new(Some(Arc::new(inner)).into()),
             object,
             stream_sources,
             key,
@@ -111,7 +112,11 @@ impl Region {
     #[pyo3(signature = (access = "read"))]
     fn lease(this: Bound<'_, Self>, access: &str) -> PyResult<Lease> {
         let inner = this.get().live()?.lease(access_named(access)?).or_raise()?;
-        Ok(Lease { key: inner.key().to_vec(), inner: Some(inner).into(), region: this.unbind() })
+        Ok(Lease {
+            key: inner.key().to_vec(),
+            inner: Uninherited::new(Some(inner).into()),
+            region: this.unbind(),
+        })
     }
 
     /// Copies bytes out of a part, and waits for it. By default they are all from `offset` on. It follows no stream.
@@ -125,7 +130,7 @@ impl Region {
     ) -> PyResult<Bound<'py, PyBytes>> {
         let (inner, rest) =
             (self.live()?, self.lengths.get(part).map_or(0, |length| length.saturating_sub(offset)));
-        PyBytes::new_with(py, length.unwrap_or(rest as usize), |out| {
+        PyBytes::new_with(py, length_to_read(length, rest)?, |out| {
             py.detach(move || inner.read(part, offset, out)).or_raise()
         })
     }
@@ -159,7 +164,7 @@ impl Region {
 /// A second key to a region. It is revoked when it is garbage-collected, and with its region.
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct Lease {
-    inner: Mutex<Option<memferry::Lease>>,
+    inner: Uninherited<Mutex<Option<memferry::Lease>>>,
     key: Vec<u8>,
     region: Py<Region>,
 }
@@ -182,7 +187,7 @@ impl Lease {
 
 /// A peer's region, from `Endpoint.open`.
 #[pyclass(frozen, module = "memferry")]
-pub(crate) struct RemoteRegion(pub(crate) memferry::RemoteRegion);
+pub(crate) struct RemoteRegion(pub(crate) Uninherited<memferry::RemoteRegion>);
 
 #[pymethods]
 impl RemoteRegion {

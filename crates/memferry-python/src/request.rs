@@ -13,6 +13,7 @@ use pyo3::types::{PyList, PyType};
 use crate::buffers::Held;
 use crate::endpoint::Endpoint;
 use crate::errors::{OrRaise, from_error, raise};
+use crate::fork::Uninherited;
 use crate::home::{Home, duration, wait_in_slices};
 use crate::inbox::{Inbox, Mailbox};
 use crate::{python, streams};
@@ -133,7 +134,7 @@ impl Wake for Awaiters {
 /// A receive that is garbage-collected is cancelled; anything else runs to its end.
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct Request {
-    state: RwLock<State>,
+    state: Uninherited<RwLock<State>>,
     awaiters: Arc<Awaiters>,
     buffer: Option<Py<PyAny>>,
     home: Arc<Home>,
@@ -145,7 +146,7 @@ impl Request {
         request: memferry::Request<T>,
         buffer: Option<Py<PyAny>>,
     ) -> Self {
-        let state = RwLock::new(State { request: Box::new(request), result: None });
+        let state = Uninherited::new(RwLock::new(State { request: Box::new(request), result: None }));
         Self { state, awaiters: Arc::default(), buffer, home: home.clone() }
     }
 

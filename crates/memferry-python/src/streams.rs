@@ -37,10 +37,14 @@ impl StreamChoice {
     ) -> PyResult<Vec<CudaStream>> {
         match self {
             Self::Named(stream) => Ok(stream.iter().copied().collect()),
-            Self::Current => sources
-                .into_iter()
-                .filter_map(|source| source.call0(py).and_then(|found| wrap(found.bind(py))).transpose())
-                .collect(),
+            Self::Current => {
+                let mut streams = Vec::new();
+                for source in sources {
+                    let found = wrap(source.call0(py)?.bind(py))?;
+                    streams.extend(found.filter(|stream| !streams.contains(stream)));
+                }
+                Ok(streams)
+            }
         }
     }
 }

@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use memferry::{Event, Filter, WorkerBuilder};
 use parking_lot::Mutex;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyList, PyMapping, PyString, PyTuple};
 
 use crate::buffers::{Held, Use, bytes_of};
 use crate::endpoint::Endpoint;
 use crate::errors::{OrRaise, from_error};
+use crate::fork::Uninherited;
 use crate::home::{Home, wait_in_slices};
 use crate::message::{Envelope, Message};
 use crate::region::Region;
@@ -42,7 +44,7 @@ fn filter<'a>(tag: Option<u64>, mask: Option<u64>, peer: Option<&'a Endpoint>) -
 /// A port at which workers that have the token can connect. It is open until it or its worker is closed.
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct Listener {
-    inner: Mutex<Option<memferry::Listener>>,
+    inner: Uninherited<Mutex<Option<memferry::Listener>>>,
     /// Where it listens, as `"host:port"`, with the port that the system chose if 0 was asked for.
     #[pyo3(get)]
     address: String,
@@ -120,7 +122,11 @@ impl Worker {
         let local = inner.local_address();
         let listener = Py::new(
             py,
-            Listener { inner: Some(inner).into(), address: local.to_string(), port: local.port() },
+            Listener {
+                inner: Uninherited::new(Some(inner).into()),
+                address: local.to_string(),
+                port: local.port(),
+            },
         )?;
         let mut listeners = self.listeners.lock();
         listeners.retain(|listener| listener.get().inner.lock().is_some());
@@ -177,8 +183,12 @@ impl Worker {
     }
 
     /// Sets the function that is given each active message for `id`. Handlers run only inside `progress`, `wait` and
-    /// `news`, one at a time, and an exception of theirs is raised from there.
+    /// `news`, one at a time, and an exception of theirs is raised from there. A worker that its own handler refers to
+    /// is never garbage-collected, so close it.
     fn set_handler(&self, py: Python<'_>, id: u64, handler: Py<PyAny>) -> PyResult<()> {
+        if !handler.bind(py).is_callable() {
+            return Err(PyTypeError::new_err(format!("the handler must be callable, and {handler} is not")));
+        }
         let home = Arc::downgrade(&self.home);
         let handle = move |message| {
             Python::attach(|py| {
@@ -208,6 +218,9 @@ impl Worker {
     /// Registers many buffers under one key, as the parts of one region.
     #[pyo3(signature = (buffers, access = None))]
     fn register_all(&self, buffers: Any, access: Option<&str>) -> PyResult<Region> {
+        if buffers.cast::<PyMapping>().is_ok() {
+            return Err(PyTypeError::new_err("this is a mapping: pass its values(), or use a StateDict"));
+        }
         let list = PyList::new(buffers.py(), buffers.try_iter()?.collect::<PyResult<Vec<_>>>()?)?;
         Region::register(&self.home, &list, list.iter(), access)
     }

@@ -102,7 +102,10 @@ impl Batch {
             |span: Span| Run { offsets: [local.at(span.local), remote.at(span.remote)], length: span.length };
         let shape = match local.is_strided() || remote.is_strided() {
             true => Err(Error::invalid("strides apply to blocks, not to spans")),
-            false => Ok(Shape::Runs(spans.into_iter().take(MAX_ITEMS as usize + 1).map(run).collect())),
+            false => {
+                let runs: Arc<[Run]> = spans.into_iter().take(MAX_ITEMS as usize + 1).map(run).collect();
+                Ok(if let [only] = *runs { Shape::One(only) } else { Shape::Runs(runs) })
+            }
         };
         self.add(Some(place(&local)), remote, shape)
     }

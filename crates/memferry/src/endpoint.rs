@@ -159,12 +159,17 @@ impl Endpoint {
     }
 
     /// Makes later gets, puts and notifications start only after the earlier ones have finished, whether or
-    /// not they succeeded.
-    pub fn fence(&self) {
-        if self.after.is_some() {
-            drop(self.put(&Batch::new(), None));
+    /// not they succeeded. It fails only if the stream given to [`after`](Self::after) cannot be followed.
+    pub fn fence(&self) -> Result<()> {
+        if let Some(mark) = stream::mark(self.after)? {
+            let mut engine = self.core.lock();
+            // An empty put stands for the stream's work. If the peer has left, later requests will say so.
+            let started = engine.submit(self.id, Direction::Put, Arc::default(), None, None, Some(mark));
+            drop(engine);
+            drop(Request::<Done>::new(&self.core, started, ()));
         }
         self.core.lock().fence(self.id);
+        Ok(())
     }
 
     /// Finishes when the connection is made, all earlier gets, puts and notifications have finished, and all

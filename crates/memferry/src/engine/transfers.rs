@@ -87,6 +87,8 @@ impl Engine {
             (refusals.routes, refusals.cause) = (GPU_ROUTES.into(), cause.clone());
         }
         let mut legs: Vec<(_, Leg)> = Vec::new();
+        // Thousands of pieces, as in a model's weights, are usually all alike. So a choice serves until one differs.
+        let (mut latest, count) = (None, pieces.len());
         for piece in pieces {
             let (near, far) = (piece.near.class(&placement), piece.far.class());
             let facts = Facts {
@@ -99,17 +101,28 @@ impl Engine {
                 placement: &placement,
                 refused: &refusals.routes,
             };
-            let choice @ Choice { route, .. } = select(&facts);
-            if self.settings.explain {
-                self.explain_once(peer, &facts, &choice, refusals.cause.as_deref());
-            }
+            let kind = (near, far, facts.contiguous, facts.far_is_registered);
+            let choice @ Choice { route, .. } = match latest {
+                Some((known, choice)) if known == kind => choice,
+                _ => {
+                    let choice = latest.insert((kind, select(&facts))).1;
+                    if self.settings.explain {
+                        self.explain_once(peer, &facts, &choice, refusals.cause.as_deref());
+                    }
+                    choice
+                }
+            };
             // Whichever side runs a job does so in one context. Between two, the driver copies one piece at a time.
             let crosses_contexts = route == Route::Own(Mover::InProcess) && near.context() != far.context();
             let far = far.context().filter(|_| crosses_contexts || !matches!(route, Route::Own(_)));
             let key = (route, choice.is_slow.then_some(choice), near.context(), far);
             match legs.iter_mut().find(|(known, _)| *known == key && !crosses_contexts) {
                 Some((_, leg)) => leg.pieces.push(piece),
-                None => legs.push((key, Leg { side: Side::Initiator, direction, pieces: vec![piece] })),
+                None => {
+                    let mut pieces = Vec::with_capacity(if legs.is_empty() { count } else { 1 });
+                    pieces.push(piece);
+                    legs.push((key, Leg { side: Side::Initiator, direction, pieces }));
+                }
             }
         }
         if placement.switches.strict

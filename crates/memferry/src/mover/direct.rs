@@ -62,14 +62,16 @@ pub(crate) fn prepare(
         };
         Ok(leg.stretch(piece, far))
     });
-    let stretches: Vec<_> =
-        stretches.collect::<Result<_, _>>().map_err(|cause| Setback::Refused(Some(cause)))?;
-    let source = leg.direction.source();
+    let (source, mut list, mut on_host) = (leg.direction.source(), CopyList::default(), Vec::new());
+    for stretch in stretches {
+        let stretch = stretch.map_err(|cause| Setback::Refused(Some(cause)))?;
+        if context.is_some() { add_copies(&mut list, &stretch, source) } else { on_host.push(stretch) }
+    }
     Ok(match context {
         Some(_) if !unmapped.is_empty() => Direct::Unmapped(unmapped),
-        Some(context) => Direct::Gpu(context, copy_list(&stretches, source)),
+        Some(context) => Direct::Gpu(context, list),
         None => Direct::Host(HostCopy {
-            cursor: Cursor::new(stretches),
+            cursor: Cursor::new(on_host),
             left: leg.bytes(),
             source,
             near: leg.side,
@@ -78,33 +80,29 @@ pub(crate) fn prepare(
     })
 }
 
-fn copy_list(stretches: &[Stretch], source: Side) -> CopyList {
-    let mut list = CopyList::default();
+fn add_copies(list: &mut CopyList, Stretch { bases, shape }: &Stretch, source: Side) {
     let sides = [source, source.other()];
-    for Stretch { bases, shape } in stretches {
-        match shape.as_runs() {
-            Ok(runs) => {
-                for run in runs {
-                    let [from, to] = sides.map(|side| side.of(bases) + side.of(&run.offsets));
-                    list.push_span(from, to, run.length);
-                }
-            }
-            Err(blocks) => {
-                let [from, to] = sides.map(|side| {
-                    let layout = side.of(&blocks.layouts);
-                    BlockSide {
-                        base: side.of(bases) + layout.offset,
-                        block_stride: layout.block_stride,
-                        row_size: layout.row_size,
-                        row_stride: layout.row_stride,
-                        ids: layout.ids.clone(),
-                    }
-                });
-                list.push_blocks(from, to, blocks.size, blocks.piece());
+    match shape.as_runs() {
+        Ok(runs) => {
+            for run in runs {
+                let [from, to] = sides.map(|side| side.of(bases) + side.of(&run.offsets));
+                list.push_span(from, to, run.length);
             }
         }
+        Err(blocks) => {
+            let [from, to] = sides.map(|side| {
+                let layout = side.of(&blocks.layouts);
+                BlockSide {
+                    base: side.of(bases) + layout.offset,
+                    block_stride: layout.block_stride,
+                    row_size: layout.row_size,
+                    row_stride: layout.row_stride,
+                    ids: layout.ids.clone(),
+                }
+            });
+            list.push_blocks(from, to, blocks.size, blocks.piece());
+        }
     }
-    list
 }
 
 /// A copy by the CPU, made in steps.

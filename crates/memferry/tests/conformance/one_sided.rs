@@ -317,9 +317,9 @@ fn fences_order_and_flushes_wait(side: &mut Side) {
         let [large, small, out] = buffers;
         // Unfenced, the short put would finish first, and the long one overwrite it.
         let first = side.peer.put_from(large, &theirs, None);
-        side.peer.fence();
+        side.peer.fence().unwrap();
         let second = side.peer.put_from(small, theirs.view().offset(SIZE as u64 - 8), None);
-        side.peer.fence();
+        side.peer.fence().unwrap();
         let third = side.peer.get_into(out, &theirs, None);
         side.peer.flush().wait().unwrap();
         let [_, _, got] = [first, second, third].map(|request| {

@@ -136,7 +136,7 @@ fn a_fence_and_a_flush_can_follow_a_stream(side: &mut Side) {
     for fenced in [false, true] {
         let (gate, late) = (stream.hold(), side.peer.after(handle));
         let request = if fenced {
-            late.fence();
+            late.fence().unwrap();
             side.peer.put(&Batch::new(), None)
         } else {
             late.flush()
@@ -299,6 +299,7 @@ fn a_capturing_stream_is_refused(side: &mut Side) {
         fails(side.peer.after(handle).send(buffer, 1).wait(), ErrorKind::InvalidArgument);
         fails(side.peer.after(handle).notify(b"never").wait(), ErrorKind::InvalidArgument);
         fails(side.worker.recv(buffer, Filter::tag(1).after(handle)).wait(), ErrorKind::InvalidArgument);
+        assert!(side.peer.after(handle).fence().unwrap_err().to_string().contains("capturing"));
         assert!(handle.wait_for(&side.peer.flush(), FOREVER).unwrap_err().to_string().contains("capturing"));
     });
 }

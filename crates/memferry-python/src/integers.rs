@@ -1,0 +1,69 @@
+//! Ids, offsets and lengths, from a list or from an array with no Python work for each element.
+
+use std::ops::Deref;
+
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyByteArray, PyBytes, PyList};
+
+use crate::errors::invalid;
+use crate::python;
+
+pub(crate) enum Integers {
+    /// A contiguous, aligned array of `i64`, which is what NumPy and PyTorch make by default.
+    InPlace(PyUntypedBuffer),
+    Copied(Vec<i64>),
+}
+
+impl Deref for Integers {
+    type Target = [i64];
+
+    fn deref(&self) -> &[i64] {
+        match self {
+            // SAFETY: the export keeps the items in place, and the call that reads them holds the GIL throughout.
+            Self::InPlace(array) => unsafe {
+                std::slice::from_raw_parts(array.buf_ptr().cast(), array.item_count())
+            },
+            Self::Copied(values) => values,
+        }
+    }
+}
+
+pub(crate) fn integers(object: &Bound<'_, PyAny>) -> PyResult<Integers> {
+    let py = object.py();
+    if let Ok(list) = object.cast::<PyList>() {
+        if list.iter().any(|item| item.is_instance_of::<PyBool>()) {
+            return Err(invalid("ids, offsets and lengths must be integers, not a mask of booleans"));
+        }
+        return list.extract().map(Integers::Copied);
+    } else if object.is_instance_of::<PyBytes>() || object.is_instance_of::<PyByteArray>() {
+        return Err(invalid(
+            "bytes do not say how wide their integers are; use numpy.frombuffer or memoryview.cast",
+        ));
+    }
+    let array = match PyUntypedBuffer::get(object) {
+        Ok(array) => array,
+        Err(_) => PyUntypedBuffer::get(&python!(py, "_buffers", "integers_on_host")?.call1((object,))?)?,
+    };
+    if array.item_count() == 0 {
+        return Ok(Integers::Copied(Vec::new()));
+    } else if array.format().to_bytes().starts_with(b">") {
+        return Err(invalid("the array of integers is big-endian; convert it with astype(int)"));
+    } else if array.as_typed::<i64>().is_ok() && array.is_c_contiguous() {
+        return Ok(Integers::InPlace(array));
+    }
+    macro_rules! widen {
+        ($($type:ty),*) => {$(
+            if let Ok(typed) = array.as_typed::<$type>() {
+                // What is too large for this is too large for any buffer, and fails as that.
+                let wide = typed.to_vec(py)?.into_iter().map(|value| value.try_into().unwrap_or(i64::MAX));
+                return Ok(Integers::Copied(wide.collect()));
+            }
+        )*};
+    }
+    widen!(i32, i64, u32, u64, i16, u16, i8, u8);
+    Err(invalid(format!(
+        "ids, offsets and lengths must be integers, aligned in memory, and this array has the format {:?}",
+        array.format()
+    )))
+}
