@@ -1,5 +1,6 @@
 //! The copies of one launch, and the table in which the kernel reads them (`kernel/tiles.h`).
 
+use std::mem::offset_of;
 use std::sync::Arc;
 
 use zerocopy::{Immutable, IntoBytes};
@@ -52,8 +53,10 @@ pub struct BlockSide {
 struct Blocks {
     run: usize,
     piece: u64,
-    source: BlockSide,
-    destination: BlockSide,
+    /// The source and the destination.
+    sides: [BlockSide; 2],
+    /// How many ids come before each side's in the table. Neighbours that share theirs share them there too.
+    ids_at: [usize; 2],
 }
 
 /// Any number of copies, to be made by one launch.
@@ -89,8 +92,15 @@ impl CopyList {
             length: block_size,
             pattern: 0,
         });
-        self.blocks.push(Blocks { run: self.runs.len() - 1, piece, source, destination });
-        self.id_count += 2 * count;
+        let earlier = self.blocks.last();
+        let ids_at = [(0, &source), (1, &destination)].map(|(index, side)| match earlier {
+            Some(earlier) if Arc::ptr_eq(&earlier.sides[index].ids, &side.ids) => earlier.ids_at[index],
+            _ => {
+                self.id_count += count;
+                self.id_count - count
+            }
+        });
+        self.blocks.push(Blocks { run: self.runs.len() - 1, piece, sides: [source, destination], ids_at });
         self.tiles += count as u64 * (block_size / piece) * piece.div_ceil(TILE_BYTES);
     }
 
@@ -117,25 +127,29 @@ impl CopyList {
     }
 
     /// Writes the runs, then the patterns, then the ids.
-    pub(crate) fn write_table(&mut self, table: &mut [u8]) {
-        let mut append = |at: &mut usize, bytes: &[u8]| {
-            let start = *at;
-            *at += bytes.len();
-            table[start..*at].copy_from_slice(bytes);
-            start as u64
-        };
-        let mut next_pattern = self.runs.len() * size_of::<Run>();
-        let mut next_ids = next_pattern + self.blocks.len() * size_of::<Pattern>();
-        for blocks in &self.blocks {
-            let [source, destination] = [&blocks.source, &blocks.destination].map(|side| Layout {
-                block_stride: side.block_stride,
-                row_size: side.row_size,
-                row_stride: side.row_stride,
-                ids: append(&mut next_ids, side.ids.as_bytes()),
+    pub(crate) fn write_table(&self, table: &mut [u8]) {
+        let mut write = |at: usize, bytes: &[u8]| table[at..at + bytes.len()].copy_from_slice(bytes);
+        write(0, self.runs.as_bytes());
+        let patterns = self.runs.len() * size_of::<Run>();
+        let (ids, mut ids_written) = (patterns + self.blocks.len() * size_of::<Pattern>(), 0);
+        for (index, blocks) in self.blocks.iter().enumerate() {
+            let [source, destination] = [0, 1].map(|side| {
+                let (first, side) = (blocks.ids_at[side], &blocks.sides[side]);
+                let at = ids + first * size_of::<u32>();
+                if first == ids_written {
+                    write(at, side.ids.as_bytes());
+                    ids_written += side.ids.len();
+                }
+                Layout {
+                    block_stride: side.block_stride,
+                    row_size: side.row_size,
+                    row_stride: side.row_stride,
+                    ids: at as u64,
+                }
             });
-            let pattern = Pattern { piece: blocks.piece, source, destination };
-            self.runs[blocks.run].pattern = append(&mut next_pattern, pattern.as_bytes());
+            let pattern = patterns + index * size_of::<Pattern>();
+            write(pattern, Pattern { piece: blocks.piece, source, destination }.as_bytes());
+            write(blocks.run * size_of::<Run>() + offset_of!(Run, pattern), (pattern as u64).as_bytes());
         }
-        append(&mut 0, self.runs.as_bytes());
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::ptr;
+use std::sync::Arc;
 
 use crate::context::Entered;
 use crate::driver::Handle;
@@ -34,7 +35,7 @@ pub struct CopyQueue<T> {
     context: &'static Context,
     stream: Handle,
     max_blocks: u64,
-    waiting: VecDeque<(CopyList, T)>,
+    waiting: VecDeque<(Arc<CopyList>, T)>,
     running: VecDeque<Launch<T>>,
     spare_events: Vec<Handle>,
     /// Freeing one would synchronise the device, so they are kept until the queue goes.
@@ -71,9 +72,10 @@ impl<T> CopyQueue<T> {
     ///
     /// Every range must stay valid until `poll` returns the token. A list of several ranges may name only
     /// memory that a kernel can reach.
-    pub unsafe fn submit(&mut self, list: CopyList, token: T) {
+    pub unsafe fn submit(&mut self, list: impl Into<Arc<CopyList>>, token: T) {
+        let list = list.into();
         if self.running.len() < MAX_RUNNING {
-            self.start(list, token);
+            self.start(&list, token);
         } else {
             self.waiting.push_back((list, token));
         }
@@ -92,7 +94,7 @@ impl<T> CopyQueue<T> {
         self.spare_events.extend(launch.event);
         self.spare_tables.extend(launch.table);
         if let Some((list, token)) = self.waiting.pop_front() {
-            self.start(list, token);
+            self.start(&list, token);
         }
         Some((launch.token, result))
     }
@@ -109,7 +111,7 @@ impl<T> CopyQueue<T> {
         let _ = unsafe { self.context.driver.cuStreamSynchronize(self.stream) };
     }
 
-    fn start(&mut self, list: CopyList, token: T) {
+    fn start(&mut self, list: &CopyList, token: T) {
         let mut table = None;
         let event = self.context.enter().and_then(|entered| {
             self.enqueue(list, &mut table)
@@ -119,7 +121,7 @@ impl<T> CopyQueue<T> {
         self.running.push_back(Launch { token, event, table });
     }
 
-    fn enqueue(&mut self, mut list: CopyList, table: &mut Option<Table>) -> Result<()> {
+    fn enqueue(&mut self, list: &CopyList, table: &mut Option<Table>) -> Result<()> {
         let driver = self.context.driver;
         if let Some((source, destination, length)) = list.as_one_span() {
             // SAFETY: the caller of `submit` vouches for the ranges.

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use crate::engine::PeerId;
 use crate::error::Result;
 use crate::protocol::frame::Place;
+use crate::protocol::sealed::RegionId;
 use crate::protocol::shape::{Blocks, Layout, Run, Shape, Size};
+use crate::sys::with_wide_vectors;
 use crate::{Error, ErrorKind, Region, RemoteRegion, View};
 
 /// These two keep a batch that the peer has to run within the largest frame.
@@ -41,6 +43,9 @@ pub(crate) struct Plan {
     pub(crate) bytes: u64,
     /// The endpoint on which its remote regions were opened.
     pub(crate) peer: Option<PeerId>,
+    /// What a transfer of it counts as a user of. A region may be listed more than once.
+    pub(crate) local_regions: Vec<RegionId>,
+    pub(crate) remote_regions: Vec<RegionId>,
     items: u64,
 }
 
@@ -81,13 +86,16 @@ impl Batch {
                     "there are {ours} local block ids but {theirs} remote ones"
                 )));
             }
+            let earlier = self.plan.entries.last().and_then(|entry| entry.shape.as_runs().err());
+            let earlier = |side: usize| earlier.map(|blocks| &blocks.layouts[side].ids);
             let layouts = [
-                local.layout(block_size, ids("local", local_ids)?)?,
-                remote.layout(block_size, ids("remote", remote_ids)?)?,
+                local.layout(block_size, ids("local", local_ids, earlier(0))?)?,
+                remote.layout(block_size, ids("remote", remote_ids, earlier(1))?)?,
             ];
             Ok(Shape::Blocks(Arc::new(Blocks { size: block_size, layouts })))
         };
-        self.add(Some(place(&local)), remote, shape())
+        let shape = shape();
+        self.add(Some(place(&local)), remote, shape)
     }
 
     /// Adds spans of any length and alignment. The views may have an offset but no strides.
@@ -174,7 +182,11 @@ impl Batch {
         plan.bytes = plan.bytes.saturating_add(size.bytes);
         let region = remote.region.id();
         plan.entries.push(Entry { local, remote: Place { region, part: remote.part as u64 }, shape, size });
-        if self.keep_open.last().is_none_or(|last| last.id() != region) {
+        if let Some(local) = local.filter(|local| plan.local_regions.last() != Some(&local.region)) {
+            plan.local_regions.push(local.region);
+        }
+        if plan.remote_regions.last() != Some(&region) {
+            plan.remote_regions.push(region);
             self.keep_open.push(remote.region.clone());
         }
         Ok(())
@@ -185,10 +197,28 @@ fn place<B: Send + 'static>(view: &View<'_, Region<B>>) -> Place {
     Place { region: view.region.id(), part: view.part as u64 }
 }
 
-fn ids<I: Copy + TryInto<u32>>(side: &str, ids: &[I]) -> Result<Arc<[u32]>> {
-    // Two passes without an early exit, because these vectorise.
-    if ids.iter().fold(true, |valid, &id| valid & id.try_into().is_ok()) {
-        return Ok(ids.iter().map(|&id| id.try_into().unwrap_or(0)).collect());
+/// The layers of a paged cache all use the same pages, so ids that equal the `earlier` ones are kept once.
+fn ids<I: Copy + TryInto<u32>>(side: &str, ids: &[I], earlier: Option<&Arc<[u32]>>) -> Result<Arc<[u32]>> {
+    // These loops have no early exit, so that they vectorise.
+    let equal = |earlier: &[u32], ids: &[I]| {
+        with_wide_vectors(|| {
+            let is = |id: I, known: u32| id.try_into().is_ok() & (id.try_into().unwrap_or(0) == known);
+            ids.iter().zip(earlier).fold(true, |equal, (&id, &known)| equal & is(id, known))
+        })
+    };
+    if let Some(earlier) = earlier.filter(|earlier| earlier.len() == ids.len())
+        && equal(&earlier[..ids.len().min(4)], ids)
+        && equal(earlier, ids)
+    {
+        return Ok(earlier.clone());
+    }
+    if with_wide_vectors(|| ids.iter().fold(true, |valid, &id| valid & id.try_into().is_ok())) {
+        let mut narrow: Arc<[u32]> = std::iter::repeat_n(0, ids.len()).collect();
+        let slots = Arc::make_mut(&mut narrow);
+        with_wide_vectors(|| {
+            slots.iter_mut().zip(ids).for_each(|(slot, &id)| *slot = id.try_into().unwrap_or(0))
+        });
+        return Ok(narrow);
     }
     let index = ids.iter().position(|&id| id.try_into().is_err()).unwrap_or(0);
     Err(Error::new(

@@ -43,7 +43,12 @@ impl Engine {
     /// # Safety
     ///
     /// The list's ranges must stay valid until then.
-    pub(super) unsafe fn launch(&mut self, context: &'static Context, list: CopyList, launch: Launch) {
+    pub(super) unsafe fn launch(
+        &mut self,
+        context: &'static Context,
+        list: impl Into<Arc<CopyList>>,
+        launch: Launch,
+    ) {
         let index = self.gpu_queues.iter().position(|queue| queue.context().id() == context.id());
         let queue = match index {
             Some(index) => &mut self.gpu_queues[index],

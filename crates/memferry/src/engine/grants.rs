@@ -7,6 +7,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::regions::stale_key;
+use super::replays::Replay;
 use super::{Engine, Peer, PeerId};
 use crate::error::Result;
 use crate::memory::Remote;
@@ -32,6 +33,7 @@ pub(super) struct Grant {
     running: u32,
     /// For each `Revoke` that waits for them, the extents to unmap.
     releases_owed: Vec<Vec<u64>>,
+    pub(super) replays: Vec<Arc<Replay>>,
 }
 
 impl Grant {
@@ -49,7 +51,13 @@ impl Grant {
         parts.get(place.part as usize).ok_or_else(|| no_such_part("remote", place.part, parts.len()))
     }
 
-    pub(super) fn unpin(&self) {
+    /// Those of a lease belong to its parent.
+    pub(super) fn holds_its_mappings(&self) -> bool {
+        matches!(self.state, State::Open { is_lease: false, .. })
+    }
+
+    pub(super) fn unpin(&mut self) {
+        self.replays.clear();
         if let State::Open { parts, is_lease: false, .. } = &self.state {
             parts.iter().for_each(|part| part.unpin());
         }
@@ -83,6 +91,7 @@ impl Engine {
                     users: 1,
                     running: 0,
                     releases_owed: Vec::new(),
+                    replays: Vec::new(),
                 });
                 self.post(peer, &Frame::Open(region));
             }
@@ -141,6 +150,7 @@ impl Engine {
             return self.release(peer, region, extents);
         };
         grant.state = State::Stale;
+        grant.replays.clear();
         grant.releases_owed.push(extents);
         if grant.users > 0 {
             self.stop_transfers(peer, &stale_key(), |transfer| transfer.names(region));

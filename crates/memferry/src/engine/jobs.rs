@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use super::gpu::Launch;
+use super::replays::{self, Replay};
 use super::transfers::Refusals;
 use super::{Engine, Peer};
 use crate::Error;
@@ -59,10 +60,27 @@ pub(super) struct Job {
     pub(super) awaits_peer: bool,
     pub(super) leg: Leg,
     pub(super) imports: Vec<Arc<[Import]>>,
+    /// It holds the imports instead.
+    pub(super) replay: Option<Arc<Replay>>,
     setback: Option<Setback>,
 }
 
 impl Job {
+    fn new(peer: Peer, owner: Owner, leg: Leg, awaits_peer: bool) -> Self {
+        Self {
+            peer,
+            owner,
+            work: Work::Done,
+            on_gpu: 0,
+            in_pipe: false,
+            awaits_peer,
+            leg,
+            imports: Vec::new(),
+            replay: None,
+            setback: None,
+        }
+    }
+
     pub(super) fn has_setback(&self) -> bool {
         self.setback.is_some()
     }
@@ -108,22 +126,27 @@ impl Engine {
         mover: Option<Mover>,
         awaits_peer: bool,
     ) {
-        let job = Job {
-            peer,
-            owner,
-            work: Work::Done,
-            on_gpu: 0,
-            in_pipe: false,
-            awaits_peer,
-            leg,
-            imports: Vec::new(),
-            setback: None,
-        };
-        self.jobs.insert(id, job);
+        self.jobs.insert(id, Job::new(peer, owner, leg, awaits_peer));
         match mover {
             Some(mover) => self.begin_work(id, mover).unwrap_or_else(|setback| self.set_back(id, setback)),
             None => self.settle_job(id),
         }
+    }
+
+    /// The leg only tells the direction, the context and the bytes: a launch may fail, but is never refused.
+    pub(super) fn start_replay_job(
+        &mut self,
+        id: u64,
+        peer: Peer,
+        transfer: u64,
+        leg: Leg,
+        replay: Arc<Replay>,
+    ) {
+        let owner = Owner::Transfer { id: transfer, route: replays::ROUTE, refusals: Refusals::default() };
+        let (context, list) = (replay.context, replay.list.clone());
+        self.jobs.insert(id, Job { on_gpu: 1, replay: Some(replay), ..Job::new(peer, owner, leg, false) });
+        // SAFETY: the transfer holds the regions, and the job the imports, until the launch has come back.
+        unsafe { self.launch(context, list, Launch::Copy { job: id }) };
     }
 
     pub(super) fn resume_mapped_job(&mut self, id: u64) {
@@ -174,6 +197,8 @@ impl Engine {
                     }
                     Direct::Gpu(context, list) => {
                         (*work, *on_gpu) = (Work::Done, 1);
+                        let list = Arc::new(list);
+                        self.keep_replay(id, context, &list);
                         // SAFETY: the job holds both sides and the imports until the launch has come back.
                         unsafe { self.launch(context, list, Launch::Copy { job: id }) };
                     }
@@ -244,9 +269,9 @@ impl Engine {
         let is_over =
             |job: &Job| matches!(job.work, Work::Done) && job.on_gpu == 0 && !job.in_pipe && !job.awaits_peer;
         if self.jobs.get(&id).is_some_and(is_over)
-            && let Some(Job { peer, owner, leg, imports, setback, .. }) = self.jobs.remove(&id)
+            && let Some(Job { peer, owner, leg, imports, replay, setback, .. }) = self.jobs.remove(&id)
         {
-            drop(imports);
+            drop((imports, replay));
             match owner {
                 Owner::Transfer { id: transfer, route, refusals } => {
                     self.on_job_finished(transfer, id, route, leg, refusals, setback)

@@ -35,6 +35,7 @@ mod parcels;
 mod piping;
 mod receives;
 mod regions;
+mod replays;
 mod requests;
 mod revocation;
 mod routing;

@@ -9,7 +9,7 @@ use super::outbox::Outgoing;
 use super::regions::stale_key;
 use super::requests::Cancel;
 use super::{Engine, Peer, PeerId, Report, RequestKey};
-use crate::batch::Plan;
+use crate::batch::{Entry, Plan};
 use crate::buffer::read_only;
 use crate::error::Result;
 use crate::memory::Local;
@@ -26,9 +26,6 @@ pub(super) struct OneSided {
     direction: Direction,
     plan: Arc<Plan>,
     buffer: Option<Arc<Local>>,
-    /// What it counts as a user of. A region may be listed more than once.
-    local_regions: Vec<RegionId>,
-    remote_regions: Vec<RegionId>,
     notify: Option<Vec<u8>>,
     /// How many of two things it still waits for: its turn, and a stream.
     obstacles: u8,
@@ -52,12 +49,16 @@ impl Transfer {
         if let Purpose::OneSided(one_sided) = &mut self.purpose { Some(one_sided) } else { None }
     }
 
+    pub(super) fn plan(&self) -> Option<&Arc<Plan>> {
+        self.one_sided().map(|one_sided| &one_sided.plan)
+    }
+
     pub(super) fn names(&self, remote: RegionId) -> bool {
-        self.one_sided().is_some_and(|one_sided| one_sided.remote_regions.contains(&remote))
+        self.one_sided().is_some_and(|one_sided| one_sided.plan.remote_regions.contains(&remote))
     }
 
     pub(super) fn local_regions(&self) -> &[RegionId] {
-        self.one_sided().map_or(&[], |one_sided| &one_sided.local_regions)
+        self.one_sided().map_or(&[], |one_sided| &one_sided.plan.local_regions)
     }
 }
 
@@ -75,28 +76,14 @@ impl Engine {
         if plan.peer.is_some_and(|opened_on| opened_on != endpoint) {
             return Err(Error::invalid("the remote region was opened on another endpoint"));
         }
-        self.check_local_side(&plan, direction)?;
-        let mut local_regions: Vec<_> =
-            plan.entries.iter().filter_map(|entry| Some(entry.local?.region)).collect();
-        let mut remote_regions: Vec<_> = plan.entries.iter().map(|entry| entry.remote.region).collect();
-        local_regions.dedup();
-        remote_regions.dedup();
-        local_regions.iter().for_each(|&region| self.use_region(region));
-        remote_regions.iter().for_each(|&region| self.use_grant(peer, region));
+        self.check_local_side(peer, &plan, direction)?;
+        plan.local_regions.iter().for_each(|&region| self.use_region(region));
+        plan.remote_regions.iter().for_each(|&region| self.use_grant(peer, region));
 
         let (id, bytes) = (self.fresh_id(), plan.bytes);
         let request = self.requests.insert(Cancel::Transfer(id));
         let (obstacles, confirmation) = (1 + u8::from(mark.is_some()), Confirmation::Settled);
-        let one_sided = OneSided {
-            direction,
-            plan,
-            buffer,
-            local_regions,
-            remote_regions,
-            notify,
-            obstacles,
-            confirmation,
-        };
+        let one_sided = OneSided { direction, plan, buffer, notify, obstacles, confirmation };
         if let Some(mark) = mark {
             self.gate(mark, Gated::Transfer(id));
         }
@@ -106,7 +93,11 @@ impl Engine {
         Ok(request)
     }
 
-    fn check_local_side(&self, plan: &Plan, direction: Direction) -> Result<()> {
+    fn check_local_side(&self, peer: Peer, plan: &Arc<Plan>, direction: Direction) -> Result<()> {
+        let is_live = |&region| self.live_region(region).is_some();
+        if self.replay_of(peer, plan, direction).is_some() && plan.local_regions.iter().all(is_live) {
+            return Ok(());
+        }
         for entry in &plan.entries {
             let Some(place) = entry.local else { continue };
             let gone = || {
@@ -148,7 +139,7 @@ impl Engine {
             let is_opening = |region| connection.grants.get(region).is_some_and(|grant| grant.is_opening());
             let ready = |id| {
                 let one_sided = self.transfers.get(&id).and_then(Transfer::one_sided);
-                one_sided.is_none_or(|one_sided| !one_sided.remote_regions.iter().any(is_opening))
+                one_sided.is_none_or(|one_sided| !one_sided.plan.remote_regions.iter().any(is_opening))
             };
             match connection.order.next(ready) {
                 Some(Next::Start(id)) => self.ungate_transfer(id),
@@ -169,17 +160,23 @@ impl Engine {
         }
         let is_lease =
             |region| self.connections[peer].grants.get(region).is_some_and(|grant| grant.is_lease());
-        if one_sided.direction == Direction::Get && one_sided.remote_regions.iter().any(is_lease) {
+        if one_sided.direction == Direction::Get && one_sided.plan.remote_regions.iter().any(is_lease) {
             one_sided.confirmation = Confirmation::Due;
         }
         let (direction, plan, buffer) =
             (one_sided.direction, one_sided.plan.clone(), one_sided.buffer.clone());
-        for region in one_sided.remote_regions.clone() {
-            self.start_running_on(peer, region);
+        for region in &plan.remote_regions {
+            self.start_running_on(peer, *region);
         }
-        match self.pieces_of(peer, &plan, direction, buffer.as_ref()) {
-            Ok(pieces) => self.route(id, direction, pieces, &Refusals::default()),
-            Err(error) => self.stop_transfer(id, error),
+        let replay = self.replay_of(peer, &plan, direction);
+        let first = replay.as_ref().and_then(|_| plan.entries.iter().find(|entry| entry.size.bytes > 0));
+        let entries = first.map_or(&plan.entries[..], std::slice::from_ref);
+        match (self.pieces_of(peer, entries, direction, buffer.as_ref()), replay) {
+            (Ok(ref pieces), Some(replay)) if let [piece] = &pieces[..] => {
+                self.replay(id, direction, piece.clone(), replay)
+            }
+            (Ok(pieces), _) => self.route(id, direction, pieces, &Refusals::default()),
+            (Err(error), _) => self.stop_transfer(id, error),
         }
     }
 
@@ -187,14 +184,14 @@ impl Engine {
     fn pieces_of(
         &self,
         peer: Peer,
-        plan: &Plan,
+        entries: &[Entry],
         direction: Direction,
         buffer: Option<&Arc<Local>>,
     ) -> Result<Vec<Piece>> {
         let connection = &self.connections[peer];
         self.live(connection.id)?;
-        let mut pieces = Vec::with_capacity(plan.entries.len());
-        for entry in &plan.entries {
+        let mut pieces = Vec::with_capacity(entries.len());
+        for entry in entries {
             let far = connection
                 .grants
                 .get(&entry.remote.region)
@@ -252,15 +249,15 @@ impl Engine {
         request: RequestKey,
         result: Result<Report>,
     ) {
-        let OneSided { local_regions, remote_regions, notify, obstacles, .. } = one_sided;
+        let OneSided { plan, notify, obstacles, .. } = one_sided;
         match (result, notify) {
             (Ok(report), Some(bytes)) => {
                 self.enqueue(peer, Outgoing::frame(&Frame::Notify(bytes.into()), Some((request, report))))
             }
             (result, _) => self.requests.finish(request, result),
         }
-        local_regions.into_iter().for_each(|region| self.stop_using_region(region));
-        remote_regions.into_iter().for_each(|region| self.stop_using_grant(peer, region, obstacles == 0));
+        plan.local_regions.iter().for_each(|&region| self.stop_using_region(region));
+        plan.remote_regions.iter().for_each(|&region| self.stop_using_grant(peer, region, obstacles == 0));
         self.connections[peer].order.remove(id);
         self.advance_order(peer);
     }

@@ -94,7 +94,7 @@ impl Engine {
 
     fn let_go(&mut self, peer: Peer) {
         let connection = &mut self.connections[peer];
-        connection.grants.drain().for_each(|(_, grant)| grant.unpin());
+        connection.grants.drain().for_each(|(_, mut grant)| grant.unpin());
         connection.leased.clear();
         connection.loans.drop_borrowed();
         if let Some(link) = &mut connection.link {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::one_sided::OneSided;
+use super::replays::Replay;
 use super::{Engine, Peer, PeerId, Report, RequestKey, routing};
 use crate::memory::{Local, Remote};
 use crate::mover::{Leg, Piece};
@@ -140,6 +141,17 @@ impl Engine {
             }
         }
         self.release_transfer(id);
+    }
+
+    /// Starts the one job that the transfer came to before. `piece` stands for all of it.
+    pub(super) fn replay(&mut self, id: u64, direction: Direction, piece: Piece, replay: Arc<Replay>) {
+        let job = self.fresh_id();
+        let Some(transfer) = self.transfers.get_mut(&id).filter(|transfer| transfer.error.is_none()) else {
+            return;
+        };
+        transfer.jobs.push(job);
+        let (peer, pieces) = (transfer.peer, vec![Piece { bytes: transfer.bytes, ..piece }]);
+        self.start_replay_job(job, peer, id, Leg { side: Side::Initiator, direction, pieces }, replay);
     }
 
     pub(super) fn on_job_finished(

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
+use crate::sys::with_wide_vectors;
 use crate::{Error, ErrorKind};
 
 /// Blocks may overlap, so their buffers do not bound their total. This keeps every sum of them in 64 bits.
@@ -128,7 +129,8 @@ impl Size {
 
 impl Layout {
     fn end(&self, block_size: u64) -> u64 {
-        let last_id = u64::from(self.ids.iter().fold(0, |highest, &id| id.max(highest)));
+        let last_id =
+            u64::from(with_wide_vectors(|| self.ids.iter().fold(0, |highest, &id| id.max(highest))));
         let last_row = (block_size / self.row_size - 1).saturating_mul(self.row_stride);
         [last_id.saturating_mul(self.block_stride), last_row, self.row_size]
             .into_iter()

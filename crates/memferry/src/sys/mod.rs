@@ -29,3 +29,18 @@ pub(crate) fn random_bytes() -> Result<[u8; 16]> {
 fn last_error() -> Errno {
     Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
 }
+
+/// Runs a loop with AVX2 where the processor has it. The baseline has no unsigned maximum and no 64-bit comparison.
+#[inline]
+pub(crate) fn with_wide_vectors<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn inlined<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: the processor has the feature.
+        return unsafe { inlined(work) };
+    }
+    work()
+}

@@ -7,6 +7,7 @@ mod attributes;
 mod events;
 mod fabric;
 mod reclaiming;
+mod replays;
 mod several_gpus;
 mod simulated;
 mod streams;
@@ -22,9 +23,9 @@ pub(crate) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for gpu in [Gpu::Simulated, Gpu::Real] {
         let mut scenarios: Vec<&[(&str, Scenario)]> =
-            vec![anywhere::CASES, attributes::CASES, allocators::CASES, streams::CASES];
+            vec![anywhere::CASES, attributes::CASES, allocators::CASES, streams::CASES, replays::ON_ANY_GPU];
         if gpu == Gpu::Simulated {
-            scenarios.extend([simulated::CASES, reclaiming::CASES]);
+            scenarios.extend([simulated::CASES, reclaiming::CASES, replays::CASES]);
         }
         cases
             .extend(scenarios.into_iter().flatten().map(|&(name, scenario)| SETUP.case(gpu, name, scenario)));
