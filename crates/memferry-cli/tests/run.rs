@@ -61,7 +61,7 @@ fn a_missing_program_or_library_is_named() {
     let folder = install("incomplete");
     for (arguments, cause) in [
         (&["./nothing"][..], "cannot run ./nothing"),
-        (&["--hooks", "true"], "libmemferry_hooks.so is neither beside"),
+        (&["--hooks", "true"], "libmemferry_hooks.so is in none of"),
     ] {
         let output = run(&folder, arguments);
         assert!(
