@@ -4,6 +4,7 @@ import array
 import math
 import sys
 from collections.abc import Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -226,4 +227,9 @@ def integers_on_host(values: Any) -> Any:
         return values.get()
     if hasattr(values, "__array__"):
         return values.__array__()
+    if isinstance(values, AbstractSet):
+        raise InvalidArgumentError("ids, offsets and lengths pair by their order, and a set has none")
+    values = list(values)
+    if any(isinstance(value, bool) for value in values):
+        raise InvalidArgumentError("ids, offsets and lengths must be integers, not a mask of booleans")
     return array.array("q", values)

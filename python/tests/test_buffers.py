@@ -179,6 +179,8 @@ def test_what_would_silently_mean_something_else_is_refused(worker):
     for ids, words in [
         (b"\0\1", "how wide"),
         ([True, False], "booleans"),
+        ((True, False), "booleans"),
+        ({0, 1}, "a set"),
         (numpy.array(1), "single numbers"),
     ]:
         with pytest.raises(memferry.InvalidArgumentError, match=words):

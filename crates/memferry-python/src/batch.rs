@@ -32,7 +32,7 @@ struct Contents {
 /// Copies between our regions and one peer's, made by one `get` or `put` and, between GPU buffers, one kernel launch.
 ///
 /// Each method adds to the batch and returns it. It can be submitted again and again, in either direction. A block
-/// outside its region fails the request before any byte moves.
+/// outside its region fails the request before any byte moves. Arrays are read during the call, and must not change then.
 #[pyclass(frozen, module = "memferry")]
 #[derive(Default)]
 pub(crate) struct Batch(Uninherited<Mutex<Contents>>);

@@ -20,7 +20,7 @@ impl Deref for Integers {
 
     fn deref(&self) -> &[i64] {
         match self {
-            // SAFETY: the export keeps the items in place, and the call that reads them holds the GIL throughout.
+            // SAFETY: the export keeps the items in place, and callers must not change an array during the call.
             Self::InPlace(array) => unsafe {
                 std::slice::from_raw_parts(array.buf_ptr().cast(), array.item_count())
             },

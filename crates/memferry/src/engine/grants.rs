@@ -51,7 +51,7 @@ impl Grant {
         parts.get(place.part as usize).ok_or_else(|| no_such_part("remote", place.part, parts.len()))
     }
 
-    /// Those of a lease belong to its parent.
+    /// A lease does not: it shares its parent region's mappings.
     pub(super) fn holds_its_mappings(&self) -> bool {
         matches!(self.state, State::Open { is_lease: false, .. })
     }

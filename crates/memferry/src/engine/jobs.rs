@@ -60,7 +60,7 @@ pub(super) struct Job {
     pub(super) awaits_peer: bool,
     pub(super) leg: Leg,
     pub(super) imports: Vec<Arc<[Import]>>,
-    /// It holds the imports instead.
+    /// The kept launch that this job runs, which then holds its imports.
     pub(super) replay: Option<Arc<Replay>>,
     setback: Option<Setback>,
 }
