@@ -12,6 +12,7 @@ use super::jobs::Owner;
 use super::{Engine, Peer};
 use crate::batch::Plan;
 use crate::memory::imports::Import;
+use crate::protocol::sealed::RegionId;
 use crate::protocol::select::{Mover, Route};
 use crate::protocol::shape::Direction;
 
@@ -30,6 +31,12 @@ pub(super) struct Replay {
     _imports: Vec<Arc<[Import]>>,
 }
 
+/// The remote region whose grant keeps a plan's launch, if the plan is worth it.
+fn keeper(plan: &Plan) -> Option<&RegionId> {
+    let ([region], MIN_ENTRIES..) = (&plan.remote_regions[..], plan.entries.len()) else { return None };
+    Some(region)
+}
+
 impl Engine {
     pub(super) fn replay_of(
         &self,
@@ -37,7 +44,7 @@ impl Engine {
         plan: &Arc<Plan>,
         direction: Direction,
     ) -> Option<Arc<Replay>> {
-        let ([region], MIN_ENTRIES..) = (&plan.remote_regions[..], plan.entries.len()) else { return None };
+        let region = keeper(plan)?;
         let replays = &self.connections[peer].grants.get(region)?.replays;
         let is_it = |replay: &&Arc<Replay>| {
             replay.plan.as_ptr() == Arc::as_ptr(plan) && replay.direction == direction
@@ -55,7 +62,7 @@ impl Engine {
         let job = self.jobs.get_mut(&id)?;
         let Owner::Transfer { id: transfer, route: ROUTE, .. } = job.owner else { return None };
         let plan = self.transfers.get(&transfer)?.plan()?;
-        let ([region], MIN_ENTRIES..) = (&plan.remote_regions[..], plan.entries.len()) else { return None };
+        let region = keeper(plan)?;
         let grant = self.connections[job.peer].grants.get_mut(region)?;
         if grant.holds_its_mappings() && job.leg.bytes() == plan.bytes {
             let replay = Arc::new(Replay {
