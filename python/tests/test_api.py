@@ -222,3 +222,37 @@ def test_diagnostics_and_allocation_events():
     assert events.take() == [("allocated", attributes), ("freed", attributes)]
     assert [line["path"] for line in memferry.explain(attributes, attributes)] == ["inline"] + ["mapped"] * 3
     assert memferry.explain(attributes, memferry.Attributes("pool"), "network")[-1]["path"] == "tcp"
+
+
+def test_atomics_give_the_previous_word(shared):
+    peer, word = shared.peer, shared.theirs.view(offset=8)
+    assert peer.atomic(word, "swap", 5).wait().previous == POOL.view("u8")[1]
+    assert peer.atomic(word, "add", -6).wait().previous == 5
+    assert peer.atomic(word, "compare_swap", 1, expected=-1, size=4).wait().previous == 2**32 - 1
+    assert peer.atomic(word, "or", 0).wait().previous == 2**64 - 2**32 + 1
+    for arguments, keywords, cause in [
+        (("add", 2**32), {"size": 4}, "does not fit in 32 bits"),
+        (("add", 1), {"size": 2}, "4 or 8"),
+        (("compare_swap", 1), {}, "expected"),
+        (("subtract", 1), {}, "must be one of"),
+    ]:
+        with pytest.raises(memferry.InvalidArgumentError, match=cause):
+            peer.atomic(word, *arguments, **keywords)
+
+
+def write_in_pieces(worker, peer, pipe):
+    for piece in [b"hel", b"lo, wor", b"ld"]:
+        peer.write(piece).wait()
+    peer.flush().wait()
+    pipe.send("written")
+
+
+def test_a_byte_stream_has_no_boundaries(worker, twin):
+    other = twin(write_in_pieces)
+    other.pipe.recv()
+    assert other.peer.read_exact(bytearray(5)).wait().buffer == b"hello"
+    assert other.peer.readable() == 5
+    while worker.progress():
+        pass
+    got = other.peer.read(bytearray(8), item_size=4).wait()
+    assert got.buffer[: got.length] == b", wo"

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 
+use crate::atomics::atomic;
 use crate::batch::Batch;
 use crate::buffers::{Held, Use, bytes_of};
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, invalid};
 use crate::fork::Uninherited;
 use crate::home::Home;
 use crate::region::{RemoteRegion, THEIRS, View};
@@ -132,6 +133,62 @@ impl Endpoint {
         self.with_buffer((buffer, Use::Source), stream, |peer, held| peer.send_active(held, id, &header))
     }
 
+    /// Appends to the connection's byte stream, which keeps the order of bytes and no boundaries between writes.
+    ///
+    /// A write from host memory finishes without waiting for a read, while the peer holds less than 256 MiB unread.
+    #[pyo3(signature = (buffer, *, stream = StreamChoice::Current))]
+    fn write(&self, buffer: Any, stream: StreamChoice) -> PyResult<Request> {
+        self.with_buffer((buffer, Use::Source), stream, |peer, held| peer.write(held))
+    }
+
+    /// Takes the next bytes of the peer's writes: as many whole items as have arrived and fit, and at least one.
+    #[pyo3(signature = (buffer, *, item_size = 1, stream = StreamChoice::Current))]
+    fn read(&self, buffer: Any, item_size: u64, stream: StreamChoice) -> PyResult<Request> {
+        self.with_buffer((buffer, Use::Destination), stream, |peer, held| peer.read_items(held, item_size))
+    }
+
+    /// A read that fills the whole buffer.
+    #[pyo3(signature = (buffer, *, stream = StreamChoice::Current))]
+    fn read_exact(&self, buffer: Any, stream: StreamChoice) -> PyResult<Request> {
+        self.with_buffer((buffer, Use::Destination), stream, |peer, held| peer.read_exact(held))
+    }
+
+    /// How many bytes are left of the peer's oldest unread write, or 0 if there is none or a read is pending. It makes
+    /// no progress.
+    fn readable(&self, py: Python<'_>) -> u64 {
+        py.detach(|| self.inner.readable())
+    }
+
+    /// Updates the aligned word of `size` bytes, 4 or 8, at the start of a remote view, and gives what it was.
+    ///
+    /// The operation is `"add"`, `"and"`, `"or"`, `"xor"`, `"swap"`, or `"compare_swap"`, which writes `value` only if
+    /// the word is `expected`. It is ordered like a put.
+    #[pyo3(signature = (remote, operation, value, *, expected = None, size = 8, stream = None))]
+    fn atomic(
+        &self,
+        remote: Any,
+        operation: &str,
+        value: i128,
+        expected: Option<i128>,
+        size: u64,
+        stream: Option<Any>,
+    ) -> PyResult<Request> {
+        let (theirs, place) = View::split::<RemoteRegion>(remote, THEIRS)?;
+        let (py, view, streams) =
+            (remote.py(), place.of(&*theirs.get().0), (StreamChoice::exactly(stream)?, None));
+        Ok(match size {
+            4 => {
+                let atomic = atomic::<u32>(operation, value, expected)?;
+                Request::new(&self.home, self.start(py, streams, |peer| peer.atomic(view, atomic))?, None)
+            }
+            8 => {
+                let atomic = atomic::<u64>(operation, value, expected)?;
+                Request::new(&self.home, self.start(py, streams, |peer| peer.atomic(view, atomic))?, None)
+            }
+            _ => return Err(invalid(format!("an atomic's size is 4 or 8 bytes, not {size}"))),
+        })
+    }
+
     /// Opens one of the peer's regions by its key. This never blocks: a stale key fails the requests that use it.
     fn open(&self, key: Any) -> PyResult<RemoteRegion> {
         let bytes = bytes_of(key)?;
@@ -194,13 +251,13 @@ impl Endpoint {
         Ok(Request::new(&self.home, request, None))
     }
 
-    /// Makes later gets, puts and notifications start only after the earlier ones, and the work on `stream`, have finished.
+    /// Makes later gets, puts, atomics and notifications start only after the earlier ones, and the work on `stream`, have finished.
     #[pyo3(signature = (*, stream = None))]
     fn fence(&self, py: Python<'_>, stream: Option<Any>) -> PyResult<()> {
         self.start(py, (StreamChoice::exactly(stream)?, None), memferry::Endpoint::fence)?.or_raise()
     }
 
-    /// Finishes when the connection is made, earlier gets, puts and notifications have finished, and earlier messages
+    /// Finishes when the connection is made, earlier gets, puts, atomics and notifications have finished, and earlier messages
     /// have reached the peer's worker.
     #[pyo3(signature = (*, stream = None))]
     fn flush(&self, py: Python<'_>, stream: Option<Any>) -> PyResult<Request> {

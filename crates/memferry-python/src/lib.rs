@@ -3,6 +3,7 @@
 //! What knows about frameworks, asyncio and `logging` is in Python, beside this module. No thread of memferry's
 //! takes the GIL, and no lock here is held while the GIL is waited for.
 
+mod atomics;
 mod batch;
 mod buffers;
 mod endpoint;
@@ -39,7 +40,7 @@ mod _native {
         memory::{Attributes, Subscription, advise, report, report_free},
         message::{Envelope, Message},
         region::{Lease, Region, RemoteRegion, View},
-        request::{Done, Received, Request},
+        request::{Done, Fetched, Received, Request},
         tools::{explain, info, main},
         worker::{Listener, Worker},
     };

@@ -53,11 +53,31 @@ impl Received {
     }
 }
 
+/// An atomic that succeeded.
+#[pyclass(frozen, extends = Done, get_all, module = "memferry")]
+pub(crate) struct Fetched {
+    /// What the word was before, as an unsigned number.
+    previous: u64,
+}
+
+#[pymethods]
+impl Fetched {
+    fn __repr__(this: &Bound<'_, Self>) -> String {
+        format!("Fetched(previous={}, path='{}')", this.get().previous, this.as_super().get().path)
+    }
+}
+
+enum Detail {
+    None,
+    Origin(memferry::Endpoint, u64),
+    Previous(u64),
+}
+
 /// An outcome that has let go of its buffer's memory.
 pub(crate) struct Summary {
     length: u64,
     path: Path,
-    origin: Option<(memferry::Endpoint, u64)>,
+    detail: Detail,
 }
 
 pub(crate) trait Summarise: Outcome + Send + Sync + 'static {
@@ -66,13 +86,23 @@ pub(crate) trait Summarise: Outcome + Send + Sync + 'static {
 
 impl<B: Send + Sync + 'static> Summarise for memferry::Done<B> {
     fn summary(&self) -> Summary {
-        Summary { length: self.length, path: self.path, origin: None }
+        Summary { length: self.length, path: self.path, detail: Detail::None }
     }
 }
 
 impl Summarise for memferry::Received<Held> {
     fn summary(&self) -> Summary {
-        Summary { length: self.length, path: self.path, origin: Some((self.peer.clone(), self.tag)) }
+        Summary { length: self.length, path: self.path, detail: Detail::Origin(self.peer.clone(), self.tag) }
+    }
+}
+
+impl<W: memferry::Word + Sync> Summarise for memferry::Fetched<W> {
+    fn summary(&self) -> Summary {
+        Summary {
+            length: size_of::<W>() as u64,
+            path: self.path,
+            detail: Detail::Previous(self.previous.into()),
+        }
     }
 }
 
@@ -131,7 +161,7 @@ impl Wake for Awaiters {
 /// An operation in flight. Wait for it, poll it or `await` it, from any thread and as often as you like.
 ///
 /// It keeps its buffer alive. Once it has finished, also by failing or being cancelled, nothing touches that any more.
-/// A receive that is garbage-collected is cancelled; anything else runs to its end.
+/// A receive or read that is garbage-collected is cancelled; anything else runs to its end.
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct Request {
     state: Uninherited<RwLock<State>>,
@@ -187,12 +217,18 @@ impl Request {
                 format!("the request has not finished in {} s, and is still pending", timeout.unwrap_or(0.0)),
             )
         })?;
-        let Summary { length, path, origin } = (*result).as_ref().map_err(from_error)?;
+        let Summary { length, path, detail } = (*result).as_ref().map_err(from_error)?;
         let buffer = self.buffer.as_ref().map_or_else(|| py.None(), |buffer| buffer.clone_ref(py));
         let done = Done { buffer, length: *length, path: path.to_string() };
-        let Some((peer, tag)) = origin else { return Ok(Py::new(py, done)?.into_any()) };
-        let received = Received { peer: Py::new(py, Endpoint::new(&self.home, peer.clone()))?, tag: *tag };
-        Ok(Py::new(py, PyClassInitializer::from(done).add_subclass(received))?.into_any())
+        let done = PyClassInitializer::from(done);
+        Ok(match *detail {
+            Detail::None => Py::new(py, done)?.into_any(),
+            Detail::Previous(previous) => Py::new(py, done.add_subclass(Fetched { previous }))?.into_any(),
+            Detail::Origin(ref peer, tag) => {
+                let peer = Py::new(py, Endpoint::new(&self.home, peer.clone()))?;
+                Py::new(py, done.add_subclass(Received { peer, tag }))?.into_any()
+            }
+        })
     }
 
     /// Makes progress without blocking, and says whether `wait` would return at once.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::batch::Plan;
 use crate::buffer::read_only;
-use crate::engine::{Core, Heading, PeerId, RequestKey};
+use crate::engine::{Core, Extra, Heading, PeerId, RequestKey};
 use crate::error::Result;
 use crate::link::MAX_TAGGED;
 use crate::memory::Local;
@@ -14,7 +14,8 @@ use crate::protocol::frame::MAX_ATTACHMENT;
 use crate::protocol::sealed::Key;
 use crate::protocol::shape::Direction;
 use crate::{
-    Batch, Buffer, Counters, CudaStream, Done, Error, Memory, Path, RemoteRegion, Request, View, stream,
+    Atomic, Batch, Buffer, Counters, CudaStream, Done, Error, Fetched, Memory, Path, RemoteRegion, Request,
+    View, Word, stream,
 };
 
 /// A connection to a worker. Clones are cheap and compare equal.
@@ -29,7 +30,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// The same connection, on which each send, get, put, notification, fence and flush follows the work that is
+    /// The same connection, on which each operation, fence and flush follows the work that is
     /// queued on the stream when it is called. Neither the host nor the device waits for that.
     ///
     /// Messages still match in the order they were sent. One that is late holds up no other operation.
@@ -69,6 +70,47 @@ impl Endpoint {
     /// 1 MiB, is copied.
     pub fn send_active<B: Buffer>(&self, payload: B, id: u64, header: &[u8]) -> Request<Done<B>> {
         self.send_as(payload, id, attachment("header", header).map(Heading::Active))
+    }
+
+    /// Appends to the connection's byte stream, which keeps the order of bytes and no boundaries between writes.
+    ///
+    /// A write from host memory finishes without waiting for a read, while the peer holds less than 256 MiB unread.
+    /// One from GPU memory finishes once it has been read.
+    pub fn write<B: Buffer>(&self, buffer: B) -> Request<Done<B>> {
+        self.send_as(buffer, 0, Ok(Heading::Bytes))
+    }
+
+    /// Takes the next bytes of the peer's [writes](Self::write): as many as have arrived and fit, and at least one.
+    /// Reads are served in order. After the connection's end they fail, once all that had arrived has been read.
+    pub fn read<B: Buffer>(&self, buffer: B) -> Request<Done<B>> {
+        self.read_items(buffer, 1)
+    }
+
+    /// A [read](Self::read) that fills the whole buffer.
+    pub fn read_exact<B: Buffer>(&self, buffer: B) -> Request<Done<B>> {
+        let length = buffer.memory().length;
+        self.read_items(buffer, length.max(1))
+    }
+
+    /// A [read](Self::read) that takes whole items of `size` bytes, and at least one.
+    pub fn read_items<B: Buffer>(&self, mut buffer: B, size: u64) -> Request<Done<B>> {
+        let started = buffer.memory_mut().ok_or_else(read_only).and_then(Local::inspect).and_then(|local| {
+            if size == 0 || !local.length.is_multiple_of(size) {
+                let length = local.length;
+                return Err(Error::invalid(format!(
+                    "items of {size} bytes do not divide a buffer of {length}"
+                )));
+            }
+            let mark = stream::mark(self.after)?;
+            self.core.lock().read(self.id, local, size, mark)
+        });
+        Request::new(&self.core, started, buffer)
+    }
+
+    /// How many bytes are left of the peer's oldest unread write, or 0 if there is none or a read is pending. It makes
+    /// no [progress](crate::Worker::progress).
+    pub fn readable(&self) -> u64 {
+        self.core.lock().readable(self.id)
     }
 
     fn send_as<B: Buffer>(&self, buffer: B, tag: u64, heading: Result<Heading>) -> Request<Done<B>> {
@@ -129,6 +171,23 @@ impl Endpoint {
         )
     }
 
+    /// Updates the word at the start of the view, and gives what it was. The key must allow reading and writing, and
+    /// the word must be aligned to its size in its owner's memory. It is ordered like a [put](Self::put).
+    ///
+    /// It is atomic against every other atomic on that word, from any peer. In host memory that includes the owner's
+    /// own atomic instructions; in GPU memory it does not include its kernels.
+    pub fn atomic<'a, W: Word>(
+        &self,
+        at: impl Into<View<'a, RemoteRegion>>,
+        atomic: Atomic<W>,
+    ) -> Request<Fetched<W>> {
+        let update = atomic.update();
+        let batch = Batch::single(update.width(), at.into());
+        let started =
+            batch.plan().and_then(|plan| self.submit(Direction::Put, plan, None, Extra::Atomic(update)));
+        Request::new(&self.core, started, ())
+    }
+
     fn transfer_one(
         &self,
         direction: Direction,
@@ -148,8 +207,18 @@ impl Endpoint {
         notify: Option<&[u8]>,
     ) -> Result<RequestKey> {
         let (plan, notify) = (plan?, notify.map(|bytes| attachment("notification", bytes)).transpose()?);
+        self.submit(direction, plan, buffer, notify.map_or(Extra::Nothing, Extra::Notify))
+    }
+
+    fn submit(
+        &self,
+        direction: Direction,
+        plan: &Arc<Plan>,
+        buffer: Option<Arc<Local>>,
+        extra: Extra,
+    ) -> Result<RequestKey> {
         let mark = stream::mark(self.after)?;
-        self.core.lock().submit(self.id, direction, plan.clone(), buffer, notify, mark)
+        self.core.lock().submit(self.id, direction, plan.clone(), buffer, extra, mark)
     }
 
     /// Gives the peer a [notification](crate::Worker::notifications) of at most 1 MiB. It does not wait for
@@ -158,13 +227,14 @@ impl Endpoint {
         self.put(&Batch::new(), Some(bytes))
     }
 
-    /// Makes later gets, puts and notifications start only after the earlier ones have finished, whether or
+    /// Makes later gets, puts, atomics and notifications start only after the earlier ones have finished, whether or
     /// not they succeeded. It fails only if the stream given to [`after`](Self::after) cannot be followed.
     pub fn fence(&self) -> Result<()> {
         if let Some(mark) = stream::mark(self.after)? {
             let mut engine = self.core.lock();
             // An empty put stands for the stream's work. If the peer has left, later requests will say so.
-            let started = engine.submit(self.id, Direction::Put, Arc::default(), None, None, Some(mark));
+            let started =
+                engine.submit(self.id, Direction::Put, Arc::default(), None, Extra::Nothing, Some(mark));
             drop(engine);
             drop(Request::<Done>::new(&self.core, started, ()));
         }
@@ -172,7 +242,7 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Finishes when the connection is made, all earlier gets, puts and notifications have finished, and all
+    /// Finishes when the connection is made, all earlier gets, puts, atomics and notifications have finished, and all
     /// earlier messages have reached the peer's worker. Their own requests tell whether they succeeded.
     pub fn flush(&self) -> Request {
         // An empty put stands for the stream's work.
@@ -185,7 +255,7 @@ impl Endpoint {
     }
 
     /// Ends the connection for both sides. Pending requests fail with [`Closed`](crate::ErrorKind::Closed); messages and
-    /// notifications whose requests had finished are still delivered. The request finishes when the peer
+    /// notifications whose requests had finished are still delivered, but our unread bytes are dropped. The request finishes when the peer
     /// has let go of all our memory, or died.
     pub fn close(&self) -> Request {
         let started = self.core.lock().close(self.id);

@@ -47,14 +47,27 @@ pub enum ErrorKind {
 
 /// A failure: its [kind](Self::kind), and a message that names the cause.
 #[derive(Clone)]
-pub struct Error(Arc<(ErrorKind, String)>);
+pub struct Error(Arc<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    truncated: Option<(u64, u64)>,
+}
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new((kind, message.into())))
+        Self(Arc::new(Details { kind, message: message.into(), truncated: None }))
+    }
+
+    #[cold]
+    pub(crate) fn truncation(tag: u64, length: u64, room: u64) -> Self {
+        let message =
+            format!("the message with tag {tag} has {length} bytes, but the receive buffer only {room}");
+        Self(Arc::new(Details { kind: ErrorKind::Truncated, message, truncated: Some((tag, length)) }))
     }
 
     pub(crate) fn system(doing: &str, cause: impl Into<std::io::Error>) -> Self {
@@ -85,13 +98,18 @@ impl Error {
 
     /// The cause, for programs to act on.
     pub fn kind(&self) -> ErrorKind {
-        self.0.0
+        self.0.kind
+    }
+
+    /// The tag and the length of the message that was [too long](ErrorKind::Truncated).
+    pub fn truncated(&self) -> Option<(u64, u64)> {
+        self.0.truncated
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.1)
+        f.write_str(&self.0.message)
     }
 }
 

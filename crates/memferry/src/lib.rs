@@ -37,6 +37,7 @@ mod logging;
 
 mod advice;
 pub mod allocations;
+mod atomic;
 mod attributes;
 mod batch;
 mod buffer;
@@ -64,6 +65,7 @@ mod view;
 mod worker;
 
 pub use advice::{Advised, Hint, Location, SkipReason, advise};
+pub use atomic::{Atomic, Fetched, Word};
 pub use attributes::{Attributes, Export, MemoryKind};
 pub use batch::{Batch, Span};
 pub use buffer::{Buffer, Memory, RawBuffer, Slice};

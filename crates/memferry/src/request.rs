@@ -36,7 +36,7 @@ pub struct Received<B> {
     pub path: Path,
 }
 
-/// What a [`Request`] ends in if it succeeds: [`Done`] or [`Received`]. No other type can implement this.
+/// What a [`Request`] ends in if it succeeds: [`Done`], [`Received`] or [`Fetched`](crate::Fetched). No other type can implement this.
 #[allow(private_interfaces, reason = "they seal the trait")]
 pub trait Outcome: Sized {
     /// What the request holds, and gives back.
@@ -84,7 +84,7 @@ enum State<T: Outcome> {
 /// [Poll](Self::is_finished) it, [wait](Self::wait) for it, or `.await` it on any runtime. Once it has
 /// finished, also by failing or being cancelled, nothing touches its buffer any more.
 ///
-/// Dropping a receive cancels it. Any other request that is dropped runs to its end, and the worker keeps its
+/// Dropping a receive or a read cancels it. Any other request that is dropped runs to its end, and the worker keeps its
 /// buffer until then.
 #[must_use = "only the request tells whether the operation succeeded"]
 pub struct Request<T: Outcome = Done>(State<T>);
@@ -113,6 +113,13 @@ impl<T: Outcome> Request<T> {
         engine.requests.is_finished(key)
     }
 
+    /// Like [`is_finished`](Self::is_finished), but makes no progress, for a loop that
+    /// [does so](crate::Worker::progress) once for all its requests.
+    #[inline]
+    pub fn peek(&self) -> bool {
+        self.pending().is_none_or(|(core, key)| core.lock().requests.is_finished(key))
+    }
+
     /// Waits at most `timeout`, and says whether the request has finished. If not, it stays pending.
     #[must_use = "the request may still be pending"]
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
@@ -134,8 +141,8 @@ impl<T: Outcome> Request<T> {
     /// Asks for the operation to stop. It has only once the request has finished: with
     /// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), or as usual if it was too late.
     ///
-    /// It is too late for a message once it has matched a receive. Flushes, revocations and closes cannot be
-    /// cancelled.
+    /// It is too late for a message once it has matched a receive. A read that has taken bytes succeeds with
+    /// just those. Writes, atomics, flushes, revocations and closes cannot be cancelled.
     pub fn cancel(&self) {
         if let Some((core, key)) = self.pending() {
             core.lock().cancel(key);

@@ -195,20 +195,26 @@ impl Worker {
 
     /// Takes the tokens of the [watched](Self::watch) requests that have finished, in that order.
     pub fn finished(&self) -> Vec<u64> {
-        self.caught_up(|engine| engine.requests.take_tokens())
+        let mut engine = self.core.lock();
+        if !engine.requests.has_tokens() {
+            engine.catch_up();
+        }
+        engine.requests.take_tokens()
     }
 
-    /// Does a bounded amount of work without blocking, and runs handlers. It says whether there was any.
+    /// Does a bounded amount of work without blocking, and runs handlers. It says whether there was any, or
+    /// [news](Self::wait) since the last call. After false, there is nothing new to look for.
     pub fn progress(&self) -> bool {
         let mut engine = self.core.lock();
-        let (busy, has_active) = (engine.poll(), engine.active_count() > 0);
+        let (busy, has_active) =
+            (engine.poll() | engine.has_news_since_last_poll(), engine.active_count() > 0);
         drop(engine);
         (has_active && self.run_handlers()) || busy
     }
 
     /// Waits for news, then runs handlers. It returns false if `timeout` passed first.
     ///
-    /// News is a message, notification or event that arrived, or a pending request that finished, since this
+    /// News is a message, write, notification or event that arrived, or a pending request that finished, since this
     /// or [`arm`](Self::arm) last reported some. It is reported once, so one thread should own this loop.
     pub fn wait(&self, timeout: Option<Duration>) -> bool {
         let news = self.core.lock().wait_until(timeout, Engine::take_news);

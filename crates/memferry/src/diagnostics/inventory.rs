@@ -2,7 +2,7 @@
 
 use super::{Device, Gpu, Hindrance, Link, devices, gpus};
 use crate::error::Result;
-use crate::settings::{Entry, TABLE};
+use crate::settings::{Entry, Settings, TABLE};
 use crate::{WorkerBuilder, topology};
 
 /// What a worker would find on this host.
@@ -50,6 +50,23 @@ pub fn inventory(builder: &WorkerBuilder) -> Result<Inventory> {
     let (settings, interfaces) = (builder.resolve()?, topology::interfaces());
     let gpus = gpus::gpus(settings.switches());
     let devices = devices::devices(&settings, &interfaces, &gpus);
+    Ok(Inventory {
+        host_id: topology::host_name(&settings),
+        cuda_version: memferry_cuda::driver_version().ok().map(|(major, minor)| (major as u32, minor as u32)),
+        gpus,
+        links: devices::links(&settings, &devices),
+        devices,
+        settings: describe_all(&settings),
+        notes: settings.notes(&interfaces),
+    })
+}
+
+/// The settings that a worker from this builder would have, or what is wrong with them. It does not initialise CUDA.
+pub fn settings(builder: &WorkerBuilder) -> Result<Vec<Setting>> {
+    Ok(describe_all(&builder.resolve()?))
+}
+
+fn describe_all(settings: &Settings) -> Vec<Setting> {
     let describe = |entry: &Entry| {
         let given = settings.given.iter().find(|given| given.name == entry.name);
         let is_secret = entry.name == "token" && settings.token.is_some();
@@ -66,13 +83,5 @@ pub fn inventory(builder: &WorkerBuilder) -> Result<Inventory> {
                 .to_owned(),
         }
     };
-    Ok(Inventory {
-        host_id: topology::host_name(&settings),
-        cuda_version: memferry_cuda::driver_version().ok().map(|(major, minor)| (major as u32, minor as u32)),
-        gpus,
-        links: devices::links(&settings, &devices),
-        devices,
-        settings: TABLE.iter().map(describe).collect(),
-        notes: settings.notes(&interfaces),
-    })
+    TABLE.iter().map(describe).collect()
 }

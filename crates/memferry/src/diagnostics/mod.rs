@@ -12,7 +12,7 @@ pub use capabilities::{Capabilities, DeviceClass};
 pub use devices::{Device, Link};
 pub use explain::{Explanation, Operation, Placement, Question, explain};
 pub use gpus::{Clique, Gpu};
-pub use inventory::{Inventory, Setting, inventory};
+pub use inventory::{Inventory, Setting, inventory, settings};
 
 use crate::protocol::obstacle::Obstacle;
 

@@ -126,7 +126,12 @@ impl Engine {
         Ok(Piece { near, far, target, shape, bytes: size.bytes })
     }
 
-    fn target_buffer(&self, peer: Peer, direction: Direction, target: Target) -> Result<Arc<Local>> {
+    pub(super) fn target_buffer(
+        &self,
+        peer: Peer,
+        direction: Direction,
+        target: Target,
+    ) -> Result<Arc<Local>> {
         match target {
             Target::Region(place) => {
                 let region = self.live_region(place.region).ok_or_else(stale_key)?;

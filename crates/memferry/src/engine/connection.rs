@@ -174,6 +174,12 @@ impl Engine {
         }
     }
 
+    /// A connection that is still ending may have its last messages in its ring.
+    #[inline]
+    pub(super) fn expect_more_from(&self, id: PeerId) -> Result<()> {
+        self.find(id).filter(|connection| !connection.is_unheard).map(drop).ok_or_else(|| self.why_ended(id))
+    }
+
     #[cold]
     fn why_ended(&self, id: PeerId) -> Error {
         let forgotten = || Error::new(ErrorKind::Closed, "the connection ended long ago");

@@ -48,6 +48,8 @@ pub(super) struct Attention {
     /// `Requests::news` as sleepers last heard it, and as the application last took it.
     news_told: u64,
     news_taken: u64,
+    /// As `Worker::progress` last saw it.
+    news_polled: u64,
 }
 
 /// What a worker's handles and its service thread share.
@@ -179,6 +181,12 @@ impl Engine {
 
     pub(crate) fn take_news(&mut self) -> bool {
         std::mem::replace(&mut self.attention.news_taken, self.requests.news) != self.requests.news
+    }
+
+    /// Like `take_news`, and unnoticed by it.
+    #[inline]
+    pub(crate) fn has_news_since_last_poll(&mut self) -> bool {
+        std::mem::replace(&mut self.attention.news_polled, self.requests.news) != self.requests.news
     }
 
     /// The result, or else the waker is woken when there is one.

@@ -112,6 +112,8 @@ impl Engine {
                 self.requests.news += 1;
             }
             Frame::Message { tag, header, body } => self.on_message(peer, tag, header, body)?,
+            Frame::Bytes(body) => self.on_bytes(peer, body)?,
+            Frame::Fetched { transfer, outcome } => self.on_fetched(peer, transfer, outcome),
             Frame::Settle { offer, outcome } => self.on_settle(peer, offer, outcome),
             Frame::Released(region) => self.on_released(peer, region),
             Frame::Assisted { job, outcome } => self.on_assisted(peer, job, outcome)?,
@@ -124,6 +126,9 @@ impl Engine {
             Frame::Open(region) => self.on_open(peer, region),
             Frame::Opened { region, grant } => self.on_opened(peer, region, grant)?,
             Frame::Revoke { region, leased, extents } => self.on_revoke(peer, region, leased, extents),
+            Frame::Atomic { transfer, place, offset, update } => {
+                self.on_atomic(peer, transfer, place, offset, update)
+            }
             Frame::Confirm { transfer } => self.post(peer, &Frame::Confirmed { transfer }),
             Frame::Confirmed { transfer } => self.on_confirmed(peer, transfer),
             Frame::Describe { question, extent } => self.on_describe(peer, question, &extent),

@@ -21,6 +21,7 @@ pub(super) enum Gated {
     Transfer(u64),
     Send { to: PeerId, offer: u64 },
     Receive { gate: u64 },
+    Read { from: PeerId, gate: u64 },
 }
 
 /// What keeps a message from being delivered to the receive that it matched.
@@ -96,6 +97,7 @@ impl Engine {
                     );
                 }
             }
+            (Gated::Read { from, gate }, result) => self.ungate_read(from, gate, result),
             (Gated::Receive { gate }, result) => {
                 match (self.gates.obstacles.remove(&Obstacle::OurStream { gate }), result) {
                     (Some(Behind::Delivery(arrival, posted)), Ok(())) => self.deliver(arrival, posted),
@@ -125,12 +127,14 @@ impl Engine {
     }
 
     pub(super) fn on_ready(&mut self, peer: Peer, offer: u64, outcome: Result<(), Fault>) {
-        let obstacle = Obstacle::TheirStream { from: self.connections[peer].id, offer };
-        match (self.gates.obstacles.remove(&obstacle), outcome.map_err(Error::from)) {
+        let (from, outcome) = (self.connections[peer].id, outcome.map_err(Error::from));
+        let obstacle = Obstacle::TheirStream { from, offer };
+        match (self.gates.obstacles.remove(&obstacle), outcome) {
             (Some(Behind::Delivery(arrival, posted)), Ok(())) => self.deliver(arrival, posted),
             (Some(Behind::Delivery(arrival, posted)), Err(error)) => self.refuse(&arrival, &posted, error),
             (Some(_), Err(error)) => drop(self.gates.obstacles.insert(obstacle, Behind::Failure(error))),
-            _ => {}
+            (Some(_), Ok(())) => {}
+            (None, outcome) => self.on_write_ready(from, offer, outcome),
         }
     }
 

@@ -6,7 +6,7 @@ use memferry_cuda::{Context, CopyList, CopyQueue};
 
 use super::piping::Load;
 use super::staging::Filling;
-use super::{Engine, Peer, Report, RequestKey};
+use super::{Engine, Peer, PeerId, Report, RequestKey};
 use crate::Error;
 use crate::error::Result;
 use crate::memory::imports::Import;
@@ -31,10 +31,15 @@ pub(super) enum Launch {
     },
     /// An inline payload on its way into a receive buffer on the GPU.
     Upload {
-        request: RequestKey,
-        report: Report,
-        _payload: Vec<u8>,
+        purpose: Uploaded,
+        payload: Vec<u8>,
     },
+}
+
+pub(super) enum Uploaded {
+    Message(RequestKey, Report),
+    /// Of the byte stream from this peer.
+    Bytes(PeerId),
 }
 
 impl Engine {
@@ -65,17 +70,11 @@ impl Engine {
         self.on_gpu += 1;
     }
 
-    pub(super) fn upload(
-        &mut self,
-        context: &'static Context,
-        payload: Vec<u8>,
-        to: u64,
-        (request, report): (RequestKey, Report),
-    ) {
+    pub(super) fn upload(&mut self, context: &'static Context, payload: Vec<u8>, to: u64, purpose: Uploaded) {
         let mut list = CopyList::default();
         list.push_span(payload.as_ptr() as u64, to, payload.len() as u64);
-        // SAFETY: the launch holds the payload, and the request, which it finishes, holds the destination.
-        unsafe { self.launch(context, list, Launch::Upload { request, report, _payload: payload }) };
+        // SAFETY: the launch holds the payload, and a request that waits for it holds the destination.
+        unsafe { self.launch(context, list, Launch::Upload { purpose, payload }) };
     }
 
     /// Ours, or a peer's that copies for us.
@@ -105,7 +104,10 @@ impl Engine {
 
     pub(super) fn on_launch_finished(&mut self, launch: Launch, result: Result<()>) {
         let job = match launch {
-            Launch::Upload { request, report, .. } => {
+            Launch::Upload { purpose: Uploaded::Bytes(sender), payload } => {
+                return self.on_bytes_moved(sender, payload.len() as u64, result.map(|()| None));
+            }
+            Launch::Upload { purpose: Uploaded::Message(request, report), .. } => {
                 return self.requests.finish(request, result.map(|()| report));
             }
             Launch::Copy { job } => job,

@@ -5,15 +5,17 @@
 //!
 //! - `connect`, `dial`, `door`, `hang_ups`, `teardown`: a connection's beginning and end
 //! - `outbox`, `dispatch`, `network`: frames going out and coming in
-//! - `sends`, `receives`: tagged and active messages
+//! - `sends`, `receives`: tagged and active messages; `bytes`: byte streams
 //! - `regions`, `revocation`, `grants`, `loans`: our regions, peers' regions, and the shared buffers under them
-//! - `one_sided`: gets and puts, which like rendezvous are `transfers`, split by route into `jobs`
+//! - `one_sided`, `atomics`: gets, puts and atomics, which like rendezvous are `transfers`, split by route into `jobs`
 //! - `assist`, `descriptors`, `staging`, `parcels`, `piping`, `gpu`: what serves a job
 //! - `routing`: telling the user of a route
 //! - `gates`: order against the application's CUDA streams
 //! - `sweep`: getting memory back
 
 mod assist;
+mod atomics;
+mod bytes;
 mod connect;
 mod connection;
 mod core;
@@ -56,6 +58,7 @@ use slab::Slab;
 
 pub(crate) use self::connection::{Peer, PeerId};
 pub(crate) use self::core::Core;
+pub(crate) use self::one_sided::Extra;
 pub(crate) use self::receives::{Arrival, Payload};
 use self::requests::Cancel;
 pub(crate) use self::requests::{Report, RequestKey};
@@ -105,6 +108,8 @@ pub(crate) struct Engine {
     pub(crate) requests: requests::Requests,
     matcher: Matcher<receives::Posted, Arrival>,
     active: receives::ActiveQueues,
+    /// They outlast their connections, until they have been read.
+    byte_streams: FxHashMap<PeerId, bytes::ByteStream>,
     pub(crate) notifications: Vec<(PeerId, Vec<u8>)>,
     /// A peer joined or, with the reason, left.
     pub(crate) events: VecDeque<(PeerId, Option<Error>)>,
@@ -156,6 +161,7 @@ impl Engine {
             requests: requests::Requests::default(),
             matcher: Matcher::new(),
             active: receives::ActiveQueues::default(),
+            byte_streams: FxHashMap::default(),
             notifications: Vec::new(),
             events: VecDeque::new(),
             regions: FxHashMap::default(),
@@ -227,6 +233,7 @@ impl Engine {
         match self.requests.how_to_cancel(request) {
             Cancel::Never => {}
             Cancel::Receive => self.cancel_receive(request),
+            Cancel::Read(sender) => self.cancel_read(sender, request),
             Cancel::Send { peer, offer } => self.cancel_send(request, peer, offer),
             Cancel::Transfer(transfer) => self.stop_transfer(transfer, Error::cancelled()),
         }
@@ -234,8 +241,8 @@ impl Engine {
 
     /// The request's handle was dropped, so its buffer is ours to keep until it has finished.
     pub(crate) fn abandon(&mut self, request: RequestKey, buffer: Box<dyn Send>) {
-        if let Cancel::Receive = self.requests.how_to_cancel(request) {
-            self.cancel_receive(request);
+        if let Cancel::Receive | Cancel::Read(_) = self.requests.how_to_cancel(request) {
+            self.cancel(request);
         }
         self.requests.abandon(request, buffer);
     }

@@ -18,15 +18,26 @@ use crate::protocol::frame::{Frame, Target};
 use crate::protocol::order::Next;
 use crate::protocol::sealed::RegionId;
 use crate::protocol::shape::{Direction, Side};
-use crate::{Error, ErrorKind};
+use crate::protocol::update::Update;
+use crate::{Error, ErrorKind, Path};
 
 use super::transfers::{Purpose, Refusals, Transfer};
 
+/// What a one-sided operation does, beside the copies of its plan or in their place.
+pub(crate) enum Extra {
+    Nothing,
+    Notify(Vec<u8>),
+    Atomic(Update),
+}
+
 pub(super) struct OneSided {
+    request: RequestKey,
     direction: Direction,
     plan: Arc<Plan>,
     buffer: Option<Arc<Local>>,
-    notify: Option<Vec<u8>>,
+    extra: Extra,
+    /// What an atomic found, and how it got there.
+    fetched: Option<(u64, Path)>,
     /// How many of two things it still waits for: its turn, and a stream.
     obstacles: u8,
     confirmation: Confirmation,
@@ -69,7 +80,7 @@ impl Engine {
         direction: Direction,
         plan: Arc<Plan>,
         buffer: Option<Arc<Local>>,
-        notify: Option<Vec<u8>>,
+        extra: Extra,
         mark: Option<Mark>,
     ) -> Result<RequestKey> {
         let peer = self.live(endpoint)?;
@@ -81,13 +92,15 @@ impl Engine {
         plan.remote_regions.iter().for_each(|&region| self.use_grant(peer, region));
 
         let (id, bytes) = (self.fresh_id(), plan.bytes);
-        let request = self.requests.insert(Cancel::Transfer(id));
+        let cancel = if let Extra::Atomic(_) = extra { Cancel::Never } else { Cancel::Transfer(id) };
+        let request = self.requests.insert(cancel);
         let (obstacles, confirmation) = (1 + u8::from(mark.is_some()), Confirmation::Settled);
-        let one_sided = OneSided { direction, plan, buffer, notify, obstacles, confirmation };
+        let one_sided =
+            OneSided { request, direction, plan, buffer, extra, fetched: None, obstacles, confirmation };
         if let Some(mark) = mark {
             self.gate(mark, Gated::Transfer(id));
         }
-        self.transfers.insert(id, Transfer::new(peer, request, bytes, Purpose::OneSided(one_sided)));
+        self.transfers.insert(id, Transfer::new(peer, bytes, Purpose::OneSided(one_sided)));
         self.connections[peer].order.push_transfer(id);
         self.advance_order(peer);
         Ok(request)
@@ -165,8 +178,13 @@ impl Engine {
         }
         let (direction, plan, buffer) =
             (one_sided.direction, one_sided.plan.clone(), one_sided.buffer.clone());
+        let update = if let Extra::Atomic(update) = one_sided.extra { Some(update) } else { None };
         for region in &plan.remote_regions {
             self.start_running_on(peer, *region);
+        }
+        if let Some(update) = update {
+            let outcome = self.start_atomic(peer, id, &plan.entries[0], update).transpose();
+            return outcome.map_or((), |outcome| self.finish_atomic(peer, id, outcome));
         }
         let replay = self.replay_of(peer, &plan, direction);
         let first = replay.as_ref().and_then(|_| plan.entries.iter().find(|entry| entry.size.bytes > 0));
@@ -213,6 +231,24 @@ impl Engine {
         Ok(pieces)
     }
 
+    pub(super) fn finish_atomic(&mut self, peer: Peer, id: u64, outcome: Result<(u64, Path)>) {
+        let Some(transfer) = self.transfers.get_mut(&id).filter(|transfer| transfer.peer == peer) else {
+            return;
+        };
+        let Some(OneSided { extra: Extra::Atomic(update), fetched, .. }) = transfer.one_sided_mut() else {
+            return;
+        };
+        match outcome {
+            Ok((previous, path)) => {
+                *fetched = Some((previous, path));
+                self.connections[peer].ledger.count(path, true, update.width());
+                transfer.holds += 1;
+                self.release_transfer(id);
+            }
+            Err(error) => self.stop_transfer(id, error),
+        }
+    }
+
     pub(super) fn on_confirmed(&mut self, peer: Peer, id: u64) {
         let Some(transfer) = self.transfers.get_mut(&id).filter(|transfer| transfer.peer == peer) else {
             return;
@@ -246,12 +282,14 @@ impl Engine {
         peer: Peer,
         id: u64,
         one_sided: OneSided,
-        request: RequestKey,
         result: Result<Report>,
     ) {
-        let OneSided { plan, notify, obstacles, .. } = one_sided;
-        match (result, notify) {
-            (Ok(report), Some(bytes)) => {
+        let OneSided { request, plan, extra, fetched, obstacles, .. } = one_sided;
+        match (result, extra) {
+            (Ok(report), _) if let Some((previous, path)) = fetched => {
+                self.requests.finish(request, Ok(Report { tag: previous, path, ..report }))
+            }
+            (Ok(report), Extra::Notify(bytes)) => {
                 self.enqueue(peer, Outgoing::frame(&Frame::Notify(bytes.into()), Some((request, report))))
             }
             (result, _) => self.requests.finish(request, result),

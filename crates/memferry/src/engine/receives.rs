@@ -7,6 +7,7 @@ use memferry_cuda::Mark;
 use rustc_hash::FxHashSet;
 use serde_bytes::ByteBuf;
 
+use super::gpu::Uploaded;
 use super::requests::Cancel;
 use super::teardown::worker_dropped;
 use super::{Engine, Peer, PeerId, Report, RequestKey};
@@ -15,7 +16,7 @@ use crate::link::Link;
 use crate::memory::{Local, Remote};
 use crate::protocol::frame::{Body, Frame};
 use crate::protocol::matching::{Label, Pattern};
-use crate::{Error, ErrorKind, Path};
+use crate::{Error, Path};
 
 pub(super) struct Posted {
     pub(super) request: RequestKey,
@@ -45,17 +46,27 @@ pub(crate) struct Arrival {
     pub(crate) payload: Payload,
 }
 
-impl Arrival {
-    pub(crate) fn length(&self) -> u64 {
-        match &self.payload {
-            Payload::Inline(bytes, _) => bytes.len() as u64,
-            Payload::Offered { memory, .. } => memory.length,
-            Payload::Lost { length, .. } => *length,
+impl Payload {
+    pub(super) fn length(&self) -> u64 {
+        match self {
+            Self::Inline(bytes, _) => bytes.len() as u64,
+            Self::Offered { memory, .. } => memory.length,
+            Self::Lost { length, .. } => *length,
         }
     }
 
     pub(super) fn offer(&self) -> Option<u64> {
-        if let Payload::Offered { offer, .. } = self.payload { Some(offer) } else { None }
+        if let Self::Offered { offer, .. } = self { Some(*offer) } else { None }
+    }
+}
+
+impl Arrival {
+    pub(crate) fn length(&self) -> u64 {
+        self.payload.length()
+    }
+
+    pub(super) fn offer(&self) -> Option<u64> {
+        self.payload.offer()
     }
 }
 
@@ -88,10 +99,8 @@ impl Engine {
             self.attention.polls += 1;
             return self.receive_claimed(arrival, local, mark);
         }
-        // A connection that is still ending may have its last messages in its ring.
-        let sender = PeerId(pattern.sender);
-        if sender != PeerId::NOBODY && self.find(sender).is_none_or(|connection| connection.is_unheard) {
-            self.live(sender)?;
+        if PeerId(pattern.sender) != PeerId::NOBODY {
+            self.expect_more_from(PeerId(pattern.sender))?;
         }
         let (request, gate) = (self.requests.insert(Cancel::Receive), self.gate_receive(mark));
         self.matcher.push_receive(pattern, Posted { request, local, gate });
@@ -127,15 +136,9 @@ impl Engine {
         self.matcher.take_message(pattern)
     }
 
-    pub(super) fn on_message(
-        &mut self,
-        peer: Peer,
-        tag: u64,
-        header: Option<ByteBuf>,
-        body: Body,
-    ) -> Result<()> {
+    pub(super) fn payload_of(&mut self, peer: Peer, body: Body) -> Result<Payload> {
         let connection = &mut self.connections[peer];
-        let payload = match (body, &connection.ending) {
+        Ok(match (body, &connection.ending) {
             (Body::Inline(bytes), _) => {
                 let path = connection.link.as_ref().map_or(Path::Inline, Link::inline_path);
                 connection.ledger.count(path, false, bytes.len() as u64);
@@ -144,13 +147,23 @@ impl Engine {
             (Body::Offer { memory, .. }, Some(ending)) => {
                 Payload::Lost { length: memory.length, error: ending.error.clone() }
             }
-            (Body::Offer { offer, memory, late }, None) => {
-                if late {
-                    self.expect_ready(peer, offer);
-                }
+            (Body::Offer { offer, memory, .. }, None) => {
                 Payload::Offered { offer, memory: self.resolve(peer, memory)? }
             }
-        };
+        })
+    }
+
+    pub(super) fn on_message(
+        &mut self,
+        peer: Peer,
+        tag: u64,
+        header: Option<ByteBuf>,
+        body: Body,
+    ) -> Result<()> {
+        let (is_late, payload) = (body.is_late(), self.payload_of(peer, body)?);
+        if let Some(offer) = payload.offer().filter(|_| is_late) {
+            self.expect_ready(peer, offer);
+        }
         let mut arrival = Arrival { peer: self.connections[peer].id, tag, header: Vec::new(), payload };
         if let Some(header) = header {
             arrival.header = header.into_vec();
@@ -174,11 +187,8 @@ impl Engine {
         let length = arrival.length();
         if length > posted.local.length {
             arrival.offer().into_iter().for_each(|offer| self.decline(arrival.peer, offer));
-            let message = format!(
-                "the message with tag {} has {length} bytes, but the receive buffer only {}",
-                arrival.tag, posted.local.length
-            );
-            return self.requests.finish(posted.request, Err(Error::new(ErrorKind::Truncated, message)));
+            let error = Error::truncation(arrival.tag, length, posted.local.length);
+            return self.requests.finish(posted.request, Err(error));
         }
         let Some((Arrival { peer, tag, payload, .. }, Posted { request, local, .. })) =
             self.pass_gates(arrival, posted)
@@ -194,7 +204,7 @@ impl Engine {
         };
         let report = Report { length, path, sender: peer, tag };
         match local.context().filter(|_| length > 0) {
-            Some(context) => self.upload(context, bytes, local.address, (request, report)),
+            Some(context) => self.upload(context, bytes, local.address, Uploaded::Message(request, report)),
             None => {
                 // SAFETY: the pending receive holds at least that much, in host memory unless it is nothing.
                 unsafe { bytes.as_ptr().copy_to_nonoverlapping(local.address as *mut u8, bytes.len()) };

@@ -15,7 +15,7 @@ pub(crate) type RequestKey = usize;
 pub(crate) struct Report {
     pub(crate) length: u64,
     pub(crate) path: Path,
-    /// These two mean something only for a receive.
+    /// These two mean something only for a receive, except that an atomic has what it fetched in `tag`.
     pub(crate) sender: PeerId,
     pub(crate) tag: u64,
 }
@@ -32,6 +32,7 @@ impl Report {
 pub(super) enum Cancel {
     Never,
     Receive,
+    Read(PeerId),
     Send { peer: Peer, offer: u64 },
     Transfer(u64),
 }
@@ -40,7 +41,6 @@ pub(super) enum Cancel {
 #[derive(Default)]
 struct Observers {
     waker: Option<Waker>,
-    token: Option<u64>,
     streams: Vec<Wait>,
     /// The buffer of a request whose handle was dropped.
     orphan: Option<Box<dyn Send>>,
@@ -51,6 +51,7 @@ struct Slot {
     cancel: Option<Cancel>,
     report: Report,
     error: Option<Error>,
+    token: Option<u64>,
     observers: Option<Box<Observers>>,
 }
 
@@ -75,7 +76,13 @@ impl Requests {
     #[inline]
     pub(super) fn insert(&mut self, cancel: Cancel) -> RequestKey {
         let key = self.free.pop().unwrap_or_else(|| {
-            self.slots.push(Slot { cancel: None, report: Report::EMPTY, error: None, observers: None });
+            self.slots.push(Slot {
+                cancel: None,
+                report: Report::EMPTY,
+                error: None,
+                token: None,
+                observers: None,
+            });
             self.slots.len() - 1
         });
         self.slots[key].cancel = Some(cancel);
@@ -93,6 +100,9 @@ impl Requests {
             Ok(report) => slot.report = report,
             Err(error) => slot.error = Some(error),
         }
+        if let Some(token) = slot.token.take() {
+            self.tokens.push(token);
+        }
         if slot.observers.is_some() {
             self.announce(key);
         }
@@ -101,7 +111,6 @@ impl Requests {
     #[cold]
     fn announce(&mut self, key: RequestKey) {
         let Some(mut observers) = self.slots[key].observers.take() else { return };
-        self.tokens.extend(observers.token);
         self.awaited -= observers.streams.len();
         observers.streams.drain(..).for_each(|wait| self.let_stream_go(key, wait));
         if let Some(waker) = observers.waker.take() {
@@ -188,12 +197,16 @@ impl Requests {
     /// A request without a key finished as it started.
     pub(crate) fn watch(&mut self, key: Option<RequestKey>, token: u64) {
         match key.filter(|&key| !self.is_finished(key)) {
-            Some(key) => self.observers(key).token = Some(token),
+            Some(key) => self.slots[key].token = Some(token),
             None => {
                 self.tokens.push(token);
                 self.news += 1;
             }
         }
+    }
+
+    pub(crate) fn has_tokens(&self) -> bool {
+        !self.tokens.is_empty()
     }
 
     pub(crate) fn take_tokens(&mut self) -> Vec<u64> {

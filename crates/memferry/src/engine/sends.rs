@@ -1,4 +1,4 @@
-//! Sending tagged and active messages.
+//! Sending tagged and active messages, and writes to a byte stream.
 //!
 //! A small payload from host memory travels inline. Any other stays with the sender as an *offer*, which
 //! the receiver fetches like a get once it has a buffer, and then settles.
@@ -25,6 +25,7 @@ pub(crate) enum Heading {
     /// Always an offer, since settling one is what tells the sender of the match.
     Synchronous,
     Active(Vec<u8>),
+    Bytes,
 }
 
 pub(super) struct Unsent {
@@ -97,7 +98,9 @@ impl Engine {
     ) -> Result<RequestKey> {
         let peer = self.live(endpoint)?;
         let offer = self.fresh_id();
-        let request = self.requests.insert(Cancel::Send { peer, offer });
+        // Later writes would close up over the gap.
+        let cancel = if let Heading::Bytes = heading { Cancel::Never } else { Cancel::Send { peer, offer } };
+        let request = self.requests.insert(cancel);
         self.enqueue(
             peer,
             Outgoing::Message(Unsent { request, local, tag, heading, offer, late: mark.is_some() }),
@@ -121,18 +124,21 @@ impl Engine {
             self.requests.finish(request, Ok(sent));
             return None;
         }
-        let header = if let Heading::Active(header) = heading { Some(ByteBuf::from(header)) } else { None };
+        let frame = |body| match heading {
+            Heading::Plain | Heading::Synchronous => Frame::Message { tag, header: None, body },
+            Heading::Active(header) => Frame::Message { tag, header: Some(header.into()), body },
+            Heading::Bytes => Frame::Bytes(body),
+        };
         if fits_inline {
             // SAFETY: the pending request holds this host memory.
             let bytes =
                 unsafe { std::slice::from_raw_parts(local.address as *const u8, local.length as usize) };
-            let frame = Frame::Message { tag, header, body: Body::Inline(ByteBuf::from(bytes)) };
-            return Some(Outgoing::frame(&frame, Some((request, sent))));
+            return Some(Outgoing::frame(&frame(Body::Inline(ByteBuf::from(bytes))), Some((request, sent))));
         }
         let local = local.into_shared();
         let body = Body::Offer { offer, memory: self.expose(peer, &local), late };
         self.connections[peer].offers.insert(offer, Offer { request, local, assists: 0 });
-        Some(Outgoing::frame(&Frame::Message { tag, header, body }, None))
+        Some(Outgoing::frame(&frame(body), None))
     }
 
     pub(super) fn cancel_send(&mut self, request: RequestKey, peer: Peer, offer: u64) {

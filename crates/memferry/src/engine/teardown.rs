@@ -21,6 +21,9 @@ impl Engine {
         if let Ok(peer) = self.live(endpoint) {
             self.end(peer, Error::new(ErrorKind::Closed, "the connection was closed"));
         }
+        if let Err(error) = self.live(endpoint) {
+            self.discard_bytes(endpoint, error);
+        }
         let connection =
             self.connections.get_mut(endpoint.index()).filter(|connection| connection.id == endpoint);
         match connection.and_then(|connection| connection.ending.as_mut()) {
@@ -59,6 +62,7 @@ impl Engine {
 
         self.discard_outbox(peer, &error);
         self.lose_offers_of(endpoint, &error);
+        self.lose_writes_of(endpoint, &error);
         self.stop_transfers(peer, &error, |_| true);
         for job in self.jobs_of(peer) {
             self.stop_job(job, error.clone());
@@ -135,6 +139,7 @@ impl Engine {
         let flushed = if connection.said_goodbye { Ok(Report::EMPTY) } else { Err(error.clone()) };
         connection.flushes.drain(..).for_each(|request| self.requests.finish(request, flushed.clone()));
         self.forget_last_losses(endpoint);
+        self.advance_bytes(endpoint);
         for posted in self.matcher.remove_receives(|pattern| pattern.sender == endpoint.0) {
             self.requests.finish(posted.request, Err(error.clone()));
         }
@@ -172,6 +177,7 @@ impl Engine {
         for peer in self.connections.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
             self.end(peer, worker_dropped());
         }
+        self.abandon_reads();
         self.call_service();
     }
 

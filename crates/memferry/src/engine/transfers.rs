@@ -1,4 +1,4 @@
-//! The transfers that we start: gets, puts, and fetching the payload of a message.
+//! The transfers that we start: gets, puts, atomics, and fetching the payload of a message.
 //!
 //! A transfer is split into one job for each route, and finishes with the last of them.
 
@@ -22,7 +22,6 @@ const GPU_ROUTES: [Route; 3] =
 
 pub(super) struct Transfer {
     pub(super) peer: Peer,
-    request: RequestKey,
     bytes: u64,
     pub(super) purpose: Purpose,
     jobs: Vec<u64>,
@@ -33,13 +32,19 @@ pub(super) struct Transfer {
 }
 
 pub(super) enum Purpose {
-    Fetch { origin: (PeerId, u64), offer: u64 },
+    Fetch {
+        request: RequestKey,
+        origin: (PeerId, u64),
+        offer: u64,
+    },
+    /// Some of a write to the byte stream from this peer.
+    Bytes(PeerId),
     OneSided(OneSided),
 }
 
 impl Transfer {
-    pub(super) fn new(peer: Peer, request: RequestKey, bytes: u64, purpose: Purpose) -> Self {
-        Self { peer, request, bytes, purpose, jobs: Vec::new(), holds: 0, slowest: None, error: None }
+    pub(super) fn new(peer: Peer, bytes: u64, purpose: Purpose) -> Self {
+        Self { peer, bytes, purpose, jobs: Vec::new(), holds: 0, slowest: None, error: None }
     }
 }
 
@@ -65,10 +70,22 @@ impl Engine {
             Ok(peer) => peer,
             Err(error) => return self.requests.finish(request, Err(error)),
         };
-        let (id, bytes) = (self.fresh_id(), far.length);
-        self.transfers.insert(id, Transfer::new(peer, request, bytes, Purpose::Fetch { origin, offer }));
-        let shape = Shape::One(Run { offsets: [0, 0], length: bytes });
-        let piece = Piece { near: near.into_shared(), far, target: Target::Offer(offer), shape, bytes };
+        let run = Run { offsets: [0, 0], length: far.length };
+        self.fetch_run(peer, Purpose::Fetch { request, origin, offer }, offer, far, near.into_shared(), run);
+    }
+
+    pub(super) fn fetch_run(
+        &mut self,
+        peer: Peer,
+        purpose: Purpose,
+        offer: u64,
+        far: Arc<Remote>,
+        near: Arc<Local>,
+        run: Run,
+    ) {
+        let (id, bytes) = (self.fresh_id(), run.length);
+        self.transfers.insert(id, Transfer::new(peer, bytes, purpose));
+        let piece = Piece { near, far, target: Target::Offer(offer), shape: Shape::One(run), bytes };
         self.route(
             id,
             Direction::Get,
@@ -240,20 +257,17 @@ impl Engine {
         }
     }
 
-    fn finish_transfer(
-        &mut self,
-        id: u64,
-        Transfer { peer, request, bytes, purpose, slowest, error, .. }: Transfer,
-    ) {
+    fn finish_transfer(&mut self, id: u64, Transfer { peer, bytes, purpose, slowest, error, .. }: Transfer) {
         let report = Report::moved(bytes, Path::by(slowest));
         match purpose {
-            Purpose::Fetch { origin: (sender, tag), offer } => {
+            Purpose::Fetch { request, origin: (sender, tag), offer } => {
                 let outcome = error.as_ref().map_or(Ok(slowest), |error| Err(Fault::from(error)));
                 self.post(peer, &Frame::Settle { offer, outcome });
                 self.requests.finish(request, error.map_or(Ok(Report { sender, tag, ..report }), Err));
             }
+            Purpose::Bytes(sender) => self.on_bytes_moved(sender, bytes, error.map_or(Ok(slowest), Err)),
             Purpose::OneSided(one_sided) => {
-                self.finish_one_sided(peer, id, one_sided, request, error.map_or(Ok(report), Err))
+                self.finish_one_sided(peer, id, one_sided, error.map_or(Ok(report), Err))
             }
         }
     }

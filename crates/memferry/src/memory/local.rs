@@ -157,7 +157,7 @@ impl Local {
         unsafe { self.copy(bytes.as_ptr() as u64, self.at(offset, bytes.len())?, bytes.len()) }
     }
 
-    fn at(&self, offset: u64, length: usize) -> Result<u64> {
+    pub(crate) fn at(&self, offset: u64, length: usize) -> Result<u64> {
         if offset.checked_add(length as u64).is_some_and(|end| end <= self.length) {
             return Ok(self.address + offset);
         }

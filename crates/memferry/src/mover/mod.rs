@@ -5,6 +5,7 @@ pub(crate) mod pipe;
 pub(crate) mod pool;
 pub(crate) mod slots;
 pub(crate) mod staged;
+pub(crate) mod word;
 
 use std::sync::Arc;
 

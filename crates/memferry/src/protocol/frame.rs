@@ -10,6 +10,7 @@ use super::placement::VmRights;
 use super::sealed::RegionId;
 use super::select::{GpuClass, Mover};
 use super::shape::{Direction, Shape};
+use super::update::Update;
 use super::{decode, encode};
 use crate::error::Result;
 use crate::{Error, ErrorKind};
@@ -29,6 +30,8 @@ pub(crate) enum Frame {
         header: Option<ByteBuf>,
         body: Body,
     },
+    /// A write to the connection's byte stream.
+    Bytes(Body),
     /// The stream that a late offer waited for has filled it, or has failed.
     Ready {
         offer: u64,
@@ -68,6 +71,18 @@ pub(crate) enum Frame {
         transfer: u64,
     },
     Released(RegionId),
+    /// Asks the owner of a word to update it.
+    Atomic {
+        transfer: u64,
+        place: Place,
+        offset: u64,
+        update: Update,
+    },
+    /// What the word was.
+    Fetched {
+        transfer: u64,
+        outcome: Result<u64, Fault>,
+    },
     /// No later frame names this loan.
     Forget {
         loan: u64,
@@ -134,6 +149,12 @@ pub(crate) enum Body {
         memory: Exposure,
         late: bool,
     },
+}
+
+impl Body {
+    pub(crate) fn is_late(&self) -> bool {
+        matches!(self, Self::Offer { late: true, .. })
+    }
 }
 
 /// What a key opens.
@@ -256,6 +277,7 @@ impl Frame {
         !matches!(
             self,
             Self::Message { body: Body::Inline(_), .. }
+                | Self::Bytes(Body::Inline(_))
                 | Self::Settle { .. }
                 | Self::Notify(_)
                 | Self::Abilities(_)

@@ -13,6 +13,7 @@ pub(crate) mod sealed;
 pub(crate) mod select;
 pub(crate) mod shape;
 pub(crate) mod signal;
+pub(crate) mod update;
 
 /// Of the handshake, frames, signals, rings, addresses and keys together. Any change to one of them needs a new version.
 const WIRE_VERSION: u16 = 1;

@@ -22,8 +22,13 @@ use crate::topology::Interface;
 use crate::{Error, logging, sys};
 
 /// The starts of our variables that are no worker's settings.
-const OTHER_VARIABLES: [&str; 4] =
-    ["MEMFERRY_CUDA_LIBRARY", "MEMFERRY_HOOKS_LOG", "MEMFERRY_SIM_", "MEMFERRY_TEST_"];
+const OTHER_VARIABLES: [&str; 5] = [
+    "MEMFERRY_CUDA_LIBRARY",
+    "MEMFERRY_HOOKS_LOG",
+    "MEMFERRY_UCP_ALIASES",
+    "MEMFERRY_SIM_",
+    "MEMFERRY_TEST_",
+];
 
 /// `table` says what each means.
 #[derive(Default)]

@@ -2,6 +2,8 @@
 //!
 //! Cases named `host::` have no CUDA driver, `sim::` the simulated one, and `gpu::` a real GPU.
 
+mod atomics;
+mod bytes;
 mod connections;
 mod containers;
 mod cuda;
@@ -32,7 +34,9 @@ fn main() -> ExitCode {
     let mut cases = Vec::new();
     let mut add = |gpu, placement, kinds: [Kind; 2]| {
         let setup = Setup { placement, kinds };
-        let harmless = [messages::CASES, one_sided::CASES, leases::CASES].into_iter().flatten();
+        let harmless = [messages::CASES, one_sided::CASES, leases::CASES, atomics::CASES, bytes::CASES]
+            .into_iter()
+            .flatten();
         let mut singly = if placement == OneProcess { Vec::new() } else { failures::CASES.to_vec() };
         if gpu == Gpu::Absent || kinds == [Cuda; 2] {
             singly.extend(harmless);
@@ -82,10 +86,11 @@ fn main() -> ExitCode {
         let setup = Setup { placement, kinds: [Heap; 2] };
         cases.extend(scenarios.iter().map(|&(name, scenario)| setup.case(Gpu::Absent, name, scenario)));
     };
-    for scenarios in [connections::CASES, requests::CASES, host::CASES] {
+    for scenarios in [connections::CASES, requests::CASES, host::CASES, bytes::ON_THE_HOST] {
         add_once(Processes, scenarios);
     }
     add_once(Network, requests::CASES);
+    add_once(Network, bytes::ON_THE_HOST);
     add_once(Network, connections::ON_ANY_LINK);
     add_once(Loopback, tcp::CASES);
     cases.extend(

@@ -15,6 +15,7 @@ memferry_testkit::cases![
     a_send_after_a_slow_kernel_delivers_its_output,
     a_late_message_keeps_its_place_and_holds_up_no_other,
     a_receive_after_a_stream_spares_what_the_stream_still_reads,
+    a_write_and_a_read_follow_their_streams,
     a_batch_after_a_stream_waits_and_so_does_its_flush,
     a_fence_and_a_flush_can_follow_a_stream,
     a_late_operation_can_be_cancelled,
@@ -104,6 +105,30 @@ fn a_receive_after_a_stream_spares_what_the_stream_still_reads(side: &mut Side) 
         drop(gate);
         assert_bytes(&contents(&receive.wait().unwrap().buffer), &pattern(2, size));
         assert_bytes(&contents(&raw(copy, size)), &pattern(1, size));
+    }
+}
+
+fn a_write_and_a_read_follow_their_streams(side: &mut Side) {
+    let _current = cuda::enter(cuda::primary(0));
+    let ((stream, handle), buffer) = (new_stream(), lasting(Kind::Cuda, &[POISON; MIB + 1]));
+    let gate = stream.hold();
+    stream.fill_after(Duration::ZERO, buffer, MIB + 1, 7 + u8::from(side.first));
+    let request = match side.first {
+        true => side.peer.after(handle).read_exact(raw(buffer, MIB + 1)),
+        false => side.peer.after(handle).write(raw(buffer, MIB)),
+    };
+    if !side.first {
+        side.peer.write(vec![9u8]).wait().unwrap();
+        side.twin.meet();
+    }
+    assert!(!request.wait_timeout(A_WHILE));
+    drop(gate);
+    if side.first {
+        assert!(!request.wait_timeout(A_WHILE));
+        side.twin.meet();
+        assert_bytes(&contents(&request.wait().unwrap().buffer), &[&[7; MIB][..], &[9]].concat());
+    } else {
+        request.wait().unwrap();
     }
 }
 
