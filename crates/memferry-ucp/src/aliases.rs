@@ -1,0 +1,101 @@
+//! Answering to other names, such as the hashed one under which a wheel bundles its own libucp.
+//!
+//! The loader takes a library that is already loaded under the name it looks for. So for each name in
+//! `MEMFERRY_UCP_ALIASES` this loads, from memory, an empty library of that name that depends on this one.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use zerocopy::IntoBytes;
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static WHEN_LOADED: extern "C" fn() = load_aliases;
+
+extern "C" fn load_aliases() {
+    crate::ffi::quietly(|| {
+        let names = std::env::var("MEMFERRY_UCP_ALIASES").unwrap_or_default();
+        // The loader knows a library by its path too, so the files stay open until each has had a number of its own.
+        let _files: Vec<_> = names
+            .split_terminator(':')
+            .map(|name| {
+                load(name).inspect_err(|cause| log!(Warn, "libucp cannot answer to the name {name}: {cause}"))
+            })
+            .collect();
+    });
+}
+
+fn load(name: &str) -> std::io::Result<File> {
+    let mut file = File::from(memfd_create("memferry-alias", MemfdFlags::CLOEXEC)?);
+    file.write_all(&empty_library(name))?;
+    // An odd spelling, so that it does not stand for a library that the program later loads from the same descriptor.
+    let path = CString::new(format!("/proc/self/fd/.//./{}", file.as_raw_fd()))?;
+    // SAFETY: the path is a C string, and the library has no code.
+    match unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL) }.is_null() {
+        true => Err(std::io::Error::other("the loader refused")),
+        false => Ok(file),
+    }
+}
+
+/// An ELF file: header, three program headers, the dynamic section, the null symbol, an empty hash table, strings.
+fn empty_library(name: &str) -> Vec<u8> {
+    const HEADER: u16 = 64;
+    const PROGRAM_HEADER: u16 = 56;
+    const SYMBOL: u64 = 24;
+    const DYNAMIC_SIZE: u64 = 8 * 16;
+    const DYNAMIC: u64 = (HEADER + 3 * PROGRAM_HEADER) as u64;
+    const SYMBOLS: u64 = DYNAMIC + DYNAMIC_SIZE;
+    const HASH: u64 = SYMBOLS + SYMBOL;
+    const STRINGS: u64 = HASH + 16;
+    const DT_NEEDED: u64 = 1;
+    const DT_HASH: u64 = 4;
+    const DT_STRTAB: u64 = 5;
+    const DT_SYMTAB: u64 = 6;
+    const DT_STRSZ: u64 = 10;
+    const DT_SYMENT: u64 = 11;
+    const DT_SONAME: u64 = 14;
+    const NEEDED: &str = "\0libucp.so.0\0";
+
+    let strings = format!("{NEEDED}{name}\0");
+    let machine = if cfg!(target_arch = "aarch64") { libc::EM_AARCH64 } else { libc::EM_X86_64 };
+    let segment = |kind: u32, start: u64, size: u64, alignment: u64| {
+        [
+            u64::from(kind) | u64::from(libc::PF_R | libc::PF_W) << 32,
+            start,
+            start,
+            start,
+            size,
+            size,
+            alignment,
+        ]
+    };
+    let dynamic = [
+        [DT_NEEDED, 1],
+        [DT_SONAME, NEEDED.len() as u64],
+        [DT_HASH, HASH],
+        [DT_STRTAB, STRINGS],
+        [DT_STRSZ, strings.len() as u64],
+        [DT_SYMTAB, SYMBOLS],
+        [DT_SYMENT, SYMBOL],
+        [0, 0],
+    ];
+    [
+        &b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0"[..],
+        [libc::ET_DYN, machine].as_bytes(),
+        libc::EV_CURRENT.as_bytes(),
+        [0, u64::from(HEADER), 0].as_bytes(),
+        [0, 0, HEADER, PROGRAM_HEADER, 3, 0, 0, 0].as_bytes(),
+        segment(libc::PT_LOAD, 0, STRINGS + strings.len() as u64, 1 << 16).as_bytes(),
+        segment(libc::PT_DYNAMIC, DYNAMIC, DYNAMIC_SIZE, 8).as_bytes(),
+        // Without it, the loader would make the stack executable.
+        segment(libc::PT_GNU_STACK, 0, 0, 16).as_bytes(),
+        dynamic.as_bytes(),
+        &[0; SYMBOL as usize],
+        [1u32, 1, 0, 0].as_bytes(),
+        strings.as_bytes(),
+    ]
+    .concat()
+}

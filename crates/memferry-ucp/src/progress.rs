@@ -1,0 +1,85 @@
+//! Progress: taking the core's news, and telling the program in the order that it happened.
+
+use std::ffi::c_uint;
+
+use memferry::{Endpoint, Event, Message};
+
+use crate::ffi::{Handle, guard};
+use crate::operation::Token;
+use crate::request::Request;
+use crate::status::{Status, StatusPointer};
+use crate::worker::Worker;
+
+pub(crate) enum Task {
+    Finish(Token),
+    Deliver(Message),
+    /// The connection has ended, or was never made.
+    Lose(Endpoint, Status),
+}
+
+impl Worker {
+    /// For what the core will not announce.
+    pub(crate) fn queue(&self, task: Task) {
+        self.tasks.borrow_mut().push_back(task);
+        self.wakeup.nudge();
+    }
+
+    #[inline]
+    fn progress(&self) -> c_uint {
+        let _lock = self.lock();
+        let has_news = self.submit_gathered() | self.core().progress();
+        if has_news {
+            self.take_news();
+        }
+        let mut count = c_uint::from(has_news) + self.check_expected();
+        // One at a time, because a callback may make a blocking call, which comes back here.
+        loop {
+            let Some(task) = self.tasks.borrow_mut().pop_front() else { return count };
+            match task {
+                Task::Finish(token) => self.finish(token),
+                Task::Deliver(message) => self.on_message(message),
+                Task::Lose(endpoint, status) => self.lose(&endpoint, status),
+            }
+            count += 1;
+        }
+    }
+
+    /// A peer's leaving is told after all that it sent, and after the operations that it failed.
+    #[inline]
+    fn take_news(&self) {
+        let (core, mut tasks) = (self.core(), self.tasks.borrow_mut());
+        let events = core.events();
+        if !events.is_empty() {
+            core.progress();
+        }
+        if !self.operations.borrow().is_empty() {
+            tasks.extend(core.finished().into_iter().filter_map(Token::new).map(Task::Finish));
+        }
+        self.active.take_arrivals(|message| tasks.push_back(Task::Deliver(message)));
+        for event in events {
+            if let Event::Left(endpoint, why) = event {
+                log!(Info, "{endpoint:?} has ended: {why}");
+                tasks.push_back(Task::Lose(endpoint, why.into()));
+            }
+        }
+    }
+
+    /// Makes a call that has returned this a blocking one.
+    pub(crate) fn wait(&self, started: StatusPointer) -> Status {
+        // SAFETY: an operation of ours has just returned it.
+        let Some(request) = (unsafe { Request::at(started) }) else { return started.status() };
+        while request.status() == Status::IN_PROGRESS {
+            if self.progress() == 0 {
+                std::thread::yield_now();
+            }
+        }
+        let status = request.status();
+        request.release(false);
+        status
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_progress(worker: Handle<Worker>) -> c_uint {
+    guard(|| Ok(worker.progress()))
+}
