@@ -1,25 +1,30 @@
-//! maturin builds one crate, and takes other files from its output directory. So the hooks are built from here.
+//! maturin builds one crate, and takes other files from its output directory. So the libraries are built from here.
 
 use std::env::var_os;
 use std::path::PathBuf;
 use std::process::Command;
 
 fn main() {
-    println!("cargo::rerun-if-changed=../memferry-hooks");
-    println!("cargo::rerun-if-changed=../memferry-cuda");
-    if var_os("CARGO_FEATURE_HOOKS").is_none() {
+    for source in ["memferry", "memferry-cuda", "memferry-hooks", "memferry-ucp"] {
+        println!("cargo::rerun-if-changed=../{source}/src");
+    }
+    if var_os("CARGO_FEATURE_LIBRARIES").is_none() {
         return;
     }
     let [cargo, out, target] =
         ["CARGO", "OUT_DIR", "TARGET"].map(|name| PathBuf::from(var_os(name).expect(name)));
-    let mut build = Command::new(cargo);
-    build
-        .args(["build", "--release", "--manifest-path", "../memferry-hooks/Cargo.toml", "--target"])
-        .arg(&target);
-    // The outer build has locked its own directory.
-    build.arg("--target-dir").arg(out.join("hooks"));
-    assert!(build.status().expect("cargo runs").success(), "the hooks did not build");
-    let name = "libmemferry_hooks.so";
-    std::fs::copy(out.join("hooks").join(target).join("release").join(name), out.join(name))
-        .expect("the hooks were built");
+    for (package, built, shipped) in [
+        ("memferry-hooks", "libmemferry_hooks.so", "libmemferry_hooks.so"),
+        ("memferry-ucp", "libucp.so", "libucp.so.0"),
+    ] {
+        let mut build = Command::new(&cargo);
+        build
+            .args(["build", "--release", "--manifest-path", &format!("../{package}/Cargo.toml"), "--target"])
+            .arg(&target);
+        // The outer build has locked its own directory.
+        build.arg("--target-dir").arg(out.join("libraries"));
+        assert!(build.status().expect("cargo runs").success(), "{package} did not build");
+        std::fs::copy(out.join("libraries").join(&target).join("release").join(built), out.join(shipped))
+            .expect("the library was built");
+    }
 }

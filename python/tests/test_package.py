@@ -27,13 +27,14 @@ def test_it_needs_no_framework_and_starts_nothing():
     """)
 
 
-def test_the_command_benches_and_carries_the_hooks():
+def test_the_command_benches_and_carries_its_libraries():
     script = Path(sys.executable).with_name("memferry")
     command = [script] if script.exists() else COMMAND
     assert json.loads(run(*command, "bench", "get", "--count=4", "--seconds=0.01", "--json").stdout)[
         "verified"
     ]
-    assert "libmemferry_hooks.so" in run(*command, "run", "--hooks", "--", "cat", "/proc/self/maps").stdout
+    maps = run(*command, "run", "--hooks", "--", "cat", "/proc/self/maps").stdout
+    assert "memferry/libmemferry_hooks.so" in maps and "memferry/libucp.so.0" in maps
 
 
 def test_the_stubs_match_and_everything_has_a_docstring():

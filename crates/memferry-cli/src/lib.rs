@@ -37,11 +37,13 @@ struct Arguments {
 enum Command {
     /// Measures transfers between two processes, and checks their bytes.
     Bench(bench::Options),
+    /// Measures the same, with the flags and the columns of ucx_perftest.
+    Perftest(bench::perftest::Options),
     /// Shows the GPUs, links, devices and settings, and why any is unavailable.
     Info(info::Options),
     /// Shows the path that a transfer would take, and why each faster one loses.
     Explain(explain::Options),
-    /// Runs a program, optionally with hooks that report its CUDA allocations.
+    /// Runs a program that was built for UCX, such as mpirun or one that uses NIXL or UCXX, on memferry.
     Run(run::Options),
     /// The second process of `bench`, which talks to the first on its standard input.
     #[command(hide = true)]
@@ -55,6 +57,7 @@ enum Command {
 pub fn main(installation: &Installation, arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let result = match Arguments::parse_from(arguments).command {
         Command::Bench(options) => bench::run(installation, &options),
+        Command::Perftest(options) => bench::perftest::run(installation, &options),
         Command::Info(options) => info::run(&options),
         Command::Explain(options) => explain::run(&options),
         Command::Run(options) => run::run(installation, &options).map(drop),

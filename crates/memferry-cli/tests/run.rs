@@ -4,14 +4,15 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-use memferry_testkit::{hooks_library, sim};
+use memferry_testkit::{hooks_library, sim, ucp_library};
 
-/// A folder with the command in it.
+/// A folder with the command and libucp in it.
 fn install(name: &str) -> PathBuf {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     let _ = std::fs::remove_dir_all(&folder);
     std::fs::create_dir_all(&folder).unwrap();
     std::fs::hard_link(env!("CARGO_BIN_EXE_memferry"), folder.join("memferry")).unwrap();
+    std::fs::hard_link(ucp_library(), folder.join("libucp.so.0")).unwrap();
     folder
 }
 
@@ -69,4 +70,29 @@ fn a_missing_program_or_library_is_named() {
             "{output:?}"
         );
     }
+    std::fs::remove_file(folder.join("libucp.so.0")).unwrap();
+    std::fs::write(folder.join("libucp.so.0"), "another's").unwrap();
+    assert!(String::from_utf8_lossy(&run(&folder, &["true"]).stderr).contains("libucp.so.0 is in none of"));
+}
+
+#[test]
+fn a_libucp_that_a_wheel_bundles_is_never_loaded() {
+    let folder = install("bundled");
+    let (bundle, name) = (folder.join("site/peer.libs"), "libucp-0123abcd.so.0.0.0");
+    std::fs::create_dir_all(&bundle).unwrap();
+    std::fs::write(bundle.join(name), "no library").unwrap();
+    let source = format!(
+        r#"#include <dlfcn.h>
+        #include <stdio.h>
+        int main(void) {{
+            void *library = dlopen("{name}", RTLD_NOW | RTLD_DEEPBIND);
+            puts(library ? ((char *(*)(void))dlsym(library, "ucp_get_version_string"))() : dlerror());
+        }}"#
+    );
+    std::fs::write(folder.join("loader.c"), source).unwrap();
+    let compile = Command::new("cc").args(["loader.c", "-ldl", "-o", "loader"]).current_dir(&folder).status();
+    assert!(compile.unwrap().success());
+    let mut command = Command::new(folder.join("memferry"));
+    command.args(["run", "./loader"]).current_dir(&folder).env("PYTHONPATH", folder.join("site"));
+    assert_eq!(command.env("LD_LIBRARY_PATH", bundle).output().unwrap().stdout, b"1.22.0\n");
 }

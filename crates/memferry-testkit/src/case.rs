@@ -35,6 +35,7 @@ pub struct Case {
     environment: Vec<(&'static str, OsString)>,
     alone: bool,
     isolated: bool,
+    missing: Option<String>,
     body: Box<dyn FnOnce() + Send>,
 }
 
@@ -52,6 +53,7 @@ impl Case {
             environment: Vec::new(),
             alone: false,
             isolated: false,
+            missing: None,
             body: Box::new(body),
         }
     }
@@ -72,7 +74,17 @@ impl Case {
         Self { isolated: true, ..self }
     }
 
+    /// It is skipped unless the file exists.
+    pub fn needs(self, file: impl AsRef<Path>, package: &str) -> Self {
+        let file = file.as_ref();
+        let reason = (!file.exists()).then(|| format!("it needs {}, from {package}", file.display()));
+        Self { missing: self.missing.or(reason), ..self }
+    }
+
     fn run_in_child(&self) -> Result<Completion, Failed> {
+        if let Some(reason) = &self.missing {
+            return Ok(Completion::ignored_with(reason));
+        }
         static CARD: RwLock<()> = RwLock::new(());
         let _turn = if self.alone { (Some(CARD.write()), None) } else { (None, Some(CARD.read())) };
         let mut command = Command::new(std::env::current_exe()?);

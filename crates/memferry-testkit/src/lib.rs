@@ -22,6 +22,11 @@ pub fn hooks_library() -> std::path::PathBuf {
     sim::library().with_file_name("libmemferry_hooks.so")
 }
 
+/// libucp, which it puts there for a crate that depends on `memferry-ucp`.
+pub fn ucp_library() -> std::path::PathBuf {
+    sim::library().with_file_name("libucp.so")
+}
+
 /// Keeps the user's settings from a program under test, and keeps its workers on loopback.
 pub fn clear_settings(command: &mut std::process::Command) {
     let is_setting = |name: &str| ["MEMFERRY_", "UCX_"].iter().any(|prefix| name.starts_with(prefix));

@@ -13,7 +13,8 @@ pub const ADDRESSES_V6: [&str; 2] = ["fd77::1", "fd77::2"];
 /// The name of each end of the cable.
 pub const INTERFACE: &str = "cable";
 
-fn tool(name: &str) -> Command {
+/// A program, which may be one of root's.
+pub fn tool(name: &str) -> Command {
     let mut command = Command::new(name);
     command.env("PATH", std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin");
     command

@@ -10,6 +10,9 @@ use crate::memory_kind::{Kind, name};
 /// Blocks are drawn from a pool this many times their total, up to this size, so that caches do not flatter.
 const POOL_FACTOR: u64 = 16;
 const ROOMY_POOL: u64 = 1 << 30;
+/// As in `ucx_perftest -t tag_bw`, which also uses one buffer for all of them.
+pub(super) const WINDOW: u64 = 32;
+pub(super) const MAX_BYTES: u64 = 1 << 40;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub(super) enum Test {
@@ -23,9 +26,26 @@ pub(super) enum Test {
     Put,
 }
 
+/// What carries each message of `Latency` or `Stream`.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Means {
+    Tag,
+    SynchronousTag,
+    Active,
+    Bytes,
+    Put,
+    Get,
+    Add,
+    Swap,
+    CompareSwap,
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Case {
     pub(super) test: Test,
+    pub(super) means: Means,
+    /// How many messages of a `Stream` are in flight.
+    pub(super) window: u64,
     pub(super) size: u64,
     /// Blocks in a batch, and 1 for messages.
     pub(super) count: u64,
@@ -39,7 +59,26 @@ impl Test {
     }
 }
 
+impl Means {
+    pub(super) fn is_atomic(self) -> bool {
+        matches!(self, Self::Add | Self::Swap | Self::CompareSwap)
+    }
+
+    pub(super) fn is_one_sided(self) -> bool {
+        matches!(self, Self::Put | Self::Get) || self.is_atomic()
+    }
+}
+
 impl Case {
+    pub(super) fn new(test: Test, size: u64, count: u64, memory: [Kind; 2]) -> Self {
+        Self { test, means: Means::Tag, window: WINDOW, size, count, memory }
+    }
+
+    /// The bytes go from the follower to the leader.
+    pub(super) fn is_pulled(&self) -> bool {
+        self.test == Test::Get || self.means == Means::Get
+    }
+
     pub(super) fn uses_gpu(&self) -> bool {
         self.memory.iter().any(|kind| kind.is_gpu())
     }

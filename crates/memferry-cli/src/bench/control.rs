@@ -26,10 +26,11 @@ pub(super) enum Order {
     Pin {
         cpu: Option<usize>,
     },
-    /// Allocates. Answered with the key of the pool, if there is one.
+    /// Allocates. Answered with the key of the pool, if there is one, as it comes with the leader's.
     Prepare {
         case: Case,
         seed: u64,
+        key: Option<Vec<u8>>,
     },
     Poison,
     /// Answered at once; then it takes its part in this many rounds of messages.
@@ -139,7 +140,7 @@ impl Control {
         };
         let text = self.sideline.as_mut().map_or_else(from_peer, Sideline::receive);
         let value = text.map(|text| serde_json::from_slice(&text)).transpose();
-        value.context("the other end is not a `memferry bench` of this version")
+        value.context("the other end is not a `memferry bench` or `perftest` of this version")
     }
 
     pub(super) fn ask<T: DeserializeOwned>(&mut self, order: &Order) -> Result<T> {

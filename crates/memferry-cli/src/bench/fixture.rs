@@ -1,31 +1,40 @@
 //! What one process holds for one case.
 
 use anyhow::{Context, Result};
-use memferry::{Access, RawBuffer, Region, Worker};
+use memferry::{Access, RawBuffer, Region, RemoteRegion, Worker};
 
 use super::case::{Case, Test};
 use super::memory::Area;
 
 pub(super) struct Fixture {
     pub(super) case: Case,
-    /// For a get or put, the one area that this process has.
+    /// For anything one-sided: the destination, or else the source.
     pub(super) pool: Option<Region<RawBuffer>>,
-    source: Option<Area>,
+    pub(super) theirs: Option<RemoteRegion>,
+    pub(super) source: Option<Area>,
     pub(super) destination: Option<Area>,
 }
 
 impl Fixture {
     pub(super) fn new(worker: &Worker, case: Case, leads: bool, seed: u64) -> Result<Self> {
-        let sends_first = leads != (case.test == Test::Get);
+        let sends_first = leads != case.is_pulled();
         let (kind, both_ways) = (case.memory[usize::from(!sends_first)], case.test == Test::Latency);
         let source = (sends_first || both_ways).then(|| Area::source(&case, kind, seed)).transpose()?;
         let destination = (!sends_first || both_ways).then(|| Area::destination(&case, kind)).transpose()?;
-        let mut fixture = Self { case, pool: None, source, destination };
-        if case.test.is_batch() {
-            let buffer = fixture.source().or_else(|_| fixture.destination())?;
+        let mut fixture = Self { case, pool: None, theirs: None, source, destination };
+        if case.test.is_batch() || case.means.is_one_sided() {
+            let buffer = fixture.destination().or_else(|_| fixture.source())?;
             fixture.pool = Some(worker.register(buffer, Access::ReadWrite)?);
         }
         Ok(fixture)
+    }
+
+    pub(super) fn key(&self) -> Option<Vec<u8>> {
+        self.pool.as_ref().map(|pool| pool.key().to_vec())
+    }
+
+    pub(super) fn pools(&self) -> Result<(&Region<RawBuffer>, &RemoteRegion)> {
+        self.pool.as_ref().zip(self.theirs.as_ref()).context("there is no pool")
     }
 
     pub(super) fn source(&self) -> Result<RawBuffer> {

@@ -3,7 +3,6 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::case::Test;
 use super::control::{Control, Order};
 use super::fixture::Fixture;
 use super::messages::Player;
@@ -31,28 +30,26 @@ impl Follower {
         let destination = self.fixture.as_ref().and_then(|fixture| fixture.destination.as_ref());
         Ok(match order {
             Order::Pin { cpu } => json!(super::pin(cpu)?),
-            Order::Prepare { case, seed } => {
+            Order::Prepare { case, seed, key } => {
                 self.fixture = None;
                 let fixture = self.fixture.insert(Fixture::new(&self.control.worker, case, false, seed)?);
-                json!(fixture.pool.as_ref().map(|pool| pool.key()))
+                fixture.theirs = key.map(|key| self.control.peer.open(&key)).transpose()?;
+                json!(fixture.key())
             }
             Order::Poison => json!(destination.map(|area| area.poison()).transpose()?),
-            Order::Play { .. } => Value::Null,
+            Order::Play { .. } => json!(self.player()?.get_ready()?),
             Order::Check(expectation) => {
                 json!(destination.context("this side receives nothing")?.holds(expectation)?)
             }
         })
     }
 
+    fn player(&self) -> Result<Player<'_>> {
+        Ok(Player::new(&self.control, self.fixture.as_ref().context("no case is prepared")?))
+    }
+
     fn play(&self, rounds: u64, messages: u64) -> Result<()> {
-        let fixture = self.fixture.as_ref().context("no case is prepared")?;
-        let player = Player { worker: &self.control.worker, peer: &self.control.peer };
-        for _ in 0..rounds {
-            match fixture.case.test {
-                Test::Latency => player.pong(fixture.source()?, fixture.destination()?, messages)?,
-                _ => player.drain(fixture.destination()?, messages)?,
-            }
-        }
-        Ok(())
+        let player = self.player()?;
+        (0..rounds).try_for_each(|_| player.follow(messages))
     }
 }

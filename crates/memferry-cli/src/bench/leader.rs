@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use memferry::{Batch, Path, RemoteRegion};
+use anyhow::Result;
+use memferry::{Batch, Path};
 
-use super::case::{Case, Test};
+use super::case::{Case, Test, WINDOW};
 use super::control::{Control, Order};
 use super::fixture::Fixture;
-use super::memory::Expectation;
-use super::messages::{Player, WINDOW};
+use super::memory::{Expectation, fresh_seed};
+use super::messages::Player;
 
 const MIN_SAMPLES: usize = 5;
 /// Messages are timed in rounds of at least this long, so that reading the clock and filling the window
@@ -42,34 +42,34 @@ impl Deck {
 }
 
 /// A case in progress.
-struct Trial<'a> {
+pub(super) struct Trial<'a> {
     leader: &'a mut Leader,
     fixture: Fixture,
-    theirs: Option<RemoteRegion>,
     /// Ours, and the peer's.
     seeds: [u64; 2],
     decks: [Deck; 2],
-    path: Path,
+    pub(super) path: Path,
 }
 
 impl Leader {
-    pub(super) fn start(mut control: Control, cpus: Option<[usize; 2]>) -> Result<Self> {
-        control.ask::<()>(&Order::Pin { cpu: cpus.map(|cpus| cpus[1]) })?;
-        super::pin(cpus.map(|cpus| cpus[0]))?;
+    pub(super) fn start(mut control: Control, [ours, theirs]: [Option<usize>; 2]) -> Result<Self> {
+        control.ask::<()>(&Order::Pin { cpu: theirs })?;
+        super::pin(ours)?;
         Ok(Self { control })
     }
 
+    pub(super) fn prepare(&mut self, case: &Case) -> Result<Trial<'_>> {
+        let seeds = [fresh_seed(case), fresh_seed(case)];
+        let mut fixture = Fixture::new(&self.control.worker, *case, true, seeds[0])?;
+        let order = Order::Prepare { case: *case, seed: seeds[1], key: fixture.key() };
+        let key: Option<Vec<u8>> = self.control.ask(&order)?;
+        fixture.theirs = key.map(|key| self.control.peer.open(&key)).transpose()?;
+        let decks = [(); 2].map(|()| Deck((0..case.slots() as u32).collect()));
+        Ok(Trial { leader: self, fixture, seeds, decks, path: Path::Inline })
+    }
+
     pub(super) fn measure(&mut self, case: &Case, duration: Duration) -> Result<Measurement> {
-        let seeds = [fastrand::u64(..), fastrand::u64(..)];
-        let key: Option<Vec<u8>> = self.control.ask(&Order::Prepare { case: *case, seed: seeds[1] })?;
-        let mut trial = Trial {
-            fixture: Fixture::new(&self.control.worker, *case, true, seeds[0])?,
-            theirs: key.map(|key| self.control.peer.open(&key)).transpose()?,
-            leader: self,
-            seeds,
-            decks: [(); 2].map(|()| Deck((0..case.slots() as u32).collect())),
-            path: Path::Inline,
-        };
+        let mut trial = self.prepare(case)?;
         let right_before = trial.checked_repetition()?;
         let mut samples = if case.test.is_batch() {
             trial.time_batches(duration)?
@@ -82,7 +82,7 @@ impl Leader {
 }
 
 impl Trial<'_> {
-    fn checked_repetition(&mut self) -> Result<bool> {
+    pub(super) fn checked_repetition(&mut self) -> Result<bool> {
         let Case { test, count, .. } = self.fixture.case;
         self.leader.control.ask::<()>(&Order::Poison)?;
         self.fixture.destination.as_ref().map(|area| area.poison()).transpose()?;
@@ -93,15 +93,16 @@ impl Trial<'_> {
         }
         let [ours, theirs] = self.decks.each_ref().map(|deck| deck.0[..count as usize].iter().copied());
         let mut right = true;
-        if let Some(area) = &self.fixture.destination {
-            right &= area.holds(Expectation {
-                seed: self.seeds[1],
-                blocks: ours.clone().zip(theirs.clone()).collect(),
-            })?;
+        // The peer first: once it has answered, its puts have landed.
+        if !self.fixture.case.is_pulled() {
+            let blocks = theirs.clone().zip(ours.clone()).collect();
+            right &= self
+                .leader
+                .control
+                .ask::<bool>(&Order::Check(Expectation { seed: self.seeds[0], blocks }))?;
         }
-        if test != Test::Get {
-            let expectation = Expectation { seed: self.seeds[0], blocks: theirs.zip(ours).collect() };
-            right &= self.leader.control.ask::<bool>(&Order::Check(expectation))?;
+        if let Some(area) = &self.fixture.destination {
+            right &= area.holds(Expectation { seed: self.seeds[1], blocks: ours.zip(theirs).collect() })?;
         }
         Ok(right)
     }
@@ -117,8 +118,7 @@ impl Trial<'_> {
     /// Times one batch of freshly drawn blocks, from handing over their ids to completion.
     fn batch(&mut self) -> Result<Duration> {
         let (Case { test, size, count, .. }, peer) = (self.fixture.case, &self.leader.control.peer);
-        let (pool, theirs) =
-            self.fixture.pool.as_ref().zip(self.theirs.as_ref()).context("there is no pool")?;
+        let (pool, theirs) = self.fixture.pools()?;
         let [our_ids, their_ids] = self.decks.each_mut().map(|deck| deck.draw(count as usize));
 
         let start = Instant::now();
@@ -150,16 +150,19 @@ impl Trial<'_> {
 
     fn rounds(&mut self, rounds: u64, messages: u64) -> Result<Vec<Duration>> {
         self.leader.control.ask::<()>(&Order::Play { rounds, messages })?;
-        let player = Player { worker: &self.leader.control.worker, peer: &self.leader.control.peer };
-        let (source, destination) = (self.fixture.source()?, self.fixture.destination().ok());
+        let player = Player::new(&self.leader.control, &self.fixture);
         let round = |_| {
             let start = Instant::now();
-            self.path = match destination {
-                Some(destination) => player.ping(source, destination, messages)?,
-                None => player.pour(source, messages)?,
-            };
+            self.path = player.lead(messages, || Ok(()))?;
             Ok(start.elapsed())
         };
         (0..rounds).map(round).collect()
+    }
+
+    /// One round, with a call as each message, or round trip, finishes.
+    pub(super) fn play(&mut self, messages: u64, tick: impl FnMut() -> Result<()>) -> Result<()> {
+        self.leader.control.ask::<()>(&Order::Play { rounds: 1, messages })?;
+        self.path = Player::new(&self.leader.control, &self.fixture).lead(messages, tick)?;
+        Ok(())
     }
 }

@@ -10,7 +10,7 @@ use crate::memory_kind::Kind;
 
 /// Poison before and after the buffer, which no transfer may change. It keeps the buffer's alignment.
 const GUARD: u64 = 4096;
-const POISON: u8 = 0xa5;
+pub(super) const POISON: u8 = 0xa5;
 /// Filling and checking go through the host in pieces of this size.
 const WINDOW: u64 = 4 << 20;
 
@@ -88,6 +88,13 @@ impl Area {
         unsafe { RawBuffer::new(describe((self.address + GUARD) as *const u8, self.length as usize)) }
     }
 
+    pub(super) fn first_word(&self) -> Result<[u8; 8]> {
+        let mut word = [0; 8];
+        // SAFETY: the area has that many bytes, with its guard.
+        unsafe { self.copy(self.address + GUARD, word.as_mut_ptr() as u64, word.len())? };
+        Ok(word)
+    }
+
     pub(super) fn poison(&self) -> Result<()> {
         self.fill(|_, window| window.fill(POISON))
     }
@@ -144,6 +151,17 @@ impl Area {
             }
         }
         Ok(())
+    }
+}
+
+/// One whose message does not end in poison, so that a receiver can watch for its last byte.
+pub(super) fn fresh_seed(case: &Case) -> u64 {
+    loop {
+        let (seed, mut last) = (fastrand::u64(..), [0]);
+        generate(seed, GUARD + case.size - 1, &mut last);
+        if last != [POISON] {
+            return seed;
+        }
     }
 }
 

@@ -1,78 +1,209 @@
 //! The timed loops of `latency` and `stream`, for both processes.
 
 use std::collections::VecDeque;
+use std::sync::mpsc::{Receiver, channel};
 
-use memferry::{Endpoint, Error, Filter, Outcome, Path, RawBuffer, Request, Worker};
+use anyhow::{Context, Result};
+use memferry::{
+    Atomic, Done, Endpoint, Error, Filter, Message, Outcome, Path, RawBuffer, Request, Word, Worker,
+};
 
-/// As in `ucx_perftest -t tag_bw`, which also uses one buffer for all of them.
-pub(super) const WINDOW: u64 = 32;
+use super::case::{Case, Means, Test};
+use super::control::Control;
+use super::fixture::Fixture;
+use super::memory::POISON;
 
 const DATA: u64 = 1;
 const ROUND_OVER: u64 = 2;
+const NEVER_SENT: u64 = 3;
 
 pub(super) struct Player<'a> {
-    pub(super) worker: &'a Worker,
-    pub(super) peer: &'a Endpoint,
+    worker: &'a Worker,
+    peer: &'a Endpoint,
+    fixture: &'a Fixture,
+    case: Case,
+    active_messages: Option<Receiver<Message>>,
+    /// For waits that no request stands for: it fails when the peer dies.
+    vigil: Option<Request<memferry::Received<Vec<u8>>>>,
 }
 
-impl Player<'_> {
+impl<'a> Player<'a> {
+    pub(super) fn new(Control { worker, peer, .. }: &'a Control, fixture: &'a Fixture) -> Self {
+        let case = fixture.case;
+        let active_messages = (case.means == Means::Active).then(|| {
+            let (sender, receiver) = channel();
+            worker.set_handler(DATA, move |message| drop(sender.send(message)));
+            receiver
+        });
+        let vigil = matches!(case.means, Means::Active | Means::Put)
+            .then(|| worker.recv(Vec::new(), Filter::tag(NEVER_SENT).peer(peer)));
+        Self { worker, peer, fixture, case, active_messages, vigil }
+    }
+
+    /// A put is noticed by its last byte, so the receiver poisons that before the next can come.
+    pub(super) fn get_ready(&self) -> Result<()> {
+        if (self.case.test, self.case.means) == (Test::Latency, Means::Put) {
+            self.fixture.pools()?.0.write(0, self.case.size - 1, &[POISON])?;
+        }
+        Ok(())
+    }
+
+    /// A `Stream` is over when the peer has received all of it.
+    pub(super) fn lead(&self, messages: u64, mut tick: impl FnMut() -> Result<()>) -> Result<Path> {
+        let (peer, fixture, mut path) = (self.peer, self.fixture, Path::Inline);
+        if self.case.test == Test::Latency {
+            let (source, destination) = (fixture.source()?, fixture.destination()?);
+            for _ in 0..messages {
+                self.get_ready()?;
+                path = self.send(source)?.wait()?.path;
+                self.receive(destination)?;
+                tick()?;
+            }
+            return Ok(path);
+        }
+        let last = match self.case.means {
+            Means::Get => {
+                let (destination, theirs) = (fixture.destination()?, fixture.pools()?.1);
+                self.windowed(messages, tick, || Ok(peer.get_into(destination, theirs, None)))?
+            }
+            means if means.is_atomic() => return self.update(messages, tick),
+            _ => {
+                let source = fixture.source()?;
+                self.windowed(messages, tick, || self.send(source))?
+            }
+        };
+        if !self.case.means.is_one_sided() {
+            self.worker.recv(Vec::<u8>::new(), self.tagged(ROUND_OVER)).wait()?;
+        }
+        Ok(last.map_or(path, |done| done.path))
+    }
+
+    pub(super) fn follow(&self, messages: u64) -> Result<()> {
+        if self.case.test == Test::Latency {
+            let (source, destination) = (self.fixture.source()?, self.fixture.destination()?);
+            for left in (0..messages).rev() {
+                self.receive(destination)?;
+                if left > 0 {
+                    self.get_ready()?;
+                }
+                self.send(source)?.wait()?;
+            }
+        } else if !self.case.means.is_one_sided() {
+            let (destination, tick) = (self.fixture.destination()?, || Ok(()));
+            let (worker, peer, filter) = (self.worker, self.peer, self.tagged(DATA));
+            match self.case.means {
+                Means::Bytes => _ = self.windowed(messages, tick, || Ok(peer.read_exact(destination)))?,
+                Means::Active => {
+                    _ = self.windowed(messages, tick, || Ok(self.next_active()?.recv(destination)))?
+                }
+                _ => _ = self.windowed(messages, tick, || Ok(worker.recv(destination, filter)))?,
+            }
+            self.peer.send(&b""[..], ROUND_OVER).wait()?;
+        }
+        Ok(())
+    }
+
     /// A receive that names its sender fails if that dies.
     fn tagged(&self, tag: u64) -> Filter<'_> {
         Filter::tag(tag).peer(self.peer)
     }
 
-    pub(super) fn ping(
-        &self,
-        source: RawBuffer,
-        destination: RawBuffer,
-        round_trips: u64,
-    ) -> Result<Path, Error> {
-        let mut path = Path::Inline;
-        for _ in 0..round_trips {
-            path = self.peer.send(source, DATA).wait()?.path;
-            self.worker.recv(destination, self.tagged(DATA)).wait()?;
-        }
-        Ok(path)
+    #[inline(always)]
+    fn send(&self, source: RawBuffer) -> Result<Request<Done<RawBuffer>>> {
+        Ok(match self.case.means {
+            Means::SynchronousTag => self.peer.send_sync(source, DATA),
+            Means::Active => self.peer.send_active(source, DATA, &[]),
+            Means::Bytes => self.peer.write(source),
+            Means::Put => self.peer.put_from(source, self.fixture.pools()?.1, None),
+            _ => self.peer.send(source, DATA),
+        })
     }
 
-    pub(super) fn pong(
-        &self,
-        source: RawBuffer,
-        destination: RawBuffer,
-        round_trips: u64,
-    ) -> Result<(), Error> {
-        for _ in 0..round_trips {
-            self.worker.recv(destination, self.tagged(DATA)).wait()?;
-            self.peer.send(source, DATA).wait()?;
+    #[inline(always)]
+    fn receive(&self, destination: RawBuffer) -> Result<()> {
+        match self.case.means {
+            Means::Active => _ = self.next_active()?.recv(destination).wait()?,
+            Means::Bytes => _ = self.peer.read_exact(destination).wait()?,
+            Means::Put => {
+                let (ours, mut last) = (self.fixture.pools()?.0, [POISON]);
+                while ours.read(0, self.case.size - 1, &mut last).map(|()| last == [POISON])? {
+                    self.progress()?;
+                }
+            }
+            _ => _ = self.worker.recv(destination, self.tagged(DATA)).wait()?,
         }
         Ok(())
     }
 
-    /// Returns when the peer has received them all.
-    pub(super) fn pour(&self, source: RawBuffer, messages: u64) -> Result<Path, Error> {
-        let last = windowed(messages, || self.peer.send(source, DATA))?;
-        self.worker.recv(Vec::<u8>::new(), self.tagged(ROUND_OVER)).wait()?;
-        Ok(last.map_or(Path::Inline, |done| done.path))
+    fn next_active(&self) -> Result<Message> {
+        let arrivals = self.active_messages.as_ref().context("no handler is set")?;
+        loop {
+            match arrivals.try_recv() {
+                Ok(message) => return Ok(message),
+                Err(_) => self.progress()?,
+            }
+        }
     }
 
-    pub(super) fn drain(&self, destination: RawBuffer, messages: u64) -> Result<(), Error> {
-        windowed(messages, || self.worker.recv(destination, self.tagged(DATA)))?;
-        self.peer.send(&b""[..], ROUND_OVER).wait()?;
+    fn progress(&self) -> Result<()> {
+        anyhow::ensure!(!self.vigil.as_ref().is_some_and(Request::peek), "the peer process has gone");
+        self.worker.progress();
         Ok(())
+    }
+
+    /// The first of these atomics turns a word of poison into the source's, which the check then expects.
+    fn update(&self, count: u64, tick: impl FnMut() -> Result<()>) -> Result<Path> {
+        let word = self.fixture.source.as_ref().context("this side sends nothing")?.first_word()?;
+        if self.case.size == 4 {
+            let (poison, new) = (u32::from_ne_bytes([POISON; 4]), u32::from_ne_bytes(word.as_chunks().0[0]));
+            self.repeat([poison, new, new.wrapping_sub(poison)], count, tick)
+        } else {
+            let (poison, new) = (u64::from_ne_bytes([POISON; 8]), u64::from_ne_bytes(word));
+            self.repeat([poison, new, new.wrapping_sub(poison)], count, tick)
+        }
+    }
+
+    fn repeat<W: Word>(
+        &self,
+        [expected, new, difference]: [W; 3],
+        count: u64,
+        tick: impl FnMut() -> Result<()>,
+    ) -> Result<Path> {
+        let atomic = match self.case.means {
+            Means::Add => Atomic::Add(difference),
+            Means::Swap => Atomic::Swap(new),
+            _ => Atomic::CompareSwap { expected, new },
+        };
+        let theirs = self.fixture.pools()?.1;
+        let last = self.windowed(count, tick, || Ok(self.peer.atomic(theirs, atomic)))?;
+        Ok(last.map_or(Path::Inline, |fetched| fetched.path))
+    }
+
+    /// Even after a failure it waits for every request, because they do not own their memory.
+    fn windowed<T: Outcome>(
+        &self,
+        mut left: u64,
+        mut tick: impl FnMut() -> Result<()>,
+        mut start: impl FnMut() -> Result<Request<T>>,
+    ) -> Result<Option<T>> {
+        let (mut window, mut last) = (VecDeque::new(), Ok(None));
+        loop {
+            while left > 0 && (window.len() as u64) < self.case.window && last.is_ok() {
+                match start() {
+                    Ok(request) => window.push_back(request),
+                    Err(error) => last = Err(error),
+                }
+                left -= 1;
+            }
+            let Some(oldest) = window.pop_front() else { return last };
+            let result = oldest.wait().map_err(Error::from);
+            last = last.and_then(|_| Ok(Some(result?))).and_then(|outcome| tick().map(|()| outcome));
+        }
     }
 }
 
-/// Even after a failure it waits for every request, because they do not own their memory.
-fn windowed<T: Outcome>(count: u64, mut start: impl FnMut() -> Request<T>) -> Result<Option<T>, Error> {
-    let mut window: VecDeque<_> = (0..count.min(WINDOW)).map(|_| start()).collect();
-    let (mut left, mut last) = (count - window.len() as u64, Ok(None));
-    while let Some(oldest) = window.pop_front() {
-        let result = oldest.wait();
-        last = last.and(result.map(Some));
-        if left > 0 && last.is_ok() {
-            window.push_back(start());
-            left -= 1;
-        }
+impl Drop for Player<'_> {
+    fn drop(&mut self) {
+        self.vigil.iter().for_each(Request::cancel);
     }
-    Ok(last?)
 }

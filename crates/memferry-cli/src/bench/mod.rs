@@ -8,6 +8,7 @@ mod leader;
 mod memory;
 mod messages;
 mod options;
+pub(crate) mod perftest;
 mod report;
 
 use anyhow::{Context, Result, ensure};
@@ -39,7 +40,7 @@ pub(crate) fn run(installation: &Installation, options: &Options) -> Result<()> 
         Some(address) => Control::connect(options.link, address)?,
         None => Control::spawn_peer(installation, options.link)?,
     };
-    let mut leader = Leader::start(control, options.cpus)?;
+    let mut leader = Leader::start(control, options.cpus.map_or([None; 2], |cpus| cpus.map(Some)))?;
     let mut report = Report::begin(options.json, cases.len(), gpu)?;
     let mut verified = true;
     for case in &cases {

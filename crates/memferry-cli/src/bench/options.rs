@@ -5,12 +5,11 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
-use super::case::{Case, Test};
+use super::case::{Case, MAX_BYTES, Test};
 use crate::memory_kind::{Kind, parse_kinds};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
-const MAX_BYTES: u64 = 1 << 40;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Link {
@@ -103,7 +102,7 @@ impl Options {
                 1
             };
             ensure!(size.saturating_mul(count) <= MAX_BYTES, "{count} x {size} bytes is more than 1 TiB");
-            Ok(Case { test, size, count, memory: self.memory.unwrap_or([Kind::Host; 2]) })
+            Ok(Case::new(test, size, count, self.memory.unwrap_or([Kind::Host; 2])))
         };
         tests.iter().map(case).collect()
     }
@@ -125,10 +124,10 @@ fn suite() -> [Case; 11] {
         (Get, 32 * KIB, 16384, Cuda),
         (Put, 32 * KIB, 16384, Cuda),
     ]
-    .map(|(test, size, count, kind)| Case { test, size, count, memory: [kind; 2] })
+    .map(|(test, size, count, kind)| Case::new(test, size, count, [kind; 2]))
 }
 
-fn parse_size(text: &str) -> Result<u64, String> {
+pub(super) fn parse_size(text: &str) -> Result<u64, String> {
     let text = text.trim().to_lowercase();
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let scale = match unit.trim() {

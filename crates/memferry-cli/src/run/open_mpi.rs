@@ -1,0 +1,37 @@
+//! What Open MPI needs to be told.
+
+use std::env::{var_os, vars_os};
+use std::ffi::{OsStr, OsString};
+
+use super::{Variables, locate};
+
+/// Unless told to, it takes UCX only for InfiniBand cards, and otherwise falls back without a word. The user's own
+/// choices stand, and its launcher passes these on by itself.
+pub(super) fn defaults() -> Variables {
+    let defaults =
+        [("OMPI_MCA_pml", "ucx"), ("OMPI_MCA_pml_ucx_tls", "any"), ("OMPI_MCA_pml_ucx_devices", "any")];
+    defaults
+        .into_iter()
+        .filter(|(name, _)| var_os(name).is_none())
+        .map(|(name, value)| (name, value.into()))
+        .collect()
+}
+
+/// If the program is its launcher, the arguments that take these variables, and our settings, to other hosts.
+pub(super) fn forwarding(program: &OsStr, variables: &Variables) -> Vec<OsString> {
+    let target = locate(program).and_then(|path| path.canonicalize().ok());
+    let is_launcher = target.is_some_and(|path| {
+        ["mpirun", "mpiexec", "orterun"].iter().any(|name| path.ends_with(name))
+            && path.with_file_name("ompi_info").exists()
+    });
+    // It refuses `-x` beside a list of the user's.
+    if !is_launcher || var_os("OMPI_MCA_mca_base_env_list").is_some() {
+        return Vec::new();
+    }
+    let settings =
+        vars_os().map(|(name, _)| name).filter(|name| name.as_encoded_bytes().starts_with(b"MEMFERRY_"));
+    let mut names: Vec<_> = variables.iter().map(|(name, _)| name.into()).chain(settings).collect();
+    names.sort();
+    names.dedup();
+    names.into_iter().flat_map(|name| ["-x".into(), name]).collect()
+}

@@ -1,0 +1,57 @@
+/* GPU memory, which UCP allocates and the peer's puts and gets fill and read. */
+
+#include "harness.h"
+
+#include <dlfcn.h>
+
+enum { BLOCK = 1000, BLOCKS = 500, SIZE = BLOCK * BLOCKS };
+
+/* Only the simulated driver counts them, and only a peer on this host is reached by a kernel. */
+static long launches(void) {
+    const char *driver = getenv("MEMFERRY_CUDA_LIBRARY");
+    uint64_t (*calls)(const char *) = driver ? dlsym(dlopen(driver, RTLD_NOW), "memferry_sim_calls") : NULL;
+    return calls && !getenv("UCX_TLS") ? (long)calls("cuLaunchKernel") : -1;
+}
+
+static struct window filled_window(int seed) {
+    struct window window = open_window(NULL, SIZE, UCS_MEMORY_TYPE_CUDA);
+    DONE(ucp_put_nbx(peer, pattern(seed, SIZE), SIZE, window.theirs, window.key, &PLAIN));
+    DONE(ucp_ep_flush_nbx(peer, &PLAIN));
+    meet();
+    return window;
+}
+
+static int peer_holds(struct window window, int seed) {
+    char *bytes = malloc(SIZE);
+    meet();
+    DONE(ucp_get_nbx(peer, bytes, SIZE, window.theirs, window.key, &PLAIN));
+    return holds(bytes, seed, SIZE);
+}
+
+CASE(successive_gets_and_puts_are_one_launch) {
+    struct window source = filled_window(1), middle = filled_window(2), end = filled_window(3);
+    for (int puts = 0; puts < 2; puts++) {
+        ucp_request_param_t params = {.op_attr_mask = puts ? 0 : UCP_OP_ATTR_FIELD_MEMH, .memh = middle.handle};
+        long before = launches();
+        for (int block = 0; block < BLOCKS; block++) {
+            int ours = block * 7 % BLOCKS * BLOCK, theirs = block * BLOCK;
+            void *request = puts ? ucp_put_nbx(peer, middle.ours + ours, BLOCK, end.theirs + theirs, end.key, &params)
+                                 : ucp_get_nbx(peer, middle.ours + ours, BLOCK, source.theirs + theirs, source.key, &params);
+            CHECK(!UCS_PTR_IS_ERR(request));
+            if (request) ucp_request_free(request);
+        }
+        DONE(ucp_ep_flush_nbx(peer, &PLAIN));
+        CHECK(before < 0 || launches() == before + 1);
+    }
+    CHECK(peer_holds(end, 1));
+    close_window(source), close_window(middle), close_window(end);
+}
+
+CASE(a_tagged_message_goes_from_gpu_to_gpu) {
+    struct window source = filled_window(1), end = filled_window(2);
+    void *receive = ucp_tag_recv_nbx(worker, end.ours, SIZE, 1, -1, &PLAIN);
+    DONE(ucp_tag_send_nbx(peer, source.ours, SIZE, 1, &PLAIN));
+    DONE(receive);
+    CHECK(peer_holds(end, 1));
+    close_window(source), close_window(end);
+}

@@ -1,0 +1,32 @@
+//! Our own C programs, for what UCP promises and the outside ones do not check.
+
+use memferry_testkit::{Case, Gpu};
+
+use crate::{IN_USE, compile, in_folder, succeeded};
+
+const SOURCES: [(&str, &str); 5] = [
+    ("tags.c", include_str!("tags.c")),
+    ("active.c", include_str!("active.c")),
+    ("one_sided.c", include_str!("one_sided.c")),
+    ("connections.c", include_str!("connections.c")),
+    ("gpu.c", include_str!("gpu.c")),
+];
+
+pub(crate) fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (file, source) in SOURCES {
+        let gpus: &[_] = if file == "gpu.c" { &[Gpu::Simulated, Gpu::Real] } else { &[Gpu::Absent] };
+        for name in source.lines().filter_map(|line| line.strip_prefix("CASE(")?.strip_suffix(") {")) {
+            for (&gpu, link) in gpus.iter().flat_map(|gpu| [(gpu, "shm"), (gpu, "tcp")]) {
+                let case = Case::new(gpu, &format!("{link}::{name}"), move || {
+                    compile("cc", file, "-lucp -ldl -pthread");
+                    let output = in_folder(&format!("./memferry run -v ./program {name}")).output();
+                    assert_eq!(succeeded(output.unwrap()).matches(IN_USE).count(), 2);
+                });
+                let case = if link == "tcp" { case.env("UCX_TLS", "tcp,cuda_copy") } else { case };
+                cases.push(case.needs("/usr/include/ucp/api/ucp.h", "libucx-dev"));
+            }
+        }
+    }
+    cases
+}
