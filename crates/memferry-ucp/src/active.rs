@@ -297,13 +297,18 @@ extern "C" fn ucp_am_recv_data_nbx(
 ) -> StatusPointer {
     guard(|| {
         let (_lock, call) = (worker.lock(), Call::new(&params, Tells::Length));
+        let receive = |message| crate::tag::receive_message(message, (buffer, count), &call);
         match worker
             .active
             .take(data)
             .ok_or_else(|| Status::invalid("that data was already received or released"))?
         {
-            Held::Offered(message) => worker.receive_message(*message, (buffer, count), &call),
-            Held::Inline(message) => worker.receive_message(message, (buffer, count), &call),
+            // UCXX completes its request twice if the callback of a rendezvous runs within this call.
+            Held::Offered(message) if call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
+                Ok(worker.defer(&call, receive(*message)?, None, buffer.pointer()))
+            }
+            Held::Offered(message) => Ok(worker.start(&call, receive(*message)?, None, buffer.pointer())),
+            Held::Inline(message) => Ok(worker.start(&call, receive(message)?, None, buffer.pointer())),
             held => {
                 let bytes = held.bytes().unwrap_or_default();
                 let filled = call.place((buffer, count)).destination()?.fill(worker.core(), bytes);

@@ -6,9 +6,10 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::AsRawFd;
+use std::os::fd::IntoRawFd;
 
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::fcntl_dupfd_cloexec;
 use zerocopy::IntoBytes;
 
 #[used]
@@ -18,25 +19,24 @@ static WHEN_LOADED: extern "C" fn() = load_aliases;
 extern "C" fn load_aliases() {
     crate::ffi::quietly(|| {
         let names = std::env::var("MEMFERRY_UCP_ALIASES").unwrap_or_default();
-        // The loader knows a library by its path too, so the files stay open until each has had a number of its own.
-        let _files: Vec<_> = names
-            .split_terminator(':')
-            .map(|name| {
-                load(name).inspect_err(|cause| log!(Warn, "libucp cannot answer to the name {name}: {cause}"))
-            })
-            .collect();
+        for name in names.split_terminator(':') {
+            load(name).unwrap_or_else(|cause| log!(Warn, "libucp cannot answer to the name {name}: {cause}"));
+        }
     });
 }
 
-fn load(name: &str) -> std::io::Result<File> {
+fn load(name: &str) -> std::io::Result<()> {
     let mut file = File::from(memfd_create("memferry-alias", MemfdFlags::CLOEXEC)?);
     file.write_all(&empty_library(name))?;
-    // An odd spelling, so that it does not stand for a library that the program later loads from the same descriptor.
-    let path = CString::new(format!("/proc/self/fd/.//./{}", file.as_raw_fd()))?;
+    // The loader and debuggers go on knowing it by this path. So that names this process, not `self`, and the file
+    // stays open, clear of the low numbers that scripts choose.
+    let file = fcntl_dupfd_cloexec(&file, 200).unwrap_or(file.into());
+    let process = std::fs::read_link("/proc/self")?;
+    let path = CString::new(format!("/proc/{}/fd/{}", process.display(), file.into_raw_fd()))?;
     // SAFETY: the path is a C string, and the library has no code.
     match unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL) }.is_null() {
         true => Err(std::io::Error::other("the loader refused")),
-        false => Ok(file),
+        false => Ok(()),
     }
 }
 

@@ -17,6 +17,7 @@ use crate::datatype::Data;
 use crate::endpoint::{Ep, Link};
 use crate::ffi::{Handle, Out, quietly, status_of};
 use crate::operation::Work;
+use crate::progress::Task;
 use crate::sockaddr;
 use crate::status::{Result, Status};
 use crate::worker::Worker;
@@ -110,7 +111,16 @@ pub(crate) fn call(worker: Handle<Worker>, server: SocketAddr, sends_id: bool) -
     worker.member.note_reachable();
     let (endpoint, sockets) =
         (worker.core().connect(server.to_string()), [sockaddr::source_towards(server), server]);
-    let endpoint = endpoint?;
+    let endpoint = match endpoint.map_err(Status::from) {
+        // Programs expect a refusal through the error callback, however soon it comes.
+        Err(Status(UCS_ERR_UNREACHABLE)) => {
+            let status = Status(UCS_ERR_NOT_CONNECTED);
+            let ep = Ep::new(worker, Link::Never(status), Some(sockets));
+            worker.queue(Task::Fail(ep.clone(), status));
+            return Ok(ep);
+        }
+        endpoint => endpoint?,
+    };
     let hello = Control::Hello { sockets, client_id: sends_id.then_some(worker.client_id) };
     worker.watch_connecting(&endpoint, say(&endpoint, &hello));
     Ok(Ep::new(worker, Link::Waiting(endpoint, Vec::new()), Some(sockets)))

@@ -183,6 +183,18 @@ impl Worker {
                 if ending.status == Status::CANCELLED { Status(UCS_ERR_NO_RESOURCE) } else { ending.status };
             return self.conclude(call, Ending { status, ..ending });
         }
+        self.defer(call, work, ep, buffer)
+    }
+
+    /// The same, for one whose end only `progress` may tell.
+    #[inline]
+    pub(crate) fn defer(
+        &self,
+        call: &Call,
+        work: Work,
+        ep: Option<(&Ep, Role)>,
+        buffer: Pointer,
+    ) -> StatusPointer {
         let (request, is_tag_receive) = (self.requests.request_for(call), matches!(work, Work::Receive(..)));
         let token = self.track(work, Then::Complete(request), ep);
         request.note(is_tag_receive.then_some(token), buffer);

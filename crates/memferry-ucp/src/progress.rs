@@ -1,9 +1,11 @@
 //! Progress: taking the core's news, and telling the program in the order that it happened.
 
 use std::ffi::c_uint;
+use std::rc::Rc;
 
 use memferry::{Endpoint, Event, Message};
 
+use crate::endpoint::Ep;
 use crate::ffi::{Handle, guard};
 use crate::operation::Token;
 use crate::request::Request;
@@ -15,6 +17,8 @@ pub(crate) enum Task {
     Deliver(Message),
     /// The connection has ended, or was never made.
     Lose(Endpoint, Status),
+    /// It never had a connection.
+    Fail(Rc<Ep>, Status),
 }
 
 impl Worker {
@@ -39,6 +43,7 @@ impl Worker {
                 Task::Finish(token) => self.finish(token),
                 Task::Deliver(message) => self.on_message(message),
                 Task::Lose(endpoint, status) => self.lose(&endpoint, status),
+                Task::Fail(ep, status) => ep.fail(status),
             }
             count += 1;
         }

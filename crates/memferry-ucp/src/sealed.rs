@@ -1,4 +1,7 @@
-//! Addresses and packed keys. UCP passes them without a length, so each starts with four letters and its own.
+//! Addresses and packed keys. UCP passes them without a length, so each starts with its own.
+//!
+//! The prefix is a zero, four letters, the length and 0xff. Real UCX aborts on an address that it cannot parse, and takes
+//! this for one with no devices.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -7,26 +10,26 @@ use crate::abi::*;
 use crate::ffi::quietly;
 use crate::status::{Result, Status};
 
-const PREFIX: usize = 8;
+const PREFIX: usize = 10;
 /// More than any that we make.
 const MAX_LENGTH: usize = 1 << 20;
 
 pub(crate) struct Seal {
     /// The last letter is the version.
-    magic: [u8; 4],
+    magic: [u8; 5],
     name: &'static str,
     refusal: ucs_status_t,
 }
 
 pub(crate) const ADDRESS: Seal =
-    Seal { magic: *b"MFA1", name: "worker address", refusal: UCS_ERR_UNREACHABLE };
-pub(crate) const KEY: Seal = Seal { magic: *b"MFK1", name: "remote key", refusal: UCS_ERR_INVALID_PARAM };
+    Seal { magic: *b"\0MFA1", name: "worker address", refusal: UCS_ERR_UNREACHABLE };
+pub(crate) const KEY: Seal = Seal { magic: *b"\0MFK1", name: "remote key", refusal: UCS_ERR_INVALID_PARAM };
 
 impl Seal {
     /// The program gives it back to `release`.
     pub(crate) fn apply(&self, body: &impl Serialize) -> Result<(Pointer, usize)> {
         let body = postcard::to_stdvec(body).map_err(Status::invalid)?;
-        let bytes = [&self.magic[..], &(body.len() as u32).to_le_bytes(), &body].concat();
+        let bytes = [&self.magic[..], &(body.len() as u32).to_le_bytes(), &[0xff], &body].concat();
         // SAFETY: the allocation is checked, and has room for the bytes.
         unsafe {
             let copy =
@@ -43,10 +46,10 @@ impl Seal {
         let (name, refuse) = (self.name, |cause: String| Status::because(self.refusal, cause));
         // SAFETY: a byte is read only if those before it are ours, and ours are longer.
         let ours =
-            (0..4).take_while(|&at| !sealed.is_null() && unsafe { sealed.add(at).read() } == self.magic[at]);
+            (0..5).take_while(|&at| !sealed.is_null() && unsafe { sealed.add(at).read() } == self.magic[at]);
         match ours.count() {
-            4 => {}
-            3 => {
+            5 => {}
+            4 => {
                 return Err(refuse(format!(
                     "the {name} is from another release of memferry; use one on both sides"
                 )));
@@ -59,7 +62,7 @@ impl Seal {
             }
         }
         // SAFETY: ours has its length there.
-        let length = u32::from_le_bytes(unsafe { sealed.add(4).cast::<[u8; 4]>().read() }) as usize;
+        let length = u32::from_le_bytes(unsafe { sealed.add(5).cast::<[u8; 4]>().read() }) as usize;
         // SAFETY: and that many bytes after it.
         let body =
             (length <= MAX_LENGTH).then(|| unsafe { std::slice::from_raw_parts(sealed.add(PREFIX), length) });

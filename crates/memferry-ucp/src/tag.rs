@@ -47,16 +47,9 @@ pub(crate) fn receive(
     })
 }
 
-impl Worker {
-    pub(crate) fn receive_message(
-        &self,
-        message: Message,
-        items: Items,
-        call: &Call,
-    ) -> Result<StatusPointer> {
-        let spread = call.place(items).destination()?;
-        Ok(self.start(call, Work::Receive(message.recv(spread.buffer()?), spread), None, items.0.pointer()))
-    }
+pub(crate) fn receive_message(message: Message, items: Items, call: &Call) -> Result<Work> {
+    let spread = call.place(items).destination()?;
+    Ok(Work::Receive(message.recv(spread.buffer()?), spread))
 }
 
 pub(crate) fn receive_probed(
@@ -72,7 +65,7 @@ pub(crate) fn receive_probed(
         let message = is_claimed.then(|| unsafe { message.into_box() }).flatten();
         let message = message
             .ok_or_else(|| Status::invalid("only a message that its probe removed can be received"))?;
-        worker.receive_message(*message, items, call)
+        Ok(worker.start(call, receive_message(*message, items, call)?, None, items.0.pointer()))
     })
 }
 

@@ -53,7 +53,10 @@ CASE(a_rendezvous_is_received_later_and_answered_on_the_reply_endpoint) {
     struct arrival *got = arrivals;
     CHECK(got->header == (first ? 'r' : 'q') && got->details.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV);
     char *bytes = malloc(got->length);
-    DONE(ucp_am_recv_data_nbx(worker, got->data, bytes, got->length, &PLAIN));
+    ucp_request_param_t later = {.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
+    void *request = ucp_am_recv_data_nbx(worker, got->data, bytes, got->length, &later);
+    CHECK(ucp_request_check_status(request) == UCS_INPROGRESS);
+    DONE(request);
     CHECK(got->length == (first ? 9 : LARGE) && holds(bytes, got->header, got->length));
     if (!first) DONE(say(got->details.reply_ep, "r", 9, UCP_AM_SEND_FLAG_RNDV));
 }

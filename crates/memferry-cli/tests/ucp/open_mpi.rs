@@ -55,6 +55,9 @@ fn on_two_hosts(prefix: &str, ranks: usize) {
         }
     }
     await_carrier(INTERFACE);
+    while !succeeded(in_folder(&format!("{enter} ip link show {INTERFACE}")).output().unwrap())
+        .contains("state UP")
+    {}
     let (agent, kept) = (FOLDER.join("agent"), "PATH=\"$PATH\" HOME=\"$HOME\" TMPDIR=\"$TMPDIR\"");
     std::fs::write(&agent, format!("#!/bin/sh\nshift\nexec env -i {kept} {enter} sh -c \"$*\"\n")).unwrap();
     std::fs::set_permissions(&agent, PermissionsExt::from_mode(0o755)).unwrap();

@@ -33,7 +33,8 @@ fn runs(test: &str) {
 }
 
 fn a_peer_on_real_ucx_is_refused() {
-    let [client, _] = pair("timeout -s KILL 5", "-t tag_lat");
+    let [client, server] = pair("", "-t tag_lat");
+    assert!(text(&server).contains("Destination is unreachable"), "{server:?}");
     assert!(
         !client.status.success() && text(&client).contains("the peer probably runs real UCX"),
         "{client:?}"

@@ -23,7 +23,8 @@ pub(crate) fn run(installation: &Installation, options: &Options) -> Result<()> 
         return follower::serve(Control::accept(None, &listening_address(options)?)?);
     }
     let runs = options.runs()?;
-    let is_simulated = || memferry_cuda::gpus().is_ok_and(|gpus| gpus.iter().any(|gpu| gpu.name.contains("simulated")));
+    let is_simulated =
+        || memferry_cuda::gpus().is_ok_and(|gpus| gpus.iter().any(|gpu| gpu.name.contains("simulated")));
     if runs.iter().any(|run| run.case.uses_gpu()) && is_simulated() {
         eprintln!("the GPU is simulated, so these figures say nothing of speed");
     }
