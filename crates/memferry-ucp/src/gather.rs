@@ -3,7 +3,6 @@
 //! A batch is submitted by the next progress, flush, fence, close or arming.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use memferry::{Access, Batch, Endpoint, Memory, RemoteRegion, Span};
 
@@ -13,6 +12,7 @@ use crate::endpoint::Ep;
 use crate::key::RemoteKey;
 use crate::memory::{Lent, Mapped, Region};
 use crate::operation::{Role, Then, Work};
+use crate::promise::PATIENCE;
 use crate::request::Request;
 use crate::rma::Direction;
 use crate::status::{Result, Status, StatusPointer};
@@ -20,8 +20,6 @@ use crate::worker::Worker;
 
 /// Well within the core's limits on a batch.
 const MAX_SPANS: usize = 1 << 19;
-/// A thread that sleeps on the worker leaves one that says it has more to send this long.
-const PATIENCE: Duration = Duration::from_millis(2);
 
 /// One copy, of which the remote side is within its key.
 pub(crate) struct Piece<'a> {
@@ -141,8 +139,14 @@ impl Ep {
         drop(gathers);
         match call.has(UCP_OP_ATTR_FLAG_MULTI_SEND) {
             _ if is_full => self.submit_gathered(),
-            true => self.worker.wakeup.nudge_after(PATIENCE),
-            false => self.worker.wakeup.nudge(),
+            true => {
+                self.worker.promise.make();
+                self.worker.wakeup.nudge_after(PATIENCE);
+            }
+            false => {
+                self.worker.promise.end();
+                self.worker.wakeup.nudge();
+            }
         }
         Ok(request.pointer())
     }
@@ -158,6 +162,7 @@ impl Ep {
                 self.worker.track(work, Then::CompleteAll(requests), Some((self, Role::Owed)));
             }
         }
+        self.worker.promise.end();
     }
 }
 

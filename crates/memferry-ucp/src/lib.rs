@@ -7,7 +7,7 @@
 //! - `worker`, `progress`, `wakeup`: a worker, and its queue of things to tell the program
 //! - `call`, `request`, `operation`, `datatype`: one operation, from its parameters to its callback
 //! - `endpoint`, `listener`, `flush`: connections
-//! - `tag`, `active`, `stream`, `rma`, `gather`, `atomic`: the operations
+//! - `tag`, `active`, `stream`, `rma`, `gather`, `promise`, `atomic`: the operations
 //! - `legacy`, `device`, `ucs`, `aliases`: older forms, what is unsupported, and what the loader needs
 
 #[macro_use]
@@ -32,6 +32,7 @@ mod listener;
 mod memory;
 mod operation;
 mod progress;
+mod promise;
 mod request;
 mod rma;
 mod sealed;

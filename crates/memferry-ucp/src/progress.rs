@@ -30,6 +30,9 @@ impl Worker {
 
     #[inline]
     fn progress(&self) -> c_uint {
+        if self.promise.keeps_this_thread_off() {
+            return 0;
+        }
         let _lock = self.lock();
         let has_news = self.submit_gathered() | self.core().progress();
         if has_news {

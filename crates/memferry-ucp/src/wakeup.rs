@@ -94,6 +94,10 @@ impl Wakeup {
 
 impl Worker {
     fn arm(&self) -> Result<()> {
+        if self.promise.keeps_this_thread_off() {
+            std::thread::yield_now();
+            return Err(BUSY);
+        }
         let (_lock, wakeup) = (self.lock(), &self.wakeup);
         self.submit_gathered();
         wakeup.stop_timer();

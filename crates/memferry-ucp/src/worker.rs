@@ -21,6 +21,7 @@ use crate::ffi::{File, Handle, Out, Text, name_of, quietly, status_of};
 use crate::listener::{CONTROL, Listeners};
 use crate::operation::Operations;
 use crate::progress::Task;
+use crate::promise::Promise;
 use crate::request::{MAX_DESCRIPTION, Pool};
 use crate::sealed::ADDRESS;
 use crate::status::{Result, Status};
@@ -37,6 +38,7 @@ pub(crate) struct Worker {
     pub(crate) peers: RefCell<FxHashMap<Endpoint, Vec<Rc<Ep>>>>,
     /// Those that have puts or gets to submit.
     pub(crate) gathering: RefCell<Vec<Rc<Ep>>>,
+    pub(crate) promise: Promise,
     pub(crate) wakeup: Wakeup,
     pub(crate) member: Arc<Member>,
     pub(crate) requests: Box<Pool>,
@@ -62,6 +64,7 @@ impl Worker {
             eps: RefCell::default(),
             peers: RefCell::default(),
             gathering: RefCell::default(),
+            promise: Promise::default(),
             wakeup,
             requests: Box::new(Pool::new(context.slots, thread_mode == UCS_THREAD_MODE_MULTI)),
             client_id: params.client_id().get().unwrap_or(0),

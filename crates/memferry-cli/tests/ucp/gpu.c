@@ -3,6 +3,7 @@
 #include "harness.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 
 enum { BLOCK = 1000, BLOCKS = 500, SIZE = BLOCK * BLOCKS };
 
@@ -45,6 +46,32 @@ CASE(successive_gets_and_puts_are_one_launch) {
     }
     CHECK(peer_holds(end, 1));
     close_window(source), close_window(middle), close_window(end);
+}
+
+static int has_ended;
+
+static void on_end(void *request, ucs_status_t status, void *data) {
+    has_ended = 1;
+}
+
+static void *sleep_until_done(void *nothing) {
+    while (!__atomic_load_n(&has_ended, __ATOMIC_RELAXED))
+        if (!ucp_worker_progress(worker)) OK(ucp_worker_wait(worker));
+    return NULL;
+}
+
+CASE(another_thread_submits_a_get_whose_promise_of_more_is_broken) {
+    struct window source = filled_window(1), end = filled_window(2);
+    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FLAG_MULTI_SEND | UCP_OP_ATTR_FIELD_CALLBACK,
+                                  .cb.send = on_end};
+    pthread_t sleeper;
+    CHECK(!pthread_create(&sleeper, NULL, sleep_until_done, NULL));
+    usleep(20000);
+    void *request = ucp_get_nbx(peer, end.ours, SIZE, source.theirs, source.key, &params);
+    pthread_join(sleeper, NULL);
+    DONE(request);
+    CHECK(peer_holds(end, 1));
+    close_window(source), close_window(end);
 }
 
 CASE(a_tagged_message_goes_from_gpu_to_gpu) {
