@@ -30,10 +30,7 @@ impl Worker {
 
     #[inline]
     fn progress(&self) -> c_uint {
-        if self.promise.keeps_this_thread_off() {
-            return 0;
-        }
-        let _lock = self.lock();
+        let Some(_lock) = self.lock_unless_promised() else { return 0 };
         let has_news = self.submit_gathered() | self.core().progress();
         if has_news {
             self.take_news();

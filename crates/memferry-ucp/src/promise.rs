@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::worker::Worker;
+
 /// How long a promise holds.
 pub(crate) const PATIENCE: Duration = Duration::from_millis(2);
 
@@ -47,8 +49,17 @@ impl Promise {
     }
 
     #[inline]
-    pub(crate) fn keeps_this_thread_off(&self) -> bool {
+    fn keeps_this_thread_off(&self) -> bool {
         let thread = self.thread.load(Relaxed);
         thread != 0 && thread != this_thread() && nanoseconds() < self.expiry.load(Relaxed)
+    }
+}
+
+impl Worker {
+    /// It looks twice, because a promise may be made while this thread waits for the lock.
+    #[inline]
+    pub(crate) fn lock_unless_promised(&self) -> Option<impl Sized> {
+        let is_free = || !self.promise.keeps_this_thread_off();
+        is_free().then(|| self.lock()).filter(|_| is_free())
     }
 }

@@ -94,11 +94,10 @@ impl Wakeup {
 
 impl Worker {
     fn arm(&self) -> Result<()> {
-        if self.promise.keeps_this_thread_off() {
+        let (Some(_lock), wakeup) = (self.lock_unless_promised(), &self.wakeup) else {
             std::thread::yield_now();
             return Err(BUSY);
-        }
-        let (_lock, wakeup) = (self.lock(), &self.wakeup);
+        };
         self.submit_gathered();
         wakeup.stop_timer();
         let was_signalled = read(&wakeup.signal, &mut [0; 8]).is_ok();
