@@ -244,7 +244,7 @@ pub(crate) fn send(
             return Err(Status::invalid("an active message cannot be both EAGER and RNDV"));
         }
         let data = call.place(items).source(ep.worker.core())?;
-        let header = if ep.is_up() { Cow::Borrowed(header) } else { Cow::Owned(header.to_vec()) };
+        let header = if ep.sends_at_once() { Cow::Borrowed(header) } else { Cow::Owned(header.to_vec()) };
         let role = if is_eager { Role::Owed } else { Role::Message };
         Ok(ep.send(call, (role, items.0.pointer()), move |endpoint| {
             Work::Send(endpoint.send_active(data, id, &header))

@@ -20,7 +20,7 @@ use crate::worker::Worker;
 
 pub(crate) enum Link {
     Up(Endpoint),
-    /// Until a listener's program has accepted it, with the operations that wait for that.
+    /// Until a listener's program has accepted it or a fence is passed, with the operations that wait for that.
     Waiting(Endpoint, Vec<Token>),
     Never(Status),
 }
@@ -48,6 +48,10 @@ pub(crate) struct Ep {
     pub(crate) unreported: Cell<Option<Status>>,
     /// The next message must wait for earlier puts and gets.
     pub(crate) is_fenced: Cell<bool>,
+    /// One does.
+    waits_at_fence: Cell<bool>,
+    /// The flushes, among the operations that are held back, at which the rest must wait again.
+    later_fences: RefCell<Vec<Token>>,
 }
 
 impl Ep {
@@ -68,6 +72,8 @@ impl Ep {
             owed: Cell::default(),
             unreported: Cell::default(),
             is_fenced: Cell::default(),
+            waits_at_fence: Cell::default(),
+            later_fences: RefCell::default(),
         });
         worker.eps.borrow_mut().insert(ep.handle(), ep.clone());
         ep.join();
@@ -85,7 +91,7 @@ impl Ep {
 
     /// Unless it has not been accepted.
     pub(crate) fn endpoint(&self) -> Option<Endpoint> {
-        if let Link::Up(endpoint) = &*self.link.borrow() { Some(endpoint.clone()) } else { None }
+        self.connection().filter(|_| self.is_up() || self.waits_at_fence.get())
     }
 
     #[inline]
@@ -124,11 +130,23 @@ impl Ep {
         self.leave();
         let before = self.link.replace(outcome.clone().map_or_else(Link::Never, Link::Up));
         self.join();
-        if let Link::Waiting(_, held_back) = before {
-            held_back
-                .into_iter()
-                .for_each(|token| self.worker.resume(token, outcome.as_ref().map_err(|status| *status)));
+        let Link::Waiting(_, held_back) = before else { return };
+        let mut held_back = held_back.into_iter();
+        while let Some(token) = held_back.next() {
+            self.worker.resume(token, outcome.as_ref().map_err(|status| *status));
+            if self.later_fences.borrow_mut().extract_if(.., |fence| *fence == token).count() > 0
+                && outcome.is_ok()
+            {
+                return self.hold_at_fence(held_back.collect());
+            }
         }
+    }
+
+    /// Cancels what is held back. A connection that it had stays its own, to be closed.
+    pub(crate) fn abandon_wait(&self) {
+        let accepted = self.endpoint();
+        self.settle(Err(Status::CANCELLED));
+        accepted.into_iter().for_each(|endpoint| drop(self.link.replace(Link::Up(endpoint))));
     }
 
     pub(crate) fn hold_back(&self, token: Token) {
@@ -155,16 +173,50 @@ impl Ep {
         (role, buffer): (Role, Pointer),
         start: impl FnOnce(&Endpoint) -> Work + 'static,
     ) -> StatusPointer {
-        let is_fenced = self.is_fenced.take() && self.owed.get() > 0;
+        if self.must_wait_at_fence() {
+            self.wait_at_fence();
+        }
         self.is_unflushed.set(true);
-        let work = self.work(move |endpoint| {
-            if is_fenced {
-                // The core's fences do not hold messages back. This needs nothing of the peer's program.
-                drop(endpoint.flush().wait());
-            }
-            start(endpoint)
-        });
-        self.worker.start(call, work, Some((self, role)), buffer)
+        self.worker.start(call, self.work(start), Some((self, role)), buffer)
+    }
+
+    #[inline]
+    fn must_wait_at_fence(&self) -> bool {
+        self.is_fenced.update(|is_fenced| is_fenced && self.owed.get() > 0);
+        self.is_fenced.get()
+    }
+
+    /// Whether the next message starts within its call.
+    #[inline]
+    pub(crate) fn sends_at_once(&self) -> bool {
+        self.is_up() && !self.must_wait_at_fence()
+    }
+
+    /// The core's fences do not hold messages back, so they wait here for a flush.
+    #[cold]
+    fn wait_at_fence(&self) {
+        self.is_fenced.set(false);
+        let is_up = self.is_up();
+        let flush = self.work(|endpoint| Work::Plain(endpoint.flush()));
+        let token = self.worker.track(flush, Then::Resume, Some((self, Role::Flush)));
+        if is_up {
+            self.hold_at_fence(Vec::new());
+        } else {
+            self.later_fences.borrow_mut().push(token);
+        }
+    }
+
+    fn hold_at_fence(&self, held_back: Vec<Token>) {
+        if let Some(endpoint) = self.connection() {
+            self.waits_at_fence.set(true);
+            self.link.replace(Link::Waiting(endpoint, held_back));
+        }
+    }
+
+    pub(crate) fn pass_fence(&self) {
+        if let Some(endpoint) = self.connection().filter(|_| self.waits_at_fence.take()) {
+            self.settle(Ok(endpoint));
+        }
     }
 
     #[inline]

@@ -74,9 +74,11 @@ impl Worker {
     /// Of one endpoint, or of all.
     fn flush_into(&self, barrier: &Rc<Barrier>, only: Option<&Ep>, eps: &[Rc<Ep>]) {
         eps.iter().for_each(|ep| ep.submit_gathered());
-        if eps.iter().any(|ep| ep.owed.get() > 0) {
+        let is_closing = barrier.closing.is_some();
+        if is_closing || eps.iter().any(|ep| ep.owed.get() > 0) {
             for (_, ep, role, operation) in self.operations.borrow_mut().of_eps() {
-                if role.holds_up_a_flush() && only.is_none_or(|only| only.handle() == ep.handle()) {
+                let is_awaited = role.holds_up_a_flush() || (is_closing && role == Role::Message);
+                if is_awaited && only.is_none_or(|only| only.handle() == ep.handle()) {
                     operation.barriers.push(barrier.clone());
                 }
             }
@@ -94,11 +96,14 @@ impl Worker {
     fn disconnect(&self, ep: &Ep, barrier: &Rc<Barrier>, is_forced: bool) {
         let own_connection = ep.connection().filter(|_| ep.sockets.is_some());
         ep.leave();
-        ep.settle(Err(Status::CANCELLED));
+        ep.abandon_wait();
         let mut to_cancel = Vec::new();
         for (token, owner, role, operation) in self.operations.borrow_mut().of_eps() {
             let ends = is_forced || own_connection.is_some() || role == Role::Read;
-            if owner.handle() == ep.handle() && ends && !matches!(operation.then, Then::Nothing) {
+            if owner.handle() == ep.handle()
+                && ends
+                && !matches!(operation.then, Then::Nothing | Then::Resume)
+            {
                 operation.barriers.push(barrier.clone());
                 to_cancel.push(token);
             }
@@ -139,6 +144,7 @@ pub(crate) fn close(ep: Handle<Ep>, call: &Call, is_forced: bool) -> StatusPoint
         ep.is_closed.set(true);
         worker.eps.borrow_mut().remove(&ep.handle());
         let is_forced = is_forced || ep.failure.get().is_some();
+        worker.limit_close(ep.clone(), is_forced);
         Ok(worker.with_barrier(call, ((!is_forced).then(|| ep.clone()), true), |barrier| match is_forced {
             true => {
                 ep.submit_gathered();

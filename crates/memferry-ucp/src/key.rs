@@ -25,25 +25,29 @@ struct Packed {
 pub(crate) struct RemoteKey {
     pub(crate) serial: u64,
     packed: Packed,
-    /// Unless the endpoint that unpacked it had yet to be accepted.
+    /// Unless it allows nothing, or the endpoint that unpacked it had yet to be accepted.
     opened: Option<(Endpoint, RemoteRegion)>,
 }
 
 impl Packed {
     fn of(mapped: &Mapped) -> Result<Self> {
-        mapped.access.ok_or_else(|| {
-            Status::invalid("the memory was mapped without remote access, so it has no key")
-        })?;
+        let targets = if mapped.access.is_some() { mapped.context.targets()? } else { Vec::new() };
         let key = |member| Ok(mapped.region_in(member)?.key().to_vec());
         Ok(Self {
             address: mapped.memory().as_ptr() as u64,
             length: mapped.memory().len() as u64,
             is_on_gpu: mapped.memory_type != UCS_MEMORY_TYPE_HOST,
-            keys: mapped.context.targets()?.iter().map(key).collect::<Result<_>>()?,
+            keys: targets.iter().map(key).collect::<Result<_>>()?,
         })
     }
 
     fn open(&self, endpoint: &Endpoint) -> Result<RemoteRegion> {
+        if self.keys.is_empty() {
+            return Err(Status::because(
+                UCS_ERR_REJECTED,
+                "the remote memory was mapped without remote access",
+            ));
+        }
         let is_anothers = |opened: &std::result::Result<_, memferry::Error>| {
             opened.as_ref().is_err_and(|error| error.kind() == ErrorKind::InvalidKey)
         };
@@ -118,6 +122,7 @@ extern "C" fn ucp_ep_rkey_unpack(ep: Handle<Ep>, sealed: *const u8, out: Out<Han
         let _lock = ep.worker.lock();
         let opened = ep
             .endpoint()
+            .filter(|_| !packed.keys.is_empty())
             .map(|endpoint| packed.open(&endpoint).map(|region| (endpoint, region)))
             .transpose()?;
         out.set(Handle::boxed(RemoteKey { serial: fresh_serial(), packed, opened }));

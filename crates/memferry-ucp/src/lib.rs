@@ -6,7 +6,7 @@
 //! - `config`, `context`, `memory`, `key`, `sealed`: what belongs to a context, and what travels out of band
 //! - `worker`, `progress`, `wakeup`: a worker, and its queue of things to tell the program
 //! - `call`, `request`, `operation`, `datatype`: one operation, from its parameters to its callback
-//! - `endpoint`, `listener`, `flush`: connections
+//! - `endpoint`, `listener`, `flush`, `overdue`: connections
 //! - `tag`, `active`, `stream`, `rma`, `gather`, `promise`, `atomic`: the operations
 //! - `legacy`, `device`, `ucs`, `aliases`: older forms, what is unsupported, and what the loader needs
 
@@ -31,6 +31,7 @@ mod legacy;
 mod listener;
 mod memory;
 mod operation;
+mod overdue;
 mod progress;
 mod promise;
 mod request;

@@ -7,7 +7,6 @@ use std::cell::RefCell;
 use std::ffi::c_uint;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
-use std::time::Duration;
 
 use memferry::{Done, Endpoint, ErrorKind, Memory, Message};
 use serde::{Deserialize, Serialize};
@@ -20,12 +19,11 @@ use crate::operation::Work;
 use crate::progress::Task;
 use crate::sockaddr;
 use crate::status::{Result, Status};
+use crate::wakeup::LOOK_INTERVAL;
 use crate::worker::Worker;
 
 /// The id of our own active messages. No id of the program's maps to it.
 pub(crate) const CONTROL: u64 = u64::MAX;
-/// How often a worker that sleeps looks whether a caller that it expects has died.
-const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 
 type Ticket = [u8; 16];
 

@@ -100,7 +100,7 @@ impl Work {
 /// How an operation bears on flushing and closing its endpoint.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
-    /// It may last until the peer's program acts, so no flush waits for it.
+    /// It may last until the peer's program acts, so no flush waits for it, and a close only for a time.
     Message,
     /// Closing cancels it.
     Read,
@@ -123,6 +123,8 @@ pub(crate) enum Then {
     CompleteAll(Vec<Request>),
     /// If it fails, so did making this connection.
     Connected(Endpoint),
+    /// What a fence held back may start.
+    Resume,
 }
 
 pub(crate) struct Operation {
@@ -294,6 +296,7 @@ impl Worker {
             Then::Connected(endpoint) if ending.status != Status::OK => {
                 self.queue(Task::Lose(endpoint, ending.status))
             }
+            Then::Resume => ep.iter().for_each(|(ep, _)| ep.pass_fence()),
             Then::Connected(_) | Then::Nothing => {}
         }
         for barrier in barriers {

@@ -35,7 +35,7 @@ impl Worker {
         if has_news {
             self.take_news();
         }
-        let mut count = c_uint::from(has_news) + self.check_expected();
+        let mut count = c_uint::from(has_news) + self.check_expected() + self.check_closes();
         // One at a time, because a callback may make a blocking call, which comes back here.
         loop {
             let Some(task) = self.tasks.borrow_mut().pop_front() else { return count };

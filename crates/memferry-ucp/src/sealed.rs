@@ -19,11 +19,22 @@ pub(crate) struct Seal {
     magic: [u8; 5],
     name: &'static str,
     refusal: ucs_status_t,
+    /// Why one may not be ours.
+    if_foreign: &'static str,
 }
 
-pub(crate) const ADDRESS: Seal =
-    Seal { magic: *b"\0MFA1", name: "worker address", refusal: UCS_ERR_UNREACHABLE };
-pub(crate) const KEY: Seal = Seal { magic: *b"\0MFK1", name: "remote key", refusal: UCS_ERR_INVALID_PARAM };
+pub(crate) const ADDRESS: Seal = Seal {
+    magic: *b"\0MFA1",
+    name: "worker address",
+    refusal: UCS_ERR_UNREACHABLE,
+    if_foreign: "the peer probably runs real UCX, which memferry cannot talk to; start every process with `memferry run`",
+};
+pub(crate) const KEY: Seal = Seal {
+    magic: *b"\0MFK1",
+    name: "remote key",
+    refusal: UCS_ERR_INVALID_PARAM,
+    if_foreign: "these bytes did not come from the peer's ucp_rkey_pack",
+};
 
 impl Seal {
     /// The program gives it back to `release`.
@@ -54,12 +65,7 @@ impl Seal {
                     "the {name} is from another release of memferry; use one on both sides"
                 )));
             }
-            _ => {
-                return Err(refuse(format!(
-                    "the {name} is not memferry's: the peer probably runs real UCX, which memferry cannot talk to; \
-                     start every process with `memferry run`"
-                )));
-            }
+            _ => return Err(refuse(format!("the {name} is not memferry's: {}", self.if_foreign))),
         }
         // SAFETY: ours has its length there.
         let length = u32::from_le_bytes(unsafe { sealed.add(5).cast::<[u8; 4]>().read() }) as usize;

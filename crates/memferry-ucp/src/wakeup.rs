@@ -17,6 +17,8 @@ use crate::ffi::{Handle, Out, status_of};
 use crate::status::{Result, Status};
 use crate::worker::Worker;
 
+/// How often a worker that sleeps looks at what no event announces.
+pub(crate) const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 const BUSY: Status = Status(UCS_ERR_BUSY);
 
 pub(crate) struct Wakeup {
@@ -106,6 +108,7 @@ impl Worker {
         }
         wakeup.is_armed.set(true);
         self.time_expected();
+        self.time_closes();
         Ok(())
     }
 }

@@ -20,6 +20,7 @@ use crate::endpoint::{Ep, report_traffic};
 use crate::ffi::{File, Handle, Out, Text, name_of, quietly, status_of};
 use crate::listener::{CONTROL, Listeners};
 use crate::operation::Operations;
+use crate::overdue::Closes;
 use crate::progress::Task;
 use crate::promise::Promise;
 use crate::request::{MAX_DESCRIPTION, Pool};
@@ -32,6 +33,7 @@ pub(crate) struct Worker {
     pub(crate) tasks: RefCell<VecDeque<Task>>,
     pub(crate) active: ActiveMessages,
     pub(crate) listeners: Listeners,
+    pub(crate) closes: Closes,
     /// Those that the program has not closed, by their handles.
     pub(crate) eps: RefCell<FxHashMap<Pointer, Rc<Ep>>>,
     /// The same, by their connections, while those last.
@@ -61,6 +63,7 @@ impl Worker {
             tasks: RefCell::default(),
             active,
             listeners: Listeners::default(),
+            closes: Closes::default(),
             eps: RefCell::default(),
             peers: RefCell::default(),
             gathering: RefCell::default(),

@@ -44,7 +44,7 @@ pub(crate) fn run(installation: &Installation, options: &Options) -> Result<Infa
     ];
     variables.extend(options.verbose.then(|| ("MEMFERRY_LOG_LEVEL", "info".into())));
     let mut command = Command::new(program);
-    command.args(open_mpi::forwarding(program, &variables)).args(arguments);
+    command.args(open_mpi::forwarding(program, arguments, &variables)).args(arguments);
     variables.extend(open_mpi::defaults());
     Err(command.envs(variables).exec()).with_context(|| format!("cannot run {}", program.display()))
 }

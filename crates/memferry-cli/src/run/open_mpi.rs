@@ -18,14 +18,16 @@ pub(super) fn defaults() -> Variables {
 }
 
 /// If the program is its launcher, the arguments that take these variables, and our settings, to other hosts.
-pub(super) fn forwarding(program: &OsStr, variables: &Variables) -> Vec<OsString> {
+pub(super) fn forwarding(program: &OsStr, arguments: &[OsString], variables: &Variables) -> Vec<OsString> {
     let target = locate(program).and_then(|path| path.canonicalize().ok());
     let is_launcher = target.is_some_and(|path| {
         ["mpirun", "mpiexec", "orterun"].iter().any(|name| path.ends_with(name))
             && path.with_file_name("ompi_info").exists()
     });
     // It refuses `-x` beside a list of the user's.
-    if !is_launcher || var_os("OMPI_MCA_mca_base_env_list").is_some() {
+    let has_list = var_os("OMPI_MCA_mca_base_env_list").is_some()
+        || arguments.iter().any(|word| word == "mca_base_env_list");
+    if !is_launcher || has_list {
         return Vec::new();
     }
     let settings =

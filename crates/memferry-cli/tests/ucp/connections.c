@@ -91,6 +91,65 @@ CASE(a_caller_learns_that_it_was_rejected_or_that_nobody_listens) {
     CHECK(status == UCS_ERR_NOT_CONNECTED);
 }
 
+enum { LARGE = 1 << 20 };
+
+CASE(a_close_waits_for_a_late_receive_and_gives_up_on_one_that_never_comes) {
+    char *bytes = pattern(first, LARGE);
+    start_listening();
+    if (first) {
+        UNTIL(caller);
+        new_ep(worker, (ucp_ep_params_t){UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = caller}, &status);
+        meet();
+        usleep(50000);
+        DONE(ucp_tag_recv_nbx(worker, bytes, LARGE, 1, -1, &PLAIN));
+        CHECK(holds(bytes, 0, LARGE));
+        return;
+    }
+    ucp_ep_h ep = call();
+    meet();
+    void *sends[] = {ucp_tag_send_nbx(ep, bytes, LARGE, 1, &PLAIN), ucp_tag_send_nbx(ep, bytes, LARGE, 2, &PLAIN)};
+    DONE(ucp_ep_close_nbx(ep, &PLAIN));
+    CHECK(ucp_request_check_status(sends[0]) == UCS_OK && ucp_request_check_status(sends[1]) == UCS_ERR_CANCELED);
+}
+
+static void stop_twin(void) {
+    DONE(ucp_ep_flush_nbx(peer, &PLAIN));
+    meet();
+    if (first) kill(twin, SIGSTOP), waitpid(twin, NULL, WUNTRACED);
+}
+
+CASE(messages_wait_at_fences_without_holding_their_caller) {
+    uint64_t word = 0, seen;
+    struct window window = open_window(&word, 8, UCS_MEMORY_TYPE_HOST);
+    stop_twin();
+    for (uint64_t round = 1; round <= 3; round++) {
+        if (first) {
+            OK(ucp_atomic_post(peer, UCP_ATOMIC_POST_OP_ADD, 1, 8, window.theirs, window.key));
+            OK(ucp_worker_fence(worker));
+            ucp_request_free(ucp_tag_send_nbx(peer, &"?123"[round], 1, 1, &PLAIN));
+        } else {
+            DONE(ucp_tag_recv_nbx(worker, &seen, 1, 1, -1, &PLAIN));
+            CHECK((char)seen == '0' + round && __atomic_load_n(&word, __ATOMIC_ACQUIRE) >= round);
+        }
+    }
+    if (first) kill(twin, SIGCONT);
+    close_window(window);
+}
+
+/* Through shared memory a stopped peer could still read the buffer when it resumes, so there the close waits. */
+CASE(a_forced_close_outlasts_a_stopped_peer_only_if_that_can_reach_the_buffer) {
+    stop_twin();
+    if (!first) return;
+    void *send = ucp_tag_send_nbx(peer, pattern(1, LARGE), LARGE, 1, &PLAIN);
+    void *close = ucp_ep_close_nb(peer, UCP_EP_CLOSE_MODE_FORCE);
+    peer = NULL;
+    if (over_tcp()) UNTIL(ucp_request_check_status(close) != UCS_INPROGRESS);
+    else CHECK((progress(), ucp_request_check_status(send)) == UCS_INPROGRESS);
+    kill(twin, SIGCONT);
+    DONE(close);
+    CHECK(finish(send) == UCS_ERR_CANCELED);
+}
+
 CASE(a_peers_death_fails_what_waits_for_it) {
     char byte;
     size_t length;

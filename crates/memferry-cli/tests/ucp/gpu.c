@@ -11,7 +11,7 @@ enum { BLOCK = 1000, BLOCKS = 500, SIZE = BLOCK * BLOCKS };
 static long launches(void) {
     const char *driver = getenv("MEMFERRY_CUDA_LIBRARY");
     uint64_t (*calls)(const char *) = driver ? dlsym(dlopen(driver, RTLD_NOW), "memferry_sim_calls") : NULL;
-    return calls && !getenv("UCX_TLS") ? (long)calls("cuLaunchKernel") : -1;
+    return calls && !over_tcp() ? (long)calls("cuLaunchKernel") : -1;
 }
 
 static struct window filled_window(int seed) {

@@ -72,6 +72,10 @@ static void meet(void) {
     free(exchange("", 1));
 }
 
+static int over_tcp(void) {
+    return strstr(getenv("UCX_TLS") ?: "", "tcp") != NULL;
+}
+
 static char byte_at(int seed, size_t index) {
     return seed + index + index / 251;
 }
@@ -164,7 +168,7 @@ int main(void) {
     chosen();
 
     if (twin || !first) meet();
-    finish(ucp_ep_close_nbx(peer, &PLAIN));
+    if (peer) finish(ucp_ep_close_nbx(peer, &PLAIN));
     ucp_worker_destroy(worker);
     ucp_cleanup(context);
     return twin && (waitpid(twin, &status, 0) != twin || status);

@@ -72,3 +72,19 @@ CASE(what_a_key_does_not_cover_is_refused) {
     meet();
     CHECK(!memcmp(bytes, (char[16]){0}, 16));
 }
+
+CASE(memory_without_remote_rights_has_a_key_that_allows_nothing) {
+    char byte = 'a';
+    ucp_mem_map_params_t params = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_PROT,
+        .address = &byte, .length = 1, .prot = UCP_MEM_MAP_PROT_LOCAL_READ};
+    struct window window = {.theirs = *(uint64_t *)exchange(&params.address, sizeof params.address)};
+    void *packed;
+    size_t length;
+    OK(ucp_mem_map(context, &params, &window.handle));
+    OK(ucp_rkey_pack(context, window.handle, &packed, &length));
+    OK(ucp_ep_rkey_unpack(peer, exchange(packed, length), &window.key));
+    CHECK(finish(ucp_put_nbx(peer, "b", 1, window.theirs, window.key, &PLAIN)) == UCS_ERR_REJECTED);
+    close_window(window);
+    CHECK(byte == 'a');
+}

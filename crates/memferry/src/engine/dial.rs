@@ -171,7 +171,13 @@ impl Dial {
             Some(error) => error.clone(),
             None => {
                 let failed = self.failures.iter().map(|(way, error)| format!("; {way}: {error}"));
-                let silent = self.calls.iter().map(|(way, _)| format!("; {way}: no answer"));
+                let is_stranger = self.listener.is_some() && self.worker.is_none();
+                let hint = if is_stranger {
+                    ", as from a server that is not memferry's, such as real UCX"
+                } else {
+                    ""
+                };
+                let silent = self.calls.iter().map(|(way, _)| format!("; {way}: no answer{hint}"));
                 Error::new(ErrorKind::Unreachable, lead + &failed.chain(silent).collect::<String>())
             }
         }
