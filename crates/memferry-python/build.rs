@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 fn main() {
-    for source in ["memferry", "memferry-cuda", "memferry-hooks", "memferry-ucp"] {
+    for source in ["memferry", "memferry-cuda", "memferry-hooks", "memferry-ucp", "memferry-verbs"] {
         println!("cargo::rerun-if-changed=../{source}/src");
     }
     if var_os("CARGO_FEATURE_LIBRARIES").is_none() {

@@ -150,6 +150,7 @@ entry_points! {
             88 => has_pageable_access().into(),
             89 => has_concurrent_managed_access().into(),
             115 | 128 => 1,
+            124 => 0,
             _ => return Err(INVALID_VALUE),
         })
     }

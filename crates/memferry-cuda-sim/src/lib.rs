@@ -27,6 +27,7 @@ mod machine;
 mod memory;
 mod modules;
 mod pools;
+mod rdma;
 mod status;
 mod streams;
 mod vmm;

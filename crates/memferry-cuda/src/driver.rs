@@ -171,6 +171,9 @@ driver_functions! {
     cuStreamWaitValue32_v2(stream: Handle, address: u64, value: u32, flags: c_uint);
     cuStreamSynchronize(stream: Handle);
     cuStreamDestroy_v2(stream: Handle);
+    cuMemGetHandleForAddressRange(handle: *mut c_int, address: u64, size: usize, kind: c_int, flags: u64);
+    cuPointerSetAttribute(value: *const c_uint, attribute: c_int, address: u64);
+    cuFlushGPUDirectRDMAWrites(target: c_int, scope: c_int);
     cuEventCreate(event: *mut Handle, flags: c_uint);
     cuEventRecord(event: Handle, stream: Handle);
     cuEventQuery(event: Handle);

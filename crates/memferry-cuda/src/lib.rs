@@ -16,6 +16,7 @@ mod pinned;
 mod pointer;
 mod pool;
 mod queue;
+mod rdma;
 mod stream;
 mod vmm;
 mod waits;

@@ -5,6 +5,7 @@ mod fabric;
 mod facts;
 mod kernel;
 mod lifetimes;
+mod rdma;
 
 use std::process::ExitCode;
 
@@ -17,6 +18,7 @@ fn main() -> ExitCode {
             .iter()
             .chain(lifetimes::CASES)
             .chain(fabric::CASES)
+            .chain(rdma::CASES)
             .chain(kernel::CASES)
             .map(move |&(name, body)| Case::new(gpu, name, body))
     });

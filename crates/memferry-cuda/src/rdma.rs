@@ -1,0 +1,59 @@
+//! What a network card needs to reach GPU memory directly.
+
+use std::ffi::c_int;
+use std::ops::Range;
+use std::os::fd::{FromRawFd, OwnedFd};
+
+use crate::{Context, Gpu, Result, driver};
+
+const DMA_BUF_SUPPORTED: c_int = 124;
+const DMA_BUF_DESCRIPTOR: c_int = 1;
+const SYNC_MEMOPS: c_int = 6;
+const CURRENT_CONTEXT: c_int = 0;
+const TO_OWNER: c_int = 100;
+
+impl Gpu {
+    /// Whether its memory can be exported as a dma-buf.
+    pub fn has_dma_buf(&self) -> bool {
+        let mut value = 0;
+        // SAFETY: `value` is writable.
+        driver()
+            .and_then(|driver| unsafe {
+                driver.cuDeviceGetAttribute(&mut value, DMA_BUF_SUPPORTED, self.ordinal)
+            })
+            .is_ok()
+            && value != 0
+    }
+}
+
+impl Context {
+    /// A dma-buf of these addresses, which must be whole pages of the host's.
+    pub fn dma_buf(&self, pages: &Range<u64>) -> Result<OwnedFd> {
+        let (_entered, mut descriptor, size) = (self.enter()?, -1, (pages.end - pages.start) as usize);
+        // SAFETY: the driver checks the range, and gives a descriptor that is ours.
+        unsafe {
+            driver()?.cuMemGetHandleForAddressRange(
+                &mut descriptor,
+                pages.start,
+                size,
+                DMA_BUF_DESCRIPTOR,
+                0,
+            )?;
+            Ok(OwnedFd::from_raw_fd(descriptor))
+        }
+    }
+
+    /// Makes synchronous copies into a `cudaMalloc` allocation end before they return, so that a card finds their bytes.
+    pub fn keep_copies_synchronous(&self, address: u64) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: the value is of the attribute's type, and the driver checks the address.
+        unsafe { driver()?.cuPointerSetAttribute(&1, SYNC_MEMOPS, address) }
+    }
+
+    /// Returns once its kernels can see what a card has written.
+    pub fn flush_remote_writes(&self) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: it takes no pointer.
+        unsafe { driver()?.cuFlushGPUDirectRDMAWrites(CURRENT_CONTEXT, TO_OWNER) }
+    }
+}

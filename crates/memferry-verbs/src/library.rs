@@ -1,0 +1,104 @@
+//! The table of functions, and their failures.
+
+use std::ffi::{c_char, c_int, c_uint};
+use std::sync::OnceLock;
+
+use libloading::Library;
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+use crate::abi::*;
+
+/// Why a call failed, with the cure where one is known.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(pub(crate) String);
+
+/// With an [`Error`].
+pub type Result<T> = std::result::Result<T, Error>;
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        pub(crate) struct Verbs {
+            $(pub(crate) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            /// rdma-core has it from release 34.
+            pub(crate) ibv_reg_dmabuf_mr: Option<RegisterDmaBuf>,
+            _library: Library,
+        }
+
+        impl Verbs {
+            fn open() -> std::result::Result<Self, libloading::Error> {
+                // SAFETY: its constructors only set itself up, and the signatures are those of verbs.h.
+                unsafe {
+                    let library = Library::new("libibverbs.so.1")?;
+                    Ok(Self {
+                        $($name: *library.get(stringify!($name))?,)*
+                        ibv_reg_dmabuf_mr: library.get("ibv_reg_dmabuf_mr").ok().map(|function| *function),
+                        _library: library,
+                    })
+                }
+            }
+        }
+    };
+}
+
+type RegisterDmaBuf = unsafe extern "C" fn(Pointer, u64, usize, u64, c_int, c_uint) -> *mut ibv_mr;
+
+functions! {
+    ibv_get_device_list(*mut c_int) -> *mut Pointer;
+    ibv_free_device_list(*mut Pointer);
+    ibv_get_device_name(Pointer) -> *const c_char;
+    ibv_open_device(Pointer) -> *mut ibv_context;
+    ibv_close_device(*mut ibv_context) -> c_int;
+    ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+    ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+    ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+    ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+    ibv_get_cq_event(*mut ibv_comp_channel, *mut Pointer, *mut Pointer) -> c_int;
+    ibv_ack_cq_events(Pointer, c_uint);
+    ibv_alloc_pd(*mut ibv_context) -> Pointer;
+    ibv_dealloc_pd(Pointer) -> c_int;
+    ibv_reg_mr(Pointer, u64, usize, c_uint) -> *mut ibv_mr;
+    ibv_dereg_mr(*mut ibv_mr) -> c_int;
+    ibv_create_cq(*mut ibv_context, c_int, Pointer, *mut ibv_comp_channel, c_int) -> Pointer;
+    ibv_destroy_cq(Pointer) -> c_int;
+    ibv_create_qp(Pointer, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+    ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_uint) -> c_int;
+    ibv_destroy_qp(*mut ibv_qp) -> c_int;
+    ibv_wc_status_str(c_uint) -> *const c_char;
+}
+
+pub(crate) fn verbs() -> Result<&'static Verbs> {
+    static VERBS: OnceLock<Result<Verbs>> = OnceLock::new();
+    let unusable = |error: libloading::Error| {
+        let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+        Error(format!("cannot load libibverbs: {cause}; install rdma-core (Debian's ibverbs-providers)"))
+    };
+    VERBS.get_or_init(|| Verbs::open().map_err(unusable)).as_ref().map_err(Clone::clone)
+}
+
+/// Loads the library, unless that has been tried.
+pub fn load() -> Result<()> {
+    verbs().map(drop)
+}
+
+#[cold]
+fn failure(doing: &str, code: c_int) -> Error {
+    let is_short = [Errno::NOMEM, Errno::PERM].iter().any(|errno| errno.raw_os_error() == code);
+    let limit = getrlimit(Resource::Memlock).current.filter(|_| is_short);
+    let cure =
+        limit.map(|bytes| format!("; the locked-memory limit is {} KiB: raise `ulimit -l`", bytes >> 10));
+    Error(format!("cannot {doing}: {}{}", std::io::Error::from_raw_os_error(code), cure.unwrap_or_default()))
+}
+
+/// For a function that returns an error number.
+#[inline]
+pub(crate) fn check(doing: &str, code: c_int) -> Result<()> {
+    if code == 0 { Ok(()) } else { Err(failure(doing, code.abs())) }
+}
+
+/// For one that has just returned null, or not.
+pub(crate) fn made<T>(doing: &str, pointer: *mut T) -> Result<*mut T> {
+    let code = std::io::Error::last_os_error().raw_os_error().unwrap_or(0);
+    if pointer.is_null() { Err(failure(doing, code)) } else { Ok(pointer) }
+}
