@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 cargo test
+scripts/test_rdma.sh
 
 python3 -m venv target/python
 target/python/bin/pip install --quiet --disable-pip-version-check -r python/tests/requirements.txt

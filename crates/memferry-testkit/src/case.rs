@@ -14,8 +14,12 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use crate::namespaces;
 
 const CASE_VARIABLE: &str = "MEMFERRY_TEST_CASE";
-/// A case that hangs fails. None comes near this otherwise.
+/// A case that hangs fails. None comes near this otherwise, except on an emulated processor.
 const TIME_LIMIT: Duration = Duration::from_secs(90);
+
+fn is_in_guest() -> bool {
+    std::env::var_os("MEMFERRY_TEST_IN_GUEST").is_some()
+}
 
 /// The CUDA driver that a case runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,8 +81,24 @@ impl Case {
     /// It is skipped unless the file exists.
     pub fn needs(self, file: impl AsRef<Path>, package: &str) -> Self {
         let file = file.as_ref();
-        let reason = (!file.exists()).then(|| format!("it needs {}, from {package}", file.display()));
-        Self { missing: self.missing.or(reason), ..self }
+        self.only_if(file.exists(), &format!("it needs {}, from {package}", file.display()))
+    }
+
+    /// Otherwise it is skipped, for this reason.
+    pub fn only_if(self, can_run: bool, reason: &str) -> Self {
+        Self { missing: self.missing.or((!can_run).then(|| reason.to_owned())), ..self }
+    }
+
+    /// It uses the RDMA devices that `MEMFERRY_TEST_RDMA` lists, and is skipped without any.
+    pub fn on_rdma(self) -> Self {
+        let devices = std::env::var("MEMFERRY_TEST_RDMA").unwrap_or_default();
+        let case = self.only_if(!devices.is_empty(), "it needs MEMFERRY_TEST_RDMA, or scripts/test_rdma.sh");
+        case.env("MEMFERRY_NET_DEVICES", format!("lo,{devices}"))
+    }
+
+    /// It needs Soft-RoCE, or changes the machine's devices, so it runs only in the guest of `scripts/test_rdma.sh`.
+    pub fn in_guest(self) -> Self {
+        self.only_if(is_in_guest(), "it runs in the guest of scripts/test_rdma.sh").on_rdma()
     }
 
     fn run_in_child(&self) -> Result<Completion, Failed> {
@@ -97,7 +117,8 @@ impl Case {
         }
         crate::clear_settings(&mut command);
         if self.isolated {
-            command.env_remove("MEMFERRY_NET_DEVICES");
+            // The host's RDMA cards are visible from any network namespace.
+            command.env_remove("MEMFERRY_NET_DEVICES").env("UCX_TLS", "^rc");
         }
         match self.gpu {
             Gpu::Absent => command.env("MEMFERRY_CUDA_LIBRARY", "no-such-driver.so"),
@@ -118,10 +139,11 @@ impl Case {
             let _ = reader.read_to_end(&mut text);
             let _ = sender.send(String::from_utf8_lossy(&text).into_owned());
         });
-        let output = output.recv_timeout(TIME_LIMIT).unwrap_or_else(|_| {
-            let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
-            format!("{}the case hung", output.recv().unwrap_or_default())
-        });
+        let output =
+            output.recv_timeout(TIME_LIMIT * if is_in_guest() { 4 } else { 1 }).unwrap_or_else(|_| {
+                let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+                format!("{}the case hung", output.recv().unwrap_or_default())
+            });
         let status = child.wait()?;
         if status.success() { Ok(Completion::Completed) } else { Err(format!("{output}\n{status}").into()) }
     }

@@ -382,7 +382,7 @@ extern "C" fn ucp_ep_query(ep: Handle<Ep>, attributes: Fields<ucp_ep_attr_t>) ->
     })
 }
 
-/// Like UCX's, it is a model and no measurement: nominal seconds and bytes a second, for a network or for one host.
+/// Like UCX's, it is a model and no measurement: nominal seconds and bytes a second, for TCP or for anything faster.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_ep_evaluate_perf(
     ep: Handle<Ep>,

@@ -14,7 +14,7 @@ use crate::memory::{Mapped, fresh_serial};
 use crate::sealed::KEY;
 use crate::status::{Result, Status};
 
-#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Packed {
     address: u64,
     length: u64,
@@ -22,6 +22,7 @@ struct Packed {
     keys: Vec<Vec<u8>>,
 }
 
+#[derive(Clone)]
 pub(crate) struct RemoteKey {
     pub(crate) serial: u64,
     packed: Packed,

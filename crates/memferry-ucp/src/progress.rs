@@ -12,6 +12,9 @@ use crate::request::Request;
 use crate::status::{Status, StatusPointer};
 use crate::worker::Worker;
 
+/// Programs spin on progress. Where there are more of them than processors, the thread that would answer needs a turn.
+const ROUNDS_PER_YIELD: u32 = 512;
+
 pub(crate) enum Task {
     Finish(Token),
     Deliver(Message),
@@ -30,7 +33,7 @@ impl Worker {
 
     #[inline]
     fn progress(&self) -> c_uint {
-        let Some(_lock) = self.lock_unless_promised() else { return 0 };
+        let Some(lock) = self.lock_unless_promised() else { return 0 };
         let has_news = self.submit_gathered() | self.core().progress();
         if has_news {
             self.take_news();
@@ -38,7 +41,7 @@ impl Worker {
         let mut count = c_uint::from(has_news) + self.check_expected() + self.check_closes();
         // One at a time, because a callback may make a blocking call, which comes back here.
         loop {
-            let Some(task) = self.tasks.borrow_mut().pop_front() else { return count };
+            let Some(task) = self.tasks.borrow_mut().pop_front() else { break };
             match task {
                 Task::Finish(token) => self.finish(token),
                 Task::Deliver(message) => self.on_message(message),
@@ -47,6 +50,12 @@ impl Worker {
             }
             count += 1;
         }
+        self.idle_rounds.update(|rounds| if count == 0 { rounds.wrapping_add(1) } else { 1 });
+        if self.idle_rounds.get().is_multiple_of(ROUNDS_PER_YIELD) {
+            drop(lock);
+            std::thread::yield_now();
+        }
+        count
     }
 
     /// A peer's leaving is told after all that it sent, and after the operations that it failed.

@@ -48,11 +48,11 @@ impl Ep {
         }
         let offset = target.offset(length)?;
         self.is_unflushed.set(true);
+        // The program may destroy its key while the operation is held back.
+        let copy = (!self.is_up()).then(|| Box::new(RemoteKey::clone(&target.1)));
         let work = self.work(move |endpoint| {
-            target
-                .1
-                .region_on(endpoint)
-                .map_or_else(Work::Ended, |region| start(endpoint, region.view().offset(offset)))
+            let region = copy.as_deref().unwrap_or_else(|| &target.1).region_on(endpoint);
+            region.map_or_else(Work::Ended, |region| start(endpoint, region.view().offset(offset)))
         });
         Ok(self.worker.start(call, work, Some((self, Role::Owed)), buffer))
     }

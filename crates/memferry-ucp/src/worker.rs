@@ -2,7 +2,7 @@
 //!
 //! Its cells are guarded by its lock or, unless threads share it, by UCP's contract. None is borrowed across a callback.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ffi::c_uint;
 use std::hash::BuildHasher;
@@ -31,6 +31,7 @@ use crate::wakeup::Wakeup;
 pub(crate) struct Worker {
     pub(crate) operations: RefCell<Operations>,
     pub(crate) tasks: RefCell<VecDeque<Task>>,
+    pub(crate) idle_rounds: Cell<u32>,
     pub(crate) active: ActiveMessages,
     pub(crate) listeners: Listeners,
     pub(crate) closes: Closes,
@@ -61,6 +62,7 @@ impl Worker {
         Ok(Self {
             operations: RefCell::default(),
             tasks: RefCell::default(),
+            idle_rounds: Cell::default(),
             active,
             listeners: Listeners::default(),
             closes: Closes::default(),

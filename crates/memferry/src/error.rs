@@ -80,6 +80,10 @@ impl Error {
         Self::new(if is_misuse { ErrorKind::InvalidArgument } else { ErrorKind::Cuda }, cause.to_string())
     }
 
+    pub(crate) fn verbs(cause: memferry_verbs::Error) -> Self {
+        Self::new(ErrorKind::System, cause.to_string())
+    }
+
     pub(crate) fn protocol(violation: &str) -> Self {
         Self::new(ErrorKind::Protocol, format!("the peer broke the protocol: {violation}"))
     }

@@ -24,6 +24,12 @@ pub enum Path {
     ProcessVm,
     /// Two pipelined copies, through shared host memory.
     Staged,
+    /// Inside the messages of an RDMA link: a small payload.
+    RdmaInline,
+    /// One copy by the network cards, between the two buffers.
+    Rdma,
+    /// By the network cards, pipelined through pinned memory on both sides.
+    RdmaStaged,
     /// Inside the messages of a TCP link: a small payload.
     TcpInline,
     /// Over the sockets that a TCP link keeps for bulk data. GPU memory is pipelined through pinned memory.
@@ -32,9 +38,12 @@ pub enum Path {
 
 impl Path {
     /// In the order of their discriminants.
-    pub(crate) const ALL: [Self; 9] = {
+    pub(crate) const ALL: [Self; 12] = {
         use Path::*;
-        [Inline, InProcess, CudaIpc, GpuStaged, Mapped, ProcessVm, Staged, TcpInline, Tcp]
+        [
+            Inline, InProcess, CudaIpc, GpuStaged, Mapped, ProcessVm, Staged, RdmaInline, Rdma, RdmaStaged,
+            TcpInline, Tcp,
+        ]
     };
 
     pub(crate) fn by(mover: Option<Mover>) -> Self {
@@ -46,6 +55,8 @@ impl Path {
             Some(Mover::Mapped) => Self::Mapped,
             Some(Mover::ProcessVm) => Self::ProcessVm,
             Some(Mover::Staged) => Self::Staged,
+            Some(Mover::Rdma) => Self::Rdma,
+            Some(Mover::RdmaStaged) => Self::RdmaStaged,
             Some(Mover::Tcp) => Self::Tcp,
         }
     }
@@ -61,6 +72,9 @@ impl fmt::Display for Path {
             Self::Mapped => "mapped",
             Self::ProcessVm => "process-vm",
             Self::Staged => "staged",
+            Self::RdmaInline => "rdma-inline",
+            Self::Rdma => "rdma",
+            Self::RdmaStaged => "rdma-staged",
             Self::TcpInline => "tcp-inline",
             Self::Tcp => "tcp",
         })

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
-use memferry::{Endpoint, Event, Filter, Worker, WorkerBuilder};
+use memferry::{Endpoint, Event, Filter, Worker, WorkerBuilder, diagnostics};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -59,7 +59,8 @@ fn settings(link: Option<Link>) -> WorkerBuilder {
     match link {
         Some(Link::Shm) => Worker::builder().set("transports", "^tcp"),
         Some(Link::Tcp) => Worker::builder().set("transports", "tcp,cuda_copy"),
-        _ => Worker::builder(),
+        Some(Link::Rdma) => Worker::builder().set("transports", "rc,cuda_copy"),
+        None => Worker::builder(),
     }
 }
 
@@ -67,7 +68,13 @@ fn settings(link: Option<Link>) -> WorkerBuilder {
 fn local_worker(link: Option<Link>) -> Result<Worker> {
     let is_chosen =
         ["MEMFERRY_NET_DEVICES", "UCX_NET_DEVICES"].iter().any(|name| std::env::var_os(name).is_some());
-    Ok(if is_chosen { settings(link) } else { settings(link).set("net_devices", "lo") }.build()?)
+    let mut devices = vec!["lo".to_owned()];
+    if link == Some(Link::Rdma) {
+        let all = diagnostics::inventory(&settings(link))?.devices;
+        devices.extend(all.into_iter().filter(|device| device.transport == "rc").map(|port| port.name));
+    }
+    Ok(if is_chosen { settings(link) } else { settings(link).set("net_devices", devices.join(",")) }
+        .build()?)
 }
 
 fn first_to_join(worker: &Worker) -> Endpoint {

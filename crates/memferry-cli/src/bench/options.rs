@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
+use memferry::{Worker, diagnostics};
 
 use super::case::{Case, MAX_BYTES, Test};
 use crate::memory_kind::{Kind, parse_kinds};
@@ -37,7 +38,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "KIND[,KIND]", value_parser = parse_kinds)]
     memory: Option<[Kind; 2]>,
 
-    /// The link between the two processes; tcp carries the payload too, even within one host [default: the best]
+    /// The link between the two processes; rdma and tcp carry the payload too, even within one host [default: the best]
     #[arg(long, ignore_case = true)]
     pub(super) link: Option<Link>,
 
@@ -65,7 +66,14 @@ pub(crate) struct Options {
 
 impl Options {
     pub(super) fn check(&self) -> Result<()> {
-        ensure!(self.link != Some(Link::Rdma), "this version of memferry has no rdma link, only shm and tcp");
+        if self.link == Some(Link::Rdma) {
+            let links = diagnostics::inventory(&Worker::builder())?.links;
+            if let Some(why) =
+                links.into_iter().find(|link| link.name == "rdma").and_then(|link| link.unavailable)
+            {
+                bail!("there is no rdma link: {why}");
+            }
+        }
         ensure!(
             self.count.is_none() || self.case.is_none_or(Test::is_batch),
             "--count applies to get and put only"

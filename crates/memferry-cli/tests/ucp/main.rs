@@ -1,4 +1,4 @@
-//! Programs that were built for UCX, under `memferry run`. Each case has a network of its own.
+//! Programs that were built for UCX, under `memferry run`. Each case has a network, or a machine, of its own.
 
 mod open_mpi;
 mod perftest;
@@ -17,8 +17,14 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("ucp").join(case);
     let _ = std::fs::remove_dir_all(&folder);
     std::fs::create_dir_all(&folder).unwrap();
-    std::fs::hard_link(env!("CARGO_BIN_EXE_memferry"), folder.join("memferry")).unwrap();
-    std::fs::hard_link(memferry_testkit::ucp_library(), folder.join("libucp.so.0")).unwrap();
+    for (file, name) in [
+        (env!("CARGO_BIN_EXE_memferry").into(), "memferry"),
+        (memferry_testkit::ucp_library(), "libucp.so.0"),
+    ] {
+        std::fs::hard_link(&file, folder.join(name))
+            .or_else(|_| std::fs::copy(&file, folder.join(name)).map(drop))
+            .unwrap();
+    }
     folder
 });
 
@@ -49,5 +55,6 @@ fn succeeded(output: Output) -> String {
 
 fn main() -> ExitCode {
     let cases = [programs::cases(), perftest::cases(), open_mpi::cases()];
-    memferry_testkit::run(cases.into_iter().flatten().map(memferry_testkit::Case::isolated).collect())
+    let isolated = cases.into_iter().flatten().map(memferry_testkit::Case::isolated);
+    memferry_testkit::run(isolated.chain([open_mpi::over_rdma()]).collect())
 }

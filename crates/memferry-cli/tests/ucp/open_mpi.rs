@@ -74,6 +74,15 @@ fn on_two_hosts(prefix: &str, ranks: usize) {
     host.wait().unwrap();
 }
 
+pub(crate) fn over_rdma() -> Case {
+    let line = format!("./memferry run -v /usr/bin/mpirun {FLAGS} -n 2 ./program");
+    let case = Case::new(Gpu::Absent, "rdma::open_mpi", move || check("/usr", 2, &line, "rdma"));
+    case.in_guest()
+        .env("UCX_TLS", "rc,self")
+        .env("MEMFERRY_STRICT", "yes")
+        .needs("/usr/bin/ompi_info", "openmpi-bin")
+}
+
 pub(crate) fn cases() -> Vec<Case> {
     // A case's process inherits no setting, so this one is handed down.
     let others = std::env::var("MEMFERRY_TEST_OPEN_MPI").unwrap_or_default();

@@ -5,18 +5,21 @@ use std::fmt::Display;
 use rustix::process::getpid;
 
 use super::{Capabilities, DeviceClass, Gpu, Hindrance, numa_node};
+use crate::Error;
 use crate::link::ShmLink;
+use crate::link::channel::Channel;
 use crate::settings::Settings;
 use crate::sys::socket::{Socket, abstract_name};
 use crate::sys::socket_file::SocketFile;
 use crate::sys::{self, process};
+use crate::topology::rdma::{self, Port};
 use crate::topology::{self, Interface};
 
 /// A way for messages to travel between two workers.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Link {
-    /// `shm` or `tcp`.
+    /// `shm`, `rdma` or `tcp`.
     pub name: &'static str,
     /// Why it cannot be used.
     pub unavailable: Option<Hindrance>,
@@ -34,9 +37,9 @@ pub struct Device {
     pub transport: &'static str,
     /// What it can do.
     pub capabilities: Capabilities,
-    /// Of a network interface.
+    /// Of a network interface, or the GID of an RDMA port.
     pub addresses: Vec<std::net::IpAddr>,
-    /// Of a network interface, where it reports one.
+    /// Of a network interface or RDMA port, where it reports one.
     pub megabits_per_second: Option<u32>,
     /// The one that it is attached to.
     pub numa_node: Option<u32>,
@@ -92,6 +95,18 @@ pub(super) fn process_vm_hindrance(settings: &Settings) -> Option<Hindrance> {
         })
 }
 
+/// It makes what a connection would, so a low locked-memory limit shows too.
+pub(super) fn port_hindrance(settings: &Settings, port: &Port) -> Option<Hindrance> {
+    let try_out =
+        || Channel::new(&memferry_verbs::Device::open(&port.device).map_err(Error::verbs)?, port.number);
+    switched_off(settings.transports.has("rc"), settings, &["transports"])
+        .or_else(|| {
+            switched_off(settings.net_devices.allows_device(&port.name()), settings, &["net_devices"])
+        })
+        .or_else(|| port.gid.as_ref().err().map(|cause| Hindrance::new(cause, "")))
+        .or_else(|| try_out().err().map(|error| Hindrance::new(error, "")))
+}
+
 pub(super) fn devices(
     settings: &Settings,
     interfaces: &[Interface],
@@ -128,6 +143,12 @@ pub(super) fn devices(
             on_gpu(switches.gpu_staging, "acc_devices"),
         ),
     ];
+    devices.extend(rdma::ports(rdma::SYSFS.as_ref(), settings, interfaces).iter().map(|port| Device {
+        addresses: port.gid.iter().map(|(gid, _)| gid.address().to_canonical()).collect(),
+        megabits_per_second: port.megabits,
+        numa_node: port.seat.as_ref().and_then(|seat| seat.numa_node),
+        ..device(&port.name(), Network, "rc", everything | Can::INTER_NODE, port_hindrance(settings, port))
+    }));
     let usable = topology::usable(interfaces, settings);
     devices.extend(interfaces.iter().map(|interface| {
         let (name, addresses) =
@@ -155,8 +176,12 @@ pub(super) fn links(settings: &Settings, devices: &[Device]) -> Vec<Link> {
         || Hindrance::new("no network interface is up", "bring one up, or share the host's network");
     let tcp = switched_off(settings.switches().tcp, settings, &["transports"])
         .or_else(|| of("tcp").all(|device| device.unavailable.is_some()).then(no_interface));
+    let no_card = Hindrance::new("this host has no InfiniBand or RoCE card", "");
+    let rdma = (of("rc").all(|port| port.unavailable.is_some()))
+        .then(|| of("rc").find_map(|port| port.unavailable.clone()).unwrap_or(no_card));
     vec![
         Link { name: "shm", unavailable: of("posix").find_map(|device| device.unavailable.clone()) },
+        Link { name: "rdma", unavailable: rdma },
         Link { name: "tcp", unavailable: tcp },
     ]
 }

@@ -3,14 +3,16 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use super::devices::process_vm_hindrance;
+use super::devices::{port_hindrance, process_vm_hindrance};
 use super::{Clique, Hindrance};
 use crate::error::Result;
+use crate::protocol::obstacle::Obstacle;
 use crate::protocol::placement::{self, Distance, Handles, Membership, VmRights};
-use crate::protocol::select::{Class, Facts, GpuClass, Origin, WORTH_WAKING_THE_PEER, select};
+use crate::protocol::select::{Class, Facts, GpuClass, Mover, Origin, Route, WORTH_WAKING_THE_PEER, select};
 use crate::protocol::shape::Direction;
 use crate::settings::Settings;
 use crate::topology::fabric::Examination;
+use crate::topology::{self, rdma};
 use crate::{Attributes, Error, ErrorKind, MemoryKind, Path, WorkerBuilder};
 
 /// Where the peer is.
@@ -56,7 +58,7 @@ pub struct Question {
 }
 
 impl Question {
-    /// Of the attributes, only `kind` and `export` count.
+    /// Of the attributes, only `kind`, `export` and `registrable` count.
     pub fn new(source: Attributes, destination: Attributes, placement: Placement) -> Self {
         Self { memory: [source, destination], placement, peer_clique: None, peer_has_imex: None }
     }
@@ -92,10 +94,19 @@ pub struct Explanation {
 /// find our NVLink domain.
 pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Explanation>> {
     let settings = builder.resolve()?;
-    let placement = placement_of(&settings, question.placement)?;
+    let (placement, no_rdma) = placement_of(&settings, question.placement)?;
     let [source, destination] = classes_of(question, &placement);
+    // A connection finds this out only by trying.
+    let lacks_gpu_direct = placement.over_rdma
+        && source.context().or(destination.context()).is_some()
+        && !rdma::has_peer_memory()
+        && !memferry_cuda::gpus().is_ok_and(|gpus| gpus.first().is_some_and(|gpu| gpu.has_dma_buf()));
     let threshold = settings.rendezvous_threshold(placement.is_on_one_host());
-    let inline_path = if placement.over_tcp { Path::TcpInline } else { Path::Inline };
+    let inline_path = match (placement.over_rdma, placement.over_tcp) {
+        (true, _) => Path::RdmaInline,
+        (_, true) => Path::TcpInline,
+        _ => Path::Inline,
+    };
 
     let explain_one = |operation, sizes: RangeInclusive<u64>| {
         let (direction, near, far) = match operation {
@@ -111,9 +122,9 @@ pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Expla
             contiguous: true,
             far_is_registered,
             placement: &placement,
-            refused: &[],
+            refused: if lacks_gpu_direct { &[Route::Own(Mover::Rdma)] } else { &[] },
         };
-        let (choice, is_slow) = (select(&facts), placement.has_slow_link());
+        let (choice, is_slow) = (select(&facts), placement.has_slow_link() || no_rdma.is_some());
         if operation == Operation::Send && source.context().is_none() && bytes < threshold {
             let rejected =
                 placement.bars_shared_memory().map(|obstacle| (Path::Inline, Hindrance::of(obstacle)));
@@ -122,15 +133,20 @@ pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Expla
                 sizes,
                 path: inline_path,
                 is_slow,
-                rejected: rejected.into_iter().collect(),
+                rejected: rejected
+                    .into_iter()
+                    .chain(no_rdma.clone().map(|why| (Path::RdmaInline, why)))
+                    .collect(),
             };
         }
         let path = Path::by(Some(choice.route.mover()));
-        let rejected = choice
-            .losers()
-            .into_iter()
-            .map(|(mover, obstacle)| (Path::by(Some(mover)), Hindrance::of(obstacle)));
-        let is_slow = choice.is_slow || (is_slow && path == Path::Tcp);
+        let reason = |obstacle| {
+            if obstacle == Obstacle::RegistrationFailed { Obstacle::NoGpuDirect } else { obstacle }
+        };
+        let rejected = (choice.losers().into_iter())
+            .map(|(mover, obstacle)| (Path::by(Some(mover)), Hindrance::of(reason(obstacle))))
+            .chain(no_rdma.clone().filter(|_| path == Path::Tcp).map(|why| (Path::Rdma, why)));
+        let is_slow = choice.is_slow || (is_slow && choice.route.mover() >= Mover::Rdma);
         Explanation { operation, sizes, path, is_slow, rejected: rejected.collect() }
     };
 
@@ -157,7 +173,11 @@ pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Expla
     Ok(explanations)
 }
 
-fn placement_of(settings: &Settings, placement: Placement) -> Result<placement::Placement> {
+/// With why RDMA would not work, though there is a card.
+fn placement_of(
+    settings: &Settings,
+    placement: Placement,
+) -> Result<(placement::Placement, Option<Hindrance>)> {
     let switches = settings.switches();
     let (distance, has_socket) = match placement {
         Placement::Process => (Distance::Process, true),
@@ -166,7 +186,11 @@ fn placement_of(settings: &Settings, placement: Placement) -> Result<placement::
         Placement::Network => (Distance::Network, false),
     };
     let over_tcp = !(has_socket && switches.shm);
-    if over_tcp && !switches.tcp {
+    let mut ports = rdma::ports(rdma::SYSFS.as_ref(), settings, &topology::interfaces());
+    ports.retain(|port| over_tcp && switches.rdma && settings.net_devices.allows_device(&port.name()));
+    let hindrances: Option<Vec<_>> = ports.iter().map(|port| port_hindrance(settings, port)).collect();
+    let (over_rdma, no_rdma) = (hindrances.is_none(), hindrances.into_iter().flatten().next());
+    if over_tcp && !over_rdma && !switches.tcp {
         let setting = settings.quote("transports").unwrap_or_default();
         return Err(Error::new(
             ErrorKind::Unreachable,
@@ -175,7 +199,19 @@ fn placement_of(settings: &Settings, placement: Placement) -> Result<placement::
     }
     let works = placement == Placement::Host && !over_tcp && process_vm_hindrance(settings).is_none();
     let rights = VmRights { read: works, write: works };
-    Ok(placement::Placement { distance, over_tcp, switches, own_vm: rights, peer_vm: rights })
+    let cards_reach_gpus = [rdma::reach_gpus(&ports); 2];
+    Ok((
+        placement::Placement {
+            distance,
+            over_tcp,
+            over_rdma,
+            cards_reach_gpus,
+            switches,
+            own_vm: rights,
+            peer_vm: rights,
+        },
+        no_rdma,
+    ))
 }
 
 fn classes_of(question: &Question, placement: &placement::Placement) -> [Class; 2] {
@@ -195,6 +231,7 @@ fn classes_of(question: &Question, placement: &placement::Placement) -> [Class; 
                 context: 0,
                 origin: Origin::of(memory.kind),
                 handles: Handles::of(memory.export),
+                is_registrable: memory.registrable,
                 membership,
             }),
             Some(_) if memory.kind == MemoryKind::Host => Class::Shared,

@@ -19,7 +19,7 @@ use crate::protocol::shape::{Direction, Side};
 
 impl Engine {
     pub(super) fn ask_for_help(&mut self, job: u64, peer: Peer, transfer: u64, mover: Mover, leg: &Leg) {
-        let is_staged = matches!(mover, Mover::Staged | Mover::GpuStaged | Mover::Tcp);
+        let is_staged = matches!(mover, Mover::Staged | Mover::GpuStaged | Mover::RdmaStaged | Mover::Tcp);
         let errand = |piece: &Piece| Errand {
             target: piece.target,
             memory: match is_staged {
@@ -46,11 +46,7 @@ impl Engine {
             // A connection that is ending may have given the job up.
             return self.connections[peer].ending.as_ref().map(drop).ok_or_else(unknown_job);
         }
-        let outcome = outcome.map_err(|setback| match setback {
-            Setback::Failed(fault) => Setback::Failed(fault.into()),
-            Setback::Refused(cause) => Setback::Refused(cause),
-        });
-        self.on_peer_finished(job, outcome);
+        self.on_peer_finished(job, outcome.map_err(|setback| setback.map(Error::from)));
         Ok(())
     }
 
@@ -66,11 +62,12 @@ impl Engine {
         if let Some(piping) = &mut connection.piping {
             piping.last_assist = piping.last_assist.max(number);
         }
-        let Placement { over_tcp, switches, .. } = connection.placement;
+        let Placement { over_tcp, over_rdma, switches, .. } = connection.placement;
         let is_possible = match mover {
-            Mover::InProcess => false,
+            Mover::InProcess | Mover::Rdma => false,
             Mover::CudaIpc | Mover::GpuStaged => switches.cuda_ipc,
             Mover::Mapped | Mover::ProcessVm | Mover::Staged => !over_tcp,
+            Mover::RdmaStaged => over_rdma,
             Mover::Tcp => over_tcp,
         };
         if !is_possible || errands.is_empty() || connection.assists.contains_key(&number) {
@@ -167,11 +164,7 @@ impl Engine {
     }
 
     fn answer(&mut self, peer: Peer, job: u64, setback: Option<Setback>) {
-        let outcome = match setback {
-            None => Ok(()),
-            Some(Setback::Failed(error)) => Err(Setback::Failed(Fault::from(&error))),
-            Some(Setback::Refused(cause)) => Err(Setback::Refused(cause)),
-        };
+        let outcome = setback.map_or(Ok(()), |setback| Err(setback.map(|error| Fault::from(&error))));
         self.post(peer, &Frame::Assisted { job, outcome });
     }
 }

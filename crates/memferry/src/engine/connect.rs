@@ -6,6 +6,7 @@ use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
 use super::connection::{Connection, PeerProcess};
 use super::dial::Dial;
+use super::outbox::Outgoing;
 use super::piping::Piping;
 use super::service::Token;
 use super::{Engine, Peer, PeerId};
@@ -27,7 +28,7 @@ pub(super) enum Sockets {
 }
 
 fn slow_link() -> String {
-    format!("host memory and messages go by TCP, not by shared memory: {}", Obstacle::NoSharedSocket)
+    format!("host memory and messages go by the network, not by shared memory: {}", Obstacle::NoSharedSocket)
 }
 
 pub(super) fn link_too_slow() -> Error {
@@ -142,9 +143,14 @@ impl Engine {
         (connection.worker, connection.process, connection.placement) =
             (Some(card.whereabouts.worker), process, placement);
         connection.rendezvous_threshold = self.settings.rendezvous_threshold(placement.is_on_one_host());
+        // Ahead of all that was queued meanwhile. While RDMA is set up, it also keeps messages from bypassing the outbox.
+        connection.outbox.push_front(Outgoing::frame(&Frame::Abilities(placement.own_vm), None));
         let endpoint = connection.id;
         self.linked.push(peer);
-        self.post_first(peer, &Frame::Abilities(placement.own_vm));
+        if placement.over_tcp && placement.switches.rdma {
+            self.begin_rdma(peer);
+        }
+        self.flush_outbox(peer);
         // The link is not armed yet, so nobody would ring for what arrives on it.
         self.attention.left_over = true;
         log!(DEBUG, "Endpoint({}) is connected: {placement:?}", endpoint.serial());

@@ -14,12 +14,14 @@ use super::grants::{Grant, Parts};
 use super::loans::Loans;
 use super::outbox::Outgoing;
 use super::piping::Piping;
+use super::rdma::Rdma;
 use super::sends::Offer;
 use super::sweep::Watched;
 use super::{Engine, RequestKey};
 use crate::counters::Ledger;
 use crate::error::Result;
 use crate::link::{Link, Medium, ShmLink, TcpLink};
+use crate::mover::staged::Staging;
 use crate::protocol::order::Order;
 use crate::protocol::placement::Placement;
 use crate::protocol::sealed::{RegionId, WorkerId};
@@ -79,6 +81,8 @@ pub(super) struct Connection {
     pub(super) link: Option<Link>,
     /// Beside a TCP link.
     pub(super) piping: Option<Box<Piping>>,
+    /// Beside that, unless it cannot be had.
+    pub(super) rdma: Option<Box<Rdma>>,
     /// These three are known once there is a link.
     pub(super) placement: Placement,
     pub(super) rendezvous_threshold: u64,
@@ -124,6 +128,7 @@ impl Connection {
             dial: None,
             link: None,
             piping: None,
+            rdma: None,
             placement: Placement::default(),
             rendezvous_threshold: 0,
             process: PeerProcess::default(),
@@ -151,6 +156,18 @@ impl Connection {
 
     pub(super) fn shm(&mut self) -> Option<&mut ShmLink> {
         if let Medium::Shm(link) = &mut self.link.as_mut()?.medium { Some(link) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn is_setting_up(&self) -> bool {
+        self.rdma.as_ref().is_some_and(|rdma| rdma.setup.is_some())
+    }
+
+    pub(super) fn staging(&mut self) -> Option<&mut Staging> {
+        match &mut self.link.as_mut()?.medium {
+            Medium::Shm(link) => Some(&mut link.staging),
+            Medium::Tcp(_) => Some(&mut self.rdma.as_mut()?.slots.as_mut()?.staging),
+        }
     }
 
     pub(super) fn tcp(&mut self) -> Option<&mut TcpLink> {

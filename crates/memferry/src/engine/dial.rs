@@ -113,7 +113,7 @@ impl Dial {
         let may_share_network = own.whereabouts.site.shares_network(worker.site) != Some(false);
         let unix =
             [(Way::Abstract, may_share && may_share_network), (Way::Directory, may_share && has_directory)];
-        let tcp = ports.iter().map(|&port| (Way::Tcp(port), own.switches.tcp));
+        let tcp = ports.iter().map(|&port| (Way::Tcp(port), own.switches.uses_network()));
         self.untried =
             unix.into_iter().chain(tcp).filter(|(_, is_open)| *is_open).map(|(way, _)| way).collect();
         self.worker = Some(worker);
@@ -258,7 +258,9 @@ impl Engine {
         let tried_tcp = dial.failures.iter().any(|(way, _)| matches!(way, Way::Tcp(_)));
         match self.settings.quote("transports") {
             _ if tried_tcp => String::new(),
-            Some(setting) if !self.card.switches.tcp => format!(" without TCP, which {setting} switches off"),
+            Some(setting) if !self.card.switches.uses_network() => {
+                format!(" without TCP, which {setting} switches off")
+            }
             _ => ", and it has no TCP port that can be reached from here: see its transports and net_devices"
                 .to_owned(),
         }
@@ -364,7 +366,7 @@ impl Engine {
             }
             ((_, Answer::TcpIsOff), _) => {
                 let message = format!(
-                    "only TCP reaches the worker at {}, and its transports setting switches that off",
+                    "only TCP reaches the worker at {}, and one side's transports setting switches that off",
                     dial.target()
                 );
                 return Err(Error::new(ErrorKind::Unreachable, message));

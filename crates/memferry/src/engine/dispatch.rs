@@ -147,6 +147,12 @@ impl Engine {
                 self.on_parcel(peer, (job, from_initiator), parcel, memory)?
             }
             Frame::ParcelFree { parcel } => self.on_parcel_free(peer, parcel),
+            Frame::Rdma(step) => self.on_rdma_step(peer, step)?,
+            Frame::Expose { job, direction, targets, costs, stripes } => {
+                self.on_expose(peer, job, direction, &targets, &costs, stripes)?
+            }
+            Frame::Exposed { job, outcome } => self.on_exposed(peer, job, outcome)?,
+            Frame::Slots { address, key } => self.on_slots(peer, address, key),
         }
         Ok(())
     }

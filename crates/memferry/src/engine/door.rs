@@ -77,7 +77,7 @@ impl Door {
         if settings.switches().shm {
             door.open_unix(worker, settings)?;
         }
-        if settings.switches().tcp {
+        if settings.switches().uses_network() {
             door.open_tcp(settings, interfaces);
         }
         door.entrances.iter().try_for_each(|(_, socket)| poller.watch(socket, Token::Door.into()))?;
@@ -251,7 +251,7 @@ impl Engine {
     fn grant(&mut self, request: Request, over_tcp: bool, stranger: Stranger, secret: &Secret) -> Result<()> {
         let answer = match request {
             Request::Address => Answer::Address { whereabouts: self.card.whereabouts, salt: self.door.salt },
-            _ if over_tcp && !self.card.switches.tcp => Answer::TcpIsOff,
+            _ if over_tcp && !self.card.switches.uses_network() => Answer::TcpIsOff,
             Request::Lane { ticket } => {
                 let lane = stranger.answer(secret, &Answer::LaneKept, None).filter(|_| over_tcp);
                 self.door.lanes.extend(lane.map(|lane| (ticket, lane, Instant::now())));
@@ -260,7 +260,10 @@ impl Engine {
             Request::Hello { card, ticket, separate } => {
                 let (worker, placement) = (card.whereabouts.worker, self.placement_of(&card, over_tcp, None));
                 let existing = self.by_worker.get(&worker).copied().filter(|_| !separate);
-                if placement.switches.strict && placement.has_slow_link() {
+                if over_tcp && !placement.switches.uses_network() {
+                    stranger.answer(secret, &Answer::TcpIsOff, None);
+                    return Ok(());
+                } else if placement.switches.strict && placement.has_slow_link() {
                     stranger.answer(secret, &Answer::TooSlow, None);
                     return Err(link_too_slow());
                 } else if !existing.is_some_and(|peer| self.outranks_call(peer, worker)) {

@@ -1,19 +1,21 @@
 //! A job is one leg of a transfer, as one side runs it.
 //!
-//! It ends only when its own work has stopped, the GPU has nothing of it queued, and a peer that was asked
+//! It ends only when its own work has stopped, no GPU or network card has any of it queued, and a peer that was asked
 //! to help has answered. That holds for failure and cancellation too, so a finished request is safe to reuse.
 
 use std::sync::Arc;
+
+use memferry_verbs::Registration;
 
 use super::gpu::Launch;
 use super::replays::{self, Replay};
 use super::transfers::Refusals;
 use super::{Engine, Peer};
 use crate::Error;
-use crate::link::{Link, Medium};
 use crate::memory::imports::Import;
 use crate::mover::Leg;
 use crate::mover::direct::{self, Direct, HostCopy};
+use crate::mover::rails::CardCopy;
 use crate::mover::staged::Stager;
 use crate::protocol::frame::{Frame, Setback};
 use crate::protocol::select::{Mover, Route};
@@ -43,6 +45,9 @@ pub(super) enum Work {
         area: u64,
     },
     GpuStaged(Stager),
+    /// It waits for windows on the peer's side of these pieces.
+    Exposing(Vec<usize>),
+    OnRails(Box<CardCopy>),
     /// `slots` is where its GPU, if it has one, finds the pipe's.
     Piped {
         stager: Stager,
@@ -57,6 +62,9 @@ pub(super) struct Job {
     pub(super) on_gpu: u32,
     /// A segment is being written from its buffer.
     pub(super) in_pipe: bool,
+    /// Its chains that the network cards have not finished, and the registrations that are its own.
+    pub(super) on_rails: u32,
+    pub(super) pins: Vec<Registration>,
     pub(super) awaits_peer: bool,
     pub(super) leg: Leg,
     pub(super) imports: Vec<Arc<[Import]>>,
@@ -73,6 +81,8 @@ impl Job {
             work: Work::Done,
             on_gpu: 0,
             in_pipe: false,
+            on_rails: 0,
+            pins: Vec::new(),
             awaits_peer,
             leg,
             imports: Vec::new(),
@@ -154,26 +164,37 @@ impl Engine {
     }
 
     fn begin_work(&mut self, id: u64, mover: Mover) -> Result<(), Setback> {
+        match (mover, self.jobs.get(&id)) {
+            (Mover::Rdma, _) => return self.begin_card_copy(id),
+            (Mover::RdmaStaged, Some(job)) => {
+                self.open_slots(job.peer).map_err(|error| Setback::Refused(Some(error.to_string())))?
+            }
+            _ => {}
+        }
         let Some(Job { peer, leg, work, imports, on_gpu, .. }) = self.jobs.get_mut(&id) else {
             return Ok(());
         };
         let (peer, packs, connection) = (*peer, leg.is_outgoing(), &mut self.connections[*peer]);
-        match (mover, &connection.link, leg.context()) {
-            (Mover::Tcp, _, context) if let Some(piping) = &mut connection.piping => {
+        match (mover, leg.context()) {
+            (Mover::Tcp, context) if let Some(piping) = &mut connection.piping => {
                 let slots = context
                     .map_or(Ok(0), |_| piping.slots(packs).address_for(context))
                     .map_err(Setback::Failed)?;
                 *work = Work::Piped { stager: Stager::new(leg), slots };
                 self.start_piping(peer, id, packs, context.is_some());
             }
-            (Mover::Staged, Some(Link { medium: Medium::Shm(link), .. }), _) => {
-                let area = link.staging.area_for(leg).map_err(Setback::Failed)?;
+            (Mover::Staged | Mover::RdmaStaged, _) => {
+                let area = connection
+                    .staging()
+                    .ok_or(Setback::Refused(None))?
+                    .area_for(leg)
+                    .map_err(Setback::Failed)?;
                 *work = Work::Staged { stager: Stager::new(leg), area };
                 if packs {
                     self.start_packing(peer, id);
                 }
             }
-            (Mover::GpuStaged, _, Some(context)) => {
+            (Mover::GpuStaged, Some(context)) => {
                 *work = Work::GpuStaged(Stager::new(leg));
                 if packs {
                     self.start_packing_parcels(peer, context, id);
@@ -266,12 +287,16 @@ impl Engine {
 
     /// Ends the job if nothing of it is left.
     pub(super) fn settle_job(&mut self, id: u64) {
-        let is_over =
-            |job: &Job| matches!(job.work, Work::Done) && job.on_gpu == 0 && !job.in_pipe && !job.awaits_peer;
+        let is_over = |job: &Job| {
+            matches!(job.work, Work::Done)
+                && job.on_gpu + job.on_rails == 0
+                && !job.in_pipe
+                && !job.awaits_peer
+        };
         if self.jobs.get(&id).is_some_and(is_over)
-            && let Some(Job { peer, owner, leg, imports, replay, setback, .. }) = self.jobs.remove(&id)
+            && let Some(Job { peer, owner, leg, imports, replay, pins, setback, .. }) = self.jobs.remove(&id)
         {
-            drop((imports, replay));
+            drop((imports, replay, pins));
             match owner {
                 Owner::Transfer { id: transfer, route, refusals } => {
                     self.on_job_finished(transfer, id, route, leg, refusals, setback)

@@ -9,6 +9,7 @@
 //! - `regions`, `revocation`, `grants`, `loans`: our regions, peers' regions, and the shared buffers under them
 //! - `one_sided`, `atomics`: gets, puts and atomics, which like rendezvous are `transfers`, split by route into `jobs`
 //! - `assist`, `descriptors`, `staging`, `parcels`, `piping`, `gpu`: what serves a job
+//! - `rdma`, `rdma_setup`, `rdma_jobs`, `rdma_staging`: network cards
 //! - `routing`: telling the user of a route
 //! - `gates`: order against the application's CUDA streams
 //! - `sweep`: getting memory back
@@ -35,6 +36,10 @@ mod one_sided;
 mod outbox;
 mod parcels;
 mod piping;
+mod rdma;
+mod rdma_jobs;
+mod rdma_setup;
+mod rdma_staging;
 mod receives;
 mod regions;
 mod replays;
@@ -88,6 +93,7 @@ pub(crate) struct Engine {
     /// The service thread's.
     poller: Arc<Poller>,
     network: network::Network,
+    cards: rdma::Cards,
     recalls: Arc<Recalls>,
     door: door::Door,
     shut_down: bool,
@@ -148,6 +154,7 @@ impl Engine {
             interfaces,
             poller,
             network: network::Network::new()?,
+            cards: rdma::Cards::default(),
             recalls,
             shut_down: false,
             connections: Slab::new(),

@@ -1,7 +1,9 @@
-//! Finding out which TCP sockets are ready.
+//! Finding out which TCP sockets and network cards are ready.
 //!
 //! They have a poller of their own, which whoever drives the worker asks. The service thread hears of it only while
 //! the links are armed, so a message to an application that is polling wakes nobody.
+
+use memferry_verbs::Device;
 
 use super::service::Token;
 use super::{Engine, Peer};
@@ -13,6 +15,8 @@ use crate::sys::socket::Socket;
 /// asked only now and then.
 const QUIET_LOOKS: u32 = 256;
 const SKIPS: u32 = 15;
+/// The token of every card.
+const CARD: u64 = u64::MAX;
 
 pub(super) struct Network {
     poller: Poller,
@@ -32,6 +36,10 @@ impl Network {
         self.poller.watch_both_ways(socket, 2 * peer as u64 + u64::from(is_lane))
     }
 
+    pub(super) fn watch_card(&self, card: &Device) -> Result<()> {
+        self.poller.watch(card, CARD)
+    }
+
     /// For a round of progress that must miss nothing.
     #[inline]
     pub(super) fn look_next_time(&mut self) {
@@ -47,6 +55,15 @@ impl Engine {
     pub(super) fn arm_network(&mut self) {
         let network = &mut self.network;
         network.look_next_time();
+        for &peer in if self.cards.devices.is_empty() { &[][..] } else { &network.peers } {
+            let connection = &mut self.connections[peer];
+            connection.rdma.iter_mut().for_each(|rdma| rdma.arm());
+            connection
+                .tcp()
+                .and_then(|link| link.channel.as_mut())
+                .into_iter()
+                .for_each(|channel| channel.arm());
+        }
         if !network.peers.is_empty() && !network.is_armed {
             network.is_armed = self.poller.watch_once(&network.poller, Token::Network.into()).is_ok();
             self.has_timers |= !network.is_armed;
@@ -55,16 +72,21 @@ impl Engine {
 
     #[inline(never)]
     pub(super) fn look_at_network(&mut self) {
-        let Self { network, connections, .. } = self;
+        let Self { network, connections, cards, .. } = self;
         // Trying the only socket saves the second system call that a message would take.
         let only = self.linked.first().filter(|_| self.linked.len() == 1);
         if network.skips > 0 && self.jobs.is_empty() {
             network.skips -= 1;
-            return only.and_then(|&peer| connections[peer].tcp()).map_or((), |link| link.try_reading());
+            let link = only.and_then(|&peer| connections[peer].tcp());
+            return link.filter(|link| link.channel.is_none()).map_or((), |link| link.try_reading());
         }
         network.quiet_looks = network.quiet_looks.saturating_add(1);
         let mut note = |token: u64, is_ending| {
             (network.quiet_looks, self.attention.left_over) = (0, true);
+            if token == CARD {
+                // SAFETY: queue pairs are dropped only under the engine's lock, which we hold.
+                return cards.devices.values().for_each(|card| unsafe { card.take_events() });
+            }
             match (connections.get_mut(token as Peer / 2), token % 2) {
                 (Some(connection), 0) => connection.tcp().map_or((), |link| link.on_ready(is_ending)),
                 (Some(connection), _) => {
@@ -80,7 +102,8 @@ impl Engine {
     /// What a TCP connection needs beyond its records being read. It says whether there was any.
     #[inline(never)]
     pub(super) fn serve_network(&mut self, peer: Peer, was_read: bool, with_bulk: bool) -> bool {
-        let busy = was_read | (with_bulk && self.pump(peer)) | self.notice_hang_up(peer);
+        let busy =
+            was_read | (with_bulk && self.pump(peer) | self.serve_rdma(peer)) | self.notice_hang_up(peer);
         let busy = busy | self.connections[peer].tcp().is_some_and(|link| link.push() || link.has_unread());
         // What was found may have more behind it, which the poller will not announce again.
         self.attention.left_over |= busy;

@@ -41,12 +41,6 @@ impl Engine {
         self.enqueue(peer, Outgoing::frame(frame, None));
     }
 
-    /// Ahead of all that was queued while the connection was being made.
-    pub(super) fn post_first(&mut self, peer: Peer, frame: &Frame) {
-        self.connections[peer].outbox.push_front(Outgoing::frame(frame, None));
-        self.flush_outbox(peer);
-    }
-
     pub(super) fn enqueue(&mut self, peer: Peer, outgoing: Outgoing) {
         let connection = &mut self.connections[peer];
         connection.outbox.push_back(outgoing);
@@ -68,6 +62,9 @@ impl Engine {
 
     fn fill_link(&mut self, peer: Peer) -> bool {
         let mut moved = false;
+        if self.connections[peer].is_setting_up() {
+            return false;
+        }
         loop {
             if !self.connections[peer].loans.unsent.is_empty() && !self.flush_descriptors(peer) {
                 return moved;

@@ -71,8 +71,12 @@ impl Engine {
         if !helpers.is_empty() {
             self.ask_to_release(id, helpers);
         } else if region.holders.is_empty()
-            && let Some(OwnedRegion { revocation: Some(revocation), family, .. }) = self.regions.remove(&id)
+            && let Some(OwnedRegion { revocation: Some(revocation), family, parts, .. }) =
+                self.regions.remove(&id)
         {
+            if let Family::Parent { .. } = family {
+                self.unpin_everywhere(&parts);
+            }
             revocation
                 .requests
                 .into_iter()

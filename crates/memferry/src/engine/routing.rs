@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{Engine, Peer};
-use crate::protocol::select::{Choice, Class, Facts, Origin};
+use crate::protocol::select::{Choice, Class, Facts, Mover, Origin};
 use crate::protocol::shape::Direction;
 use crate::{Path, logging};
 
@@ -22,7 +22,9 @@ pub(super) fn describe(choice: &Choice, only_notable: bool, cause: Option<&str>)
 /// Once in the process, for each obstacle and each of the two slow classes.
 pub(super) fn warn_once(choice: &Choice, cause: Option<&str>) {
     static WARNED: AtomicU64 = AtomicU64::new(0);
-    let Some((_, obstacle)) = choice.losers().into_iter().find(|(_, obstacle)| obstacle.is_notable()) else {
+    let losers = choice.losers();
+    let by_rdma = losers.iter().find(|(mover, _)| *mover == Mover::Rdma);
+    let Some(&(_, obstacle)) = by_rdma.or(losers.iter().find(|(_, obstacle)| obstacle.is_notable())) else {
         return;
     };
     let bit = 1 << (2 * obstacle as u8 + u8::from(choice.route.is_last_resort()));

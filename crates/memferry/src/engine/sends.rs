@@ -166,6 +166,7 @@ impl Engine {
         if offers.get(&offer).is_some_and(|offer| offer.assists == 0)
             && let Some(Offer { request, local, .. }) = offers.remove(&offer)
         {
+            self.connections[peer].rdma.iter_mut().for_each(|rdma| rdma.pins.unpin(&local));
             self.watch_for_free(peer, &local);
             if let Ok(Some(mover)) = outcome {
                 self.connections[peer].ledger.count(Path::by(Some(mover)), true, local.length);

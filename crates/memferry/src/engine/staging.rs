@@ -69,7 +69,7 @@ impl Engine {
     }
 
     fn staging(&mut self, peer: Peer) -> Option<&mut Staging> {
-        self.connections[peer].shm().map(|link| &mut link.staging)
+        self.connections[peer].staging()
     }
 
     pub(super) fn start_packing(&mut self, peer: Peer, job: u64) {
@@ -88,14 +88,14 @@ impl Engine {
 
     /// Fills every free slot, for the oldest jobs.
     fn pack(&mut self, peer: Peer) {
-        while let Some(link) = self.connections[peer].shm()
-            && let Some(&job) = link.staging.packers.front()
+        while let Some(staging) = self.connections[peer].staging()
+            && let Some(&job) = staging.packers.front()
         {
             let Some(&Work::Staged { ref stager, area }) = self.jobs.get(&job).map(|job| &job.work) else {
-                link.staging.packers.pop_front();
+                staging.packers.pop_front();
                 continue;
             };
-            let Some(slot) = link.staging.take_slot() else { return };
+            let Some(slot) = staging.take_slot() else { return };
             self.stage(area, Filling { job, peer, slot, length: stager.next_length(SLOT_SIZE), packs: true });
         }
     }
@@ -130,6 +130,7 @@ impl Engine {
         match (packs, self.label_for_peer(job).filter(|_| succeeded)) {
             (false, _) => self.post(peer, &Frame::SlotFree { slot }),
             (true, Some((job, from_initiator))) => {
+                self.write_slot(peer, slot, length);
                 self.post(peer, &Frame::Chunk { job, from_initiator, slot, length })
             }
             (true, None) => self.staging(peer).into_iter().for_each(|staging| staging.free_slot(slot)),

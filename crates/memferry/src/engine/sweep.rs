@@ -40,6 +40,7 @@ impl Engine {
                 self.sweep_revocations(),
                 self.sweep_door(),
                 self.advance_dials(),
+                self.has_rdma_setups(),
             ]
             .contains(&true)
         {

@@ -60,6 +60,7 @@ impl Engine {
         self.ending.push(peer);
         self.attention.left_over = true;
 
+        self.close_rails(peer);
         self.discard_outbox(peer, &error);
         self.lose_offers_of(endpoint, &error);
         self.lose_writes_of(endpoint, &error);
@@ -187,6 +188,7 @@ impl Engine {
         self.notifications.clear();
         self.events.clear();
         self.gpu_queues.clear();
+        self.cards = Default::default();
         self.parcels = Default::default();
     }
 }

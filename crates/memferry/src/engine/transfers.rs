@@ -13,7 +13,7 @@ use crate::mover::{Leg, Piece};
 use crate::protocol::frame::{Fault, Frame, Setback, Target};
 use crate::protocol::select::{Choice, Facts, Mover, Route, select};
 use crate::protocol::shape::{Direction, Run, Shape, Side};
-use crate::{Error, Path};
+use crate::{Error, ErrorKind, Path};
 
 /// Between containers, CUDA IPC may never work, and finding that out takes milliseconds. So it is tried this seldom.
 const GPU_RETRY: Duration = Duration::from_secs(10);
@@ -132,7 +132,8 @@ impl Engine {
             };
             // Whichever side runs a job does so in one context. Between two, the driver copies one piece at a time.
             let crosses_contexts = route == Route::Own(Mover::InProcess) && near.context() != far.context();
-            let far = far.context().filter(|_| crosses_contexts || !matches!(route, Route::Own(_)));
+            let far_matters = crosses_contexts || !matches!(route, Route::Own(mover) if mover != Mover::Rdma);
+            let far = far.context().filter(|_| far_matters);
             let key = (route, choice.is_slow.then_some(choice), near.context(), far);
             match legs.iter_mut().find(|(known, _)| *known == key && !crosses_contexts) {
                 Some((_, leg)) => leg.pieces.push(piece),
@@ -149,6 +150,14 @@ impl Engine {
         {
             let account = routing::describe(slow, true, refusals.cause.as_deref());
             self.stop_transfer(id, Error::slow_path(&format!("memory would move {account}")));
+        }
+        if !placement.switches.tcp
+            && let Some(((_, Some(choice), ..), _)) =
+                legs.iter().find(|((route, ..), _)| route.mover() == Mover::Tcp)
+        {
+            let account = routing::describe(choice, true, refusals.cause.as_deref());
+            let message = format!("transports switches TCP off, and memory would move {account}");
+            self.stop_transfer(id, Error::new(ErrorKind::SlowPath, message));
         }
         for ((route, slow, ..), leg) in legs {
             let job = self.fresh_id();

@@ -1,5 +1,6 @@
 //! Links carry small ordered messages, wake-ups and the signs of life. Bulk data goes by a mover.
 
+pub(crate) mod channel;
 pub(crate) mod handshake;
 mod record;
 mod ring;
@@ -77,7 +78,11 @@ impl Link {
 
     #[inline]
     pub(crate) fn inline_path(&self) -> Path {
-        if let Medium::Shm(_) = self.medium { Path::Inline } else { Path::TcpInline }
+        match &self.medium {
+            Medium::Shm(_) => Path::Inline,
+            Medium::Tcp(link) if link.has_switched => Path::RdmaInline,
+            Medium::Tcp(_) => Path::TcpInline,
+        }
     }
 
     /// Sends a small tagged message, unless the link is full. Over TCP, a `push` must follow.

@@ -1,13 +1,18 @@
-//! The link over a network: records on one TCP stream, which carries no bulk data.
+//! The link over a network: records on one stream of bytes, which carries no bulk data.
+//!
+//! The stream is a TCP socket's, until an RDMA channel takes over. The socket then stays silent, so anything on it means
+//! that the channel is over, and it carries the connection's last words.
 
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::record::{GOODBYE, MAX_PAYLOAD, Record};
-use crate::Error;
+use super::channel::Channel;
+use super::record::{BROKEN, GOODBYE, MAX_PAYLOAD, Record};
 use crate::error::Result;
+use crate::sys::poll::is_readable;
 use crate::sys::socket::Socket;
+use crate::{Error, ErrorKind};
 
 /// A word with the kind above the length, and the tag.
 const HEADER: usize = 12;
@@ -32,6 +37,9 @@ pub(crate) enum HangUp {
 
 pub(crate) struct TcpLink {
     pub(crate) socket: Socket,
+    pub(crate) channel: Option<Box<Channel>>,
+    /// It has had a channel.
+    pub(crate) has_switched: bool,
     inbox: Box<[u8]>,
     /// The bytes of the inbox that have not been taken.
     start: usize,
@@ -59,11 +67,17 @@ pub(super) fn header(kind: u8, tag: u64, length: usize) -> [u8; HEADER] {
     header
 }
 
+fn broken(cause: &str) -> Error {
+    Error::new(ErrorKind::PeerLost, format!("the peer's process exited, or RDMA to it broke: {cause}"))
+}
+
 impl TcpLink {
     pub(crate) fn new(socket: Socket) -> Result<Self> {
         socket.keep_alive().map_err(|cause| Error::system("turn keep-alives on", cause))?;
         Ok(Self {
             socket,
+            channel: None,
+            has_switched: false,
             inbox: vec![0; INBOX_SIZE].into(),
             start: 0,
             end: 0,
@@ -78,6 +92,29 @@ impl TcpLink {
             burst: 0,
             last_write: Instant::now(),
         })
+    }
+
+    /// Both sides have sent their last record on the socket.
+    pub(crate) fn switch_to(&mut self, channel: Channel) {
+        (self.channel, self.has_switched) = (Some(Box::new(channel)), true);
+    }
+
+    /// Records that were on their way through the channel are lost, so only the last words may follow.
+    fn leave_channel(&mut self) {
+        if self.channel.take().is_some() {
+            (self.start, self.backlog, self.may_read) = (self.end, Vec::new(), true);
+            if self.said_goodbye {
+                self.say_goodbye();
+            }
+        }
+    }
+
+    /// RDMA has failed. This tells the peer why, and gives the error that ends the connection.
+    pub(crate) fn abort(&mut self, cause: &str) -> Error {
+        self.leave_channel();
+        self.append(BROKEN, 0, cause.as_bytes());
+        self.push();
+        broken(cause)
     }
 
     pub(crate) fn on_ready(&mut self, is_ending: bool) {
@@ -110,11 +147,30 @@ impl TcpLink {
     /// Gives the socket what it takes, and says whether that was anything.
     #[inline]
     pub(crate) fn push(&mut self) -> bool {
+        if self.hang_up.is_some() {
+            self.see_the_last_off();
+        }
         !self.backlog.is_empty() && self.may_write && self.write_backlog()
+    }
+
+    /// Nothing is read any more, but our own sends have yet to be acknowledged.
+    #[cold]
+    fn see_the_last_off(&mut self) {
+        let Some(channel) = &mut self.channel else { return };
+        channel.poll();
+        if channel.failure.is_some() || self.is_ending {
+            self.leave_channel();
+        }
     }
 
     fn write_backlog(&mut self) -> bool {
         self.burst = if self.last_write.elapsed() < BURST_GAP { self.burst.saturating_add(1) } else { 1 };
+        if let Some(channel) = &mut self.channel {
+            let written = channel.write(&self.backlog);
+            self.backlog.drain(..written);
+            self.last_write = if written > 0 { Instant::now() } else { self.last_write };
+            return written > 0;
+        }
         match self.socket.write(&self.backlog) {
             Ok(written) => drop(self.backlog.drain(..written)),
             Err(Errno::AGAIN) => self.may_write = false,
@@ -137,12 +193,16 @@ impl TcpLink {
     }
 
     pub(crate) fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty()
+        !self.backlog.is_empty() || self.channel.as_ref().is_some_and(|channel| channel.undelivered() > 0)
     }
 
     /// The bytes that have yet to reach the peer's host, while they still can.
     pub(crate) fn undelivered(&self) -> usize {
-        if self.write_error.is_some() { 0 } else { self.backlog.len() + self.socket.unacknowledged() }
+        let on_the_way = self
+            .channel
+            .as_ref()
+            .map_or_else(|| self.socket.unacknowledged(), |channel| channel.undelivered());
+        if self.write_error.is_some() { 0 } else { self.backlog.len() + on_the_way }
     }
 
     pub(super) fn say_goodbye(&mut self) {
@@ -175,6 +235,14 @@ impl TcpLink {
                     return Err(Error::protocol("a record is longer than the link allows"));
                 } else if kind == GOODBYE {
                     self.hang_up = Some(HangUp::Goodbye);
+                } else if length <= payload.len() && self.has_switched && self.channel.is_none() {
+                    return Err(match kind {
+                        BROKEN => broken(&format!(
+                            "the peer reports: {}",
+                            String::from_utf8_lossy(&payload[..length])
+                        )),
+                        _ => Error::protocol("it went back from RDMA to TCP"),
+                    });
                 } else if length <= payload.len() {
                     // SAFETY: the inbox has those bytes, and stays borrowed.
                     return Ok(Some(unsafe {
@@ -182,19 +250,48 @@ impl TcpLink {
                     }));
                 }
             }
-            if self.hang_up.is_some() || !self.may_read || !self.fill_inbox() {
+            let has_more = match self.channel {
+                _ if self.hang_up.is_some() => false,
+                Some(_) => self.fill_from_channel()?,
+                None => self.may_read && self.fill_inbox(),
+            };
+            if !has_more {
                 break;
             }
         }
         Ok(None)
     }
 
-    /// Says whether anything came.
-    fn fill_inbox(&mut self) -> bool {
+    fn make_room(&mut self) {
         if self.start > 0 {
             self.inbox.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }
+    }
+
+    /// Says whether to look again.
+    fn fill_from_channel(&mut self) -> Result<bool> {
+        self.make_room();
+        let Some(channel) = &mut self.channel else { return Ok(false) };
+        // The socket is asked first, so that nothing is missed which arrived before its news.
+        let failure = channel.failure.clone();
+        self.may_read =
+            (self.may_read || failure.is_some()) && is_readable(&self.socket, Some(Duration::ZERO));
+        match (channel.read(&mut self.inbox[self.end..]), failure) {
+            (0, _) if self.may_read => self.leave_channel(),
+            (0, Some(cause)) => return Err(self.abort(&cause)),
+            (0, None) => return Ok(false),
+            (length, _) => {
+                (self.end, self.burst) = (self.end + length, 0);
+                self.start = if self.distrusted { self.end } else { 0 };
+            }
+        }
+        Ok(!self.distrusted)
+    }
+
+    /// Says whether anything came.
+    fn fill_inbox(&mut self) -> bool {
+        self.make_room();
         let cause = match self.socket.read(&mut self.inbox[self.end..]) {
             Ok(length @ 1..) => {
                 (self.end, self.burst) = (self.end + length, 0);
@@ -218,7 +315,8 @@ impl TcpLink {
 
     /// Whether a look at the link could find something that the poller will not announce.
     pub(crate) fn has_unread(&self) -> bool {
-        self.may_read && self.hang_up.is_none()
+        (self.may_read || self.channel.as_ref().is_some_and(|channel| channel.has_unread()))
+            && self.hang_up.is_none()
     }
 
     pub(super) fn advance(&mut self, length: usize) {

@@ -90,6 +90,11 @@ impl Local {
         self.allocations().iter().filter_map(|allocation| allocation.extent())
     }
 
+    /// Whether it is of `cudaMalloc`.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.allocations().first().is_some_and(|allocation| allocation.attributes.kind == MemoryKind::Device)
+    }
+
     pub(crate) fn segment(&self) -> Option<&Arc<Segment>> {
         if let Kind::Shared(segment) = &self.kind { Some(segment) } else { None }
     }
@@ -110,6 +115,7 @@ impl Local {
                 descriptor: all(|handles| handles.descriptor),
                 fabric: all(|handles| handles.fabric),
             },
+            is_registrable: memory.allocations.iter().all(|allocation| allocation.attributes.registrable),
             membership: if placement.may_use_fabric() {
                 fabric::membership(memory.context)
             } else {

@@ -6,7 +6,8 @@ pub(crate) mod device;
 pub(crate) mod imports;
 mod local;
 pub(crate) mod mapped;
-mod remote;
+pub(crate) mod pins;
+pub(crate) mod remote;
 pub(crate) mod shared;
 
 pub(crate) use local::Local;

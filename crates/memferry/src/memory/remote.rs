@@ -11,7 +11,9 @@ use crate::Error;
 use crate::error::Result;
 use crate::protocol::export::Exported;
 use crate::protocol::frame::{Exposure, Reach};
+use crate::protocol::rails::Window;
 use crate::protocol::select::{Class, GpuClass};
+use crate::protocol::shape::Direction;
 
 enum Kind {
     Heap,
@@ -32,7 +34,11 @@ pub(crate) struct Remote {
     pub(crate) address: u64,
     pub(crate) length: u64,
     kind: Kind,
+    windows: Mutex<Vec<(Purpose, Window)>>,
 }
+
+/// What a window's rails were chosen for: our buffer's context, and whether the transfer was worth striping.
+pub(crate) type Purpose = (Option<u64>, bool);
 
 impl Remote {
     /// A shared buffer whose loan we could not map is still heap memory of the peer.
@@ -57,7 +63,7 @@ impl Remote {
         };
         // No real buffer ends at the top of the address space, and `Size` counts on that.
         if valid && fits(address, u64::MAX - 1) {
-            Ok(Self { address, length, kind })
+            Ok(Self { address, length, kind, windows: Mutex::default() })
         } else {
             Err(Error::protocol("a buffer lies outside its allocation"))
         }
@@ -69,6 +75,19 @@ impl Remote {
             Kind::Shared { .. } => Class::Shared,
             Kind::Gpu { class, .. } => Class::Gpu(*class),
         }
+    }
+
+    pub(crate) fn window(&self, (context, stripes): Purpose, direction: Direction) -> Option<Window> {
+        let serves = |(purpose, window): &&(Purpose, Window)| {
+            purpose.0 == context && (purpose.1 || !stripes) && window.rights.check(direction).is_ok()
+        };
+        self.windows.lock().iter().find(serves).map(|(_, window)| window.clone())
+    }
+
+    pub(crate) fn add_window(&self, purpose: Purpose, window: Window) {
+        let mut windows = self.windows.lock();
+        windows.retain(|(known, old)| (*known, old.rights) != (purpose, window.rights));
+        windows.push((purpose, window));
     }
 
     /// Where it is mapped, for the CPU or for kernels of a context.

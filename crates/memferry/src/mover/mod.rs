@@ -3,6 +3,7 @@
 pub(crate) mod direct;
 pub(crate) mod pipe;
 pub(crate) mod pool;
+pub(crate) mod rails;
 pub(crate) mod slots;
 pub(crate) mod staged;
 pub(crate) mod word;

@@ -33,6 +33,11 @@ impl Staging {
         Self { areas, outgoing, incoming, free: u8::MAX, packers: VecDeque::new() }
     }
 
+    /// With no slot free, until `free_slot` says so.
+    pub(crate) fn closed(self) -> Self {
+        Self { free: 0, ..self }
+    }
+
     pub(crate) fn take_slot(&mut self) -> Option<u8> {
         let slot = self.free.trailing_zeros() as u8;
         (slot < SLOTS).then(|| {

@@ -7,6 +7,7 @@ use serde_bytes::ByteBuf;
 
 use super::export::{Exported, Extent};
 use super::placement::VmRights;
+use super::rails::{Cost, Step, Window};
 use super::sealed::RegionId;
 use super::select::{GpuClass, Mover};
 use super::shape::{Direction, Shape};
@@ -138,6 +139,27 @@ pub(crate) enum Frame {
     ParcelFree {
         parcel: u64,
     },
+
+    /// Setting RDMA up. These come before any other frame.
+    Rdma(Step),
+    /// Asks the receiver to register buffers on the rails that suit them and a buffer with these costs.
+    Expose {
+        job: u64,
+        direction: Direction,
+        targets: Vec<Target>,
+        costs: Vec<Cost>,
+        stripes: bool,
+    },
+    /// A window for each. It lasts until its region's revocation is answered, or its offer is settled.
+    Exposed {
+        job: u64,
+        outcome: Result<Vec<Window>, Setback<Fault>>,
+    },
+    /// Where to write the slots that `Chunk` announces over RDMA.
+    Slots {
+        address: u64,
+        key: u32,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -166,7 +188,7 @@ pub(crate) struct Terms {
     pub(crate) parts: Vec<Exposure>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Rights {
     pub(crate) read: bool,
     pub(crate) write: bool,
@@ -227,6 +249,16 @@ pub(crate) enum Setback<E = Error> {
     Failed(E),
     /// This route does not work, but another may. The text, if any, is worth a warning.
     Refused(Option<String>),
+}
+
+impl<E> Setback<E> {
+    /// For the way to the wire, or from it.
+    pub(crate) fn map<F>(self, convert: impl FnOnce(E) -> F) -> Setback<F> {
+        match self {
+            Self::Failed(error) => Setback::Failed(convert(error)),
+            Self::Refused(cause) => Setback::Refused(cause),
+        }
+    }
 }
 
 /// An [`Error`] on the wire.

@@ -9,6 +9,7 @@ pub(crate) mod matching;
 pub(crate) mod obstacle;
 pub(crate) mod order;
 pub(crate) mod placement;
+pub(crate) mod rails;
 pub(crate) mod sealed;
 pub(crate) mod select;
 pub(crate) mod shape;

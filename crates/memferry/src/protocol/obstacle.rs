@@ -32,6 +32,11 @@ pub(crate) enum Obstacle {
     OtherClique,
     NoImex,
     NoFabricHandle,
+
+    SoftwareCard,
+    NoGpuDirect,
+    NotRegistrable,
+    RegistrationFailed,
 }
 
 impl Obstacle {
@@ -132,6 +137,19 @@ impl Obstacle {
             Self::NoFabricHandle => (
                 "neither buffer has a fabric handle, which mapping from another host takes",
                 "allocate one side as VMM or pool memory with CU_MEM_HANDLE_TYPE_FABRIC",
+            ),
+            Self::SoftwareCard => ("the RDMA device is software, which cannot reach GPU memory", ""),
+            Self::NoGpuDirect => (
+                "the GPU has no dma-buf, and the peer-memory module is not loaded",
+                "use NVIDIA's open kernel modules, or run `modprobe nvidia-peermem`",
+            ),
+            Self::NotRegistrable => (
+                "a network card cannot register this kind of GPU memory",
+                "allocate it with cudaMalloc, or as VMM memory with gpuDirectRDMACapable",
+            ),
+            Self::RegistrationFailed => (
+                "memory could not be registered with a network card",
+                "check `ulimit -l`, and for GPU memory `memferry explain`",
             ),
         }
     }

@@ -44,6 +44,8 @@ pub(crate) struct Switches {
     pub(crate) shm: bool,
     pub(crate) process_vm: bool,
     pub(crate) tcp: bool,
+    /// It also has a card.
+    pub(crate) rdma: bool,
     pub(crate) cuda_ipc: bool,
     pub(crate) gpu_staging: bool,
     pub(crate) mnnvl: Mnnvl,
@@ -51,6 +53,11 @@ pub(crate) struct Switches {
 }
 
 impl Switches {
+    /// TCP sets RDMA up, even where it may carry nothing else.
+    pub(crate) fn uses_network(self) -> bool {
+        self.tcp || self.rdma
+    }
+
     /// What holds between two workers. One side is enough to call `process_vm_*`.
     pub(crate) fn with(self, other: Self) -> Self {
         let either = |mnnvl| [self.mnnvl, other.mnnvl].contains(&mnnvl).then_some(mnnvl);
@@ -59,6 +66,7 @@ impl Switches {
             shm: self.shm && other.shm,
             process_vm: self.process_vm || other.process_vm,
             tcp: self.tcp && other.tcp,
+            rdma: self.rdma && other.rdma,
             cuda_ipc: self.cuda_ipc && other.cuda_ipc,
             gpu_staging: self.gpu_staging && other.gpu_staging,
             mnnvl: either(Mnnvl::No).or(either(Mnnvl::Yes)).unwrap_or(Mnnvl::Try),
@@ -103,8 +111,12 @@ pub(crate) enum Distance {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Placement {
     pub(crate) distance: Distance,
-    /// Otherwise the link is shared memory.
+    /// The connection was made by TCP. Otherwise the link is shared memory.
     pub(crate) over_tcp: bool,
+    /// And RDMA has taken over from that.
+    pub(crate) over_rdma: bool,
+    /// Whether our cards, and the peer's, could reach a GPU's memory.
+    pub(crate) cards_reach_gpus: [bool; 2],
     pub(crate) switches: Switches,
     /// What we can do to the peer's heap, and what it can do to ours.
     pub(crate) own_vm: VmRights,

@@ -18,6 +18,8 @@ pub(crate) enum Mover {
     Mapped,
     ProcessVm,
     Staged,
+    Rdma,
+    RdmaStaged,
     Tcp,
 }
 
@@ -55,6 +57,7 @@ pub(crate) struct GpuClass {
     pub(crate) context: u64,
     pub(crate) origin: Origin,
     pub(crate) handles: Handles,
+    pub(crate) is_registrable: bool,
     /// Looked up only where it matters.
     pub(crate) membership: Membership,
 }
@@ -91,7 +94,7 @@ pub(crate) struct Facts<'a> {
     pub(crate) refused: &'a [Route],
 }
 
-const MAX_CANDIDATES: usize = 5;
+const MAX_CANDIDATES: usize = 7;
 
 /// A route, and why each faster one lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -120,6 +123,26 @@ impl Choice {
 /// The fastest route that may work. Only the side that owns GPU memory ever works on it, so that a host-only
 /// process never initialises CUDA and no context appears on a GPU that a process did not use.
 pub(crate) fn select(facts: &Facts<'_>) -> Choice {
+    let mut choice = by_class(facts);
+    choice.is_slow |= match choice.route.mover() {
+        Mover::RdmaStaged => bars_registration(facts) != Some(Obstacle::SoftwareCard),
+        Mover::Tcp => facts.placement.over_rdma,
+        _ => false,
+    };
+    choice
+}
+
+/// Why the cards cannot reach both buffers in place.
+fn bars_registration(facts: &Facts<'_>) -> Option<Obstacle> {
+    let bars = |(class, card_reaches_gpus)| match class {
+        Class::Gpu(gpu) => unless(card_reaches_gpus, Obstacle::SoftwareCard)
+            .or(unless(gpu.is_registrable, Obstacle::NotRegistrable)),
+        _ => None,
+    };
+    [facts.near, facts.far].into_iter().zip(facts.placement.cards_reach_gpus).find_map(bars)
+}
+
+fn by_class(facts: &Facts<'_>) -> Choice {
     use Class::{Gpu, Heap, Shared};
     use Route::{Own, Peer};
 
@@ -143,12 +166,18 @@ pub(crate) fn select(facts: &Facts<'_>) -> Choice {
 fn first_open(facts: &Facts<'_>, candidates: &[(Route, Option<Obstacle>)]) -> Choice {
     let last_resort = Route::Both(if facts.placement.over_tcp { Mover::Tcp } else { Mover::Staged });
     let mut choice = Choice { route: last_resort, losers: [None; MAX_CANDIDATES], is_slow: false };
-    for (&(route, obstacle), loser) in candidates.iter().zip(&mut choice.losers) {
+    let by_rdma = (facts.placement.over_rdma).then(|| {
+        [(Route::Own(Mover::Rdma), bars_registration(facts)), (Route::Both(Mover::RdmaStaged), None)]
+    });
+    for (&(route, obstacle), loser) in
+        candidates.iter().chain(by_rdma.iter().flatten()).zip(&mut choice.losers)
+    {
         let failure = facts.refused.contains(&route).then(|| match route.mover() {
             Mover::InProcess => Obstacle::OtherContext,
             Mover::CudaIpc => Obstacle::ImportFailed,
             Mover::GpuStaged => Obstacle::GpuStagingFailed,
             Mover::ProcessVm => Obstacle::ProcessVmDenied,
+            Mover::Rdma | Mover::RdmaStaged => Obstacle::RegistrationFailed,
             _ => Obstacle::MappingFailed,
         });
         match obstacle.or(failure) {
@@ -228,7 +257,7 @@ fn between_gpus(facts: &Facts<'_>, near: GpuClass, far: GpuClass) -> Choice {
         None | Some(Obstacle::NoImex) => false,
         Some(_) => distance == Distance::Network && switches.mnnvl != Mnnvl::Yes,
     };
-    choice.is_slow = matches!(choice.route, Both(_)) && !is_as_asked;
+    choice.is_slow = matches!(choice.route, Both(_) | Own(Mover::Rdma)) && !is_as_asked;
     choice
 }
 
@@ -243,6 +272,7 @@ mod tests {
             context: 1,
             origin: Origin::Plain,
             handles: Handles::default(),
+            is_registrable: true,
             membership: Membership::default(),
         });
         let (rights, switches) = (
@@ -250,8 +280,14 @@ mod tests {
             Switches { to_itself: true, shm: true, ..Switches::default() },
         );
         for distance in [Distance::Itself, Distance::Process, Distance::Host, Distance::Network] {
-            let placement =
-                &Placement { distance, over_tcp: true, switches, own_vm: rights, peer_vm: rights };
+            let placement = &Placement {
+                distance,
+                over_tcp: true,
+                switches,
+                own_vm: rights,
+                peer_vm: rights,
+                ..Placement::default()
+            };
             for near @ far in [Class::Heap, Class::Shared, gpu] {
                 let facts = Facts {
                     direction: Direction::Put,

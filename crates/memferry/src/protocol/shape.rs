@@ -237,6 +237,11 @@ impl Cursor {
         Self { stretches, stretch: 0, item: 0, byte: 0 }
     }
 
+    /// The index of the stretch that the latest run was of.
+    pub(crate) fn stretch(&self) -> usize {
+        self.stretch
+    }
+
     /// The next 1 to `limit` contiguous bytes, with addresses for offsets.
     pub(crate) fn next(&mut self, limit: u64) -> Option<Run> {
         if limit == 0 {

@@ -18,7 +18,7 @@ use self::values::{clean, nearest};
 use crate::error::Result;
 use crate::memory::{catalog, imports};
 use crate::protocol::placement::{Mnnvl, Switches};
-use crate::topology::Interface;
+use crate::topology::{Interface, rdma};
 use crate::{Error, logging, sys};
 
 /// The starts of our variables that are no worker's settings.
@@ -35,6 +35,8 @@ const OTHER_VARIABLES: [&str; 5] = [
 pub(crate) struct Settings {
     pub(crate) transports: Transports,
     pub(crate) net_devices: List,
+    pub(crate) ib_gid_index: Option<u8>,
+    pub(crate) ib_traffic_class: Option<u8>,
     shm_devices: List,
     acc_devices: List,
     self_devices: List,
@@ -143,6 +145,7 @@ impl Settings {
             shm: (has("posix") || has("sysv")) && shares_memory,
             process_vm: has("cma") && shares_memory && self.process_vm,
             tcp: has("tcp"),
+            rdma: has("rc") && rdma_ports().iter().any(|port| self.net_devices.allows_device(port)),
             cuda_ipc: has("cuda_ipc") && self.shm_devices.allows_device("cuda"),
             gpu_staging: has("cuda_copy") && self.acc_devices.allows_device("cuda"),
             mnnvl: self.mnnvl,
@@ -182,9 +185,14 @@ impl Settings {
                 format!("passing over {}, which memferry lacks", self.transports.passed_over.join(", ")),
             );
         }
+        let (ports, has_rdma) = (rdma_ports(), self.switches().rdma);
+        if self.transports.asks_for_rdma && !has_rdma {
+            note("transports", "passing over RDMA, for want of a card that net_devices allows".to_owned());
+        }
         let names: Vec<_> = interfaces.iter().map(|interface| &interface.name[..]).collect();
+        let on_network: Vec<_> = names.iter().copied().chain(ports.iter().map(String::as_str)).collect();
         for (name, list, devices) in [
-            ("net_devices", &self.net_devices, &names[..]),
+            ("net_devices", &self.net_devices, &on_network[..]),
             ("shm_devices", &self.shm_devices, &["memory", "cuda"]),
             ("acc_devices", &self.acc_devices, &["cuda"]),
             ("self_devices", &self.self_devices, &["memory"]),
@@ -199,13 +207,20 @@ impl Settings {
                 );
             }
         }
-        if !interfaces.is_empty() && !names.iter().any(|name| self.net_devices.allows_device(name)) {
+        if !has_rdma
+            && !interfaces.is_empty()
+            && !names.iter().any(|name| self.net_devices.allows_device(name))
+        {
             let outcome =
                 if self.net_devices.allows_by_name() { "uses them all" } else { "reaches listeners alone" };
             note("net_devices", format!("that leaves no interface, so TCP {outcome}"));
         }
         notes
     }
+}
+
+fn rdma_ports() -> Vec<String> {
+    rdma::port_names(rdma::SYSFS.as_ref())
 }
 
 /// Each once, however many workers there are.

@@ -38,7 +38,11 @@ table! {
     transports | UCX_TLS = "all", Transports::parse,
         "The transports that may be used";
     net_devices | UCX_NET_DEVICES = "all", List::parse,
-        "The interfaces at which a worker's address reaches it, and through which it reaches other addresses. It never affects CUDA IPC";
+        "The RDMA ports to use, and the interfaces at which a worker's address reaches it and through which it reaches other addresses. It never affects CUDA IPC";
+    ib_gid_index | UCX_IB_GID_INDEX = "auto", byte,
+        "The index of each RDMA port's GID. `auto` is RoCE v2 on IPv4 where there is one";
+    ib_traffic_class | UCX_IB_TRAFFIC_CLASS = "auto", byte,
+        "The traffic class of RoCE packets, by which switches know them as lossless. `auto` is 0";
     shm_devices | UCX_SHM_DEVICES = "all", List::parse,
         "`memory` for shared memory and `process_vm_*`, and `cuda` for CUDA IPC, between hosts too";
     acc_devices | UCX_ACC_DEVICES = "all", List::parse,
@@ -85,6 +89,11 @@ table! {
 
 fn text(text: &str) -> Parsed<Option<String>> {
     Ok((!text.is_empty()).then(|| text.to_owned()))
+}
+
+fn byte(text: &str) -> Parsed<Option<u8>> {
+    let number = text.parse().map(Some).or_else(|_| choice(text, &[(&["auto"], None)]));
+    number.map_err(|_| "expected `auto`, or a number from 0 to 255".to_owned())
 }
 
 fn mnnvl(text: &str) -> Parsed<Mnnvl> {

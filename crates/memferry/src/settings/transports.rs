@@ -4,17 +4,23 @@ use super::lists::List;
 use super::values::{Parsed, nearest};
 
 /// UCX has two kinds of shared memory, and ours answers to both names.
-const OURS: [&str; 7] = ["self", "posix", "sysv", "cma", "tcp", "cuda_copy", "cuda_ipc"];
+const OURS: [&str; 8] = ["self", "posix", "sysv", "cma", "rc", "tcp", "cuda_copy", "cuda_ipc"];
 
-const ALIASES: [(&str, &[&str]); 4] = [
+const ALIASES: [(&str, &[&str]); 10] = [
     ("mm", &["posix", "sysv"]),
     ("sm", &["posix", "sysv", "cma"]),
     ("shm", &["posix", "sysv", "cma"]),
     ("cuda", &["cuda_copy", "cuda_ipc"]),
+    ("ib", &["rc"]),
+    ("rdma", &["rc"]),
+    ("rc_v", &["rc"]),
+    ("rc_x", &["rc"]),
+    ("rc_verbs", &["rc"]),
+    ("rc_mlx5", &["rc"]),
 ];
 
 /// Transports and aliases.
-const LACKING: &str = "xpmem knem gdr_copy ib rdma rc rc_v rc_x rc_verbs rc_mlx5 rc_gda ud ud_v ud_x ud_verbs ud_mlx5 \
+const LACKING: &str = "xpmem knem gdr_copy rc_gda ud ud_v ud_x ud_verbs ud_mlx5 \
     dc dc_x dc_mlx5 gga gga_mlx5 srd rdmacm sockcm rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc gaudi gaudi_gdr \
     ugni ugni_smsg ugni_udt ugni_rdma";
 
@@ -23,6 +29,7 @@ pub(crate) struct Transports {
     enabled: Vec<&'static str>,
     /// Those that were asked for and that we lack.
     pub(super) passed_over: Vec<String>,
+    pub(super) asks_for_rdma: bool,
 }
 
 impl Transports {
@@ -49,8 +56,8 @@ impl Transports {
             }
         }
         let enabled = OURS.into_iter().filter(|ours| named.contains(ours) != negated).collect();
-        let transports = Self { enabled, passed_over };
-        if !["self", "posix", "sysv", "tcp"].into_iter().any(|link| transports.has(link)) {
+        let transports = Self { enabled, passed_over, asks_for_rdma: !negated && named.contains(&"rc") };
+        if !["self", "posix", "sysv", "rc", "tcp"].into_iter().any(|link| transports.has(link)) {
             let lacking = transports.passed_over.join(", ");
             let lead = if lacking.is_empty() {
                 "that".to_owned()
@@ -58,7 +65,7 @@ impl Transports {
                 format!("memferry lacks {lacking}, which")
             };
             return Err(format!(
-                "{lead} leaves nothing for messages to travel by; add `tcp`, `shm` or `self`"
+                "{lead} leaves nothing for messages to travel by; add `rc`, `tcp`, `shm` or `self`"
             ));
         }
         Ok(transports)

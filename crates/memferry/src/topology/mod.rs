@@ -1,8 +1,9 @@
-//! Where this process is: its host, its network interfaces, and its GPUs' NVLink domain.
+//! Where this process is: its host, its network interfaces and RDMA ports, and its GPUs' NVLink domain.
 
 pub(crate) mod fabric;
 mod host;
 mod interfaces;
+pub(crate) mod rdma;
 
 pub(crate) use host::{host_name, own_site};
 pub(crate) use interfaces::{Interface, interfaces, order_routes, usable};

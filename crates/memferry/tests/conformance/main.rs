@@ -14,6 +14,7 @@ mod listeners;
 mod messages;
 mod one_sided;
 mod placement;
+mod rdma;
 mod requests;
 mod routes;
 mod settings;
@@ -28,7 +29,8 @@ use support::{Kind, Placement, Scenario, Setup};
 fn main() -> ExitCode {
     use Kind::{ClosedVmm, Cuda, Heap, Managed, OpenPool, Pinned, Pool, Shared, Vmm};
     use Placement::{
-        Containers, Fabric, FirstDenied, Loopback, Network, OneProcess, Processes, Sandboxed, SecondDenied,
+        Containers, Fabric, FirstDenied, Loopback, Network, OneProcess, Processes, Rdma, Sandboxed,
+        SecondDenied,
     };
 
     let mut cases = Vec::new();
@@ -57,6 +59,11 @@ fn main() -> ExitCode {
     add(Gpu::Absent, FirstDenied, [Heap, Heap]);
     add(Gpu::Absent, SecondDenied, [Heap, Heap]);
     add(Gpu::Absent, Loopback, [Heap, Heap]);
+    add(Gpu::Absent, Rdma, [Heap, Heap]);
+    add(Gpu::Absent, Rdma, [Shared, Shared]);
+    for kinds in [[Cuda, Cuda], [Heap, Vmm], [Managed, Pinned]] {
+        add(Gpu::Simulated, Rdma, kinds);
+    }
     for gpu in [Gpu::Simulated, Gpu::Real] {
         for first in Kind::ALL {
             for kinds in Kind::ALL.map(|second| [first, second]) {
@@ -92,9 +99,12 @@ fn main() -> ExitCode {
     add_once(Network, requests::CASES);
     add_once(Network, bytes::ON_THE_HOST);
     add_once(Network, connections::ON_ANY_LINK);
+    for scenarios in [requests::CASES, bytes::ON_THE_HOST, connections::ON_ANY_LINK] {
+        add_once(Rdma, scenarios);
+    }
     add_once(Loopback, tcp::CASES);
     cases.extend(
-        [containers::cases, listeners::cases, routes::cases, settings::cases]
+        [containers::cases, listeners::cases, rdma::cases, routes::cases, settings::cases]
             .into_iter()
             .flat_map(|cases| cases()),
     );

@@ -18,6 +18,8 @@ pub(crate) enum Placement {
     Loopback,
     /// Two hosts joined by veth, in strict mode.
     Network,
+    /// Two hosts that are one, joined by its RDMA devices, in strict mode.
+    Rdma,
     /// Two simulated hosts in one NVLink domain.
     Fabric,
     /// On one host, with no namespace and no directory in common.
@@ -38,6 +40,7 @@ impl Placement {
         match self {
             Self::Loopback => case.env("MEMFERRY_TRANSPORTS", "tcp"),
             Self::Network => case.isolated().env("MEMFERRY_STRICT", "yes"),
+            Self::Rdma => case.on_rdma().env("MEMFERRY_STRICT", "yes"),
             Self::Fabric => on_fabric(case).env("UCX_NET_DEVICES", "lo"),
             Self::Containers => case.isolated(),
             _ => case,
@@ -47,7 +50,7 @@ impl Placement {
     pub(crate) fn start_twin(self) -> Twin {
         match self {
             Self::Network => Twin::start_apart(OWN_NETWORK, &SECOND_HOST),
-            Self::Fabric => Twin::start_apart(Apart::default(), &SECOND_HOST),
+            Self::Fabric | Self::Rdma => Twin::start_apart(Apart::default(), &SECOND_HOST),
             Self::Containers => Twin::start_apart(EVERY_NAMESPACE, &[]),
             _ => Twin::start(),
         }
@@ -58,7 +61,7 @@ impl Placement {
     }
 
     pub(crate) fn has_tcp_link(self) -> bool {
-        matches!(self, Self::Loopback | Self::Network | Self::Fabric | Self::Containers)
+        matches!(self, Self::Loopback | Self::Network | Self::Rdma | Self::Fabric | Self::Containers)
     }
 
     /// Of a get, put or rendezvous that the first side starts.
@@ -72,6 +75,8 @@ impl Placement {
         };
         match (near, far) {
             _ if bytes == 0 => Path::Inline,
+            _ if self == Self::Rdma && near.is_host() && far.is_host() => Path::Rdma,
+            _ if self == Self::Rdma => Path::RdmaStaged,
             _ if matches!(self, Self::Loopback | Self::Network) => Path::Tcp,
             _ if self.has_tcp_link() && (near.is_host() || far.is_host()) => Path::Tcp,
             _ if self == Self::OneProcess && near.is_host() == far.is_host() => Path::InProcess,

@@ -69,14 +69,16 @@ impl Setup {
         let name = format!("{:?}::{first:?}_{second:?}::{name}", self.placement).to_lowercase();
         let play_all =
             move |twin| drop(scenarios.iter().fold(twin, |twin, &scenario| self.play(twin, scenario)));
-        self.placement.prepare(Case::new(gpu, &name, move || match self.placement {
+        let case = self.placement.prepare(Case::new(gpu, &name, move || match self.placement {
             Placement::OneProcess => std::thread::scope(|scope| {
                 for twin in Twin::pair() {
                     scope.spawn(|| play_all(twin));
                 }
             }),
             placement => play_all(placement.start_twin()),
-        }))
+        }));
+        // On a real card, staging simulated memory is a slow path.
+        if self.placement == Placement::Rdma && gpu == Gpu::Simulated { case.in_guest() } else { case }
     }
 
     fn play(self, twin: Twin, scenario: Scenario) -> Twin {
@@ -168,7 +170,11 @@ impl Side {
     }
 
     pub(crate) fn inline_path(&self) -> Path {
-        if self.setup.placement.has_tcp_link() { Path::TcpInline } else { Path::Inline }
+        match self.setup.placement {
+            Placement::Rdma => Path::RdmaInline,
+            placement if placement.has_tcp_link() => Path::TcpInline,
+            _ => Path::Inline,
+        }
     }
 
     pub(crate) fn is_inline(&self, bytes: usize) -> bool {

@@ -1,0 +1,205 @@
+//! Bulk data over RDMA: chains of reads or writes between registered buffers, dealt to a connection's rails.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use memferry_verbs::{Destination, Device, Domain, Limits, Operation, QueuePair, Work};
+
+use super::Leg;
+use crate::Error;
+use crate::error::Result;
+use crate::memory::pins::Scratch;
+use crate::protocol::shape::{Cursor, Direction, Run};
+
+const DEPTH: u32 = 512;
+/// A chain is posted with one call, and has one completion.
+const CHAIN_LENGTH: u32 = 32;
+const CHAIN_BYTES: u64 = 512 << 10;
+/// Fills a fast network, and bounds what a cancellation waits for.
+const BYTES_IN_FLIGHT: u64 = 4 << 20;
+/// Up to this size, copying through a buffer of the rail's is quicker than registering the application's.
+pub(crate) const BOUNCE_SIZE: u64 = 2 << 10;
+const BOUNCES: u64 = 31;
+
+pub(crate) struct Rail {
+    /// First, so that it goes before its memory.
+    pair: QueuePair,
+    /// A peer's keys to our memory work nowhere else.
+    pub(crate) domain: Arc<Domain>,
+    /// The bounce buffers, and then a place for bytes that nobody wants.
+    scratch: Scratch,
+    free_bounces: Vec<u64>,
+    chains: VecDeque<Chain>,
+    /// What more may be in flight: work requests, and bytes.
+    room: (u32, u64),
+    chain_length: u32,
+    max_message: u64,
+}
+
+struct Chain {
+    job: u64,
+    size: (u32, u64),
+    /// Its address and, for a get, where its bytes belong.
+    bounce: Option<(u64, Option<u64>)>,
+}
+
+impl Rail {
+    /// `max_message` is the lower of the two ports'.
+    pub(crate) fn new(device: &Arc<Device>, port: u8, limits: &Limits, max_message: u32) -> Result<Self> {
+        let (domain, depth) = (Domain::new(device).map_err(Error::verbs)?, DEPTH.min(limits.max_depth));
+        let scratch = Scratch::new(&domain, (BOUNCES + 1) * BOUNCE_SIZE)?;
+        Ok(Self {
+            pair: QueuePair::new(&domain, port, depth, 0).map_err(Error::verbs)?,
+            domain,
+            free_bounces: (0..BOUNCES).map(|index| scratch.address() + index * BOUNCE_SIZE).collect(),
+            scratch,
+            chains: VecDeque::new(),
+            room: (depth, BYTES_IN_FLIGHT),
+            chain_length: CHAIN_LENGTH.min(depth / 2),
+            max_message: u64::from(max_message).max(BOUNCE_SIZE),
+        })
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        self.pair.number()
+    }
+
+    pub(crate) fn connect(&mut self, to: &Destination) -> Result<()> {
+        self.pair.connect(to).map_err(Error::verbs)
+    }
+
+    /// A write of nothing, which needs no key. Its completion shows that packets pass both ways.
+    pub(crate) fn probe(&mut self) -> Result<()> {
+        // SAFETY: it has no bytes.
+        unsafe {
+            self.post(
+                0,
+                &[Work { operation: Operation::Write(0, 0), address: 0, length: 0, key: 0 }],
+                0,
+                None,
+            )
+        }
+    }
+
+    unsafe fn post(
+        &mut self,
+        job: u64,
+        works: &[Work],
+        bytes: u64,
+        bounce: Option<(u64, Option<u64>)>,
+    ) -> Result<()> {
+        self.room = (self.room.0 - works.len() as u32, self.room.1 - bytes);
+        self.chains.push_back(Chain { job, size: (works.len() as u32, bytes), bounce });
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { self.pair.post(job, works) }.map_err(Error::verbs)
+    }
+
+    /// The job of the oldest chain, if that has ended.
+    pub(crate) fn poll(&mut self) -> Result<Option<u64>> {
+        if self.chains.is_empty() || self.pair.poll().map_err(Error::verbs)?.is_none() {
+            return Ok(None);
+        }
+        let Some(Chain { job, size, bounce }) = self.chains.pop_front() else { return Ok(None) };
+        self.room = (self.room.0 + size.0, self.room.1 + size.1);
+        if let Some((bounce, Some(to))) = bounce {
+            // SAFETY: the job holds its buffer until this returns, and the card has finished with the bounce buffer.
+            unsafe { (bounce as *const u8).copy_to_nonoverlapping(to as *mut u8, size.1 as usize) };
+        }
+        self.free_bounces.extend(bounce.map(|(bounce, _)| bounce));
+        Ok(Some(job))
+    }
+
+    pub(crate) fn arm(&mut self) -> Result<()> {
+        if self.chains.is_empty() { Ok(()) } else { self.pair.arm().map_err(Error::verbs) }
+    }
+}
+
+/// How a leg uses one rail.
+pub(crate) struct Stripe {
+    pub(crate) rail: usize,
+    /// For each piece, our key and the peer's.
+    pub(crate) keys: Vec<[u32; 2]>,
+    /// A write is acknowledged before it has crossed the peer's PCI bus, where a message by another way could overtake
+    /// it. A read behind it is not.
+    pub(crate) reads_back: bool,
+}
+
+/// A leg that the cards copy.
+pub(crate) struct CardCopy {
+    cursor: Cursor,
+    direction: Direction,
+    stripes: Vec<Stripe>,
+    /// It is one small run, and our keys mean nothing.
+    bounces: bool,
+    pub(crate) left: u64,
+}
+
+impl CardCopy {
+    pub(crate) fn new(leg: &Leg, stripes: Vec<Stripe>, bounces: bool) -> Self {
+        let cursor =
+            Cursor::new(leg.pieces.iter().map(|piece| leg.stretch(piece, piece.far.address)).collect());
+        Self { cursor, direction: leg.direction, stripes, bounces, left: leg.bytes() }
+    }
+
+    /// Posts its next chain on the emptiest of its rails, and says whether that had room.
+    ///
+    /// # Safety
+    ///
+    /// The leg's buffers must be held and registered until the rail has given the chain back, or is dropped.
+    pub(crate) unsafe fn post(&mut self, job: u64, rails: &mut [Rail]) -> Result<bool> {
+        let has_room = |stripe: &&Stripe| {
+            let rail = &rails[stripe.rail];
+            rail.room.0 > rail.chain_length
+                && rail.room.1 >= CHAIN_BYTES
+                && !(self.bounces && rail.free_bounces.is_empty())
+        };
+        let Some(stripe) =
+            self.stripes.iter().filter(has_room).max_by_key(|stripe| rails[stripe.rail].room.1)
+        else {
+            return Ok(false);
+        };
+        let (rail, mut runs, mut bytes) = (&mut rails[stripe.rail], Vec::<(Run, usize)>::new(), 0);
+        while runs.len() < rail.chain_length as usize
+            && let Some(run) = self.cursor.next((CHAIN_BYTES - bytes).min(rail.max_message))
+        {
+            let piece = self.cursor.stretch();
+            let goes_on = |(last, of): &&mut (Run, usize)| {
+                *of == piece
+                    && last.offsets.map(|start| start + last.length) == run.offsets
+                    && last.length + run.length <= rail.max_message
+            };
+            match runs.last_mut().filter(goes_on) {
+                Some((last, _)) => last.length += run.length,
+                None => runs.push((run, piece)),
+            }
+            bytes += run.length;
+        }
+        self.left -= bytes;
+        let operation = if self.direction == Direction::Get { Operation::Read } else { Operation::Write };
+        let work = |&(Run { offsets: [near, far], length }, piece): &(Run, usize)| {
+            let [ours, theirs] = stripe.keys[piece];
+            Work { operation: operation(far, theirs), address: near, length: length as u32, key: ours }
+        };
+        let mut works: Vec<_> = runs.iter().map(work).collect();
+        let bounce = self.bounces.then(|| rail.free_bounces.pop()).flatten().map(|bounce| {
+            let near = std::mem::replace(&mut works[0].address, bounce);
+            works[0].key = rail.scratch.key();
+            if self.direction == Direction::Put {
+                // SAFETY: the caller holds the run, which is in host memory and fits.
+                unsafe { (near as *const u8).copy_to_nonoverlapping(bounce as *mut u8, bytes as usize) };
+            }
+            (bounce, (self.direction == Direction::Get).then_some(near))
+        });
+        if let Some(&Work { operation: Operation::Write(far, key), length, .. }) =
+            works.last().filter(|_| stripe.reads_back)
+        {
+            let (operation, address) = (
+                Operation::Read(far + u64::from(length) - 1, key),
+                rail.scratch.address() + BOUNCES * BOUNCE_SIZE,
+            );
+            works.push(Work { operation, address, length: 1, key: rail.scratch.key() });
+        }
+        // SAFETY: the caller vouches for the leg's bytes, and the rest are the rail's.
+        unsafe { rail.post(job, &works, bytes, bounce) }.map(|()| true)
+    }
+}

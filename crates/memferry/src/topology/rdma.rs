@@ -1,0 +1,182 @@
+//! This host's RDMA ports as sysfs has them: which can be used, under which GID, and how near each is to a GPU.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use super::Interface;
+use crate::protocol::rails::{Cost, Fabric, Gid};
+use crate::settings::Settings;
+
+pub(crate) const SYSFS: &str = "/sys";
+
+/// Beyond any number of PCI hops: through the processor, between two of them, and on a card of under half the best rate.
+const SAME_NODE: Cost = 100;
+const OTHER_NODE: Cost = 200;
+const MUCH_SLOWER: Cost = 1000;
+
+#[derive(Clone)]
+pub(crate) struct Port {
+    pub(crate) device: String,
+    pub(crate) number: u8,
+    /// With its index, or why the port cannot be used.
+    pub(crate) gid: Result<(Gid, u8), String>,
+    pub(crate) megabits: Option<u32>,
+    /// `None` for one that is software.
+    pub(crate) seat: Option<Seat>,
+}
+
+/// Where a device is in the PCI tree.
+#[derive(Clone)]
+pub(crate) struct Seat {
+    /// From its root complex down.
+    path: Vec<String>,
+    pub(crate) numa_node: Option<u32>,
+}
+
+fn read(path: impl AsRef<Path>) -> String {
+    std::fs::read_to_string(path).unwrap_or_default().trim().to_owned()
+}
+
+fn entries(directory: &Path) -> Vec<String> {
+    let all = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut names: Vec<_> = all.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort_by(|one, other| (one.len(), one).cmp(&(other.len(), other)));
+    names
+}
+
+impl Seat {
+    fn at(link: &Path) -> Option<Self> {
+        let directory = link.canonicalize().ok()?;
+        let names = directory.iter().map(|name| name.to_string_lossy().into_owned());
+        let path: Vec<_> = names.skip_while(|name| !name.starts_with("pci")).collect();
+        (!path.is_empty()).then(|| Self { path, numa_node: read(directory.join("numa_node")).parse().ok() })
+    }
+
+    pub(crate) fn of_gpu(sysfs: &Path, pci_address: &str) -> Option<Self> {
+        Self::at(&sysfs.join("bus/pci/devices").join(pci_address))
+    }
+
+    fn distance_to(&self, other: &Self) -> Cost {
+        match self.path.iter().zip(&other.path).take_while(|(one, other)| one == other).count() {
+            // Under one root port, so a switch joins them.
+            shared @ 2.. => (self.path.len() + other.path.len() - 2 * shared) as Cost,
+            _ if self.numa_node == other.numa_node => SAME_NODE,
+            _ => OTHER_NODE,
+        }
+    }
+}
+
+impl Port {
+    /// As UCX names it.
+    pub(crate) fn name(&self) -> String {
+        format!("{}:{}", self.device, self.number)
+    }
+}
+
+/// Each as its device, its number and its directory. Cards such as iWARP's and EFA, whose queue pairs are not set up
+/// like InfiniBand's, are left out.
+fn directories(sysfs: &Path) -> Vec<(String, u8, PathBuf)> {
+    let (class, mut found) = (sysfs.join("class/infiniband"), Vec::new());
+    for device in entries(&class)
+        .into_iter()
+        .filter(|device| read(class.join(device).join("node_type")).ends_with("CA"))
+    {
+        let ports = class.join(&device).join("ports");
+        found.extend(
+            entries(&ports)
+                .iter()
+                .filter_map(|port| Some((device.clone(), port.parse().ok()?, ports.join(port)))),
+        );
+    }
+    found
+}
+
+pub(crate) fn port_names(sysfs: &Path) -> Vec<String> {
+    directories(sysfs).into_iter().map(|(device, number, _)| format!("{device}:{number}")).collect()
+}
+
+/// All of them, whatever `net_devices` says.
+pub(crate) fn ports(sysfs: &Path, settings: &Settings, interfaces: &[Interface]) -> Vec<Port> {
+    let describe = |(device, number, directory): (String, u8, PathBuf)| Port {
+        gid: match read(directory.join("state")).split(": ").last().unwrap_or_default() {
+            "ACTIVE" => choose_gid(&directory, settings, interfaces),
+            state => Err(format!("its state is {state}: see `rdma link`, the cable and the subnet manager")),
+        },
+        megabits: read(directory.join("rate"))
+            .split(' ')
+            .next()
+            .and_then(|rate| Some((rate.parse::<f32>().ok()? * 1e3) as u32)),
+        seat: Seat::at(&directory.join("../../device")),
+        device,
+        number,
+    };
+    directories(sysfs).into_iter().map(describe).collect()
+}
+
+/// RoCE v2 before v1, IPv4 before IPv6, and a link-local address last.
+fn choose_gid(port: &Path, settings: &Settings, interfaces: &[Interface]) -> Result<(Gid, u8), String> {
+    let is_ethernet = read(port.join("link_layer")) == "Ethernet";
+    let gid_at = |index: u8| {
+        let address: std::net::Ipv6Addr = read(port.join(format!("gids/{index}"))).parse().ok()?;
+        // An entry that is not in use keeps its prefix.
+        if address.to_bits() as u64 == 0 {
+            return None;
+        }
+        let fabric = match is_ethernet.then(|| read(port.join(format!("gid_attrs/types/{index}")))).as_deref()
+        {
+            None => Fabric::InfiniBand,
+            Some("RoCE v2") => Fabric::RoceV2,
+            Some(_) => Fabric::RoceV1,
+        };
+        let own = interfaces
+            .iter()
+            .flat_map(|interface| &interface.addresses)
+            .find(|(own, _)| *own == address.to_canonical());
+        let prefix =
+            own.map_or(64, |(own, prefix)| if let IpAddr::V4(_) = own { 96 + prefix } else { *prefix });
+        Some((Gid { fabric, bytes: address.octets(), prefix }, index))
+    };
+    if let Some(index) = settings.ib_gid_index.or((!is_ethernet).then_some(0)) {
+        let setting = settings.quote("ib_gid_index").map(|setting| format!(", which {setting} names"));
+        return gid_at(index).ok_or_else(|| format!("it has no GID {index}{}", setting.unwrap_or_default()));
+    }
+    let gids = entries(&port.join("gids")).into_iter().filter_map(|index| gid_at(index.parse().ok()?));
+    let rank = |(gid, _): &(Gid, u8)| {
+        (
+            gid.fabric != Fabric::RoceV2,
+            gid.address().to_ipv4_mapped().is_none(),
+            gid.address().is_unicast_link_local(),
+        )
+    };
+    gids.min_by_key(rank).ok_or_else(|| "it has no GID: give its interface an address".to_owned())
+}
+
+/// Of each port, from a GPU or else from host memory.
+pub(crate) fn costs(ports: &[Port], gpu: Option<&Seat>) -> Vec<Cost> {
+    let best = ports.iter().filter_map(|port| port.megabits).max();
+    let cost = |port: &Port| {
+        let distance =
+            gpu.map_or(0, |gpu| port.seat.as_ref().map_or(OTHER_NODE, |seat| seat.distance_to(gpu)));
+        distance
+            + if port.megabits.map(|rate| 2 * rate) < best {
+                MUCH_SLOWER
+            } else {
+                (port.megabits < best).into()
+            }
+    };
+    ports.iter().map(cost).collect()
+}
+
+/// Whether the module is loaded that lets a card register GPU memory by its address.
+pub(crate) fn has_peer_memory() -> bool {
+    ["nvidia_peermem", "nv_peer_mem"]
+        .iter()
+        .any(|module| Path::new(SYSFS).join("module").join(module).exists())
+}
+
+pub(crate) fn reach_gpus(ports: &[Port]) -> bool {
+    ports.iter().any(|port| port.seat.is_some()) || has_peer_memory()
+}
+
+#[cfg(test)]
+mod tests;

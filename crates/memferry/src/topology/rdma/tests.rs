@@ -1,0 +1,161 @@
+//! The choice of ports, GIDs and rails, on sysfs trees laid out like a server with 8 GPUs and 8 cards.
+
+use std::os::unix::fs::symlink;
+
+use super::*;
+use crate::protocol::rails::{PortCard, nearest, pair_up};
+
+const UNUSED: &str = "0000:0000:0000:0000:0000:0000:0000:0000";
+
+struct Server(PathBuf);
+
+impl Server {
+    /// Under each switch are that many GPUs and as many cards, and half of the switches are on each processor.
+    fn new(name: &str, per_switch: usize, ethernet_host: Option<u8>) -> Self {
+        let server = Self(std::env::temp_dir().join(format!("memferry-sysfs-{}-{name}", std::process::id())));
+        for index in 0..8 {
+            let switch = index / per_switch;
+            let seat = |kind: usize| {
+                let bridge = format!(
+                    "devices/pci0000:{switch}0/0000:{switch}0:01.0/0000:{switch}1:00.0/0000:{switch}2:{kind}{index}.0"
+                );
+                server.write(&format!("{bridge}/0000:{kind}{index}:00.0/numa_node"), &(index / 4).to_string())
+            };
+            server.link(&format!("bus/pci/devices/0000:1{index}:00.0"), &seat(1));
+            server.add_card(index, &seat(2), "400 Gb/sec (4X NDR)", ethernet_host);
+        }
+        server
+    }
+
+    fn add_card(&self, index: usize, seat: &Path, rate: &str, ethernet_host: Option<u8>) {
+        let card = format!("class/infiniband/mlx5_{index}");
+        self.write(&format!("{card}/node_type"), "1: CA");
+        self.link(&format!("{card}/device"), seat);
+        let set = |file: &str, text: &str| drop(self.write(&format!("{card}/ports/1/{file}"), text));
+        set("state", "4: ACTIVE");
+        set("rate", rate);
+        set("link_layer", if ethernet_host.is_some() { "Ethernet" } else { "InfiniBand" });
+        let local = format!("fe80:0000:0000:0000:0a00:00ff:fe00:000{index}");
+        let routed = ethernet_host.map_or(UNUSED.to_owned(), |host| {
+            format!("0000:0000:0000:0000:0000:ffff:0a0{index}:00{host:02x}")
+        });
+        for (entry, gid) in [&local, &local, &routed, &routed, UNUSED].into_iter().enumerate() {
+            set(&format!("gids/{entry}"), gid);
+            set(&format!("gid_attrs/types/{entry}"), ["IB/RoCE v1", "RoCE v2"][entry % 2]);
+        }
+    }
+
+    /// Gives the file's directory.
+    fn write(&self, file: &str, text: &str) -> PathBuf {
+        let (file, directory) = (self.0.join(file), self.0.join(file).parent().unwrap().to_owned());
+        std::fs::create_dir_all(&directory).unwrap();
+        std::fs::write(file, format!("{text}\n")).unwrap();
+        directory
+    }
+
+    fn link(&self, name: &str, target: &Path) {
+        std::fs::create_dir_all(self.0.join(name).parent().unwrap()).unwrap();
+        symlink(target, self.0.join(name)).unwrap();
+    }
+
+    fn ports_with(&self, settings: &[(&str, &str)]) -> Vec<Port> {
+        let settings: Vec<_> = settings.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        let addresses =
+            (0..8).flat_map(|rail| [1, 2].map(|host| (IpAddr::from([10, rail, 0, host]), 16))).collect();
+        let interface = Interface { name: "rails".into(), addresses, is_running: true, megabits: None };
+        ports(&self.0, &Settings::resolve(&settings).unwrap(), &[interface])
+    }
+
+    fn usable(&self) -> Vec<Port> {
+        self.ports_with(&[("ib_gid_index", "auto")]).into_iter().filter(|port| port.gid.is_ok()).collect()
+    }
+
+    fn costs(&self, gpu: Option<usize>) -> Vec<Cost> {
+        costs(
+            &self.usable(),
+            gpu.map(|gpu| Seat::of_gpu(&self.0, &format!("0000:1{gpu}:00.0")).unwrap()).as_ref(),
+        )
+    }
+
+    /// For a large transfer with a peer to which all rails are alike.
+    fn chosen(&self, gpu: Option<usize>) -> Vec<String> {
+        nearest([&self.costs(gpu), &[0; 16]], true)
+            .into_iter()
+            .map(|port| self.usable()[port].name())
+            .collect()
+    }
+
+    fn cards(&self, gpu: Option<usize>) -> Vec<PortCard> {
+        let card = |(port, cost): (Port, _)| PortCard {
+            gid: port.gid.unwrap().0,
+            lid: 0,
+            mtu: 5,
+            max_message: 1 << 30,
+            max_reads: 16,
+            cost,
+        };
+        self.usable().into_iter().zip(self.costs(gpu)).map(card).collect()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        std::fs::remove_dir_all(&self.0).unwrap();
+    }
+}
+
+#[test]
+fn each_gpu_takes_the_cards_on_its_own_switch() {
+    let (alone, shared) = (Server::new("alone", 1, None), Server::new("shared", 2, None));
+    for gpu in 0..8 {
+        assert_eq!(alone.chosen(Some(gpu)), [format!("mlx5_{gpu}:1")]);
+        assert_eq!(shared.chosen(Some(gpu)), [gpu & !1, gpu | 1].map(|card| format!("mlx5_{card}:1")));
+    }
+}
+
+#[test]
+fn a_gpu_whose_card_is_down_takes_the_others_of_its_processor() {
+    let server = Server::new("down", 1, None);
+    server.write("class/infiniband/mlx5_5/ports/1/state", "1: DOWN");
+    assert_eq!(server.chosen(Some(5)), ["mlx5_4:1", "mlx5_6:1", "mlx5_7:1"]);
+    assert!(server.ports_with(&[])[5].gid.as_ref().is_err_and(|cause| cause.contains("DOWN")));
+}
+
+#[test]
+fn a_slow_card_for_management_is_passed_over_however_near() {
+    let server = Server::new("slow", 1, None);
+    server.write("class/infiniband/mlx5_0/ports/1/rate", "25 Gb/sec (1X EDR)");
+    assert_eq!(server.chosen(None), ["mlx5_1:1", "mlx5_2:1", "mlx5_3:1", "mlx5_4:1"]);
+    assert_eq!(server.chosen(Some(0)), ["mlx5_1:1", "mlx5_2:1", "mlx5_3:1"]);
+}
+
+#[test]
+fn the_gid_is_roce_v2_on_ipv4_unless_one_is_named() {
+    let server = Server::new("gids", 1, Some(1));
+    let gid = |index| server.ports_with(&[("UCX_IB_GID_INDEX", index)]).remove(2).gid;
+    let (chosen, index) = gid("auto").unwrap();
+    assert_eq!(
+        (chosen.fabric, chosen.address().to_string(), index),
+        (Fabric::RoceV2, "::ffff:10.2.0.1".into(), 3)
+    );
+    assert_eq!(gid("0").unwrap().0.fabric, Fabric::RoceV1);
+    assert!(gid("4").unwrap_err().contains("no GID 4"));
+}
+
+#[test]
+fn rails_join_like_ports_and_also_the_two_gpus_own() {
+    let (one, other) = (Server::new("one", 1, Some(1)), Server::new("other", 1, Some(2)));
+    let aligned: Vec<_> = (0..8).map(|port| [port; 2]).collect();
+    assert_eq!(pair_up([&one.cards(None), &other.cards(None)]), aligned);
+    let rails = pair_up([&one.cards(Some(1)), &other.cards(Some(6))]);
+    assert!(
+        rails[0] == [1, 6] && rails.len() == 9 && aligned.iter().all(|rail| rails.contains(rail)),
+        "{rails:?}"
+    );
+
+    // The subnets show which are alike, when the order no longer does.
+    one.write("class/infiniband/mlx5_0/ports/1/state", "1: DOWN");
+    let rails = pair_up([&one.cards(None), &other.cards(None)]);
+    assert_eq!(rails[..7], (0..7).map(|port| [port, port + 1]).collect::<Vec<_>>());
+    assert!(pair_up([&one.cards(None), &Server::new("infiniband", 1, None).cards(None)]).is_empty());
+}

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Runs the RDMA cases, and Open MPI over RDMA, on Soft-RoCE in an emulated machine. An argument chooses cases by name.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+for package in busybox-static ibverbs-providers iproute2 kmod qemu-system-x86; do
+  if [ "$(uname -m)" != x86_64 ] || ! dpkg -s $package >/dev/null 2>&1; then
+    echo "skipped the RDMA tests: they need Debian on x86-64, with $package"
+    exit
+  fi
+done
+
+built=$(cargo test --no-run --message-format json-render-diagnostics)
+mapfile -t suites < <(grep -oP '"executable":"\K[^"]*/(conformance|ucp)-[^"]*' <<<"$built")
+[ ${#suites[@]} = 2 ]
+# shellcheck disable=SC2016
+scripts/rdma_guest.sh bash -c 'for suite in "${@:2}"; do "$suite" --color never "$1" || exit; done' - "${1:-::rdma::}" "${suites[@]}"
