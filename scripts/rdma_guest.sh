@@ -41,6 +41,7 @@ chmod +x "$boot/disk/init"
   cat <<'END'
 export HOME=/dev/shm TMPDIR=/dev/shm MEMFERRY_TEST_RDMA=rxe0,rxe1 MEMFERRY_TEST_IN_GUEST=1
 mount -t tmpfs none target/tmp
+echo guest >/proc/sys/kernel/hostname
 ip link set lo up
 for index in 0 1; do
   ip link add roce$index up mtu 9000 type dummy

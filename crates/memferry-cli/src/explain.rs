@@ -72,6 +72,7 @@ impl Options {
             };
             let mut attributes = Attributes::new(kind);
             attributes.export = export;
+            attributes.registrable |= matches!(kind, MemoryKind::Device | MemoryKind::Vmm);
             attributes
         });
         let placement = match self.placement {
