@@ -40,7 +40,7 @@ fn info_gives_the_cause_and_the_cure_of_what_is_unavailable() {
         "cure: install the NVIDIA driver",
         "tcp\n    unavailable: switched off by UCX_TLS=rc,sm,cuda",
         "MEMFERRY_TRANSPORTS=rc,sm,cuda  (from UCX_TLS)",
-        "passing over rc",
+        "passing over RDMA",
     ] {
         assert!(report.contains(words) && !report.contains("sesame"), "{words}: {report}");
     }

@@ -54,8 +54,8 @@ pub(crate) unsafe fn pin(
     };
     let registered = prepare(context, buffer).map_err(|error| error.to_string()).and_then(|()| {
         by_dma_buf().or_else(|first| match has_peer_memory() {
-            // SAFETY: the caller vouches for the range.
             true => {
+                // SAFETY: the caller vouches for the range.
                 unsafe { domain.register(&range, access) }.map_err(|second| format!("{first}, and {second}"))
             }
             false => Err(format!("{first}, and the peer-memory module is not loaded")),

@@ -1,6 +1,5 @@
 //! This host's RDMA ports as sysfs has them: which can be used, under which GID, and how near each is to a GPU.
 
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use super::Interface;
@@ -132,8 +131,7 @@ fn choose_gid(port: &Path, settings: &Settings, interfaces: &[Interface]) -> Res
             .iter()
             .flat_map(|interface| &interface.addresses)
             .find(|(own, _)| *own == address.to_canonical());
-        let prefix =
-            own.map_or(64, |(own, prefix)| if let IpAddr::V4(_) = own { 96 + prefix } else { *prefix });
+        let prefix = own.map_or(64, |(own, prefix)| if own.is_ipv4() { 96 + prefix } else { *prefix });
         Some((Gid { fabric, bytes: address.octets(), prefix }, index))
     };
     if let Some(index) = settings.ib_gid_index.or((!is_ethernet).then_some(0)) {

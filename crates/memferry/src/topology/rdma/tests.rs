@@ -1,5 +1,6 @@
 //! The choice of ports, GIDs and rails, on sysfs trees laid out like a server with 8 GPUs and 8 cards.
 
+use std::net::IpAddr;
 use std::os::unix::fs::symlink;
 
 use super::*;
