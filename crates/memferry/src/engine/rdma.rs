@@ -17,6 +17,7 @@ use crate::memory::Local;
 use crate::memory::pins::Pins;
 use crate::mover::rails::Rail;
 use crate::protocol::rails::{Cost, Gid, MAX_PORTS};
+use crate::settings::warn_of;
 use crate::topology::rdma::{self, Port, SYSFS, Seat};
 use crate::{Error, ErrorKind};
 
@@ -63,6 +64,11 @@ pub(super) fn costs_of(ports: &[Port], context: Option<&Context>) -> Vec<Cost> {
     rdma::costs(ports, seat.as_ref())
 }
 
+/// Other ports work, but may be fewer or farther.
+pub(super) fn warn_of_loss(cause: &str) {
+    warn_of(vec![format!("RDMA goes without {cause}; if that is as meant, leave it out of net_devices")]);
+}
+
 impl Rdma {
     pub(super) fn costs(&mut self, context: Option<&Context>) -> &[Cost] {
         self.costs.entry(context.map(Context::id)).or_insert_with(|| costs_of(&self.ports, context))
@@ -90,6 +96,9 @@ impl Engine {
             }
         }
         open.truncate(MAX_PORTS);
+        if !open.is_empty() {
+            causes.iter().for_each(|cause| warn_of_loss(cause));
+        }
         let none =
             || Error::new(ErrorKind::Unreachable, format!("no RDMA port can be used: {}", causes.join("; ")));
         let ports = if open.is_empty() { Err(none()) } else { Ok(open) };

@@ -79,7 +79,7 @@ impl Engine {
                 };
                 keys.push([ours, theirs]);
             }
-            let may_be_overtaken = rail != 0 || leg.pieces[0].far.class().context().is_some();
+            let may_be_overtaken = rdma.rails.len() > 1 || leg.pieces[0].far.class().context().is_some();
             let reads_back = direction == Direction::Put
                 && may_be_overtaken
                 && windows.iter().all(|window| window.rights.read);

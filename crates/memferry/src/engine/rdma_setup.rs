@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use memferry_cuda::Context;
 use memferry_verbs::Destination;
 
-use super::rdma::{OpenPort, Rdma, costs_of};
+use super::rdma::{OpenPort, Rdma, costs_of, warn_of_loss};
 use super::{Engine, Peer};
 use crate::error::Result;
 use crate::link::channel::Channel;
@@ -100,8 +100,13 @@ impl Setup {
                 let (mut of_rails, mut of_ends) = (works(), works());
                 rails.retain(|_| of_rails.next() == Some(true));
                 self.ends.retain(|_| of_ends.next() == Some(true));
-                let silence = "no packet passes between the two sides' RDMA ports: check their GIDs, routes and MTU, and any firewall";
+                let silence = "no packet passes between the two sides' RDMA ports: check their GIDs, their routes, the MTU of each switch, and any firewall";
                 let (first, _) = self.ends.first().ok_or_else(|| unreachable(silence))?;
+                for name in self.ours.iter().map(|(ours, _)| ours.port.name()) {
+                    if !self.ends.iter().any(|(ours, _)| ours.port.name() == name) {
+                        warn_of_loss(&format!("{name}: no packet passes between it and a peer"));
+                    }
+                }
                 let channel = Channel::new(&first.device, first.port.number)?;
                 let number = channel.number();
                 (Stage::Link(channel), Some(Step::Link(number)))

@@ -1,6 +1,6 @@
 //! Registering our buffers with network cards.
 //!
-//! A registration lasts no longer than the region, offer or job that holds its memory, so none is ever stale.
+//! A registration lasts no longer than the region, offer or job that holds its memory, so none outlives a free.
 
 use std::ops::Range;
 use std::os::fd::AsFd;

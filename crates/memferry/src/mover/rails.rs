@@ -20,6 +20,10 @@ const BYTES_IN_FLIGHT: u64 = 4 << 20;
 /// Up to this size, copying through a buffer of the rail's is quicker than registering the application's.
 pub(crate) const BOUNCE_SIZE: u64 = 2 << 10;
 const BOUNCES: u64 = 31;
+/// The largest MTU, so that a probe fails where a switch drops full packets.
+const PROBE_SIZE: u32 = 4096;
+/// The id of the one receive, which takes the peer's probe.
+const PEERS_PROBE: u64 = u64::MAX;
 
 pub(crate) struct Rail {
     /// First, so that it goes before its memory.
@@ -48,8 +52,12 @@ impl Rail {
     pub(crate) fn new(device: &Arc<Device>, port: u8, limits: &Limits, max_message: u32) -> Result<Self> {
         let (domain, depth) = (Domain::new(device).map_err(Error::verbs)?, DEPTH.min(limits.max_depth));
         let scratch = Scratch::new(&domain, (BOUNCES + 1) * BOUNCE_SIZE)?;
+        let mut pair = QueuePair::new(&domain, port, depth, 1).map_err(Error::verbs)?;
+        // SAFETY: a rail is used only once the peer's probe has arrived.
+        unsafe { pair.post_receive(PEERS_PROBE, scratch.address(), PROBE_SIZE, scratch.key()) }
+            .map_err(Error::verbs)?;
         Ok(Self {
-            pair: QueuePair::new(&domain, port, depth, 0).map_err(Error::verbs)?,
+            pair,
             domain,
             free_bounces: (0..BOUNCES).map(|index| scratch.address() + index * BOUNCE_SIZE).collect(),
             scratch,
@@ -68,16 +76,12 @@ impl Rail {
         self.pair.connect(to).map_err(Error::verbs)
     }
 
-    /// A write of nothing, which needs no key. Its completion shows that packets pass both ways.
+    /// Its completion shows that packets pass.
     pub(crate) fn probe(&mut self) -> Result<()> {
-        // SAFETY: it has no bytes.
+        let (address, key) = (self.scratch.address() + u64::from(PROBE_SIZE), self.scratch.key());
+        // SAFETY: the bytes are ours.
         unsafe {
-            self.post(
-                0,
-                &[Work { operation: Operation::Write(0, 0), address: 0, length: 0, key: 0 }],
-                0,
-                None,
-            )
+            self.post(0, &[Work { operation: Operation::Send(0), address, length: PROBE_SIZE, key }], 0, None)
         }
     }
 
@@ -96,8 +100,11 @@ impl Rail {
 
     /// The job of the oldest chain, if that has ended.
     pub(crate) fn poll(&mut self) -> Result<Option<u64>> {
-        if self.chains.is_empty() || self.pair.poll().map_err(Error::verbs)?.is_none() {
-            return Ok(None);
+        match (!self.chains.is_empty()).then(|| self.pair.poll()).transpose().map_err(Error::verbs)?.flatten()
+        {
+            None => return Ok(None),
+            Some(completion) if completion.id == PEERS_PROBE => return self.poll(),
+            Some(_) => {}
         }
         let Some(Chain { job, size, bounce }) = self.chains.pop_front() else { return Ok(None) };
         self.room = (self.room.0 + size.0, self.room.1 + size.1);
@@ -119,7 +126,7 @@ pub(crate) struct Stripe {
     pub(crate) rail: usize,
     /// For each piece, our key and the peer's.
     pub(crate) keys: Vec<[u32; 2]>,
-    /// A write is acknowledged before it has crossed the peer's PCI bus, where a message by another way could overtake
+    /// A write is acknowledged before it has crossed the peer's PCI bus, where what comes by another way could overtake
     /// it. A read behind it is not.
     pub(crate) reads_back: bool,
 }

@@ -200,6 +200,7 @@ fn a_port_that_is_down_or_lacks_the_gid_leaves_tcp_and_is_named() {
 
     ip(&format!("link set {} down", bad.0));
     assert_eq!(Pair::on(&[&bad, &good]).send(Kind::Heap, MIB), Path::Rdma);
+    assert_warned(&warnings, &["RDMA goes without", &bad.0, "DOWN"]);
     assert_eq!(Pair::of(host("near", &[&good]), host("far", &[&bad])).send(Kind::Heap, 8), Path::TcpInline);
     assert_warned(&warnings, &["slow path", "the peer reports", &bad.0, "DOWN"]);
     let (strict, far) =
@@ -216,6 +217,7 @@ fn ports_that_cannot_reach_each_other_are_passed_over() {
         Pair::of(host("near", &[&one, &shared]), host("far", &[&other, &shared])).send(Kind::Heap, 2 * MIB),
         Path::Rdma
     );
+    assert_warned(&warnings, &["RDMA goes without", &one.0, "no packet passes"]);
     assert_eq!(Pair::of(host("near", &[&one]), host("far", &[&other])).send(Kind::Heap, MIB), Path::Tcp);
     assert_warned(&warnings, &["slow path", "no packet passes"]);
 }
