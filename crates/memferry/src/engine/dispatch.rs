@@ -80,7 +80,7 @@ impl Engine {
             }
         };
         let (tag, length, sender) = (record.tag, record.length, connection.id);
-        if let Some((index, posted)) = self.matcher.find_receive(Label { tag, sender: sender.0 })
+        if let Some((spot, posted)) = self.receives.find(Label { tag, sender: sender.0 })
             && !posted.local.is_on_gpu()
             && posted.gate == 0
             && length as u64 <= posted.local.length
@@ -90,8 +90,8 @@ impl Engine {
             link.advance(length);
             connection.ledger.count(path, false, length as u64);
             self.requests.finish(posted.request, Ok(Report { length: length as u64, path, sender, tag }));
-            self.matcher.take_receive_at(index);
-            return Ok(if self.matcher.has_receives() { Read::Something } else { Read::Enough });
+            self.receives.take_at(spot);
+            return Ok(if self.receives.is_empty() { Read::Enough } else { Read::Something });
         }
         let mut bytes = Vec::new();
         record.append_to(&mut bytes);

@@ -106,7 +106,7 @@ impl Engine {
                     }
                     (_, Ok(())) => {}
                     (_, Err(error)) => {
-                        match self.matcher.remove_receive(|posted| posted.gate == gate) {
+                        match self.receives.remove_all(|_, posted| posted.gate == gate).pop() {
                             Some(posted) => self.requests.finish(posted.request, Err(error)),
                             // It may have matched, and be waiting for the sender's stream.
                             None => drop(

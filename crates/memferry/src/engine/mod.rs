@@ -73,7 +73,7 @@ use crate::link::Wake;
 use crate::memory::shared::Recalls;
 use crate::protocol::frame::Frame;
 use crate::protocol::handshake::Card;
-use crate::protocol::matching::Matcher;
+use crate::protocol::matching::{Messages, Receives};
 use crate::protocol::sealed::{RegionId, Whereabouts, WorkerId};
 use crate::settings::{self, Settings};
 use crate::sys::poll::{Flag, Poller};
@@ -112,7 +112,8 @@ pub(crate) struct Engine {
     after_unmapping: Vec<(PeerId, Frame)>,
 
     pub(crate) requests: requests::Requests,
-    matcher: Matcher<receives::Posted, Arrival>,
+    receives: Receives<receives::Posted>,
+    messages: Messages<Arrival>,
     active: receives::ActiveQueues,
     /// They outlast their connections, until they have been read.
     byte_streams: FxHashMap<PeerId, bytes::ByteStream>,
@@ -166,7 +167,8 @@ impl Engine {
             next_sweep: None,
             after_unmapping: Vec::new(),
             requests: requests::Requests::default(),
-            matcher: Matcher::new(),
+            receives: Receives::new(),
+            messages: Messages::new(),
             active: receives::ActiveQueues::default(),
             byte_streams: FxHashMap::default(),
             notifications: Vec::new(),

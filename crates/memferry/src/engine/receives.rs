@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::link::Link;
 use crate::memory::{Local, Remote};
 use crate::protocol::frame::{Body, Frame};
-use crate::protocol::matching::{Label, Pattern};
+use crate::protocol::matching::{Label, Named, Pattern};
 use crate::{Error, Path};
 
 pub(super) struct Posted {
@@ -70,6 +70,18 @@ impl Arrival {
     }
 }
 
+impl Named for Posted {
+    fn name(&self) -> Option<(u64, u64)> {
+        Some((0, self.request as u64))
+    }
+}
+
+impl Named for Arrival {
+    fn name(&self) -> Option<(u64, u64)> {
+        Some((self.peer.0, self.offer()?))
+    }
+}
+
 #[derive(Default)]
 pub(super) struct ActiveQueues {
     with_handler: FxHashSet<u64>,
@@ -92,8 +104,8 @@ impl Engine {
         pattern: Pattern,
         mark: Option<Mark>,
     ) -> Result<RequestKey> {
-        if self.matcher.has_messages()
-            && let Some(arrival) = self.matcher.take_message(pattern)
+        if !self.messages.is_empty()
+            && let Some(arrival) = self.messages.take(pattern)
         {
             // The application is keeping up, so the service thread must not set more of the ring aside.
             self.attention.polls += 1;
@@ -103,7 +115,7 @@ impl Engine {
             self.expect_more_from(PeerId(pattern.sender))?;
         }
         let (request, gate) = (self.requests.insert(Cancel::Receive), self.gate_receive(mark));
-        self.matcher.push_receive(pattern, Posted { request, local, gate });
+        self.receives.push(pattern, Posted { request, local, gate });
         Ok(request)
     }
 
@@ -123,17 +135,17 @@ impl Engine {
     }
 
     pub(super) fn cancel_receive(&mut self, request: RequestKey) {
-        if self.matcher.remove_receive(|posted| posted.request == request).is_some() {
+        if self.receives.remove((0, request as u64)).is_some() {
             self.requests.finish(request, Err(Error::cancelled()));
         }
     }
 
-    pub(crate) fn probe(&self, pattern: Pattern) -> Option<&Arrival> {
-        self.matcher.peek_message(pattern)
+    pub(crate) fn probe(&mut self, pattern: Pattern) -> Option<&Arrival> {
+        self.messages.peek(pattern)
     }
 
     pub(crate) fn claim(&mut self, pattern: Pattern) -> Option<Arrival> {
-        self.matcher.take_message(pattern)
+        self.messages.take(pattern)
     }
 
     pub(super) fn payload_of(&mut self, peer: Peer, body: Body) -> Result<Payload> {
@@ -172,10 +184,10 @@ impl Engine {
             self.requests.news += 1;
         } else {
             let label = Label { tag, sender: arrival.peer.0 };
-            match self.matcher.take_receive(label) {
+            match self.receives.take(label) {
                 Some(posted) => self.deliver(arrival, posted),
                 None => {
-                    self.matcher.push_message(label, arrival);
+                    self.messages.push(label, arrival);
                     self.requests.news += 1;
                 }
             }
@@ -213,18 +225,19 @@ impl Engine {
         }
     }
 
-    /// Says whether any was dropped.
-    pub(super) fn retain_arrivals(&mut self, mut keep: impl FnMut(&mut Arrival) -> bool) -> bool {
-        let mut dropped = false;
-        let mut keep = |arrival: &mut Arrival| {
-            let is_kept = keep(arrival);
-            dropped |= !is_kept;
-            is_kept
+    /// Says whether it was still there.
+    pub(super) fn remove_offer(&mut self, sender: PeerId, offer: u64) -> bool {
+        let (name, ActiveQueues { ready, unhandled, .. }) = ((sender.0, offer), &mut self.active);
+        let remove = |queue: &mut VecDeque<Arrival>| {
+            queue.remove(queue.iter().position(|arrival| arrival.name() == Some(name))?)
         };
-        self.matcher.retain_messages(&mut keep);
+        self.messages.remove(name).or_else(|| remove(ready)).or_else(|| remove(unhandled)).is_some()
+    }
+
+    pub(super) fn retain_arrivals(&mut self, mut keep: impl FnMut(&mut Arrival) -> bool) {
+        self.messages.retain(&mut keep);
         self.active.ready.retain_mut(&mut keep);
         self.active.unhandled.retain_mut(&mut keep);
-        dropped
     }
 
     /// The payloads that are still with this sender will never come.

@@ -154,8 +154,7 @@ impl Engine {
     }
 
     pub(super) fn on_withdraw(&mut self, peer: Peer, offer: u64) {
-        let sender = self.connections[peer].id;
-        if self.retain_arrivals(|arrival| arrival.peer != sender || arrival.offer() != Some(offer)) {
+        if self.remove_offer(self.connections[peer].id, offer) {
             self.post(peer, &Frame::Settle { offer, outcome: Err(Fault::from(&Error::cancelled())) });
         }
     }

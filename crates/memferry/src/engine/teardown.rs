@@ -141,7 +141,7 @@ impl Engine {
         connection.flushes.drain(..).for_each(|request| self.requests.finish(request, flushed.clone()));
         self.forget_last_losses(endpoint);
         self.advance_bytes(endpoint);
-        for posted in self.matcher.remove_receives(|pattern| pattern.sender == endpoint.0) {
+        for posted in self.receives.remove_all(|pattern, _| pattern.sender == endpoint.0) {
             self.requests.finish(posted.request, Err(error.clone()));
         }
     }
@@ -172,7 +172,7 @@ impl Engine {
         self.shut_down = true;
         self.door.close();
         self.abandon_gates(&worker_dropped());
-        for posted in self.matcher.remove_receives(|_| true) {
+        for posted in self.receives.remove_all(|_, _| true) {
             self.requests.finish(posted.request, Err(worker_dropped()));
         }
         for peer in self.connections.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {

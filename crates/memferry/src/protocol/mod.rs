@@ -5,6 +5,7 @@
 pub(crate) mod export;
 pub(crate) mod frame;
 pub(crate) mod handshake;
+mod lines;
 pub(crate) mod matching;
 pub(crate) mod obstacle;
 pub(crate) mod order;
