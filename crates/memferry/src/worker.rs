@@ -166,7 +166,7 @@ impl Worker {
 
     /// Takes the notifications that have arrived.
     pub fn notifications(&self) -> Vec<Notification> {
-        let arrived = self.caught_up(|engine| std::mem::take(&mut engine.notifications));
+        let arrived = self.caught_up(Engine::take_notifications);
         arrived.into_iter().map(|(id, bytes)| Notification { peer: self.endpoint(id), bytes }).collect()
     }
 

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use memferry_cuda::Mark;
+use zerocopy::FromZeros;
 
 use super::gates::Gated;
 use super::gpu::Uploaded;
@@ -16,6 +17,7 @@ use super::transfers::Purpose;
 use super::{Engine, Payload, Peer, PeerId, Report, RequestKey};
 use crate::error::Result;
 use crate::memory::Local;
+use crate::protocol::budget::{Account, OVERHEAD};
 use crate::protocol::frame::{Body, Fault, Frame};
 use crate::protocol::select::Mover;
 use crate::protocol::shape::Run;
@@ -30,6 +32,8 @@ struct Segment {
     taken: u64,
     /// The writer's CUDA stream has yet to fill it.
     is_late: bool,
+    /// It came inline, and so counts against the budget.
+    is_charged: bool,
 }
 
 struct Read {
@@ -60,12 +64,18 @@ pub(super) struct ByteStream {
     /// The bytes left in all segments, and those of them that are still with the writer.
     unread: u64,
     offered: u64,
+    /// At least this many of the first segments are no offers.
+    settled: usize,
     moving: Option<Move>,
     /// `advance_bytes` is on the stack.
     is_advancing: bool,
 }
 
 impl Segment {
+    fn new(payload: Payload) -> Self {
+        Self { payload, taken: 0, is_late: false, is_charged: false }
+    }
+
     fn left(&self) -> u64 {
         self.payload.length() - self.taken
     }
@@ -87,7 +97,9 @@ impl ByteStream {
         read.filled += length;
         self.unread -= length;
         self.offered -= segment.payload.offer().map_or(0, |_| length);
-        self.segments.pop_front_if(|segment| segment.left() == 0)
+        self.segments
+            .pop_front_if(|segment| segment.left() == 0)
+            .inspect(|_| self.settled = self.settled.saturating_sub(1))
     }
 
     /// Ends the stream at this segment, and gives the offers that go with it.
@@ -98,11 +110,8 @@ impl ByteStream {
             self.offered -= segment.payload.offer().map_or(0, |_| segment.left());
             offers.extend(segment.payload.offer());
         }
-        self.segments.push_back(Segment {
-            payload: Payload::Lost { length: 0, error },
-            taken: 0,
-            is_late: false,
-        });
+        self.settled = self.settled.min(index);
+        self.segments.push_back(Segment::new(Payload::Lost { length: 0, error }));
         offers
     }
 
@@ -148,6 +157,10 @@ impl Engine {
     pub(super) fn on_bytes(&mut self, peer: Peer, body: Body) -> Result<()> {
         let (sender, is_late, payload) =
             (self.connections[peer].id, body.is_late(), self.payload_of(peer, body)?);
+        let is_charged = payload.inline_length().is_some();
+        if is_charged {
+            self.connections[peer].holdings.admit(Account::Bytes, payload.length())?;
+        }
         let (stream, length, offer) =
             (self.byte_streams.entry(sender).or_default(), payload.length(), payload.offer());
         match (stream.segments.back().map(|last| &last.payload), payload) {
@@ -155,6 +168,7 @@ impl Engine {
                 let error = error.clone();
                 self.settle_write(sender, offer, Err(&error));
             }
+            _ if length == 0 && is_charged => self.release_budget(sender, Account::Bytes, 0),
             _ if length == 0 => self.settle_write(sender, offer, Ok(None)),
             (_, Payload::Lost { error, .. }) => drop(stream.cut(stream.segments.len(), error)),
             (_, payload) => {
@@ -162,7 +176,7 @@ impl Engine {
                 stream.unread =
                     unread.ok_or_else(|| Error::protocol("it writes more bytes than there can be"))?;
                 stream.offered += offer.map_or(0, |_| length);
-                stream.segments.push_back(Segment { payload, taken: 0, is_late });
+                stream.segments.push_back(Segment { is_late, is_charged, ..Segment::new(payload) });
                 self.requests.news += 1;
             }
         }
@@ -174,6 +188,13 @@ impl Engine {
         if let (Some(offer), Ok(peer)) = (offer, self.live(sender)) {
             self.post(peer, &Frame::Settle { offer, outcome: outcome.map_err(Fault::from) });
         }
+    }
+
+    fn on_segment_read(&mut self, sender: PeerId, segment: Segment, mover: Option<Mover>) {
+        if segment.is_charged {
+            self.release_budget(sender, Account::Bytes, segment.payload.length());
+        }
+        self.settle_write(sender, segment.payload.offer(), Ok(mover));
     }
 
     /// A move that ends on the spot comes back here, which must not recurse.
@@ -229,7 +250,10 @@ impl Engine {
                 } else {
                     // SAFETY: the pending read holds host memory with that much room.
                     unsafe { bytes.as_ptr().copy_to_nonoverlapping(to as *mut u8, bytes.len()) };
-                    stream.take(length);
+                    stream
+                        .take(length)
+                        .into_iter()
+                        .for_each(|segment| self.on_segment_read(sender, segment, None));
                 }
             }
             Payload::Offered { offer, memory } => {
@@ -245,17 +269,21 @@ impl Engine {
 
     fn set_aside(&mut self, peer: Peer, sender: PeerId) -> Option<()> {
         let stream = self.byte_streams.get_mut(&sender).filter(|stream| stream.offered > 0)?;
-        let index = stream.segments.iter().position(|segment| segment.payload.offer().is_some())?;
-        let segment @ Segment { payload: Payload::Offered { offer, memory }, taken, is_late: false } =
+        stream.settled +=
+            stream.segments.range(stream.settled..).position(|it| it.payload.offer().is_some())?;
+        let index = stream.settled;
+        let segment @ Segment { payload: Payload::Offered { offer, memory }, taken, is_late: false, .. } =
             &stream.segments[index]
         else {
             return None;
         };
         let length = segment.left();
-        if memory.class().context().is_some() || stream.unread - stream.offered + length > MAX_SET_ASIDE {
+        let held = stream.unread - stream.offered + index as u64 * OVERHEAD;
+        if memory.class().context().is_some() || held.saturating_add(length) > MAX_SET_ASIDE {
             return None;
         }
-        let mut bytes = vec![0; length as usize];
+        // Without the memory, the write waits for its read.
+        let mut bytes = u8::new_vec_zeroed(length as usize).ok()?;
         let near = Local::inspect(Memory::host(bytes.as_mut_ptr(), bytes.len())).ok()?.into_shared();
         let (offer, far, run) = (*offer, memory.clone(), Run { offsets: [0, *taken], length });
         stream.moving = Some(Move::Aside(index, bytes));
@@ -269,8 +297,7 @@ impl Engine {
         match (stream.moving.take(), outcome) {
             (_, Err(error)) => self.cut_bytes(sender, index, error),
             (Some(Move::Aside(_, bytes)), Ok(mover)) => {
-                let here =
-                    Segment { payload: Payload::Inline(bytes, Path::by(mover)), taken: 0, is_late: false };
+                let here = Segment::new(Payload::Inline(bytes, Path::by(mover)));
                 let offer = std::mem::replace(&mut stream.segments[index], here).payload.offer();
                 stream.offered -= length;
                 self.settle_write(sender, offer, Ok(mover));
@@ -279,8 +306,10 @@ impl Engine {
                 if let (Some(read), Some(_)) = (stream.reads.front_mut(), mover) {
                     read.path = Path::by(mover);
                 }
-                let offer = stream.take(length).and_then(|segment| segment.payload.offer());
-                self.settle_write(sender, offer, Ok(mover));
+                stream
+                    .take(length)
+                    .into_iter()
+                    .for_each(|segment| self.on_segment_read(sender, segment, mover));
             }
         }
         if let Err(error) = self.live(sender) {

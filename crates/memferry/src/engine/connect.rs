@@ -1,17 +1,21 @@
 //! Beginning a connection, and making it one once its sockets are there. `dial` and `door` lie between.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
 use super::connection::{Connection, PeerProcess};
 use super::dial::Dial;
+use super::network::Role;
 use super::outbox::Outgoing;
 use super::piping::Piping;
 use super::service::Token;
 use super::{Engine, Peer, PeerId};
 use crate::error::Result;
 use crate::link::{Link, Medium, ShmLink, TcpLink};
+use crate::mover::pipe::LANES;
+use crate::protocol::budget::{Allowance, Holdings};
 use crate::protocol::frame::Frame;
 use crate::protocol::handshake::{Card, Secret};
 use crate::protocol::obstacle::Obstacle;
@@ -23,9 +27,12 @@ use crate::{Error, topology};
 
 pub(super) enum Sockets {
     Shm(ShmLink),
-    /// That of the link, and the lanes.
+    /// That of the link, and the `SIDE_SOCKETS`.
     Tcp(Socket, Vec<Socket>),
 }
+
+/// The lanes, and then the sentinel. The handshake calls them all lanes.
+pub(super) const SIDE_SOCKETS: usize = LANES + 1;
 
 fn slow_link() -> String {
     format!("host memory and messages go by the network, not by shared memory: {}", Obstacle::NoSharedSocket)
@@ -127,12 +134,15 @@ impl Engine {
                 }
                 (Medium::Shm(link), placement)
             }
-            Sockets::Tcp(socket, lanes) => {
-                for (socket, is_lane) in lanes.iter().map(|lane| (lane, true)).chain([(&socket, false)]) {
+            Sockets::Tcp(socket, mut lanes) => {
+                let sentinel =
+                    lanes.pop().ok_or_else(|| Error::protocol("it came without its other sockets"))?;
+                let others = [(&socket, Role::Link), (&sentinel, Role::Sentinel)];
+                for (socket, role) in lanes.iter().map(|lane| (lane, Role::Lane)).chain(others) {
                     self.poller.unwatch(socket);
-                    self.network.watch(peer, socket, is_lane)?;
+                    self.network.watch(peer, socket, role)?;
                 }
-                let link = TcpLink::new(socket)?;
+                let link = TcpLink::new(socket, sentinel, self.settings.keepalive_timeout)?;
                 self.connections[peer].piping = Some(Box::new(Piping::new(lanes)));
                 self.network.peers.push(peer);
                 (Medium::Tcp(link), self.placement_of(card, true, None))
@@ -143,16 +153,21 @@ impl Engine {
         (connection.worker, connection.process, connection.placement) =
             (Some(card.whereabouts.worker), process, placement);
         connection.rendezvous_threshold = self.settings.rendezvous_threshold(placement.is_on_one_host());
+        connection.throttle.allowance = Allowance::new(card.receive_budget);
+        connection.holdings = Holdings::new(self.card.receive_budget);
+        connection.pulse.owed_within =
+            card.answer_timeout.map(|timeout| Duration::from_millis(timeout.into()));
         // Ahead of all that was queued meanwhile. While RDMA is set up, it also keeps messages from bypassing the outbox.
         connection.outbox.push_front(Outgoing::frame(&Frame::Abilities(placement.own_vm), None));
         let endpoint = connection.id;
-        self.linked.push(peer);
+        self.start_polling(peer);
+        if card.answer_timeout.or(self.card.answer_timeout).is_some() {
+            self.schedule_sweep();
+        }
         if placement.over_tcp && placement.switches.rdma {
             self.begin_rdma(peer);
         }
         self.flush_outbox(peer);
-        // The link is not armed yet, so nobody would ring for what arrives on it.
-        self.attention.left_over = true;
         log!(DEBUG, "Endpoint({}) is connected: {placement:?}", endpoint.serial());
         if placement.has_slow_link() {
             warn_once!("slow path: {}", slow_link());

@@ -11,17 +11,21 @@ use rustix::process::Pid;
 use super::descriptors::Questions;
 use super::dial::Dial;
 use super::grants::{Grant, Parts};
+use super::heartbeats::Pulse;
 use super::loans::Loans;
 use super::outbox::Outgoing;
 use super::piping::Piping;
 use super::rdma::Rdma;
+use super::resting::Polling;
 use super::sends::Offer;
 use super::sweep::Watched;
+use super::throttle::Throttle;
 use super::{Engine, RequestKey};
 use crate::counters::Ledger;
 use crate::error::Result;
 use crate::link::{Link, Medium, ShmLink, TcpLink};
 use crate::mover::staged::Staging;
+use crate::protocol::budget::{Account, Holdings};
 use crate::protocol::order::Order;
 use crate::protocol::placement::Placement;
 use crate::protocol::sealed::{RegionId, WorkerId};
@@ -36,7 +40,7 @@ pub(crate) struct PeerId(pub(crate) u64);
 
 impl PeerId {
     pub(super) const NOBODY: Self = Self(0);
-    /// A connection takes two descriptors and two mappings, so Linux runs out long before these bits do.
+    /// A connection takes at least two descriptors, so Linux runs out long before these bits do.
     const INDEX_BITS: u32 = 24;
 
     pub(super) fn new(peer: Peer) -> Self {
@@ -79,6 +83,8 @@ pub(super) struct Connection {
     /// One of these two is set, unless the dial failed.
     pub(super) dial: Option<Box<Dial>>,
     pub(super) link: Option<Link>,
+    pub(super) polling: Polling,
+    pub(super) pulse: Pulse,
     /// Beside a TCP link.
     pub(super) piping: Option<Box<Piping>>,
     /// Beside that, unless it cannot be had.
@@ -97,6 +103,8 @@ pub(super) struct Connection {
     pub(super) may_use_our_gpu: bool,
 
     pub(super) outbox: VecDeque<Outgoing>,
+    pub(super) throttle: Throttle,
+    pub(super) holdings: Holdings,
     /// Those that wait for `Flushed`, oldest first.
     pub(super) flushes: VecDeque<RequestKey>,
     /// Our sends whose payload it may read.
@@ -127,6 +135,8 @@ impl Connection {
             worker,
             dial: None,
             link: None,
+            polling: Polling::Never,
+            pulse: Pulse::default(),
             piping: None,
             rdma: None,
             placement: Placement::default(),
@@ -138,6 +148,8 @@ impl Connection {
             is_unheard: false,
             may_use_our_gpu: false,
             outbox: VecDeque::new(),
+            throttle: Throttle::default(),
+            holdings: Holdings::default(),
             flushes: VecDeque::new(),
             offers: FxHashMap::default(),
             loans: Loans::default(),
@@ -152,6 +164,12 @@ impl Connection {
             explained: FxHashSet::default(),
             ledger: Ledger::default(),
         }
+    }
+
+    /// Payloads from this size on stay with us until they are received.
+    #[inline]
+    pub(super) fn inline_limit(&self, account: Account) -> u64 {
+        if self.throttle.allowance.has_room(account) { self.rendezvous_threshold } else { 0 }
     }
 
     pub(super) fn shm(&mut self) -> Option<&mut ShmLink> {

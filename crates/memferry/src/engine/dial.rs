@@ -12,13 +12,12 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, pidfd_open};
 
-use super::connect::{Sockets, link_too_slow};
+use super::connect::{SIDE_SOCKETS, Sockets, link_too_slow};
 use super::service::Token;
 use super::{Engine, Peer};
 use crate::error::Result;
 use crate::link::ShmLink;
 use crate::link::handshake::Call;
-use crate::mover::pipe::LANES;
 use crate::protocol::handshake::{Answer, Card, Nonce, Request, Secret};
 use crate::protocol::sealed::Whereabouts;
 use crate::sys::poll::is_readable;
@@ -125,15 +124,15 @@ impl Dial {
         let ticket = self.ticket.unwrap_or(call.nonce());
         match way {
             _ if self.worker.is_none() => Request::Address,
-            Way::Tcp(_) if self.lanes.len() < LANES => Request::Lane { ticket },
+            Way::Tcp(_) if self.lanes.len() < SIDE_SOCKETS => Request::Lane { ticket },
             _ => Request::Hello { card, ticket, separate: self.listener.is_some() },
         }
     }
 
     pub(super) fn has_said_hello(&self) -> bool {
-        self.calls
-            .iter()
-            .any(|(way, call)| call.has_asked() && (self.lanes.len() == LANES || !matches!(way, Way::Tcp(_))))
+        self.calls.iter().any(|(way, call)| {
+            call.has_asked() && (self.lanes.len() == SIDE_SOCKETS || !matches!(way, Way::Tcp(_)))
+        })
     }
 
     fn may_call(&self) -> bool {
@@ -285,7 +284,7 @@ impl Engine {
             }
             Err(cause @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => {
                 return Err(Error::system(
-                    "open a socket, which each connection over TCP takes five of (see `ulimit -n`)",
+                    "open a socket, which each connection over TCP takes six of (see `ulimit -n`)",
                     cause,
                 )
                 .into());

@@ -1,9 +1,11 @@
 //! Reading links and sockets, and handing what comes to whoever deals with it.
 
+use super::resting::Polling;
 use super::{Engine, Peer, Report};
 use crate::Error;
 use crate::error::Result;
 use crate::link::{Incoming, Link, Medium};
+use crate::protocol::budget::Account;
 use crate::protocol::frame::{Body, Frame};
 use crate::protocol::matching::Label;
 use crate::protocol::signal::{MAX_SIGNAL, Signal};
@@ -26,11 +28,11 @@ impl Engine {
     /// Without `with_bulk`, pipes wait for a later round.
     #[inline]
     pub(super) fn poll_links(&mut self, with_bulk: bool) -> bool {
-        if !self.network.peers.is_empty() {
+        if !self.network.peers.is_empty() || self.roster.resting > 0 {
             self.look_at_network();
         }
         let (mut any_busy, mut index) = (false, 0);
-        while let Some(&peer) = self.linked.get(index) {
+        while let Some(&peer) = self.roster.polled.get(index) {
             let mut busy = false;
             for _ in 0..RECORDS_PER_TURN {
                 let read = self.read_link(peer);
@@ -39,23 +41,40 @@ impl Engine {
                     break;
                 }
             }
+            self.connections[peer].pulse.was_heard |= busy;
             if self.connections[peer].placement.over_tcp {
                 busy = self.serve_network(peer, busy, with_bulk);
             }
             if !self.connections[peer].outbox.is_empty() {
                 busy |= self.flush_outbox(peer);
             }
+            if busy {
+                self.rouse(peer);
+            }
             (any_busy, index) = (any_busy | busy, index + 1);
+        }
+        if with_bulk {
+            self.rest_idle_links();
         }
         any_busy
     }
 
     pub(super) fn drain_link(&mut self, peer: Peer) {
-        for _ in 0..if self.linked.contains(&peer) { RECORDS_PER_DRAIN } else { 0 } {
-            if self.read_link(peer) == Read::Nothing {
+        self.rouse(peer);
+        for _ in 0..RECORDS_PER_DRAIN {
+            if self.connections[peer].polling == Polling::Never || self.read_link(peer) == Read::Nothing {
                 break;
             }
+            self.connections[peer].pulse.was_heard = true;
         }
+    }
+
+    /// Without waiting to be told that its socket is ready.
+    pub(super) fn read_link_now(&mut self, peer: Peer) {
+        self.connections[peer].tcp().into_iter().for_each(|link| link.try_reading());
+        self.drain_link(peer);
+        // That may have been the end of its stream.
+        self.attention.left_over |= self.connections[peer].tcp().is_some_and(|link| link.hang_up().is_some());
     }
 
     #[inline]
@@ -85,12 +104,14 @@ impl Engine {
             && posted.gate == 0
             && length as u64 <= posted.local.length
         {
+            connection.holdings.admit(Account::Tagged, length as u64)?;
             // SAFETY: the pending receive holds host memory of at least that length.
             unsafe { record.copy_to(posted.local.address as *mut u8) };
             link.advance(length);
             connection.ledger.count(path, false, length as u64);
             self.requests.finish(posted.request, Ok(Report { length: length as u64, path, sender, tag }));
             self.receives.take_at(spot);
+            self.release_budget(sender, Account::Tagged, length as u64);
             return Ok(if self.receives.is_empty() { Read::Enough } else { Read::Something });
         }
         let mut bytes = Vec::new();
@@ -108,6 +129,7 @@ impl Engine {
         match frame {
             Frame::Abilities(rights) => connection.placement.peer_vm = rights,
             Frame::Notify(bytes) => {
+                connection.holdings.admit(Account::Notifications, bytes.len() as u64)?;
                 self.notifications.push((connection.id, bytes.into_vec()));
                 self.requests.news += 1;
             }
@@ -118,8 +140,10 @@ impl Engine {
             Frame::Released(region) => self.on_released(peer, region),
             Frame::Assisted { job, outcome } => self.on_assisted(peer, job, outcome)?,
             Frame::Flushed => self.on_flushed(peer),
+            Frame::Heartbeat => {}
             // The rest ask for work, which a connection that is ending does not take on.
             _ if is_ending => {}
+            Frame::Credit { account, amount } => self.on_credit(peer, account, amount),
             Frame::Flush => self.post(peer, &Frame::Flushed),
             Frame::Ready { offer, outcome } => self.on_ready(peer, offer, outcome),
             Frame::Withdraw { offer } => self.on_withdraw(peer, offer),
@@ -162,6 +186,7 @@ impl Engine {
         if !self.connections.contains(peer) {
             return;
         }
+        self.rouse(peer);
         let _ = self.advance_dial(peer);
         // Asked first, so that a goodbye sent just before the exit is not missed.
         let exited = self.has_exited(peer);

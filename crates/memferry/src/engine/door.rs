@@ -10,14 +10,13 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::connect::{Sockets, link_too_slow};
+use super::connect::{SIDE_SOCKETS, Sockets, link_too_slow};
 use super::service::Token;
 use super::teardown::worker_dropped;
 use super::{Engine, Peer};
 use crate::error::Result;
 use crate::link::ShmLink;
 use crate::link::handshake::{Hearing, Stranger};
-use crate::mover::pipe::LANES;
 use crate::protocol::handshake::{Answer, Card, Nonce, Request, Secret};
 use crate::protocol::sealed::WorkerId;
 use crate::settings::Settings;
@@ -288,7 +287,7 @@ impl Engine {
         let lanes: Vec<_> =
             self.door.lanes.extract_if(.., |lane| lane.0 == ticket).map(|(_, lane, _)| lane).collect();
         match lanes.len() {
-            LANES => Ok(lanes),
+            SIDE_SOCKETS => Ok(lanes),
             _ => Err(Error::new(ErrorKind::Unreachable, "not all of its sockets arrived in time")),
         }
     }

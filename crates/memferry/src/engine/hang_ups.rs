@@ -12,20 +12,20 @@ use crate::{Error, ErrorKind};
 const EXEC_GRACE: Duration = Duration::from_secs(2);
 
 impl Engine {
-    /// Ends a connection whose link can no longer be trusted.
+    /// Ends a connection whose link can no longer be trusted, or waited for.
     pub(super) fn break_off(&mut self, peer: Peer, violation: Error) {
         log!(WARN, "closing a connection: {violation}");
         match self.connections[peer].tcp() {
             Some(link) => link.distrust(),
-            None => self.linked.retain(|&linked| linked != peer),
+            None => self.stop_polling(peer),
         }
         self.end(peer, violation);
         let connection = &mut self.connections[peer];
         if let (true, Some(ending)) = (connection.placement.over_tcp, &mut connection.ending) {
             // Unless it has a mapping, its sockets are its only way in.
             ending.peer_let_go |= !connection.may_use_our_gpu;
-            self.give_up_listening(peer);
         }
+        self.give_up_listening(peer);
     }
 
     /// Acts on the end of a TCP link's stream, and says whether that is news.

@@ -136,6 +136,7 @@ impl Engine {
         mover: Option<Mover>,
         awaits_peer: bool,
     ) {
+        self.rouse(peer);
         self.jobs.insert(id, Job::new(peer, owner, leg, awaits_peer));
         match mover {
             Some(mover) => self.begin_work(id, mover).unwrap_or_else(|setback| self.set_back(id, setback)),

@@ -135,7 +135,7 @@ impl Engine {
         self.recalls.alarm.clear();
         let freed = std::mem::take(&mut *self.recalls.segments.lock());
         for segment in freed {
-            for peer in self.linked.clone() {
+            for peer in self.linked() {
                 self.recall(peer, segment);
             }
         }

@@ -3,8 +3,8 @@
 //! One lock guards it all (`core`). Nothing in here blocks or runs the application's code. Each file adds
 //! the methods of one concern to [`Engine`]:
 //!
-//! - `connect`, `dial`, `door`, `hang_ups`, `teardown`: a connection's beginning and end
-//! - `outbox`, `dispatch`, `network`: frames going out and coming in
+//! - `connect`, `dial`, `door`, `heartbeats`, `hang_ups`, `teardown`: a connection's beginning and end
+//! - `outbox`, `throttle`, `dispatch`, `network`, `resting`: frames going out and coming in
 //! - `sends`, `receives`: tagged and active messages; `bytes`: byte streams
 //! - `regions`, `revocation`, `grants`, `loans`: our regions, peers' regions, and the shared buffers under them
 //! - `one_sided`, `atomics`: gets, puts and atomics, which like rendezvous are `transfers`, split by route into `jobs`
@@ -28,6 +28,7 @@ mod gates;
 mod gpu;
 mod grants;
 mod hang_ups;
+mod heartbeats;
 mod jobs;
 mod loans;
 mod lock;
@@ -44,6 +45,7 @@ mod receives;
 mod regions;
 mod replays;
 mod requests;
+mod resting;
 mod revocation;
 mod routing;
 mod sends;
@@ -51,6 +53,7 @@ mod service;
 mod staging;
 mod sweep;
 mod teardown;
+mod throttle;
 mod transfers;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -71,6 +74,7 @@ pub(crate) use self::sends::Heading;
 use crate::error::Result;
 use crate::link::Wake;
 use crate::memory::shared::Recalls;
+use crate::protocol::budget::Account;
 use crate::protocol::frame::Frame;
 use crate::protocol::handshake::Card;
 use crate::protocol::matching::{Messages, Receives};
@@ -99,8 +103,7 @@ pub(crate) struct Engine {
     shut_down: bool,
 
     connections: Slab<connection::Connection>,
-    /// Those that have a link to poll.
-    linked: Vec<Peer>,
+    roster: resting::Roster,
     /// Those that an address led to, and that have not begun to end.
     by_worker: FxHashMap<WorkerId, Peer>,
     ending: Vec<Peer>,
@@ -117,7 +120,7 @@ pub(crate) struct Engine {
     active: receives::ActiveQueues,
     /// They outlast their connections, until they have been read.
     byte_streams: FxHashMap<PeerId, bytes::ByteStream>,
-    pub(crate) notifications: Vec<(PeerId, Vec<u8>)>,
+    notifications: Vec<(PeerId, Vec<u8>)>,
     /// A peer joined or, with the reason, left.
     pub(crate) events: VecDeque<(PeerId, Option<Error>)>,
 
@@ -150,7 +153,15 @@ impl Engine {
         poller.watch(&recalls.alarm, service::Token::Alarm.into())?;
         Ok(Self {
             door: door::Door::open(worker, &settings, &interfaces, &poller)?,
-            card: Card { whereabouts, process: process::own_card()?, switches },
+            card: Card {
+                whereabouts,
+                process: process::own_card()?,
+                switches,
+                receive_budget: settings.receive_budget,
+                answer_timeout: settings
+                    .answer_timeout
+                    .map(|timeout| timeout.as_millis().try_into().unwrap_or(u32::MAX)),
+            },
             settings,
             interfaces,
             poller,
@@ -159,7 +170,7 @@ impl Engine {
             recalls,
             shut_down: false,
             connections: Slab::new(),
-            linked: Vec::new(),
+            roster: resting::Roster::new(),
             by_worker: FxHashMap::default(),
             ending: Vec::new(),
             ended: BTreeMap::new(),
@@ -229,7 +240,7 @@ impl Engine {
 
     /// Asks peers to ring, and looks once more. If that finds work, there may be more that nobody will ring for.
     fn arm_links(&mut self, level: Wake) -> bool {
-        for &peer in &self.linked {
+        for &peer in &self.roster.polled {
             if let Some(link) = self.connections[peer].shm() {
                 link.arm(level);
             }
@@ -244,6 +255,7 @@ impl Engine {
             Cancel::Receive => self.cancel_receive(request),
             Cancel::Read(sender) => self.cancel_read(sender, request),
             Cancel::Send { peer, offer } => self.cancel_send(request, peer, offer),
+            Cancel::Notification(peer) => self.cancel_unsent(peer, request),
             Cancel::Transfer(transfer) => self.stop_transfer(transfer, Error::cancelled()),
         }
     }
@@ -254,6 +266,14 @@ impl Engine {
             self.cancel(request);
         }
         self.requests.abandon(request, buffer);
+    }
+
+    pub(crate) fn take_notifications(&mut self) -> Vec<(PeerId, Vec<u8>)> {
+        let arrived = std::mem::take(&mut self.notifications);
+        for (sender, bytes) in &arrived {
+            self.release_budget(*sender, Account::Notifications, bytes.len() as u64);
+        }
+        arrived
     }
 
     /// Numbers offers, loans, transfers and jobs. They only grow, and are never 0.

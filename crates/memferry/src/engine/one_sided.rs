@@ -290,7 +290,8 @@ impl Engine {
                 self.requests.finish(request, Ok(Report { tag: previous, path, ..report }))
             }
             (Ok(report), Extra::Notify(bytes)) => {
-                self.enqueue(peer, Outgoing::frame(&Frame::Notify(bytes.into()), Some((request, report))))
+                self.requests.set_cancel(request, Cancel::Notification(peer));
+                self.enqueue(peer, Outgoing::Notification(bytes, request, report))
             }
             (result, _) => self.requests.finish(request, result),
         }

@@ -1,9 +1,12 @@
 //! What waits for a connection to be made, for room in its link, or for the end of a burst. It leaves in the order it came.
 
+use std::collections::VecDeque;
+
 use super::sends::Unsent;
 use super::{Engine, Peer, Report, RequestKey};
 use crate::Error;
 use crate::link::Link;
+use crate::protocol::budget::Account;
 use crate::protocol::frame::Frame;
 
 /// In a burst, this many may wait to share a system call. Their requests stay pending, so waiting for one sends it.
@@ -16,8 +19,9 @@ pub(super) enum Outgoing {
         urgent: bool,
         then: Option<(RequestKey, Report)>,
     },
-    /// It becomes a frame at the front of the queue, so it can be cancelled until then.
+    /// These two become frames at the front of the queue, so they can be cancelled until then.
     Message(Unsent),
+    Notification(Vec<u8>, RequestKey, Report),
     Flush(RequestKey),
 }
 
@@ -31,7 +35,16 @@ impl Outgoing {
         match self {
             Self::Frame { then, .. } => then.as_ref().map(|(request, _)| *request),
             Self::Message(message) => Some(message.request),
-            Self::Flush(request) => Some(*request),
+            Self::Notification(_, request, _) | Self::Flush(request) => Some(*request),
+        }
+    }
+
+    /// Which it has yet to be charged to.
+    pub(super) fn account(&self) -> Option<Account> {
+        match self {
+            Self::Message(message) => Some(message.account()),
+            Self::Notification(..) => Some(Account::Notifications),
+            Self::Frame { .. } | Self::Flush(_) => None,
         }
     }
 }
@@ -42,6 +55,7 @@ impl Engine {
     }
 
     pub(super) fn enqueue(&mut self, peer: Peer, outgoing: Outgoing) {
+        self.rouse(peer);
         let connection = &mut self.connections[peer];
         connection.outbox.push_back(outgoing);
         match connection.ending.as_ref().map(|ending| ending.error.clone()) {
@@ -70,6 +84,13 @@ impl Engine {
                 return moved;
             }
             let connection = &mut self.connections[peer];
+            if !matches!(connection.outbox.front(), Some(Outgoing::Frame { .. }))
+                && let Some(released) = connection.throttle.release()
+            {
+                self.take_turn(peer, released);
+                continue;
+            }
+            let inline_limit = connection.inline_limit(Account::Tagged);
             let (Some(link), Some(front)) = (&mut connection.link, connection.outbox.front_mut()) else {
                 return moved;
             };
@@ -81,7 +102,7 @@ impl Engine {
                         return moved || now > 0;
                     }
                 }
-                Outgoing::Message(message) if message.is_tagged_inline(connection.rendezvous_threshold) => {
+                Outgoing::Message(message) if message.is_tagged_inline(inline_limit) => {
                     // SAFETY: the pending request holds the buffer.
                     if !unsafe {
                         link.send_tagged(
@@ -93,25 +114,45 @@ impl Engine {
                         return moved;
                     }
                 }
-                Outgoing::Message(_) | Outgoing::Flush(_) => {}
-            }
-            moved = true;
-            match connection.outbox.pop_front() {
-                Some(Outgoing::Frame { then: Some((request, report)), .. }) => {
-                    self.requests.finish(request, Ok(report))
-                }
-                Some(Outgoing::Message(message)) => {
-                    if let Some(frame) = self.release_message(peer, message) {
-                        self.connections[peer].outbox.push_front(frame);
-                    }
-                }
-                Some(Outgoing::Flush(request)) if connection.placement.over_tcp => {
-                    connection.flushes.push_back(request);
-                    connection.outbox.push_front(Outgoing::frame(&Frame::Flush, None));
-                }
-                Some(Outgoing::Flush(request)) => self.requests.finish(request, Ok(Report::EMPTY)),
                 _ => {}
             }
+            moved = true;
+            match connection.outbox.pop_front().and_then(|next| connection.throttle.pass_or_hold(next)) {
+                Some(next) => self.take_turn(peer, next),
+                None => self.note_stall(peer),
+            }
+        }
+    }
+
+    /// Finishes what is in the link, and puts a frame at the front of the queue for the rest.
+    fn take_turn(&mut self, peer: Peer, outgoing: Outgoing) {
+        let connection = &mut self.connections[peer];
+        let frame = match outgoing {
+            Outgoing::Frame { then, .. } => {
+                return then.map_or((), |(request, report)| self.requests.finish(request, Ok(report)));
+            }
+            Outgoing::Message(message) => self.release_message(peer, message),
+            Outgoing::Notification(bytes, request, report) => {
+                self.spend(peer, Account::Notifications, bytes.len() as u64);
+                Some(Outgoing::frame(&Frame::Notify(bytes.into()), Some((request, report))))
+            }
+            Outgoing::Flush(request) if connection.placement.over_tcp => {
+                connection.flushes.push_back(request);
+                Some(Outgoing::frame(&Frame::Flush, None))
+            }
+            Outgoing::Flush(request) => return self.requests.finish(request, Ok(Report::EMPTY)),
+        };
+        frame.into_iter().for_each(|frame| self.connections[peer].outbox.push_front(frame));
+    }
+
+    /// Takes a message or notification back, unless it has begun to leave.
+    pub(super) fn cancel_unsent(&mut self, peer: Peer, request: RequestKey) {
+        let connection = &mut self.connections[peer];
+        let is_it = |outgoing: &Outgoing| outgoing.account().is_some() && outgoing.request() == Some(request);
+        let remove = |queue: &mut VecDeque<_>| queue.remove(queue.iter().position(is_it)?);
+        if connection.throttle.held.iter_mut().chain([&mut connection.outbox]).find_map(remove).is_some() {
+            self.requests.finish(request, Err(Error::cancelled()));
+            self.flush_outbox(peer);
         }
     }
 
@@ -122,9 +163,10 @@ impl Engine {
     }
 
     pub(super) fn discard_outbox(&mut self, peer: Peer, error: &Error) {
-        self.connections[peer].loans.unsent.clear();
-        for request in std::mem::take(&mut self.connections[peer].outbox).iter().filter_map(Outgoing::request)
-        {
+        let connection = &mut self.connections[peer];
+        connection.loans.unsent.clear();
+        let queues = connection.throttle.held.iter_mut().chain([&mut connection.outbox]);
+        for request in queues.flat_map(std::mem::take).filter_map(|outgoing| outgoing.request()) {
             self.requests.finish(request, Err(error.clone()));
         }
     }

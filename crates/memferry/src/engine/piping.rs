@@ -151,10 +151,7 @@ impl Engine {
             return false;
         }
         // The link may know better why.
-        if let Some(link) = self.connections[peer].tcp() {
-            link.try_reading();
-        }
-        self.drain_link(peer);
+        self.read_link_now(peer);
         self.notice_hang_up(peer);
         self.end(peer, error);
         true

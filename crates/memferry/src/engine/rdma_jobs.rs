@@ -231,8 +231,7 @@ impl Engine {
     /// Nobody knows what of a failed chain has landed or yet may, so the connection ends.
     fn on_rail_failure(&mut self, peer: Peer, cause: &Error) {
         // The link may know better why.
-        self.connections[peer].tcp().into_iter().for_each(|link| link.try_reading());
-        self.drain_link(peer);
+        self.read_link_now(peer);
         self.notice_hang_up(peer);
         let connection = &mut self.connections[peer];
         if let Some(error) =

@@ -14,6 +14,7 @@ use super::{Engine, Peer, PeerId, Report, RequestKey};
 use crate::error::Result;
 use crate::link::Link;
 use crate::memory::{Local, Remote};
+use crate::protocol::budget::Account;
 use crate::protocol::frame::{Body, Frame};
 use crate::protocol::matching::{Label, Named, Pattern};
 use crate::{Error, Path};
@@ -55,6 +56,11 @@ impl Payload {
         }
     }
 
+    /// The bytes that are here, if it came with any.
+    pub(super) fn inline_length(&self) -> Option<u64> {
+        if let Self::Inline(bytes, _) = self { Some(bytes.len() as u64) } else { None }
+    }
+
     pub(super) fn offer(&self) -> Option<u64> {
         if let Self::Offered { offer, .. } = self { Some(*offer) } else { None }
     }
@@ -67,6 +73,11 @@ impl Arrival {
 
     pub(super) fn offer(&self) -> Option<u64> {
         self.payload.offer()
+    }
+
+    /// What an active message takes of the budget.
+    fn active_size(&self) -> u64 {
+        self.header.len() as u64 + self.payload.inline_length().unwrap_or(0)
     }
 }
 
@@ -105,7 +116,7 @@ impl Engine {
         mark: Option<Mark>,
     ) -> Result<RequestKey> {
         if !self.messages.is_empty()
-            && let Some(arrival) = self.messages.take(pattern)
+            && let Some(arrival) = self.claim(pattern)
         {
             // The application is keeping up, so the service thread must not set more of the ring aside.
             self.attention.polls += 1;
@@ -145,7 +156,17 @@ impl Engine {
     }
 
     pub(crate) fn claim(&mut self, pattern: Pattern) -> Option<Arrival> {
-        self.messages.take(pattern)
+        self.messages.take(pattern).inspect(|arrival| self.release_tagged(arrival))
+    }
+
+    fn release_tagged(&mut self, arrival: &Arrival) {
+        if let Some(length) = arrival.payload.inline_length() {
+            self.release_budget(arrival.peer, Account::Tagged, length);
+        }
+    }
+
+    fn release_active(&mut self, arrival: &Arrival) {
+        self.release_budget(arrival.peer, Account::Active, arrival.active_size());
     }
 
     pub(super) fn payload_of(&mut self, peer: Peer, body: Body) -> Result<Payload> {
@@ -179,13 +200,20 @@ impl Engine {
         let mut arrival = Arrival { peer: self.connections[peer].id, tag, header: Vec::new(), payload };
         if let Some(header) = header {
             arrival.header = header.into_vec();
+            self.connections[peer].holdings.admit(Account::Active, arrival.active_size())?;
             let ActiveQueues { with_handler, ready, unhandled } = &mut self.active;
             if with_handler.contains(&tag) { ready } else { unhandled }.push_back(arrival);
             self.requests.news += 1;
         } else {
+            if let Some(length) = arrival.payload.inline_length() {
+                self.connections[peer].holdings.admit(Account::Tagged, length)?;
+            }
             let label = Label { tag, sender: arrival.peer.0 };
             match self.receives.take(label) {
-                Some(posted) => self.deliver(arrival, posted),
+                Some(posted) => {
+                    self.release_tagged(&arrival);
+                    self.deliver(arrival, posted)
+                }
                 None => {
                     self.messages.push(label, arrival);
                     self.requests.news += 1;
@@ -231,7 +259,11 @@ impl Engine {
         let remove = |queue: &mut VecDeque<Arrival>| {
             queue.remove(queue.iter().position(|arrival| arrival.name() == Some(name))?)
         };
-        self.messages.remove(name).or_else(|| remove(ready)).or_else(|| remove(unhandled)).is_some()
+        self.messages.remove(name).is_some()
+            || remove(ready)
+                .or_else(|| remove(unhandled))
+                .inspect(|active| self.release_active(active))
+                .is_some()
     }
 
     pub(super) fn retain_arrivals(&mut self, mut keep: impl FnMut(&mut Arrival) -> bool) {
@@ -280,6 +312,6 @@ impl Engine {
     }
 
     pub(crate) fn next_active(&mut self) -> Option<Arrival> {
-        self.active.ready.pop_front()
+        self.active.ready.pop_front().inspect(|arrival| self.release_active(arrival))
     }
 }

@@ -35,6 +35,7 @@ pub(super) enum Cancel {
     Read(PeerId),
     Send { peer: Peer, offer: u64 },
     Transfer(u64),
+    Notification(Peer),
 }
 
 /// Who else has an interest in a request. Most have none.
@@ -149,6 +150,10 @@ impl Requests {
 
     pub(super) fn how_to_cancel(&self, key: RequestKey) -> Cancel {
         self.slots[key].cancel.unwrap_or(Cancel::Never)
+    }
+
+    pub(super) fn set_cancel(&mut self, pending: RequestKey, cancel: Cancel) {
+        self.slots[pending].cancel = Some(cancel);
     }
 
     /// Of a request that is pending.

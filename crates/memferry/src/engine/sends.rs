@@ -12,10 +12,12 @@ use super::connection::Connection;
 use super::gates::Gated;
 use super::outbox::Outgoing;
 use super::requests::Cancel;
+use super::resting::Polling;
 use super::{Engine, Peer, PeerId, Report, RequestKey};
 use crate::error::Result;
 use crate::link::{Link, MAX_TAGGED};
 use crate::memory::Local;
+use crate::protocol::budget::Account;
 use crate::protocol::frame::{Body, Fault, Frame};
 use crate::protocol::select::Mover;
 use crate::{Error, Path};
@@ -38,7 +40,21 @@ pub(super) struct Unsent {
     late: bool,
 }
 
+impl Heading {
+    fn account(&self) -> Account {
+        match self {
+            Self::Plain | Self::Synchronous => Account::Tagged,
+            Self::Active(_) => Account::Active,
+            Self::Bytes => Account::Bytes,
+        }
+    }
+}
+
 impl Unsent {
+    pub(super) fn account(&self) -> Account {
+        self.heading.account()
+    }
+
     fn fits_inline(&self, threshold: u64) -> bool {
         let is_waited_for = self.late || matches!(self.heading, Heading::Synchronous);
         self.local.length < threshold && !self.local.is_on_gpu() && !is_waited_for
@@ -72,18 +88,25 @@ impl Engine {
         address: u64,
         length: u64,
     ) -> Option<Path> {
-        let Connection { id, link: Some(link), ending: None, outbox, rendezvous_threshold, ledger, .. } =
-            self.connections.get_mut(endpoint.index())?
+        let connection = self.connections.get_mut(endpoint.index())?;
+        let is_small = length < connection.inline_limit(Account::Tagged);
+        let Connection { id, link: Some(link), ending: None, outbox, polling, throttle, ledger, .. } =
+            connection
         else {
             return None;
         };
-        let is_clear =
-            *id == endpoint && outbox.is_empty() && length < *rendezvous_threshold && !link.is_in_a_burst();
+        let is_clear = *id == endpoint
+            && is_small
+            && outbox.is_empty()
+            && *polling != Polling::Resting
+            && !link.is_in_a_burst();
         // SAFETY: the caller vouches for the payload.
         if !is_clear || !unsafe { link.send_tagged(tag, address as *const u8, length as usize) } {
             return None;
         }
         link.push();
+        *polling = Polling::Active;
+        throttle.allowance.spend(Account::Tagged, length);
         ledger.count(link.inline_path(), true, length);
         Some(link.inline_path())
     }
@@ -97,6 +120,7 @@ impl Engine {
         mark: Option<Mark>,
     ) -> Result<RequestKey> {
         let peer = self.live(endpoint)?;
+        self.look_for_credit(peer, heading.account());
         let offer = self.fresh_id();
         // Later writes would close up over the gap.
         let cancel = if let Heading::Bytes = heading { Cancel::Never } else { Cancel::Send { peer, offer } };
@@ -113,12 +137,23 @@ impl Engine {
 
     /// A message's turn has come. Unless it has just gone as a tagged record, this is its frame.
     pub(super) fn release_message(&mut self, peer: Peer, message: Unsent) -> Option<Outgoing> {
-        let Connection { link, rendezvous_threshold: threshold, ledger, .. } = &mut self.connections[peer];
-        let (has_gone, fits_inline) = (message.is_tagged_inline(*threshold), message.fits_inline(*threshold));
+        let (account, connection) = (message.account(), &mut self.connections[peer]);
+        let limit = connection.inline_limit(account);
+        let (has_gone, fits_inline) = (message.is_tagged_inline(limit), message.fits_inline(limit));
+        let is_over_budget = !fits_inline && message.fits_inline(connection.rendezvous_threshold);
         let Unsent { request, local, tag, heading, offer, late } = message;
-        let sent = Report::moved(local.length, link.as_ref().map_or(Path::Inline, Link::inline_path));
+        let sent =
+            Report::moved(local.length, connection.link.as_ref().map_or(Path::Inline, Link::inline_path));
         if fits_inline {
-            ledger.count(sent.path, true, sent.length);
+            connection.ledger.count(sent.path, true, sent.length);
+        }
+        match (&heading, fits_inline.then_some(sent.length)) {
+            (Heading::Active(header), inline) => {
+                self.spend(peer, account, header.len() as u64 + inline.unwrap_or(0))
+            }
+            (_, Some(inline)) => self.spend(peer, account, inline),
+            _ if is_over_budget => self.note_stall(peer),
+            _ => {}
         }
         if has_gone {
             self.requests.finish(request, Ok(sent));
@@ -142,14 +177,10 @@ impl Engine {
     }
 
     pub(super) fn cancel_send(&mut self, request: RequestKey, peer: Peer, offer: u64) {
-        let connection = &mut self.connections[peer];
-        let is_ours = |outgoing: &Outgoing| matches!(outgoing, Outgoing::Message(message) if message.request == request);
-        if connection.offers.contains_key(&offer) {
+        if self.connections[peer].offers.contains_key(&offer) {
             self.post(peer, &Frame::Withdraw { offer });
-        } else if let Some(index) = connection.outbox.iter().position(is_ours) {
-            connection.outbox.remove(index);
-            self.requests.finish(request, Err(Error::cancelled()));
-            self.flush_outbox(peer);
+        } else {
+            self.cancel_unsent(peer, request);
         }
     }
 

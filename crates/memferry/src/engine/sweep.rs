@@ -12,7 +12,7 @@ use crate::memory::{Local, imports};
 use crate::protocol::export::Extent;
 use crate::protocol::frame::Frame;
 
-const INTERVAL: Duration = Duration::from_millis(200);
+pub(super) const INTERVAL: Duration = Duration::from_millis(200);
 /// An allocation that is not sent again for this long is unmapped too, so that an idle worker comes to rest.
 const MAX_WATCH: Duration = Duration::from_secs(60);
 
@@ -39,6 +39,8 @@ impl Engine {
                 self.sweep_watched(),
                 self.sweep_revocations(),
                 self.sweep_door(),
+                self.sweep_stalls(),
+                self.sweep_heartbeats(),
                 self.advance_dials(),
                 self.has_rdma_setups(),
             ]
@@ -59,7 +61,7 @@ impl Engine {
     /// Says whether any is left.
     fn sweep_watched(&mut self) -> bool {
         let mut any_left = false;
-        for peer in self.linked.clone() {
+        for peer in self.linked() {
             let watched = &mut self.connections[peer].watched;
             let over =
                 watched.extract_if(|_, one| one.since.elapsed() > MAX_WATCH || !is_allocated(&one.extent));

@@ -38,6 +38,7 @@ impl Engine {
         if self.connections[peer].ending.is_some() {
             return;
         }
+        self.rouse(peer);
         self.flush_outbox(peer);
         let connection = &mut self.connections[peer];
         log!(DEBUG, "Endpoint({}) is ending: {error}", connection.id.serial());
@@ -152,7 +153,7 @@ impl Engine {
         self.take_back(peer, |_| true);
         self.give_up_listening(peer);
         self.free_parcels_of(peer);
-        self.linked.retain(|&linked| linked != peer);
+        self.stop_polling(peer);
         self.network.peers.retain(|&linked| linked != peer);
         let connection = self.connections.remove(peer);
         self.ended.entry(connection.id).and_modify(|(_, counters)| *counters = connection.ledger.counters());

@@ -9,6 +9,7 @@ mod tcp;
 
 use record::{FRAME_END, FRAME_PART, MAX_PAYLOAD, Record, TAGGED};
 pub(crate) use ring::Wake;
+use rustix::io::Errno;
 pub(crate) use shm::ShmLink;
 pub(crate) use tcp::{HangUp, TcpLink};
 
@@ -155,6 +156,10 @@ impl Link {
         let (kind, length) = (record.kind, record.length);
         if !matches!(kind, FRAME_END | FRAME_PART) || self.partial_frame.len() + length > MAX_FRAME {
             return Err(Error::protocol("a frame is malformed or too long"));
+        }
+        if self.partial_frame.try_reserve(length).is_err() {
+            let size = std::mem::take(&mut self.partial_frame).len() + length;
+            return Err(Error::system(&format!("hold {size} bytes of a peer's frame"), Errno::NOMEM));
         }
         record.append_to(&mut self.partial_frame);
         self.advance(length);

@@ -107,6 +107,12 @@ impl ShmLink {
         }
     }
 
+    /// Says whether the next record will ring the doorbell.
+    pub(crate) fn may_rest(&self) -> bool {
+        self.arm(Wake::Always);
+        matches!(self.peek(), Ok(None))
+    }
+
     /// Asks to be woken. The caller must look at the link once more before it sleeps.
     pub(crate) fn arm(&self, level: Wake) {
         self.reader.arm(level);

@@ -37,6 +37,9 @@ pub(crate) enum HangUp {
 
 pub(crate) struct TcpLink {
     pub(crate) socket: Socket,
+    /// It carries nothing. The kernel sends keep-alives only on such a socket, and the peer's kernel answers them
+    /// however busy or full the others are.
+    sentinel: Socket,
     pub(crate) channel: Option<Box<Channel>>,
     /// It has had a channel.
     pub(crate) has_switched: bool,
@@ -72,10 +75,14 @@ fn broken(cause: &str) -> Error {
 }
 
 impl TcpLink {
-    pub(crate) fn new(socket: Socket) -> Result<Self> {
-        socket.keep_alive().map_err(|cause| Error::system("turn keep-alives on", cause))?;
+    pub(crate) fn new(socket: Socket, sentinel: Socket, keepalive_timeout: Option<Duration>) -> Result<Self> {
+        // The link has them too, for a host that vanishes between closing the one and the other.
+        let set =
+            keepalive_timeout.map(|timeout| sentinel.keep_alive(timeout).and(socket.keep_alive(timeout)));
+        set.transpose().map_err(|cause| Error::system("turn keep-alives on", cause))?;
         Ok(Self {
             socket,
+            sentinel,
             channel: None,
             has_switched: false,
             inbox: vec![0; INBOX_SIZE].into(),
@@ -120,6 +127,32 @@ impl TcpLink {
     pub(crate) fn on_ready(&mut self, is_ending: bool) {
         (self.may_read, self.may_write) = (true, true);
         self.is_ending |= is_ending;
+    }
+
+    pub(crate) fn check_sentinel(&mut self) {
+        // `PIPE` is the reset that follows a close, and the link may still be bringing what was sent before that.
+        match self.sentinel.read(&mut [0]) {
+            Ok(_) | Err(Errno::AGAIN | Errno::PIPE) => {}
+            Err(cause) => {
+                self.leave_channel();
+                self.give_up(cause);
+            }
+        }
+    }
+
+    /// Reading reports it, after what had arrived.
+    fn give_up(&mut self, cause: Errno) {
+        (self.write_error, self.backlog, self.may_read, self.is_ending) =
+            (Some(cause), Vec::new(), true, true);
+    }
+
+    /// Says whether nothing is left to do before the poller next announces it.
+    pub(crate) fn may_rest(&mut self) -> bool {
+        if let Some(channel) = &mut self.channel {
+            channel.arm();
+            channel.poll();
+        }
+        !self.has_unread() && !self.has_backlog() && self.start == self.end && self.hang_up.is_none()
     }
 
     /// Reads the socket at the next `peek`, whatever the poller has said.
@@ -174,11 +207,7 @@ impl TcpLink {
         match self.socket.write(&self.backlog) {
             Ok(written) => drop(self.backlog.drain(..written)),
             Err(Errno::AGAIN) => self.may_write = false,
-            // Reading reports it, after what had arrived.
-            Err(cause) => {
-                (self.write_error, self.backlog, self.may_read, self.is_ending) =
-                    (Some(cause), Vec::new(), true, true)
-            }
+            Err(cause) => self.give_up(cause),
         }
         self.last_write = Instant::now();
         if self.said_goodbye && self.backlog.is_empty() {

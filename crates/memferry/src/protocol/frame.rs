@@ -5,6 +5,7 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use super::budget::Account;
 use super::export::{Exported, Extent};
 use super::placement::VmRights;
 use super::rails::{Cost, Step, Window};
@@ -51,6 +52,13 @@ pub(crate) enum Frame {
     /// Asks for `Flushed`. Over TCP, nothing else shows that earlier frames have arrived.
     Flush,
     Flushed,
+    /// The sender's application has taken this much.
+    Credit {
+        account: Account,
+        amount: u64,
+    },
+    /// For a receiver that has an `answer_timeout`.
+    Heartbeat,
 
     Open(RegionId),
     Opened {
@@ -313,6 +321,8 @@ impl Frame {
                 | Self::Settle { .. }
                 | Self::Notify(_)
                 | Self::Abilities(_)
+                | Self::Credit { account: Account::Tagged | Account::Bytes, .. }
+                | Self::Heartbeat
         )
     }
 }

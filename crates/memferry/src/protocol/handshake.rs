@@ -103,6 +103,9 @@ pub(crate) struct Card {
     pub(crate) whereabouts: Whereabouts,
     pub(crate) process: ProcessCard,
     pub(crate) switches: Switches,
+    pub(crate) receive_budget: u64,
+    /// It wants to hear from its peers within this many milliseconds.
+    pub(crate) answer_timeout: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]

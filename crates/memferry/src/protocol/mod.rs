@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub(crate) mod budget;
 pub(crate) mod export;
 pub(crate) mod frame;
 pub(crate) mod handshake;

@@ -1,5 +1,7 @@
 //! Every setting. The parser, `memferry info` and `docs/settings.md` all come from here.
 
+use std::time::Duration;
+
 use tracing::level_filters::LevelFilter;
 
 use super::Settings;
@@ -59,6 +61,12 @@ table! {
         "A directory that containers share, through which they get shared memory across network namespaces";
     connect_timeout = "30s", duration,
         "How long making a connection may take";
+    keepalive_timeout = "30s", timeout,
+        "How long a peer's host may be silent before the connection ends, in whole seconds from 2 on, or `inf`. A peer that is busy or stopped is not silent";
+    answer_timeout = "inf", timeout,
+        "The same for a peer's worker, on any link, so that it also ends the connection to a process that is stopped";
+    receive_budget = "32 MiB", budget,
+        "How much this worker holds, for each peer and kind of message, of what the application has not taken";
     host_id = "", text,
         "Names this host in place of its boot id, for cloned machines that share one and sandboxes that fake one";
     mnnvl | UCX_CUDA_IPC_ENABLE_MNNVL = "try", mnnvl,
@@ -89,6 +97,18 @@ table! {
 
 fn text(text: &str) -> Parsed<Option<String>> {
     Ok((!text.is_empty()).then(|| text.to_owned()))
+}
+
+fn timeout(text: &str) -> Parsed<Option<Duration>> {
+    match duration(text)? {
+        timeout if timeout == Duration::from_millis(u64::MAX) => Ok(None),
+        timeout if (2..=9 * 3600).contains(&timeout.as_secs()) => Ok(Some(timeout)),
+        _ => Err("expected 2s to 9h, or `inf`".to_owned()),
+    }
+}
+
+fn budget(text: &str) -> Parsed<u64> {
+    Some(bytes(text)?).filter(|&budget| budget >= 1 << 10).ok_or_else(|| "expected at least 1 KiB".to_owned())
 }
 
 fn byte(text: &str) -> Parsed<Option<u8>> {

@@ -11,10 +11,6 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, sockopt
 use super::process::{self, MAX_RANGES};
 use super::socket::{FLAGS, Socket};
 
-/// A host that has gone says nothing. An idle link probes after this long, and gives up after as long again.
-const SILENCE: Duration = Duration::from_secs(15);
-const PROBES: u32 = 5;
-
 impl Socket {
     fn tcp(address: SocketAddr) -> Result<Self> {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
@@ -57,10 +53,14 @@ impl Socket {
         SocketAddr::try_from(net::getpeername(self).ok()??).ok().map(|address| address.ip().to_canonical())
     }
 
-    pub(crate) fn keep_alive(&self) -> Result<()> {
-        sockopt::set_tcp_keepidle(self, SILENCE)?;
-        sockopt::set_tcp_keepintvl(self, SILENCE / PROBES)?;
-        sockopt::set_tcp_keepcnt(self, PROBES)?;
+    /// While it is idle, it fails after this long without a word from the other host, which is from 2 s to 9 h.
+    pub(crate) fn keep_alive(&self, timeout: Duration) -> Result<()> {
+        // Probes take the second half.
+        let interval = (timeout.as_secs() / 10).max(1);
+        let probes = timeout.as_secs() / 2 / interval;
+        sockopt::set_tcp_keepidle(self, Duration::from_secs(timeout.as_secs() - probes * interval))?;
+        sockopt::set_tcp_keepintvl(self, Duration::from_secs(interval))?;
+        sockopt::set_tcp_keepcnt(self, probes as u32)?;
         sockopt::set_socket_keepalive(self, true)
     }
 
