@@ -48,9 +48,9 @@ def start(settings: Mapping[str, object] | None) -> None:
             _logger.addHandler(logging.StreamHandler())
 
 
-def _forget_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
+def _start_afresh() -> None:
+    global _lock, _is_listening
+    _lock, _is_listening = threading.RLock(), False
 
 
-os.register_at_fork(after_in_child=_forget_lock)
+os.register_at_fork(after_in_child=_start_afresh)

@@ -148,6 +148,29 @@ def test_a_forked_child_does_not_close_its_parents_worker():
     """)
 
 
+def test_a_forked_child_gets_errors_from_what_it_inherited_and_a_new_worker_works():
+    run_python("""
+        import os, threading, memferry, pytest
+        owner, other = memferry.Worker(), memferry.Worker()
+        peer, region, pending = other.connect(owner.address()), owner.register(b"hello"), owner.recv(bytearray(1), tag=1)
+        waiter = threading.Thread(target=pending.wait)
+        waiter.start()
+        address, key = owner.address(), region.key()
+        if not (child := os.fork()):
+            for call in [pending.wait, owner.progress, region.revoke, lambda: peer.send(b"x").wait()]:
+                with pytest.raises(memferry.ClosedError, match="inherited through fork"):
+                    call()
+            with memferry.Worker() as fresh:
+                parent = fresh.connect(address)
+                assert parent.get_into(bytearray(5), parent.open(key)).wait(30).buffer == b"hello"
+                parent.send(b"x", tag=1).wait(30)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        waiter.join()
+        assert pending.wait().buffer == b"x"
+    """)
+
+
 def test_a_forked_child_leaves_what_it_inherited_alone():
     run_python("""
         import os, sys, threading, memferry

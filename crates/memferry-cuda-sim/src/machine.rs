@@ -1,7 +1,7 @@
 //! The state of the driver in this process.
 
 use std::collections::HashMap;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -41,6 +41,14 @@ impl Machine {
 }
 
 pub(crate) fn call(name: &'static str, mut body: impl FnMut(&mut Machine) -> Status) -> i32 {
+    // A child of `fork` cannot use a driver that its parent initialised.
+    static INITIALISED_BY: OnceLock<u32> = OnceLock::new();
+    if name == "cuInit" {
+        INITIALISED_BY.get_or_init(std::process::id);
+    }
+    if INITIALISED_BY.get().is_some_and(|&pid| pid != std::process::id()) {
+        return NOT_INITIALIZED;
+    }
     let mut machine = MACHINE.lock();
     *machine.calls.entry(name).or_default() += 1;
     if let Some((status, times @ 1..)) = machine.faults.get_mut(name) {

@@ -4,6 +4,10 @@ use std::ops::Deref;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use pyo3::PyResult;
+
+use crate::errors::raise;
+
 /// How many forks lie between the process that loaded us and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
@@ -28,6 +32,12 @@ pub(crate) struct Uninherited<T> {
 impl<T> Uninherited<T> {
     pub(crate) fn new(value: T) -> Self {
         Self { value: std::mem::ManuallyDrop::new(value), generation: GENERATION.load(Relaxed) }
+    }
+
+    /// For what another thread may have had locked.
+    pub(crate) fn ours(&self) -> PyResult<&T> {
+        let message = "this was inherited through fork, and works only in the process that made it; start a new worker here";
+        if self.is_ours() { Ok(&self.value) } else { Err(raise("ClosedError", message)) }
     }
 
     pub(crate) fn is_ours(&self) -> bool {

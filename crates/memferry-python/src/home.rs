@@ -29,7 +29,7 @@ impl Home {
     }
 
     pub(crate) fn worker(&self) -> PyResult<Arc<memferry::Worker>> {
-        let worker = self.worker.lock().clone();
+        let worker = self.worker.ours()?.lock().clone();
         worker.ok_or_else(|| raise("ClosedError", "the worker was closed"))
     }
 

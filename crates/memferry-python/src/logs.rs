@@ -1,20 +1,30 @@
 //! Queues the library's logs for `logging`. They arise under its lock and on its threads, where Python must not run.
 
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use pyo3::prelude::*;
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
+use crate::fork::Uninherited;
 use crate::inbox::Mailbox;
 use crate::python;
 
 /// Each with its level in `logging`.
-static LOGS: OnceLock<Mailbox<(u8, String)>> = OnceLock::new();
+type Logs = Mailbox<(u8, String)>;
 
-struct Collector(&'static Mailbox<(u8, String)>);
+/// A child of `fork` replaces it, or it would take its parent's wake-ups.
+static LOGS: AtomicPtr<Uninherited<Logs>> = AtomicPtr::new(std::ptr::null_mut());
+
+fn logs() -> Option<&'static Logs> {
+    // SAFETY: whatever it has pointed to was leaked.
+    unsafe { LOGS.load(Acquire).as_ref() }.filter(|logs| logs.is_ours()).map(|logs| &**logs)
+}
+
+struct Collector;
 
 impl Subscriber for Collector {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
@@ -30,7 +40,8 @@ impl Subscriber for Collector {
             Level::INFO => 20,
             _ => 10,
         };
-        event.record(&mut |_: &Field, message: &dyn fmt::Debug| self.0.post((level, format!("{message:?}"))));
+        let Some(logs) = logs() else { return };
+        event.record(&mut |_: &Field, message: &dyn fmt::Debug| logs.post((level, format!("{message:?}"))));
     }
 
     fn new_span(&self, _: &Attributes<'_>) -> Id {
@@ -43,23 +54,24 @@ impl Subscriber for Collector {
     fn exit(&self, _: &Id) {}
 }
 
-/// Starts collecting logs. The descriptor is readable while there are any.
+/// Starts collecting logs, once in each process. The descriptor is readable while there are any.
 #[pyfunction]
 pub(crate) fn log_descriptor() -> PyResult<i32> {
-    let new = Mailbox::new()?;
-    let logs = LOGS.get_or_init(|| new);
-    let _ = tracing::subscriber::set_global_default(Collector(logs));
-    Ok(logs.descriptor())
+    let logs = Box::leak(Box::new(Uninherited::new(Mailbox::new()?)));
+    let descriptor = logs.descriptor();
+    LOGS.store(logs, Release);
+    let _ = tracing::subscriber::set_global_default(Collector);
+    Ok(descriptor)
 }
 
 #[pyfunction]
 pub(crate) fn take_logs() -> Vec<(u8, String)> {
-    LOGS.get().map(Mailbox::take).unwrap_or_default()
+    logs().map(Mailbox::take).unwrap_or_default()
 }
 
 /// So that a call's warnings are out when it returns.
 pub(crate) fn deliver(py: Python<'_>) -> PyResult<()> {
-    if LOGS.get().is_some_and(|logs| !logs.is_empty()) {
+    if logs().is_some_and(|logs| !logs.is_empty()) {
         python!(py, "_logging", "deliver")?.call0()?;
     }
     Ok(())

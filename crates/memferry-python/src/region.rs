@@ -73,7 +73,7 @@ impl Region {
     }
 
     pub(crate) fn live(&self) -> PyResult<Arc<Registered>> {
-        let inner = self.inner.read().clone();
+        let inner = self.inner.ours()?.read().clone();
         inner.ok_or_else(revoked)
     }
 }
@@ -145,7 +145,7 @@ impl Region {
     /// Withdraws the key and every lease. The request finishes when our own batches on the region have, and every
     /// peer has let go of it or died.
     fn revoke(&self, py: Python<'_>) -> PyResult<Request> {
-        let inner = self.inner.write().take();
+        let inner = self.inner.ours()?.write().take();
         let mut shared = inner.ok_or_else(revoked)?;
         // Another thread may be in the middle of a call on it.
         let request = py.detach(|| {

@@ -203,10 +203,10 @@ impl Request {
     /// After `timeout` seconds it raises `WaitTimeoutError`, and the request stays pending.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
-        let mut result = None;
+        let (state, mut result) = (self.state.ours()?, None);
         wait_in_slices(py, timeout, |slice| {
             result = py.detach(|| {
-                let is_finished = self.state.read().request.wait(slice);
+                let is_finished = state.read().request.wait(slice);
                 is_finished.then(|| self.result())?
             });
             Ok(result.is_some())
@@ -233,18 +233,18 @@ impl Request {
 
     /// Makes progress without blocking, and says whether `wait` would return at once.
     fn is_finished(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.state.read().request.wait(Duration::ZERO))
+        !self.state.is_ours() || py.detach(|| self.state.read().request.wait(Duration::ZERO))
     }
 
     /// Asks for the operation to stop. It has only once the request has finished: with `CancelledError`, or as usual
     /// if it was too late.
-    fn cancel(&self, py: Python<'_>) {
-        py.detach(|| self.state.read().request.cancel());
+    fn cancel(&self, py: Python<'_>) -> PyResult<()> {
+        self.state.ours().map(|state| py.detach(|| state.read().request.cancel()))
     }
 
     /// The peers that a revocation still waits for.
     fn held_up_by<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        let peers = py.detach(|| self.state.read().request.held_up_by());
+        let peers = self.state.ours().map(|state| py.detach(|| state.read().request.held_up_by()))?;
         PyList::new(py, peers.into_iter().map(|peer| Endpoint::new(&self.home, peer)))
     }
 
@@ -255,11 +255,15 @@ impl Request {
     /// a call that waits for the whole device, such as `cudaFree`, blocks the transfer.
     fn hold_stream(&self, py: Python<'_>, stream: &Bound<'_, PyAny>, timeout: f64) -> PyResult<()> {
         let (stream, timeout) = (streams::named(stream)?, duration(timeout)?);
-        py.detach(|| self.state.read().request.hold(stream, timeout)).or_raise()
+        let state = self.state.ours()?;
+        py.detach(|| state.read().request.hold(stream, timeout)).or_raise()
     }
 
     /// Says whether it has finished. If not, the inbox gets the token when it has.
     fn _notify(&self, py: Python<'_>, inbox: &Inbox, token: u64) -> bool {
+        if !self.state.is_ours() {
+            return true;
+        }
         self.awaiters.0.lock().push((inbox.0.clone(), token));
         py.detach(|| self.result().is_some())
     }

@@ -12,6 +12,7 @@ use memferry_cuda::Pointee;
 use parking_lot::Mutex;
 
 use crate::memory::catalog;
+use crate::sys::fork::PerProcess;
 use crate::{Attributes, Memory};
 
 /// Memory came or went. [`Attributes::range`] has its address and size.
@@ -24,7 +25,7 @@ pub enum Event {
     Freed(Attributes),
 }
 
-static SUBSCRIBERS: Mutex<Vec<Sender<Event>>> = Mutex::new(Vec::new());
+static SUBSCRIBERS: PerProcess<Mutex<Vec<Sender<Event>>>> = PerProcess::new();
 
 /// Gives every event of this process from now on, in order, until the receiver is dropped. Events that are
 /// not taken pile up. They are queued, not called back, because they can arise deep inside any library.

@@ -41,8 +41,8 @@ impl Endpoint {
 
     /// Sends a tagged message. Messages from one sender match receives in the order they were sent.
     ///
-    /// A small one from host memory finishes once it is on its way; any other once it has been received. Do
-    /// not rely on the former: two peers that both wait for a send before they receive can deadlock.
+    /// A small one from host memory finishes once it is on its way, until the peer holds its `receive_budget` of
+    /// them; any other once it has been received. So two peers that both wait for a send before they receive can deadlock.
     #[inline]
     pub fn send<B: Buffer>(&self, buffer: B, tag: u64) -> Request<Done<B>> {
         let Memory { address, length, known_host } = buffer.memory();
@@ -58,7 +58,7 @@ impl Endpoint {
             return None;
         }
         // SAFETY: the caller holds the buffer.
-        unsafe { self.core.lock().try_send(self.id, tag, address, length) }
+        unsafe { self.core.lock().ok()?.try_send(self.id, tag, address, length) }
     }
 
     /// Like [`send`](Self::send), but finishes only after a receive has matched the message.
@@ -67,7 +67,7 @@ impl Endpoint {
     }
 
     /// Sends a message to the peer's [handler](crate::Worker::set_handler) for `id`. The header, of at most
-    /// 1 MiB, is copied.
+    /// 1 MiB, is copied. It stays pending while the peer holds its `receive_budget` of unhandled ones.
     pub fn send_active<B: Buffer>(&self, payload: B, id: u64, header: &[u8]) -> Request<Done<B>> {
         self.send_as(payload, id, attachment("header", header).map(Heading::Active))
     }
@@ -102,7 +102,7 @@ impl Endpoint {
                 )));
             }
             let mark = stream::mark(self.after)?;
-            self.core.lock().read(self.id, local, size, mark)
+            self.core.lock()?.read(self.id, local, size, mark)
         });
         Request::new(&self.core, started, buffer)
     }
@@ -110,13 +110,13 @@ impl Endpoint {
     /// How many bytes are left of the peer's oldest unread write, or 0 if there is none or a read is pending. It makes
     /// no [progress](crate::Worker::progress).
     pub fn readable(&self) -> u64 {
-        self.core.lock().readable(self.id)
+        self.core.with(|engine| engine.readable(self.id))
     }
 
     fn send_as<B: Buffer>(&self, buffer: B, tag: u64, heading: Result<Heading>) -> Request<Done<B>> {
         let started = Local::inspect(buffer.memory()).and_then(|local| {
             let (heading, mark) = (heading?, stream::mark(self.after)?);
-            self.core.lock().send(self.id, local, tag, heading, mark)
+            self.core.lock()?.send(self.id, local, tag, heading, mark)
         });
         Request::new(&self.core, started, buffer)
     }
@@ -125,7 +125,7 @@ impl Endpoint {
     /// fails here, a stale one fails the requests that use it.
     pub fn open(&self, key: &[u8]) -> Result<RemoteRegion> {
         let key = Key::unseal(key)?;
-        self.core.lock().open_region(self.id, &key)?;
+        self.core.lock()?.open_region(self.id, &key)?;
         Ok(RemoteRegion::new(self.clone(), key))
     }
 
@@ -218,11 +218,12 @@ impl Endpoint {
         extra: Extra,
     ) -> Result<RequestKey> {
         let mark = stream::mark(self.after)?;
-        self.core.lock().submit(self.id, direction, plan.clone(), buffer, extra, mark)
+        self.core.lock()?.submit(self.id, direction, plan.clone(), buffer, extra, mark)
     }
 
     /// Gives the peer a [notification](crate::Worker::notifications) of at most 1 MiB. It does not wait for
-    /// earlier gets and puts unless a [fence](Self::fence) follows them.
+    /// earlier gets and puts unless a [fence](Self::fence) follows them. It stays pending while the peer holds its
+    /// `receive_budget` of notifications.
     pub fn notify(&self, bytes: &[u8]) -> Request {
         self.put(&Batch::new(), Some(bytes))
     }
@@ -231,14 +232,14 @@ impl Endpoint {
     /// not they succeeded. It fails only if the stream given to [`after`](Self::after) cannot be followed.
     pub fn fence(&self) -> Result<()> {
         if let Some(mark) = stream::mark(self.after)? {
-            let mut engine = self.core.lock();
+            let mut engine = self.core.lock()?;
             // An empty put stands for the stream's work. If the peer has left, later requests will say so.
             let started =
                 engine.submit(self.id, Direction::Put, Arc::default(), None, Extra::Nothing, Some(mark));
             drop(engine);
             drop(Request::<Done>::new(&self.core, started, ()));
         }
-        self.core.lock().fence(self.id);
+        self.core.lock()?.fence(self.id);
         Ok(())
     }
 
@@ -250,7 +251,7 @@ impl Endpoint {
             Some(put) if put.pending().is_none() => return put,
             put => drop(put),
         }
-        let started = self.core.lock().flush(self.id);
+        let started = self.core.lock().and_then(|mut engine| engine.flush(self.id));
         Request::new(&self.core, started, ())
     }
 
@@ -258,14 +259,14 @@ impl Endpoint {
     /// notifications whose requests had finished are still delivered, but our unread bytes are dropped. The request finishes when the peer
     /// has let go of all our memory, or died.
     pub fn close(&self) -> Request {
-        let started = self.core.lock().close(self.id);
-        Request::new(&self.core, Ok(started), ())
+        let started = self.core.lock().map(|mut engine| engine.close(self.id));
+        Request::new(&self.core, started, ())
     }
 
     /// What this connection has moved so far, for each path that it has used. The peer's own gets and puts count on
     /// its side alone. The figures outlast the connection.
     pub fn counters(&self) -> Vec<Counters> {
-        self.core.lock().counters(self.id)
+        self.core.with(|engine| engine.counters(self.id))
     }
 
     #[inline]

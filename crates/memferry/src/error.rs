@@ -29,7 +29,7 @@ pub enum ErrorKind {
     Cancelled,
     /// A CUDA stream that waited for the request ran out of time, and went on before it had finished.
     TimedOut,
-    /// The connection or the worker was closed, by either side.
+    /// The connection or the worker was closed, by either side, or was inherited through `fork`.
     Closed,
     /// The peer's process died, or the network to it broke.
     PeerLost,

@@ -33,14 +33,14 @@ impl Lease {
     /// [`ErrorKind::Revoked`](crate::ErrorKind::Revoked), even if its process is stopped now. A put may still be
     /// writing until the request has finished, which is when every peer has let go or died.
     pub fn revoke(self) -> Request {
-        let started = self.core.lock().revoke(self.id);
-        Request::new(&self.core, Ok(started), ())
+        let started = self.core.lock().map(|mut engine| engine.revoke(self.id));
+        Request::new(&self.core, started, ())
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.core.lock().begin_revocation(self.id);
+        self.core.clean_up(|engine| engine.begin_revocation(self.id));
     }
 }
 

@@ -22,7 +22,7 @@ impl Listener {
     pub(crate) fn open(core: &Arc<Core>, name: &str) -> Result<Self> {
         let name = host_and_port(name.as_bytes()).ok_or_else(|| not_host_and_port(name.as_bytes(), "a"))?;
         let addresses = resolve(name, ErrorKind::InvalidAddress)?;
-        let (id, address) = core.lock().listen(name, &addresses)?;
+        let (id, address) = core.lock()?.listen(name, &addresses)?;
         Ok(Self { core: core.clone(), id, address })
     }
 
@@ -34,7 +34,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.core.lock().stop_listening(self.id);
+        self.core.clean_up(|engine| engine.stop_listening(self.id));
     }
 }
 
@@ -71,9 +71,9 @@ fn resolve(name: &str, kind: ErrorKind) -> Result<Vec<SocketAddr>> {
 
 /// Looking a name up blocks, so that has a thread of its own.
 pub(crate) fn connect(core: &Arc<Core>, name: &str) -> Result<PeerId> {
-    let endpoint = core.lock().connect_to_listener(name);
+    let endpoint = core.lock()?.connect_to_listener(name);
     if let Ok(address) = name.parse() {
-        return core.lock().on_resolved(endpoint, Ok(vec![address])).map(|()| endpoint);
+        return core.lock()?.on_resolved(endpoint, Ok(vec![address])).map(|()| endpoint);
     }
     let (thread, name, waiting) =
         (std::thread::Builder::new().name("memferry-lookup".into()), name.to_owned(), Arc::downgrade(core));
@@ -85,7 +85,7 @@ pub(crate) fn connect(core: &Arc<Core>, name: &str) -> Result<PeerId> {
     match with_signals_blocked(|| thread.spawn(look_up)) {
         Ok(_) => Ok(endpoint),
         Err(cause) => {
-            core.lock().on_resolved(endpoint, Err(Error::system("start a thread", cause))).map(|()| endpoint)
+            core.lock()?.on_resolved(endpoint, Err(Error::system("start a thread", cause))).map(|()| endpoint)
         }
     }
 }

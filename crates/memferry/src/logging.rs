@@ -1,9 +1,9 @@
 //! Logs go to `tracing` or, in a program that has no subscriber, to standard error.
 
 use std::fmt;
-use std::io::Write;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::RwLock;
 use tracing::Level;
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::NoSubscriber;
@@ -21,15 +21,19 @@ macro_rules! log {
 /// Logs a warning the first time that this place in the code is reached.
 macro_rules! warn_once {
     ($($message:tt)*) => {{
-        static WARNED: std::sync::Once = std::sync::Once::new();
-        WARNED.call_once(|| log!(WARN, $($message)*));
+        static WARNED: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+        if !WARNED.swap(true, std::sync::atomic::Ordering::Relaxed) {
+            log!(WARN, $($message)*)
+        }
     }};
 }
 
-static LEVEL: RwLock<LevelFilter> = RwLock::new(LevelFilter::WARN);
+const LEVELS: [Level; 5] = [Level::ERROR, Level::WARN, Level::INFO, Level::DEBUG, Level::TRACE];
+/// How many of them are printed. Nothing here takes a lock, which a child of `fork` could find held.
+static PRINTED: AtomicUsize = AtomicUsize::new(2);
 
-pub(crate) fn set_level(level: LevelFilter) {
-    *LEVEL.write() = level;
+pub(crate) fn set_level(filter: LevelFilter) {
+    PRINTED.store(LEVELS.iter().filter(|&&level| level <= filter).count(), Relaxed);
 }
 
 pub(crate) fn is_unheard() -> bool {
@@ -37,13 +41,13 @@ pub(crate) fn is_unheard() -> bool {
 }
 
 pub(crate) fn prints(level: Level) -> bool {
-    level <= *LEVEL.read()
+    LEVELS[..PRINTED.load(Relaxed)].contains(&level)
 }
 
 /// In one write, so that the lines of several processes do not mix.
 pub(crate) fn print(level: Level, message: fmt::Arguments<'_>) {
     let line = format!("memferry[{}] {level}: {message}\n", std::process::id());
-    let _ = std::io::stderr().write_all(line.as_bytes());
+    let _ = rustix::io::retry_on_intr(|| rustix::io::write(std::io::stderr(), line.as_bytes()));
 }
 
 /// What the user asked to see, whatever the level.

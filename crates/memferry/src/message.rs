@@ -103,7 +103,7 @@ impl Message {
         &self.header
     }
 
-    /// The payload, if it came with the message, as small ones from host memory do.
+    /// The payload, if it came with the message, as small ones from host memory do within the `receive_budget`.
     pub fn payload(&self) -> Option<&[u8]> {
         match &self.payload {
             Payload::Inline(bytes, _) => Some(bytes),
@@ -123,7 +123,7 @@ impl Message {
         let started = buffer.memory_mut().ok_or_else(read_only).and_then(Local::inspect).and_then(|local| {
             let (peer, tag, mark) = (self.envelope.peer.id(), self.envelope.tag, stream::mark(self.after)?);
             let arrival = Arrival { peer, tag, header: Vec::new(), payload: self.take_payload() };
-            self.envelope.peer.core().lock().receive_claimed(arrival, local, mark)
+            self.envelope.peer.core().lock()?.receive_claimed(arrival, local, mark)
         });
         Request::new(self.envelope.peer.core(), started, buffer)
     }
@@ -136,7 +136,7 @@ impl Message {
 impl Drop for Message {
     fn drop(&mut self) {
         if let Payload::Offered { offer, .. } = self.payload {
-            self.envelope.peer.core().lock().decline(self.envelope.peer.id(), offer);
+            self.envelope.peer.core().clean_up(|engine| engine.decline(self.envelope.peer.id(), offer));
         }
     }
 }

@@ -74,7 +74,7 @@ impl<B: Send + 'static> Region<B> {
     pub fn lease(&self, access: Access) -> Result<Lease> {
         let Registration { core, id: region, lengths, writable, .. } = &self.registration;
         let (id, rights) = (sys::random()?, access.rights(*writable)?);
-        core.lock().lease(*region, id, rights);
+        core.lock()?.lease(*region, id, rights);
         Ok(Lease::new(core.clone(), id, Key { worker: core.id, region: id, lengths: lengths.clone() }.seal()))
     }
 
@@ -120,6 +120,7 @@ impl<B: Send + 'static> Region<B> {
     }
 
     fn part(&self, part: usize) -> Result<&Arc<Local>> {
+        self.registration.core.generation.check()?;
         let parts = &self.registration.parts;
         parts.get(part).ok_or_else(|| no_such_part("local", part as u64, parts.len()))
     }
@@ -148,13 +149,13 @@ impl Registration {
         let parts: Arc<[_]> = parts.iter().map(inspect).collect::<Result<_>>()?;
         let (id, lengths) = (sys::random()?, parts.iter().map(|part| part.length).collect());
         let key = Key { worker: core.id, region: id, lengths };
-        core.lock().register(id, parts.clone(), rights, writable);
+        core.lock()?.register(id, parts.clone(), rights, writable);
         Ok(Self { core: core.clone(), id, key: key.seal(), lengths: key.lengths, parts, writable })
     }
 
     fn revoke<B: Send + 'static>(&self, buffer: B) -> Request<Done<B>> {
-        let started = self.core.lock().revoke(self.id);
-        Request::new(&self.core, Ok(started), buffer)
+        let started = self.core.lock().map(|mut engine| engine.revoke(self.id));
+        Request::new(&self.core, started, buffer)
     }
 }
 
@@ -207,7 +208,7 @@ impl RemoteRegion {
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        self.endpoint.core().lock().close_region(self.endpoint.id(), self.key.region);
+        self.endpoint.core().clean_up(|engine| engine.close_region(self.endpoint.id(), self.key.region));
     }
 }
 

@@ -106,7 +106,7 @@ impl<T: Outcome> Request<T> {
     /// Makes progress without blocking, and says whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
         let Some((core, key)) = self.pending() else { return true };
-        let mut engine = core.lock();
+        let Ok(mut engine) = core.lock() else { return true };
         if !engine.requests.is_finished(key) {
             engine.poll();
         }
@@ -117,14 +117,16 @@ impl<T: Outcome> Request<T> {
     /// [does so](crate::Worker::progress) once for all its requests.
     #[inline]
     pub fn peek(&self) -> bool {
-        self.pending().is_none_or(|(core, key)| core.lock().requests.is_finished(key))
+        self.pending()
+            .is_none_or(|(core, key)| core.lock().map_or(true, |engine| engine.requests.is_finished(key)))
     }
 
     /// Waits at most `timeout`, and says whether the request has finished. If not, it stays pending.
     #[must_use = "the request may still be pending"]
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
         let Some((core, key)) = self.pending() else { return true };
-        core.lock().wait_until(Some(timeout), |engine| engine.requests.is_finished(key))
+        let Ok(mut engine) = core.lock() else { return true };
+        engine.wait_until(Some(timeout), |engine| engine.requests.is_finished(key))
     }
 
     /// Waits for the end, and gives the buffer back.
@@ -145,14 +147,14 @@ impl<T: Outcome> Request<T> {
     /// just those. Writes, atomics, flushes, revocations and closes cannot be cancelled.
     pub fn cancel(&self) {
         if let Some((core, key)) = self.pending() {
-            core.lock().cancel(key);
+            core.with(|engine| engine.cancel(key));
         }
     }
 
     /// The peers that a revocation still waits for. It is empty for any other request.
     pub fn held_up_by(&self) -> Vec<Endpoint> {
         let Some((core, key)) = self.pending() else { return Vec::new() };
-        let peers = core.lock().holders_of(key);
+        let peers = core.with(|engine| engine.holders_of(key));
         peers.into_iter().map(|peer| Endpoint::new(core.clone(), peer)).collect()
     }
 
@@ -177,7 +179,7 @@ impl<T: Outcome> Request<T> {
     #[cold]
     fn abandon(&mut self) {
         if let State::Pending { core, key, buffer } = std::mem::replace(&mut self.0, State::Taken) {
-            core.lock().abandon(key, Box::new(buffer));
+            core.clean_up(|engine| engine.abandon(key, Box::new(buffer)));
         }
     }
 }
@@ -188,7 +190,11 @@ impl<T: Outcome> Future for Request<T> {
     type Output = Ending<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.pending().map(|(core, key)| core.lock().take_or_wake(key, context.waker())) {
+        let take_or_wake = |(core, key): (&Arc<Core>, _)| match core.lock() {
+            Ok(mut engine) => engine.take_or_wake(key, context.waker()),
+            Err(error) => Some(Err(error)),
+        };
+        match self.pending().map(take_or_wake) {
             Some(None) => Poll::Pending,
             result => self.take(result.flatten()).map_or(Poll::Pending, Poll::Ready),
         }

@@ -64,7 +64,7 @@ impl CudaStream {
         if let Some((core, key)) = request.pending().filter(|_| !request.is_finished()) {
             start_warden()?;
             let wait = Wait::begin(&stream, timeout).map_err(Error::cuda)?;
-            core.lock().hold_stream(key, wait);
+            core.lock()?.hold_stream(key, wait);
         }
         Ok(())
     }

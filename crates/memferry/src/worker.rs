@@ -74,7 +74,7 @@ impl Worker {
 
     pub(crate) fn start(settings: Settings) -> Result<Self> {
         let (core, service) = Core::start(settings)?;
-        let (address, (handlers, dispatching)) = (core.lock().address().seal(), Default::default());
+        let (address, (handlers, dispatching)) = (core.lock()?.address().seal(), Default::default());
         Ok(Self { core, address, handlers, dispatching, service: Some(service) })
     }
 
@@ -93,7 +93,7 @@ impl Worker {
         let bytes = address.as_ref();
         let id = match listener::host_and_port(bytes) {
             Some(name) => listener::connect(&self.core, name)?,
-            None if Address::is_sealed(bytes) => self.core.lock().connect(Address::unseal(bytes)?)?,
+            None if Address::is_sealed(bytes) => self.core.lock()?.connect(Address::unseal(bytes)?)?,
             None => return Err(listener::not_host_and_port(bytes, "a memferry worker address or a")),
         };
         Ok(self.endpoint(id))
@@ -122,7 +122,7 @@ impl Worker {
         }
         let local = Local::inspect(memory.ok_or_else(read_only)?)?;
         let mark = stream::mark(filter.after)?;
-        self.core.lock().receive(local, filter.pattern(), mark)
+        self.core.lock()?.receive(local, filter.pattern(), mark)
     }
 
     /// Describes the message that a receive would take now, and leaves it in place.
@@ -144,8 +144,9 @@ impl Worker {
     /// Handlers run only inside [`progress`](Self::progress) and [`wait`](Self::wait), one at a time and in the
     /// order of arrival. They may call the library.
     pub fn set_handler(&self, id: u64, handler: impl Fn(Message) + Send + Sync + 'static) {
-        let _replaced = self.handlers.lock().insert(id, Arc::new(handler));
-        self.core.lock().accept_active(id);
+        let _replaced =
+            self.core.generation.is_current().then(|| self.handlers.lock().insert(id, Arc::new(handler)));
+        self.core.with(|engine| engine.accept_active(id));
     }
 
     /// Registers a buffer, so that batches can name it and peers that are given its key can reach it.
@@ -176,7 +177,7 @@ impl Worker {
             None => Event::Joined(self.endpoint(id)),
             Some(why) => Event::Left(self.endpoint(id), why),
         };
-        self.core.lock().events.drain(..).map(event).collect()
+        self.core.with(|engine| engine.events.drain(..).map(event).collect())
     }
 
     /// Makes [`finished`](Self::finished) report `token` when the request has finished, so that thousands of
@@ -187,7 +188,7 @@ impl Worker {
                 Err(Error::invalid("the request belongs to another worker"))
             }
             pending => {
-                self.core.lock().requests.watch(pending.map(|(_, key)| key), token);
+                self.core.lock()?.requests.watch(pending.map(|(_, key)| key), token);
                 Ok(())
             }
         }
@@ -195,20 +196,20 @@ impl Worker {
 
     /// Takes the tokens of the [watched](Self::watch) requests that have finished, in that order.
     pub fn finished(&self) -> Vec<u64> {
-        let mut engine = self.core.lock();
-        if !engine.requests.has_tokens() {
-            engine.catch_up();
-        }
-        engine.requests.take_tokens()
+        self.core.with(|engine| {
+            if !engine.requests.has_tokens() {
+                engine.catch_up();
+            }
+            engine.requests.take_tokens()
+        })
     }
 
     /// Does a bounded amount of work without blocking, and runs handlers. It says whether there was any, or
     /// [news](Self::wait) since the last call. After false, there is nothing new to look for.
     pub fn progress(&self) -> bool {
-        let mut engine = self.core.lock();
-        let (busy, has_active) =
-            (engine.poll() | engine.has_news_since_last_poll(), engine.active_count() > 0);
-        drop(engine);
+        let (busy, has_active) = self
+            .core
+            .with(|engine| (engine.poll() | engine.has_news_since_last_poll(), engine.active_count() > 0));
         (has_active && self.run_handlers()) || busy
     }
 
@@ -217,7 +218,7 @@ impl Worker {
     /// News is a message, write, notification or event that arrived, or a pending request that finished, since this
     /// or [`arm`](Self::arm) last reported some. It is reported once, so one thread should own this loop.
     pub fn wait(&self, timeout: Option<Duration>) -> bool {
-        let news = self.core.lock().wait_until(timeout, Engine::take_news);
+        let news = self.core.with(|engine| engine.wait_until(timeout, Engine::take_news));
         self.run_handlers() || news
     }
 
@@ -233,18 +234,19 @@ impl Worker {
         Endpoint::new(self.core.clone(), id)
     }
 
-    fn caught_up<T>(&self, look: impl FnOnce(&mut Engine) -> T) -> T {
-        let mut engine = self.core.lock();
-        engine.catch_up();
-        look(&mut engine)
+    fn caught_up<T: Default>(&self, look: impl FnOnce(&mut Engine) -> T) -> T {
+        self.core.with(|engine| {
+            engine.catch_up();
+            look(engine)
+        })
     }
 
     fn run_handlers(&self) -> bool {
         let Some(_dispatching) = self.dispatching.try_lock() else { return false };
         // Only those that are here now: handlers that answer each other must not keep the caller for ever.
-        let count = self.core.lock().active_count();
+        let count = self.core.with(|engine| engine.active_count());
         for _ in 0..count {
-            let Some(arrival) = self.core.lock().next_active() else { break };
+            let Some(arrival) = self.core.with(|engine| engine.next_active()) else { break };
             let message = Message::new(&self.core, arrival);
             let handler = self.handlers.lock().get(&message.envelope().tag).cloned();
             if let Some(handler) = handler {
@@ -268,6 +270,10 @@ impl AsFd for Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        if !self.core.generation.is_current() {
+            // Letting go of a thread that is not here could hit one that has taken its place.
+            return std::mem::forget(self.service.take());
+        }
         let stopped = self.core.shut_down(SHUTDOWN_PATIENCE);
         if let Some(service) = self.service.take().filter(|_| stopped) {
             let _ = service.join();

@@ -70,13 +70,21 @@ impl Stream {
 
     /// Whether all its work has finished.
     pub fn is_done(&self) -> bool {
-        // SAFETY: this is the declaration in cuda.h.
-        let query = unsafe {
-            std::mem::transmute::<*mut c_void, extern "C" fn(usize) -> i32>(symbol("cuStreamQuery"))
-        };
-        let status = query(self.handle);
+        let status = self.status_of("cuStreamQuery");
         assert!(status == 0 || status == 600, "cuStreamQuery failed with {status}");
         status == 0
+    }
+
+    /// Runs a kernel that writes where nothing is mapped. Its context then fails everything.
+    pub fn fault(&self) {
+        self.fill_after(Duration::ZERO, 0x1000, 8, 0);
+        assert_eq!(self.status_of("cuStreamSynchronize"), 700);
+    }
+
+    fn status_of(&self, call: &str) -> i32 {
+        // SAFETY: cuda.h declares both calls so.
+        let call = unsafe { std::mem::transmute::<*mut c_void, extern "C" fn(usize) -> i32>(symbol(call)) };
+        call(self.handle)
     }
 
     /// Waits for all its work.

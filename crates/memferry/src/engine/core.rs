@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 use parking_lot::lock_api::{Mutex, MutexGuard};
 use rustix::thread::{Timespec, futex};
 
-use super::lock::RawLock;
 use super::service::{self, Mode};
 use super::{Engine, Report, RequestKey};
 use crate::Error;
@@ -20,6 +19,8 @@ use crate::error::Result;
 use crate::link::Wake;
 use crate::protocol::sealed::WorkerId;
 use crate::settings::Settings;
+use crate::sys::fork::Generation;
+use crate::sys::lock::RawLock;
 use crate::sys::poll::Flag;
 use crate::sys::process;
 
@@ -55,6 +56,7 @@ pub(super) struct Attention {
 /// What a worker's handles and its service thread share.
 pub(crate) struct Core {
     pub(crate) id: WorkerId,
+    pub(crate) generation: Generation,
     engine: Mutex<RawLock, Engine>,
     /// The futex that waiters sleep on. It changes only under the lock.
     wake_ups: AtomicU32,
@@ -74,6 +76,7 @@ impl Core {
         let poller = engine.poller.clone();
         let core = Arc::new(Self {
             id: engine.card.whereabouts.worker,
+            generation: Generation::current(),
             engine: Mutex::new(engine),
             wake_ups: AtomicU32::new(0),
             news_flag,
@@ -83,9 +86,30 @@ impl Core {
         Ok((core, service.map_err(|cause| Error::system("start the service thread", cause))?))
     }
 
+    /// It fails in a child of `fork`. There the engine is never dropped either, since its service thread never lets go.
     #[inline]
-    pub(crate) fn lock(&self) -> Guard<'_> {
-        Guard { core: self, engine: Some(self.engine.lock()), in_service: false }
+    pub(crate) fn lock(&self) -> Result<Guard<'_>> {
+        self.generation.check()?;
+        Ok(Guard { core: self, engine: Some(self.engine.lock()), in_service: false })
+    }
+
+    /// For a call that has no way to fail. In a child of `fork` it warns, and gives nothing.
+    #[inline]
+    pub(crate) fn with<T: Default>(&self, call: impl FnOnce(&mut Guard<'_>) -> T) -> T {
+        match self.lock() {
+            Ok(mut engine) => call(&mut engine),
+            Err(error) => {
+                warn_once!("{error}");
+                T::default()
+            }
+        }
+    }
+
+    /// For a drop, which a child of `fork` cannot help making.
+    pub(crate) fn clean_up(&self, call: impl FnOnce(&mut Guard<'_>)) {
+        if let Ok(mut engine) = self.lock() {
+            call(&mut engine);
+        }
     }
 
     /// For a thread of ours, which must not drop the application's buffers.
@@ -101,19 +125,20 @@ impl Core {
 
     #[inline]
     pub(crate) fn wait_for(&self, request: RequestKey) -> Result<Report> {
-        let mut engine = self.lock();
+        let mut engine = self.lock()?;
         engine.wait_until(None, |engine| engine.requests.is_finished(request));
         engine.requests.take(request)
     }
 
     pub(crate) fn arm(&self) -> bool {
-        let mut engine = self.lock();
-        engine.attention.descriptor_armed = false;
-        self.news_flag.clear();
-        engine.catch_up();
-        engine.leave_to_service();
-        engine.attention.descriptor_armed = !engine.take_news();
-        engine.attention.descriptor_armed
+        self.with(|engine| {
+            engine.attention.descriptor_armed = false;
+            self.news_flag.clear();
+            engine.catch_up();
+            engine.leave_to_service();
+            engine.attention.descriptor_armed = !engine.take_news();
+            engine.attention.descriptor_armed
+        })
     }
 
     pub(crate) fn news_descriptor(&self) -> BorrowedFd<'_> {
@@ -123,7 +148,7 @@ impl Core {
     /// Closes everything, and says whether the service thread saw the end of that in time. Time is up once
     /// `patience` has passed in which the network took nothing of what we had sent.
     pub(crate) fn shut_down(&self, patience: Duration) -> bool {
-        let mut engine = self.lock();
+        let Ok(mut engine) = self.lock() else { return false };
         engine.begin_shutdown();
         let mut undelivered = engine.undelivered();
         while !engine.wait_until(Some(patience), |engine| engine.attention.service == Mode::Stopped) {

@@ -34,7 +34,7 @@ impl Loans {
     pub(super) fn borrow(&mut self, loan: u64, file: Option<OwnedFd>) {
         let file = file.ok_or_else(|| Error::system("receive a descriptor", Errno::MFILE));
         match file.and_then(|file| Mapping::new(&file, 0, memfd::sealed_size(&file)?)) {
-            Ok(mapping) => drop(self.borrowed.insert(loan, Arc::new(Mapped::new(mapping)))),
+            Ok(mapping) => drop(self.borrowed.insert(loan, Arc::new(Mapped::new(mapping.not_inherited())))),
             Err(error) => log!(WARN, "a peer's shared buffer will move like heap memory: {error}"),
         }
     }

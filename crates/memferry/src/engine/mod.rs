@@ -31,7 +31,6 @@ mod hang_ups;
 mod heartbeats;
 mod jobs;
 mod loans;
-mod lock;
 mod network;
 mod one_sided;
 mod outbox;

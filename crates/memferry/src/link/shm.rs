@@ -50,8 +50,8 @@ impl ShmLink {
         if memfd::sealed_size(memory)? != SIZE {
             return Err(Error::protocol("the link's memory has the wrong size"));
         }
-        let rings = Arc::new(Mapping::new(memory, 0, 2 * RING_SIZE)?);
-        let areas = Mapped::new(Mapping::new(memory, 2 * RING_SIZE, 2 * AREA_SIZE)?);
+        let rings = Arc::new(Mapping::new(memory, 0, 2 * RING_SIZE)?.not_inherited());
+        let areas = Mapped::new(Mapping::new(memory, 2 * RING_SIZE, 2 * AREA_SIZE)?.not_inherited());
         Ok(Self {
             writer: Writer::new(Ring::new(rings.clone(), out)),
             reader: Reader::new(Ring::new(rings, into)),

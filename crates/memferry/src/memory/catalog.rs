@@ -14,6 +14,7 @@ use parking_lot::RwLock;
 
 use super::allocation::GpuAllocation;
 use crate::error::Result;
+use crate::sys::fork::PerProcess;
 use crate::{Attributes, Error, MemoryKind};
 
 /// Nobody tells us when these are freed, so the map is emptied when it has grown this large.
@@ -36,6 +37,12 @@ impl Found {
 
 /// Ranges that do not overlap, by their starts, each with its end.
 struct Ranges<T>(BTreeMap<u64, (u64, T)>);
+
+impl<T> Default for Ranges<T> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
 
 impl<T> Ranges<T> {
     fn containing(&self, address: u64) -> Option<(Range<u64>, &T)> {
@@ -66,9 +73,9 @@ struct Report {
     owner: Option<&'static Context>,
 }
 
-static REPORTED: RwLock<Ranges<Report>> = RwLock::new(Ranges(BTreeMap::new()));
+static REPORTED: PerProcess<RwLock<Ranges<Report>>> = PerProcess::new();
 /// What the driver told us, with the buffer id that it had.
-static SEEN: RwLock<Ranges<(u64, Arc<GpuAllocation>)>> = RwLock::new(Ranges(BTreeMap::new()));
+static SEEN: PerProcess<RwLock<Ranges<(u64, Arc<GpuAllocation>)>>> = PerProcess::new();
 
 static ENABLED: AtomicBool = AtomicBool::new(true);
 

@@ -1,17 +1,21 @@
 //! GPU memory for programs that have no CUDA library of their own.
 
+use std::mem::ManuallyDrop;
+
 use memferry_cuda::{Allocation, Allocator, Context};
 
 use super::Local;
 use crate::error::Result;
+use crate::sys::fork::Generation;
 use crate::{Buffer, Error, Memory, allocations};
 
 /// Zeroed GPU memory, as from `cudaMalloc`, in the GPU's primary context. Peers can always map it.
 ///
-/// If that context is reset, every later use fails with [`BadPointer`](crate::ErrorKind::BadPointer).
+/// If that context is reset, and in a child of `fork`, every later use fails with [`BadPointer`](crate::ErrorKind::BadPointer).
 #[derive(Debug)]
 pub struct DeviceBuffer {
-    allocation: Allocation,
+    allocation: ManuallyDrop<Allocation>,
+    generation: Generation,
     length: usize,
 }
 
@@ -22,7 +26,11 @@ impl DeviceBuffer {
         let hooks_report_it = allocations::are_hooked();
         let context = Context::primary(i32::try_from(gpu).unwrap_or(i32::MAX));
         let allocation = context.and_then(|context| Allocation::zeroed(context, Allocator::Plain, length));
-        let buffer = Self { allocation: allocation.map_err(Error::cuda)?, length };
+        let buffer = Self {
+            allocation: ManuallyDrop::new(allocation.map_err(Error::cuda)?),
+            generation: Generation::current(),
+            length,
+        };
         if !hooks_report_it {
             // SAFETY: `drop` reports the free.
             unsafe { allocations::report(buffer.memory(), None) };
@@ -55,9 +63,14 @@ impl DeviceBuffer {
 
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
+        if !self.generation.is_current() {
+            return;
+        }
         if !allocations::are_hooked() && self.allocation.context().is_alive() {
             allocations::report_free(self.memory());
         }
+        // SAFETY: nothing uses it after this.
+        unsafe { ManuallyDrop::drop(&mut self.allocation) };
     }
 }
 
@@ -65,7 +78,8 @@ impl Drop for DeviceBuffer {
 unsafe impl Buffer for DeviceBuffer {
     fn memory(&self) -> Memory {
         // After a reset, the address may be anybody's.
-        let address = if self.allocation.context().is_alive() { self.allocation.address() } else { 0 };
+        let is_there = self.generation.is_current() && self.allocation.context().is_alive();
+        let address = if is_there { self.allocation.address() } else { 0 };
         Memory::new(address as *const u8, self.length)
     }
 

@@ -18,6 +18,7 @@ use memferry_cuda::{
 use parking_lot::{Mutex, RwLock};
 
 use crate::protocol::export::{Exported, Extent, Handle};
+use crate::sys::fork::PerProcess;
 
 /// An address is no name: it comes back after a free. The context also stands for its GPU.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,10 +53,10 @@ struct Entry {
 /// A local GPU, a peer's, and a kind of handle: one kind may fail where another works.
 type Crossing = (Uuid, Uuid, Discriminant<Handle>);
 
-static TABLE: RwLock<BTreeMap<Name, Arc<Entry>>> = RwLock::new(BTreeMap::new());
+static TABLE: PerProcess<RwLock<BTreeMap<Name, Arc<Entry>>>> = PerProcess::new();
 /// Each with the driver's word for why.
 static UNREACHABLE: RwLock<Vec<(Crossing, String)>> = RwLock::new(Vec::new());
-static CHANGING: Mutex<()> = Mutex::new(());
+static CHANGING: PerProcess<Mutex<()>> = PerProcess::new();
 static CLOCK: AtomicU64 = AtomicU64::new(0);
 
 /// Signed, because two threads' updates may land in either order.

@@ -44,7 +44,8 @@ impl Local {
         }
         if address == 0 {
             return Err(bad_pointer(
-                "the buffer's pointer is null, or its CUDA context was reset".to_owned(),
+                "the buffer's pointer is null, or its CUDA context was reset or left behind by fork"
+                    .to_owned(),
             ));
         }
         if address.checked_add(length).is_none() {

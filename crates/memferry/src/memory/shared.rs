@@ -10,12 +10,13 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, RwLock};
 
 use crate::error::Result;
+use crate::sys::fork::{Generation, PerProcess};
 use crate::sys::memfd::{self, Mapping};
 use crate::sys::poll::Flag;
 use crate::{Attributes, Buffer, Export, Memory, MemoryKind, allocations};
 
 /// By address, so that a slice or a raw pointer into a shared buffer is recognised too.
-static SEGMENTS: RwLock<BTreeMap<u64, Weak<Segment>>> = RwLock::new(BTreeMap::new());
+static SEGMENTS: PerProcess<RwLock<BTreeMap<u64, Weak<Segment>>>> = PerProcess::new();
 
 /// Where a worker learns of freed segments that it lent. It is apart from the engine's lock, because a
 /// segment can be freed on any thread, with that lock held or not.
@@ -30,6 +31,7 @@ pub(crate) struct Segment {
     pub(crate) file: Arc<OwnedFd>,
     mapping: Mapping,
     lenders: Mutex<Vec<Weak<Recalls>>>,
+    generation: Generation,
 }
 
 impl Segment {
@@ -51,6 +53,9 @@ impl Segment {
 
 impl Drop for Segment {
     fn drop(&mut self) {
+        if !self.generation.is_current() {
+            return;
+        }
         SEGMENTS.write().remove(&self.address());
         for lender in self.lenders.get_mut().iter().filter_map(Weak::upgrade) {
             lender.segments.lock().push(self.id);
@@ -61,6 +66,8 @@ impl Drop for Segment {
 
 /// Zeroed host memory that peers on this host map, so that it moves by one plain copy and needs no
 /// permission to trace. It holds a file descriptor, so prefer few large buffers to many small ones.
+///
+/// A child of `fork` shares the bytes with its parent, and gets no copy.
 pub struct SharedBuffer {
     segment: Arc<Segment>,
     length: usize,
@@ -73,7 +80,13 @@ impl SharedBuffer {
         let size = length.max(1) as u64;
         let file = memfd::create("memferry-buffer", size)?;
         let (id, mapping) = (IDS.fetch_add(1, Ordering::Relaxed), Mapping::new(&file, 0, size)?);
-        let segment = Arc::new(Segment { id, file: Arc::new(file), mapping, lenders: Mutex::default() });
+        let segment = Arc::new(Segment {
+            id,
+            file: Arc::new(file),
+            mapping,
+            lenders: Mutex::default(),
+            generation: Generation::current(),
+        });
         SEGMENTS.write().insert(segment.address(), Arc::downgrade(&segment));
         let buffer = Self { segment, length };
         let attributes = Attributes { export: Some(Export::Descriptor), ..Attributes::new(MemoryKind::Host) };

@@ -18,6 +18,7 @@ use self::values::{clean, nearest};
 use crate::error::Result;
 use crate::memory::{catalog, imports};
 use crate::protocol::placement::{Mnnvl, Switches};
+use crate::sys::fork::PerProcess;
 use crate::topology::{Interface, rdma};
 use crate::{Error, logging, sys};
 
@@ -228,7 +229,7 @@ fn rdma_ports() -> Vec<String> {
 
 /// Each once, however many workers there are.
 pub(crate) fn warn_of(notes: Vec<String>) {
-    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    static WARNED: PerProcess<Mutex<BTreeSet<String>>> = PerProcess::new();
     for note in notes {
         let is_new = WARNED.lock().insert(note.clone());
         if is_new {

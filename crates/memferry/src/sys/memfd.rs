@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 
 use crate::Error;
 use crate::error::Result;
@@ -41,6 +41,13 @@ impl Mapping {
         let address =
             address.map_err(|cause| Error::system(&format!("map {length} bytes of shared memory"), cause))?;
         Ok(Self { address: address as u64, length })
+    }
+
+    /// A child of `fork` would keep the memory from being freed.
+    pub(crate) fn not_inherited(self) -> Self {
+        // SAFETY: this is our mapping, and only an engine, which a child never touches, points into it.
+        let _ = unsafe { madvise(self.address as *mut _, self.length as usize, Advice::LinuxDontFork) };
+        self
     }
 
     pub(crate) fn address(&self) -> u64 {

@@ -1,5 +1,7 @@
 //! The system calls that memferry makes.
 
+pub(crate) mod fork;
+pub(crate) mod lock;
 pub(crate) mod memfd;
 pub(crate) mod poll;
 pub(crate) mod process;

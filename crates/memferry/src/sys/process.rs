@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::process::{PTracer, Pid, set_ptracer};
 
+use super::fork::PerProcess;
 use crate::Error;
 use crate::error::Result;
 use crate::protocol::handshake::ProcessCard;
@@ -20,11 +21,11 @@ static PROBE: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 
 pub(crate) fn own_card() -> Result<ProcessCard> {
     // A forked child inherits the words, but is another process.
-    static DRAWN_BY: Mutex<u32> = Mutex::new(0);
-    let mut drawn_by = DRAWN_BY.lock();
-    if *drawn_by != std::process::id() {
+    static IS_DRAWN: PerProcess<Mutex<bool>> = PerProcess::new();
+    let mut is_drawn = IS_DRAWN.lock();
+    if !*is_drawn {
         PROBE[0].store(super::random()? as u64, Ordering::Relaxed);
-        *drawn_by = std::process::id();
+        *is_drawn = true;
     }
     Ok(ProcessCard { incarnation: PROBE[0].load(Ordering::Relaxed), probe_address: PROBE.as_ptr() as u64 })
 }

@@ -1,7 +1,7 @@
 //! Sockets that never block. Unix ones keep message boundaries, and `tcp` adds the other kind.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::{Errno, Result, retry_on_intr};
@@ -11,10 +11,12 @@ use rustix::net::{
 };
 use rustix::process::Pid;
 
+use super::fork;
+
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const ONE_DESCRIPTOR: usize = rustix::cmsg_space!(ScmRights(1));
 
-pub(crate) struct Socket(pub(super) OwnedFd);
+pub(crate) struct Socket(ManuallyDrop<OwnedFd>);
 
 pub(crate) enum Reading<'a> {
     /// The descriptor is missing if none was sent, and also if we had no room for it.
@@ -35,8 +37,12 @@ pub(crate) fn abstract_name(worker: u128) -> Result<SocketAddrUnix> {
 }
 
 impl Socket {
+    pub(super) fn open(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
+        fork::open_sockets(|| Ok([open()?])).map(|[socket]| Self(ManuallyDrop::new(socket)))
+    }
+
     fn new() -> Result<Self> {
-        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Self)
+        Self::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))
     }
 
     pub(crate) fn listen(name: &SocketAddrUnix) -> Result<Self> {
@@ -56,16 +62,17 @@ impl Socket {
     }
 
     pub(crate) fn pair() -> Result<(Self, Self)> {
-        net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
-            .map(|(a, b)| (Self(a), Self(b)))
+        let open =
+            || net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Into::into);
+        fork::open_sockets(open).map(|pair| pair.map(|socket| Self(ManuallyDrop::new(socket))).into())
     }
 
     pub(crate) fn accept(&self) -> Result<Option<Self>> {
         loop {
-            match net::accept_with(self, FLAGS) {
+            match Self::open(|| net::accept_with(self, FLAGS)) {
                 Err(Errno::AGAIN) => return Ok(None),
                 Err(Errno::INTR | Errno::CONNABORTED) => {}
-                accepted => return accepted.map(|socket| Some(Self(socket))),
+                accepted => return accepted.map(Some),
             }
         }
     }
@@ -99,12 +106,12 @@ impl Socket {
         if length == 0 { Reading::End } else { Reading::Message(&buffer[..length], descriptor) }
     }
 
-    /// Ends our half of the stream, even if a forked child still holds the socket.
+    /// Ends our half of the stream, even if a child that has yet to `exec` holds the socket.
     pub(crate) fn stop_sending(&self) {
         let _ = net::shutdown(self, Shutdown::Write);
     }
 
-    /// Makes a listener refuse callers, even if a forked child still holds it.
+    /// Makes a listener refuse callers, even if a child that has yet to `exec` holds it.
     pub(crate) fn stop_listening(&self) {
         let _ = net::shutdown(self, Shutdown::Both);
     }
@@ -126,5 +133,12 @@ impl Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses it after this.
+        fork::close_socket(unsafe { ManuallyDrop::take(&mut self.0) });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use rustix::io::{Errno, Result, retry_on_intr};
@@ -14,7 +14,7 @@ use super::socket::{FLAGS, Socket};
 impl Socket {
     fn tcp(address: SocketAddr) -> Result<Self> {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None).map(Self)?;
+        let socket = Self::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
         // Sockets that a listener accepts inherit it.
         sockopt::set_tcp_nodelay(&socket, true)?;
         Ok(socket)
@@ -68,7 +68,7 @@ impl Socket {
     pub(crate) fn unacknowledged(&self) -> usize {
         let mut bytes: libc::c_int = 0;
         // SAFETY: this request, which is also `SIOCOUTQ`, writes an int.
-        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+        unsafe { libc::ioctl(self.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
         bytes as usize
     }
 
@@ -103,8 +103,8 @@ impl Socket {
             let mut header: libc::msghdr = std::mem::zeroed();
             (header.msg_iov, header.msg_iovlen) = (list.as_mut_ptr(), list.len() as _);
             let moved = match sends {
-                true => libc::sendmsg(self.0.as_raw_fd(), &header, libc::MSG_NOSIGNAL),
-                false => libc::recvmsg(self.0.as_raw_fd(), &mut header, 0),
+                true => libc::sendmsg(self.as_fd().as_raw_fd(), &header, libc::MSG_NOSIGNAL),
+                false => libc::recvmsg(self.as_fd().as_raw_fd(), &mut header, 0),
             };
             u64::try_from(moved).map_err(|_| super::last_error())
         })

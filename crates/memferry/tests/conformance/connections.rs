@@ -3,7 +3,7 @@
 use memferry::{Access, Batch, ErrorKind, Event, Filter, Path, SharedBuffer, Worker};
 use memferry_testkit::{assert_bytes, pattern};
 
-use crate::support::{A_WHILE, MIB, Scenario, Side, eventually, fails, peek};
+use crate::support::{A_WHILE, MIB, Scenario, Side, eventually, fails, mappings, peek};
 
 memferry_testkit::cases![
     Scenario,
@@ -210,9 +210,9 @@ fn a_receive_can_name_its_sender(side: &mut Side) {
 }
 
 fn fork_a_lingering_child() {
-    // SAFETY: the child makes only system calls. It holds our sockets until the first process lets it go.
+    // SAFETY: the child makes only system calls. With no handlers run, it holds our sockets until the first process ends.
     unsafe {
-        if libc::fork() == 0 {
+        if libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) == 0 {
             libc::read(0, [0u8].as_mut_ptr().cast(), 1);
             libc::_exit(0);
         }
@@ -261,7 +261,7 @@ fn a_lost_message_fails_its_receive_and_leaves_no_gap(side: &mut Side) {
 
 fn connections_leave_no_descriptors_or_threads(side: &mut Side) {
     let count = |what: &str| std::fs::read_dir(format!("/proc/self/{what}")).unwrap().count();
-    let links = || std::fs::read_to_string("/proc/self/maps").unwrap().matches("memferry-link").count();
+    let links = || mappings("memferry-link").len();
     // A dial that lost is closed a moment after the connection is up.
     std::thread::sleep(A_WHILE);
     let before = (count("fd"), count("task"), links());

@@ -7,8 +7,12 @@ mod bytes;
 mod connections;
 mod containers;
 mod cuda;
+mod exhaustion;
 mod failures;
+mod floods;
+mod forks;
 mod host;
+mod hostile;
 mod leases;
 mod listeners;
 mod messages;
@@ -17,14 +21,17 @@ mod placement;
 mod rdma;
 mod requests;
 mod routes;
+mod scale;
 mod settings;
+mod silence;
 mod support;
+mod survival;
 mod tcp;
 
 use std::process::ExitCode;
 
 use memferry_testkit::Gpu;
-use support::{Kind, Placement, Scenario, Setup};
+use support::{Kind, Placement, Setup};
 
 fn main() -> ExitCode {
     use Kind::{ClosedVmm, Cuda, Heap, Managed, OpenPool, Pinned, Pool, Shared, Vmm};
@@ -41,6 +48,7 @@ fn main() -> ExitCode {
             .flatten();
         let mut singly = if placement == OneProcess { Vec::new() } else { failures::CASES.to_vec() };
         if gpu == Gpu::Absent || kinds == [Cuda; 2] {
+            singly.extend(survival::CASES.iter().filter(|_| placement != OneProcess));
             singly.extend(harmless);
         } else {
             cases.push(setup.series(
@@ -89,10 +97,7 @@ fn main() -> ExitCode {
         add(Gpu::Simulated, Containers, kinds);
     }
 
-    let mut add_once = |placement, scenarios: &[(&str, Scenario)]| {
-        let setup = Setup { placement, kinds: [Heap; 2] };
-        cases.extend(scenarios.iter().map(|&(name, scenario)| setup.case(Gpu::Absent, name, scenario)));
-    };
+    let mut add_once = |placement, scenarios| cases.extend(Setup::on_the_host(&[placement], scenarios));
     for scenarios in [connections::CASES, requests::CASES, host::CASES, bytes::ON_THE_HOST] {
         add_once(Processes, scenarios);
     }
@@ -105,6 +110,11 @@ fn main() -> ExitCode {
     add_once(Loopback, tcp::CASES);
     cases.extend(
         [containers::cases, listeners::cases, rdma::cases, routes::cases, settings::cases]
+            .into_iter()
+            .flat_map(|cases| cases()),
+    );
+    cases.extend(
+        [exhaustion::cases, floods::cases, forks::cases, hostile::cases, scale::cases, silence::cases]
             .into_iter()
             .flat_map(|cases| cases()),
     );

@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use memferry::{
     Access, Buffer, DeviceBuffer, Endpoint, Error, ErrorKind, Event, Failure, Filter, Memory, Path,
-    RawBuffer, Region, RemoteRegion, SharedBuffer, Slice, Worker,
+    RawBuffer, Region, RemoteRegion, SharedBuffer, Slice, Worker, WorkerBuilder,
 };
 use memferry_cuda::DeviceMemory;
 use memferry_testkit::cuda::{self, Block, Source};
 use memferry_testkit::{Case, Gpu, Twin, assert_bytes, pattern};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 pub(crate) use crate::placement::Placement;
@@ -59,6 +60,16 @@ pub(crate) struct Setup {
 }
 
 impl Setup {
+    /// Each scenario on each placement, in heap memory.
+    pub(crate) fn on_the_host(placements: &[Placement], scenarios: &[(&str, Scenario)]) -> Vec<Case> {
+        let setups = placements.iter().map(|&placement| Self { placement, kinds: [Kind::Heap; 2] });
+        setups
+            .flat_map(|it| {
+                scenarios.iter().map(move |&(name, scenario)| it.case(Gpu::Absent, name, scenario))
+            })
+            .collect()
+    }
+
     pub(crate) fn case(self, gpu: Gpu, name: &str, scenario: Scenario) -> Case {
         self.series(gpu, name, vec![scenario])
     }
@@ -106,7 +117,7 @@ pub(crate) struct Side {
     pub(crate) worker: Worker,
     pub(crate) peer: Endpoint,
     pub(crate) twin: Twin,
-    setup: Setup,
+    pub(crate) setup: Setup,
     alone: bool,
 }
 
@@ -147,6 +158,28 @@ impl Side {
     pub(crate) fn kill_second(&mut self) {
         self.alone = true;
         self.twin.kill();
+    }
+
+    /// A new worker on each side, connected to the other's.
+    pub(crate) fn reconnect(&mut self, settings: WorkerBuilder) {
+        self.twin.meet();
+        self.worker = settings.build().unwrap();
+        self.peer = self.worker.connect(self.twin.exchange(self.worker.address())).unwrap();
+        self.peer.flush().wait().unwrap();
+        self.twin.meet();
+    }
+
+    /// Waits until the peer touches nothing any more, and gives the reason why it left.
+    pub(crate) fn departure(&self) -> Error {
+        loop {
+            for event in self.worker.events() {
+                match event {
+                    Event::Left(peer, why) if peer == self.peer => return why,
+                    _ => {}
+                }
+            }
+            self.worker.wait(None);
+        }
     }
 
     pub(crate) fn next_notification(&self) -> Vec<u8> {
@@ -319,6 +352,30 @@ pub(crate) fn eventually(mut condition: impl FnMut() -> bool) {
     while !condition() {
         std::thread::sleep(Duration::from_millis(1));
     }
+}
+
+pub(crate) fn open_descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// Those whose line in `/proc` has this name.
+pub(crate) fn mappings(name: &str) -> Vec<Range<u64>> {
+    let range = |line: &str| {
+        let mut addresses = line.split(['-', ' ']).map(|address| u64::from_str_radix(address, 16).unwrap());
+        addresses.next().unwrap()..addresses.next().unwrap()
+    };
+    std::fs::read_to_string("/proc/self/maps")
+        .unwrap()
+        .lines()
+        .filter(|line| line.contains(name))
+        .map(range)
+        .collect()
+}
+
+/// Sets the soft limit, to the hard one for `None`.
+pub(crate) fn limit(resource: Resource, value: Option<u64>) {
+    let maximum = getrlimit(resource).maximum;
+    setrlimit(resource, Rlimit { current: value.or(maximum), maximum }).unwrap();
 }
 
 /// In every thread of this process, as a container's profile would.

@@ -1,4 +1,4 @@
-//! The engine's lock.
+//! The engine's lock, and that of the list of sockets.
 //!
 //! A mutex that parks its waiters needs an atomic exchange to unlock, and a small message pays for several
 //! of those. This one unlocks with a plain store, because nobody has to be woken: waiters spin, then yield,
@@ -13,19 +13,19 @@ use parking_lot::lock_api::RawMutex;
 /// About as long as the longest step of a host copy.
 const NAP: Duration = Duration::from_micros(50);
 
-pub(super) struct RawLock {
+pub(crate) struct RawLock {
     held: AtomicBool,
     contenders: AtomicU32,
 }
 
 impl RawLock {
     #[inline]
-    pub(super) fn is_contended(&self) -> bool {
+    pub(crate) fn is_contended(&self) -> bool {
         self.contenders.load(Relaxed) > 0
     }
 
     /// For a thread that has just unlocked and wants the lock straight back.
-    pub(super) fn let_a_contender_in(&self) {
+    pub(crate) fn let_a_contender_in(&self) {
         for attempt in 0..256 {
             if !self.is_contended() || self.is_locked() {
                 break;
