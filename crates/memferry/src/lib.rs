@@ -61,6 +61,8 @@ mod settings;
 mod stream;
 mod sys;
 mod topology;
+#[cfg(any(test, fuzzing))]
+mod trials;
 mod view;
 mod worker;
 
@@ -82,6 +84,9 @@ pub use path::Path;
 pub use region::{Access, Region, RemoteRegion};
 pub use request::{Done, Outcome, Received, Request};
 pub use stream::CudaStream;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use trials::fuzz;
 pub use view::View;
 pub use worker::{Event, Notification, Worker};
 

@@ -73,9 +73,14 @@ impl Worker {
     }
 
     pub(crate) fn start(settings: Settings) -> Result<Self> {
-        let (core, service) = Core::start(settings)?;
-        let (address, (handlers, dispatching)) = (core.lock()?.address().seal(), Default::default());
-        Ok(Self { core, address, handlers, dispatching, service: Some(service) })
+        let core = Core::new(settings)?;
+        Ok(Self::around(core.clone(), Some(core.start_service()?)))
+    }
+
+    pub(crate) fn around(core: Arc<Core>, service: Option<JoinHandle<()>>) -> Self {
+        let (address, (handlers, dispatching)) =
+            (core.with(|engine| engine.address().seal()), Default::default());
+        Self { core, address, handlers, dispatching, service }
     }
 
     /// The bytes with which others [connect](Self::connect), from any host. They hold a secret: whoever has them is trusted.

@@ -71,19 +71,22 @@ pub(crate) struct Guard<'a> {
 }
 
 impl Core {
-    pub(crate) fn start(settings: Settings) -> Result<(Arc<Self>, JoinHandle<()>)> {
+    pub(crate) fn new(settings: Settings) -> Result<Arc<Self>> {
         let (engine, news_flag) = (Engine::new(settings)?, Flag::new()?);
-        let poller = engine.poller.clone();
-        let core = Arc::new(Self {
+        Ok(Arc::new(Self {
             id: engine.card.whereabouts.worker,
             generation: Generation::current(),
             engine: Mutex::new(engine),
             wake_ups: AtomicU32::new(0),
             news_flag,
-        });
-        let (thread, served) = (std::thread::Builder::new().name("memferry".into()), core.clone());
-        let service = process::with_signals_blocked(|| thread.spawn(move || service::run(&served, &poller)));
-        Ok((core, service.map_err(|cause| Error::system("start the service thread", cause))?))
+        }))
+    }
+
+    pub(crate) fn start_service(self: &Arc<Self>) -> Result<JoinHandle<()>> {
+        let (thread, core) = (std::thread::Builder::new().name("memferry".into()), self.clone());
+        let poller = self.lock()?.poller.clone();
+        let service = process::with_signals_blocked(|| thread.spawn(move || service::run(&core, &poller)));
+        service.map_err(|cause| Error::system("start the service thread", cause))
     }
 
     /// It fails in a child of `fork`. There the engine is never dropped either, since its service thread never lets go.

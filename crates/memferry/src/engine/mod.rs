@@ -13,6 +13,7 @@
 //! - `routing`: telling the user of a route
 //! - `gates`: order against the application's CUDA streams
 //! - `sweep`: getting memory back
+//! - `puppet`: what the simulation and the fuzzers do in place of the service thread
 
 mod assist;
 mod atomics;
@@ -36,6 +37,8 @@ mod one_sided;
 mod outbox;
 mod parcels;
 mod piping;
+#[cfg(any(test, fuzzing))]
+mod puppet;
 mod rdma;
 mod rdma_jobs;
 mod rdma_setup;

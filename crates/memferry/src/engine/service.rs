@@ -89,6 +89,39 @@ impl Spell {
     }
 }
 
+impl Engine {
+    /// Deals with the descriptors that are ready, and with whatever is due.
+    pub(super) fn attend_to(&mut self, tokens: Vec<u64>) {
+        let timers_are_due = std::mem::take(&mut self.has_timers);
+        for token in tokens {
+            match token {
+                0 => self.on_alarm(),
+                1 => self.answer_door(),
+                2 => self.network.is_armed = false,
+                _ => self.read_signals(token as Peer - 3),
+            }
+        }
+        if timers_are_due {
+            self.answer_door();
+            self.advance_dials();
+            self.check_deaths();
+            self.retry_after_unmapping();
+        }
+        self.sweep_if_due();
+        self.network.look_next_time();
+    }
+
+    pub(super) fn stop_if_done(&mut self) -> bool {
+        let is_done = self.shut_down && self.connections.is_empty() && self.on_gpu == 0;
+        if is_done {
+            self.finish_shutdown();
+            self.attention.service = Mode::Stopped;
+            self.requests.news += 1;
+        }
+        is_done
+    }
+}
+
 pub(super) fn run(core: &Core, poller: &Poller) {
     let (mut timeout, mut glance) = (None, Glance::of(&core.lock_for_service()));
     let mut spell = Spell { launches: None, last_work: glance.at };
@@ -97,33 +130,14 @@ pub(super) fn run(core: &Core, poller: &Poller) {
         let mut engine = core.lock_for_service();
         let was_watching = engine.attention.service == Mode::Watching;
         engine.attention.service = Mode::Driving;
-        let timers_are_due = std::mem::take(&mut engine.has_timers);
-        for token in tokens {
-            match token {
-                0 => engine.on_alarm(),
-                1 => engine.answer_door(),
-                2 => engine.network.is_armed = false,
-                _ => engine.read_signals(token as Peer - 3),
-            }
-        }
-        if timers_are_due {
-            engine.answer_door();
-            engine.advance_dials();
-            engine.check_deaths();
-            engine.retry_after_unmapping();
-        }
-        engine.sweep_if_due();
-        engine.network.look_next_time();
+        engine.attend_to(tokens);
         (engine.attention.service, timeout) = if glance.application_drives(&engine) {
             let quiet = was_watching && glance.urgent == engine.attention.urgent;
             watch(&mut engine, quiet)
         } else {
             drive(&mut engine, &mut spell)
         };
-        if engine.shut_down && engine.connections.is_empty() && engine.on_gpu == 0 {
-            engine.finish_shutdown();
-            engine.attention.service = Mode::Stopped;
-            engine.requests.news += 1;
+        if engine.stop_if_done() {
             return;
         }
         glance = Glance::of(&engine);

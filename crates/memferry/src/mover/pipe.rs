@@ -59,7 +59,7 @@ struct Half {
 }
 
 pub(crate) struct Pipe {
-    lanes: Vec<Socket>,
+    pub(crate) lanes: Vec<Socket>,
     out: Half,
     into: Half,
     /// How much of the next incoming header has come.

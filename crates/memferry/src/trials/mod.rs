@@ -1,0 +1,9 @@
+//! Tests that need the engine's insides: the seeded simulation, and the bodies of the fuzz targets.
+
+#[cfg_attr(not(fuzzing), allow(unreachable_pub))]
+pub mod fuzz;
+#[cfg(test)]
+mod model;
+mod rig;
+#[cfg(test)]
+mod simulation;

@@ -1,0 +1,74 @@
+//! Workers on one thread, joined by real links, that do nothing until they are told to take a step.
+
+use std::sync::Arc;
+
+use crate::engine::Core;
+use crate::{Endpoint, Worker};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Wiring {
+    /// Shared memory, with copies made by one side.
+    #[cfg(test)]
+    Direct,
+    Staged,
+    Tcp,
+}
+
+pub(super) struct Rig {
+    pub(super) workers: Vec<Worker>,
+    pub(super) cores: Vec<Arc<Core>>,
+    /// Of each worker, to each. Those to itself are missing.
+    pub(super) endpoints: Vec<Vec<Option<Endpoint>>>,
+}
+
+impl Rig {
+    pub(super) fn new(count: usize, wiring: Wiring) -> Self {
+        let transports = if wiring == Wiring::Tcp { "tcp" } else { "shm" };
+        let settings = [
+            ("transports", transports),
+            ("net_devices", "lo"),
+            ("receive_budget", "4K"),
+            ("log_level", "off"),
+        ];
+        let builder =
+            settings.into_iter().fold(Worker::builder(), |builder, (name, value)| builder.set(name, value));
+        let cores: Vec<_> = (0..count).map(|_| Core::new(builder.resolve().unwrap()).unwrap()).collect();
+        if matches!(wiring, Wiring::Staged | Wiring::Tcp) {
+            (1..)
+                .zip(&cores)
+                .for_each(|(incarnation, core)| core.with(|engine| engine.pose_as_process(incarnation)));
+        }
+        let workers: Vec<_> = cores.iter().map(|core| Worker::around(core.clone(), None)).collect();
+        let mut rig = Self { workers, cores, endpoints: vec![vec![None; count]; count] };
+        // A pair's second call finds the connection of the first.
+        for (from, to) in
+            (0..count).flat_map(|from| (0..count).map(move |to| (from, to))).filter(|(a, b)| a != b)
+        {
+            let endpoint = rig.workers[from].connect(rig.workers[to].address()).unwrap();
+            let flush = endpoint.flush();
+            while !flush.peek() {
+                rig.step(from);
+                rig.step(to);
+            }
+            flush.wait().unwrap();
+            rig.endpoints[from][to] = Some(endpoint);
+        }
+        rig
+    }
+
+    pub(super) fn endpoint(&self, from: usize, to: usize) -> &Endpoint {
+        self.endpoints[from][to].as_ref().unwrap()
+    }
+
+    /// Says whether there was anything to do.
+    pub(super) fn step(&self, worker: usize) -> bool {
+        self.cores[worker].with(|engine| engine.step())
+    }
+
+    /// However they were left, workers that all close come to a stop.
+    pub(super) fn shut_down(&self) {
+        let stopped =
+            || self.cores.iter().filter(|core| core.with(|engine| engine.step_towards_shutdown())).count();
+        assert!((0..100_000).any(|_| stopped() == self.cores.len()), "a worker does not stop");
+    }
+}
