@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the RDMA cases, and Open MPI over RDMA, on Soft-RoCE in an emulated machine. An argument chooses cases by name.
+# Runs the RDMA cases, a soak and Open MPI over RDMA, on Soft-RoCE in an emulated machine. An argument chooses cases by name.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -11,7 +11,7 @@ for package in busybox-static ibverbs-providers iproute2 kmod qemu-system-x86; d
 done
 
 built=$(cargo test --no-run --message-format json-render-diagnostics)
-mapfile -t suites < <(grep -oP '"executable":"\K[^"]*/(conformance|ucp)-[^"]*' <<<"$built")
-[ ${#suites[@]} = 2 ]
+mapfile -t suites < <(grep -oP '"executable":"\K[^"]*/(conformance|soak|ucp)-[^"]*' <<<"$built")
+[ ${#suites[@]} = 3 ]
 # shellcheck disable=SC2016
 scripts/rdma_guest.sh bash -c 'for suite in "${@:2}"; do "$suite" --color never "$1" || exit; done' - "${1:-::rdma::}" "${suites[@]}"

@@ -3,9 +3,12 @@
 mod bench;
 mod explain;
 mod info;
+mod link;
 mod memory_kind;
 mod output;
 mod run;
+mod soak;
+mod storage;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -45,11 +48,16 @@ enum Command {
     Explain(explain::Options),
     /// Runs a program that was built for UCX, such as mpirun or one that uses NIXL or UCXX, on memferry.
     Run(run::Options),
+    /// Runs processes that move and check data while some are killed at random, and looks for hangs and leaks.
+    Soak(soak::Options),
+    /// One of the processes of `soak`.
+    #[command(hide = true)]
+    SoakMember(soak::member::Options),
     /// The second process of `bench`, which talks to the first on its standard input.
     #[command(hide = true)]
     BenchPeer {
         #[arg(long)]
-        link: Option<bench::Link>,
+        link: Option<link::Link>,
     },
 }
 
@@ -61,6 +69,8 @@ pub fn main(installation: &Installation, arguments: impl IntoIterator<Item = OsS
         Command::Info(options) => info::run(&options),
         Command::Explain(options) => explain::run(&options),
         Command::Run(options) => run::run(installation, &options).map(drop),
+        Command::Soak(options) => soak::run(installation, &options),
+        Command::SoakMember(options) => soak::member::run(&options),
         Command::BenchPeer { link } => bench::serve_parent(link),
     };
     let is_closed_pipe = |error: &anyhow::Error| error.downcast_ref::<output::OutputClosed>().is_some();

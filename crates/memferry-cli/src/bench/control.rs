@@ -6,14 +6,14 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
-use memferry::{Endpoint, Event, Filter, Worker, WorkerBuilder, diagnostics};
+use memferry::{Endpoint, Event, Filter, Worker};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Link;
 use super::case::Case;
 use super::memory::Expectation;
 use crate::Installation;
+use crate::link::{Link, local_worker, settings};
 use crate::memory_kind::name;
 
 /// The tags of an order's length and of its text. `messages` has the others.
@@ -53,28 +53,6 @@ pub(super) struct Control {
     /// Dropped before the sideline, whose drop waits for the peer, which may be waiting for a message.
     pub(super) worker: Worker,
     sideline: Option<Sideline>,
-}
-
-fn settings(link: Option<Link>) -> WorkerBuilder {
-    match link {
-        Some(Link::Shm) => Worker::builder().set("transports", "^tcp"),
-        Some(Link::Tcp) => Worker::builder().set("transports", "tcp,cuda_copy"),
-        Some(Link::Rdma) => Worker::builder().set("transports", "rc,cuda_copy"),
-        None => Worker::builder(),
-    }
-}
-
-/// Two processes on one host need no port that others can reach.
-fn local_worker(link: Option<Link>) -> Result<Worker> {
-    let is_chosen =
-        ["MEMFERRY_NET_DEVICES", "UCX_NET_DEVICES"].iter().any(|name| std::env::var_os(name).is_some());
-    let mut devices = vec!["lo".to_owned()];
-    if link == Some(Link::Rdma) {
-        let all = diagnostics::inventory(&settings(link))?.devices;
-        devices.extend(all.into_iter().filter(|device| device.transport == "rc").map(|port| port.name));
-    }
-    Ok(if is_chosen { settings(link) } else { settings(link).set("net_devices", devices.join(",")) }
-        .build()?)
 }
 
 fn first_to_join(worker: &Worker) -> Endpoint {

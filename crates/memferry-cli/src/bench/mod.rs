@@ -18,9 +18,10 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use self::control::Control;
 use self::leader::Leader;
-pub(crate) use self::options::{Link, Options};
+pub(crate) use self::options::{Options, parse_seconds};
 use self::report::Report;
 use crate::Installation;
+use crate::link::Link;
 
 pub(crate) fn run(installation: &Installation, options: &Options) -> Result<()> {
     options.check()?;

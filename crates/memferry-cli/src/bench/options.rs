@@ -2,22 +2,15 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use memferry::{Worker, diagnostics};
 
 use super::case::{Case, MAX_BYTES, Test};
+use crate::link::{self, Link};
 use crate::memory_kind::{Kind, parse_kinds};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Link {
-    Shm,
-    Tcp,
-    Rdma,
-}
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -66,14 +59,7 @@ pub(crate) struct Options {
 
 impl Options {
     pub(super) fn check(&self) -> Result<()> {
-        if self.link == Some(Link::Rdma) {
-            let links = diagnostics::inventory(&Worker::builder())?.links;
-            if let Some(why) =
-                links.into_iter().find(|link| link.name == "rdma").and_then(|link| link.unavailable)
-            {
-                bail!("there is no rdma link: {why}");
-            }
-        }
+        link::check(self.link)?;
         ensure!(
             self.count.is_none() || self.case.is_none_or(Test::is_batch),
             "--count applies to get and put only"
@@ -149,7 +135,7 @@ pub(super) fn parse_size(text: &str) -> Result<u64, String> {
     size.ok_or_else(|| "expected a whole number of bytes, with K, M or G if you like, such as 32K".into())
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, String> {
+pub(crate) fn parse_seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.trim().parse().ok().filter(|seconds| *seconds > 0.0 && *seconds <= 86400.0);
     seconds
         .map(Duration::from_secs_f64)

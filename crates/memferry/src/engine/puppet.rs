@@ -42,6 +42,14 @@ impl Engine {
         }
     }
 
+    /// Whether the kernel has yet to deliver something that it sent.
+    #[cfg(test)]
+    pub(crate) fn has_bytes_in_flight(&mut self) -> bool {
+        let pipes = self.connections.iter().filter_map(|(_, connection)| connection.piping.as_ref());
+        pipes.flat_map(|piping| &piping.pipe.lanes).any(|lane| lane.unacknowledged() > 0)
+            || self.undelivered() > 0
+    }
+
     pub(crate) fn forge_frame(&mut self, frame: &Frame) {
         self.linked().into_iter().for_each(|peer| self.post(peer, frame));
     }

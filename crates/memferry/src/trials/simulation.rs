@@ -209,11 +209,10 @@ impl Run {
         while quiet_rounds < 3 {
             let is_busy = self.living().into_iter().filter(|&worker| self.rig.step(worker)).count() > 0;
             self.living().into_iter().for_each(|worker| self.take_notifications(worker));
-            quiet_rounds = if is_busy { 0 } else { quiet_rounds + 1 };
-            if quiet_rounds > 0 && self.wiring == Wiring::Tcp {
-                // Under load, the kernel may put loopback packets off.
-                std::thread::sleep(std::time::Duration::from_millis(2));
-            }
+            let is_in_flight =
+                |&worker: &usize| self.rig.cores[worker].with(|engine| engine.has_bytes_in_flight());
+            quiet_rounds =
+                if is_busy || self.living().iter().any(is_in_flight) { 0 } else { quiet_rounds + 1 };
         }
     }
 
