@@ -164,14 +164,14 @@ impl Member {
                 endpoint.send(buffer, tag)
             });
         }
-        sends.into_iter().map(|send| Ok(finish(send)?.length)).sum()
+        let endings: Vec<_> = sends.into_iter().map(finish).collect();
+        endings.into_iter().map(|ending| Ok(ending?.length)).sum()
     }
 
     fn write(&self, endpoint: &Endpoint, peer: &mut Peer, rng: &mut Rng) -> Result<u64> {
         let (tag, length) = (peer.next_tag(WRITE), length_up_to(KNOWN_SIZE, rng));
         let write = endpoint.write(self.filled(&generated(tag, 0, length), rng)?);
-        finish(endpoint.send(vec![length as u64], tag))?;
-        Ok(finish(write)?.length)
+        Ok(finish(endpoint.send(vec![length as u64], tag)).and(finish(write))?.length)
     }
 
     fn get_blocks(
@@ -196,8 +196,7 @@ impl Member {
         let put = endpoint.put_from(self.filled(&bytes, rng)?, mailbox(), Some(b"put"));
         endpoint.fence()?;
         let get = endpoint.get_into(self.empty(bytes.len(), rng)?, mailbox(), None);
-        finish(put)?;
-        check("a put", &finish(get)?.buffer, &bytes)
+        check("a put", &finish(put).and(finish(get))?.buffer, &bytes)
     }
 
     fn cancel_and_reuse(&self, endpoint: &Endpoint, theirs: &RemoteRegion, rng: &mut Rng) -> Result<u64> {

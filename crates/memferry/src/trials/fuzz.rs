@@ -1,16 +1,14 @@
 //! What each target in `fuzz/` does with its input. `cargo test` gives them seeded bytes.
 
-use std::sync::Arc;
-
-use super::rig::{Rig, Wiring};
-use crate::memory::Local;
-use crate::protocol::frame::{Frame, Rights};
+use super::attack::attack;
+use super::rig::Wiring;
+use crate::listener;
+use crate::protocol::frame::Frame;
 use crate::protocol::handshake::{Answer, Request, Secret, Writer, greeting, read_greeting};
 use crate::protocol::sealed::{Address, Key};
 use crate::protocol::shape::{Cursor, Shape, Side, Stretch};
 use crate::protocol::signal::Signal;
 use crate::settings::{Settings, TABLE};
-use crate::{Access, Atomic, Filter, Memory, Slice, listener};
 
 /// Frames and signals. A shape that passes its checks stays within its buffers.
 pub fn frame(input: &[u8]) {
@@ -97,80 +95,6 @@ pub fn tcp_peer(input: &[u8]) {
     attack(Wiring::Tcp, input);
 }
 
-const VICTIM: usize = 0;
-const ATTACKER: usize = 1;
-const SIZE: usize = 40 << 10;
-const MARGIN: usize = 4096;
-const CANARY: u8 = 0xa5;
-
-fn guarded() -> Slice<Vec<u8>> {
-    Slice::new(vec![CANARY; SIZE + 2 * MARGIN], MARGIN..MARGIN + SIZE).unwrap()
-}
-
-fn assert_margins(whole: &[u8]) {
-    assert!(whole[..MARGIN] == [CANARY; MARGIN] && whole[MARGIN + SIZE..] == [CANARY; MARGIN]);
-}
-
-fn attack(wiring: Wiring, mut input: &[u8]) {
-    let rig = Rig::new(2, wiring);
-    // A fuzzer cannot guess a random id. Region 0 is read-only, and region 1 is not.
-    let mut regions =
-        [(VICTIM, false), (VICTIM, true), (ATTACKER, true)].map(|it| (it, guarded().into_inner()));
-    for ((owner, write), bytes) in &mut regions {
-        let part = Local::inspect(Memory::host(bytes[MARGIN..].as_mut_ptr(), SIZE)).unwrap().into_shared();
-        let rights = Rights { read: true, write: *write };
-        rig.cores[*owner].with(|engine| engine.register((*write).into(), Arc::new([part]), rights, true));
-    }
-    let (victim, peer) = (&rig.workers[VICTIM], rig.endpoint(VICTIM, ATTACKER));
-    let key = Key { worker: rig.cores[ATTACKER].id, region: 1, lengths: vec![SIZE as u64] };
-    let (theirs, unshared) =
-        (peer.open(&key.seal()).unwrap(), victim.register(guarded(), Access::ReadWrite).unwrap());
-    let (mut receives, mut others, mut atomics) = (Vec::new(), Vec::new(), Vec::new());
-
-    while let Some((&action, rest)) = input.split_first() {
-        input = rest;
-        let mut take_bytes = || {
-            let length = input.first().map_or(0, |&length| usize::from(length) + 1).min(input.len());
-            input.split_off(..length).and_then(|bytes| bytes.get(1..)).unwrap_or_default()
-        };
-        match action % 16 {
-            0..4 => {
-                if let Ok((frame, rest)) = postcard::take_from_bytes(input) {
-                    rig.cores[ATTACKER].with(|engine| engine.forge_frame(&frame));
-                    input = rest;
-                }
-            }
-            4 => _ = rig.step(ATTACKER),
-            5 => receives.push(victim.recv(guarded(), Filter::any().peer(peer))),
-            6 => others.push(peer.send(guarded(), 1)),
-            7 => others.push(peer.get_into(guarded(), &theirs, Some(b"got"))),
-            8 => others.push(peer.put_from(guarded(), &theirs, None)),
-            9 => others.push(peer.read(guarded())),
-            10 => atomics.push(peer.atomic(&theirs, Atomic::Add(1u64))),
-            11 => others.last().into_iter().for_each(|request| request.cancel()),
-            12 => drop((victim.claim(Filter::any()), victim.notifications(), peer.flush())),
-            13 => drop(rig.endpoint(ATTACKER, VICTIM).send(vec![0u8; usize::from(action) << 7], 1)),
-            14 if action > 127 => rig.cores[VICTIM].with(|engine| engine.begin_revocation(1)),
-            14 => rig.cores[ATTACKER].with(|engine| engine.forge_on_lane(action >> 4, take_bytes())),
-            _ => rig.cores[ATTACKER].with(|engine| engine.forge_on_socket(take_bytes())),
-        }
-        rig.step(VICTIM);
-    }
-
-    rig.shut_down();
-    assert!(
-        atomics.iter().all(|it| it.peek())
-            && receives.iter().all(|it| it.peek())
-            && others.iter().all(|it| it.peek())
-    );
-    let received = receives.into_iter().map(|it| it.wait().map_or_else(|it| it.buffer, |it| it.buffer));
-    let used = others.into_iter().map(|it| it.wait().map_or_else(|it| it.buffer, |it| it.buffer));
-    received.chain(used).for_each(|buffer| assert_margins(&buffer.into_inner()));
-    assert_margins(&regions[1].1);
-    let untouched = guarded().into_inner();
-    assert!(regions[0].1 == untouched && unshared.revoke().wait().unwrap().buffer.into_inner() == untouched);
-}
-
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
@@ -212,7 +136,9 @@ mod tests {
 
     #[test]
     fn a_worker_survives_a_peer_that_says_anything() {
-        run(super::shm_peer, 1500, |rng| plausible_bytes(rng, 200));
-        run(super::tcp_peer, 300, |rng| plausible_bytes(rng, 200));
+        for (target, rounds) in [(super::shm_peer as fn(&[u8]), 1500), (super::tcp_peer, 500)] {
+            run(target, rounds, |rng| plausible_bytes(rng, 200));
+            run(target, rounds, |rng| (0..200).map(|_| rng.u8(..)).collect());
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Tests that need the engine's insides: the seeded simulation, and the bodies of the fuzz targets.
 
+mod attack;
 #[cfg_attr(not(fuzzing), allow(unreachable_pub))]
 pub mod fuzz;
 #[cfg(test)]

@@ -1,0 +1,183 @@
+//! A worker with requests and regions, and a peer that sends what a fuzzer's bytes tell it to.
+//!
+//! The worker must not panic, must finish every request when it stops, and must touch nothing that it did not offer.
+
+use std::sync::Arc;
+
+use zerocopy::IntoBytes;
+
+use super::rig::{Rig, Wiring};
+use crate::memory::Local;
+use crate::protocol::frame::{Body, Errand, Exposure, Frame, Place, Reach, Rights, Target, Terms};
+use crate::protocol::sealed::Key;
+use crate::protocol::select::Mover;
+use crate::protocol::shape::{Direction, Run, Shape};
+use crate::protocol::update::{Operation, Update};
+use crate::{Access, Atomic, Filter, Memory, Slice};
+
+const VICTIM: usize = 0;
+const ATTACKER: usize = 1;
+const SIZE: usize = 40 << 10;
+const MARGIN: usize = 4096;
+const CANARY: u8 = 0xa5;
+
+fn guarded() -> Slice<Vec<u8>> {
+    Slice::new(vec![CANARY; SIZE + 2 * MARGIN], MARGIN..MARGIN + SIZE).unwrap()
+}
+
+fn assert_margins(whole: &[u8]) {
+    assert!(whole[..MARGIN] == [CANARY; MARGIN] && whole[MARGIN + SIZE..] == [CANARY; MARGIN]);
+}
+
+/// Its reads give zeros once it is used up.
+struct Input<'a>(&'a [u8]);
+
+impl<'a> Input<'a> {
+    fn below(&mut self, limit: u8) -> u8 {
+        self.0.split_off_first().map_or(0, |byte| byte % limit)
+    }
+
+    fn flag(&mut self) -> bool {
+        self.below(2) > 0
+    }
+
+    fn id(&mut self) -> u64 {
+        self.below(6).into()
+    }
+
+    /// Mostly one that fits a buffer, or only just does not.
+    fn size(&mut self) -> u64 {
+        const WHOLE: u64 = SIZE as u64;
+        [0, 0, 8, 8, 8, WHOLE - 8, WHOLE, WHOLE, WHOLE + 8, u64::MAX - 7][usize::from(self.below(10))]
+    }
+
+    fn bytes(&mut self) -> &'a [u8] {
+        let length = usize::from(self.below(40)).min(self.0.len());
+        self.0.split_off(..length).unwrap_or_default()
+    }
+
+    fn any_frame(&mut self) -> Option<Frame> {
+        postcard::take_from_bytes(self.0).ok().map(|(frame, rest)| {
+            self.0 = rest;
+            frame
+        })
+    }
+
+    /// Chance seldom makes a frame that gets far. An `Assist` comes with its first chunk.
+    fn likely_frames(&mut self, mover: Mover) -> Vec<Frame> {
+        let (id, length) = (self.id(), self.size());
+        let place = Place { region: self.flag().into(), part: 0 };
+        let memory = Exposure { address: 4096, length: self.size(), reach: Reach::Heap };
+        let chunk = |from_initiator| Frame::Chunk { job: id, from_initiator, slot: 0, length };
+        vec![match self.below(10) {
+            0..3 => {
+                let target =
+                    if self.below(4) == 0 { Target::Offer(self.id()) } else { Target::Region(place) };
+                let shape = Shape::One(Run { offsets: [0, self.size()], length });
+                let direction = if self.flag() { Direction::Put } else { Direction::Get };
+                let assist = Frame::Assist {
+                    job: id,
+                    direction,
+                    mover,
+                    pieces: vec![Errand { target, memory, shape }],
+                };
+                return vec![assist, chunk(true)];
+            }
+            3 => chunk(self.flag()),
+            4 => {
+                let update = Update { operation: Operation::Swap, operand: 0, is_wide: self.flag() };
+                Frame::Atomic { transfer: id, place, offset: length, update }
+            }
+            5 => Frame::Message {
+                tag: 1,
+                header: None,
+                body: Body::Offer { offer: id, memory, late: self.flag() },
+            },
+            6 => Frame::Bytes(Body::Offer { offer: id, memory, late: self.flag() }),
+            7 => {
+                let terms = Terms {
+                    rights: Rights { read: true, write: true },
+                    leased: self.flag().then_some(id),
+                    parts: vec![memory],
+                };
+                Frame::Opened { region: 1, grant: Some(terms) }
+            }
+            8 => Frame::Assisted { job: id, outcome: Ok(()) },
+            _ => Frame::Settle { offer: id, outcome: Ok(None) },
+        }]
+    }
+}
+
+/// A chunk as it would come through a pipe.
+fn as_segment(frame: &Frame) -> Option<Vec<u8>> {
+    let &Frame::Chunk { job, from_initiator, length, .. } = frame else { return None };
+    let header = [job, length << 32 | u64::from(from_initiator)];
+    Some([header.as_bytes(), &vec![0; length.min(2 * SIZE as u64) as usize]].concat())
+}
+
+pub(super) fn attack(wiring: Wiring, input: &[u8]) {
+    let rig = Rig::new(2, wiring);
+    // A fuzzer cannot guess a random id. Region 0 is read-only, and region 1 is not.
+    let mut regions =
+        [(VICTIM, false), (VICTIM, true), (ATTACKER, true)].map(|it| (it, guarded().into_inner()));
+    for ((owner, write), bytes) in &mut regions {
+        let part = Local::inspect(Memory::host(bytes[MARGIN..].as_mut_ptr(), SIZE)).unwrap().into_shared();
+        let rights = Rights { read: true, write: *write };
+        rig.cores[*owner].with(|engine| engine.register((*write).into(), Arc::new([part]), rights, true));
+    }
+    let (victim, peer) = (&rig.workers[VICTIM], rig.endpoint(VICTIM, ATTACKER));
+    let key = Key { worker: rig.cores[ATTACKER].id, region: 1, lengths: vec![SIZE as u64] };
+    let (theirs, unshared) =
+        (peer.open(&key.seal()).unwrap(), victim.register(guarded(), Access::ReadWrite).unwrap());
+    let (mut receives, mut others, mut atomics) = (Vec::new(), Vec::new(), Vec::new());
+
+    let (mut input, mut segments) = (Input(input), 0u8);
+    let (attacker, mover) =
+        (&rig.cores[ATTACKER], if wiring == Wiring::Tcp { Mover::Tcp } else { Mover::Staged });
+
+    while !input.0.is_empty() {
+        match input.below(24) {
+            0..3 => {
+                input.any_frame().into_iter().for_each(|frame| attacker.with(|it| it.forge_frame(&frame)))
+            }
+            3 | 17.. => {
+                for frame in input.likely_frames(mover) {
+                    match as_segment(&frame).filter(|_| wiring == Wiring::Tcp) {
+                        Some(segment) => {
+                            attacker.with(|engine| engine.forge_on_lane(segments, &segment));
+                            segments = segments.wrapping_add(1);
+                        }
+                        None => attacker.with(|engine| engine.forge_frame(&frame)),
+                    }
+                }
+            }
+            4 => _ = rig.step(ATTACKER),
+            5 => receives.push(victim.recv(guarded(), Filter::any().peer(peer))),
+            6 => others.push(peer.send(guarded(), 1)),
+            7 => others.push(peer.get_into(guarded(), &theirs, Some(b"got"))),
+            8 => others.push(peer.put_from(guarded(), &theirs, None)),
+            9 => others.push(peer.read(guarded())),
+            10 => atomics.push(peer.atomic(&theirs, Atomic::Add(1u64))),
+            11 => others.last().into_iter().for_each(|request| request.cancel()),
+            12 => drop((victim.claim(Filter::any()), victim.notifications(), peer.flush())),
+            13 => drop(rig.endpoint(ATTACKER, VICTIM).send(vec![0u8; usize::from(input.below(200)) << 8], 1)),
+            14 => rig.cores[VICTIM].with(|engine| engine.begin_revocation(input.below(4).into())),
+            15 => attacker.with(|engine| engine.forge_on_lane(segments, input.bytes())),
+            16 => attacker.with(|engine| engine.forge_on_socket(input.bytes())),
+        }
+        rig.step(VICTIM);
+    }
+
+    rig.shut_down();
+    assert!(
+        atomics.iter().all(|it| it.peek())
+            && receives.iter().all(|it| it.peek())
+            && others.iter().all(|it| it.peek())
+    );
+    let received = receives.into_iter().map(|it| it.wait().map_or_else(|it| it.buffer, |it| it.buffer));
+    let used = others.into_iter().map(|it| it.wait().map_or_else(|it| it.buffer, |it| it.buffer));
+    received.chain(used).for_each(|buffer| assert_margins(&buffer.into_inner()));
+    assert_margins(&regions[1].1);
+    let untouched = guarded().into_inner();
+    assert!(regions[0].1 == untouched && unshared.revoke().wait().unwrap().buffer.into_inner() == untouched);
+}
