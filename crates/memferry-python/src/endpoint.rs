@@ -107,8 +107,8 @@ impl Endpoint {
 impl Endpoint {
     /// Sends a tagged message. Messages from one sender match receives in the order they were sent.
     ///
-    /// A small one from host memory finishes once it is on its way, and any other once it has been received. Leave the
-    /// buffer unchanged until then.
+    /// A small one from host memory finishes once it is on its way, until the peer holds its `receive_budget` of them; any
+    /// other once it has been received. Leave the buffer unchanged until then.
     #[pyo3(signature = (buffer, tag = 0, *, stream = StreamChoice::Current))]
     fn send(&self, buffer: Any, tag: u64, stream: StreamChoice) -> PyResult<Request> {
         self.with_buffer((buffer, Use::Source), stream, |peer, held| peer.send(held, tag))

@@ -184,17 +184,21 @@ impl Engine {
 
     /// Says whether there was a caller.
     fn accept(&mut self, index: usize) -> bool {
-        let Door { entrances, strangers, .. } = &mut self.door;
-        let (entrance, listener) = &entrances[index];
-        if strangers.len() >= MAX_STRANGERS {
-            if !is_readable(listener, Some(Duration::ZERO)) {
+        let door = &mut self.door;
+        if door.strangers.len() >= MAX_STRANGERS {
+            if !is_readable(&door.entrances[index].1, Some(Duration::ZERO)) {
                 return false;
-            } else if strangers[0].2.elapsed() < STRANGERS_TURN {
+            } else if door.strangers[0].2.elapsed() < STRANGERS_TURN {
                 self.has_timers = true;
                 return false;
             }
-            strangers.remove(0);
+            let caller = door.strangers.remove(0).1.socket().peer_ip();
+            let cause = format!(
+                "it is the oldest of {MAX_STRANGERS} that have proved no secret, and more are waiting"
+            );
+            door.note_refusal(caller, &Error::new(ErrorKind::AccessDenied, cause));
         }
+        let (entrance, listener) = &door.entrances[index];
         let (entrance, accepted) = (*entrance, listener.accept());
         // Out of descriptors, most likely. The caller stays queued.
         self.has_timers |= accepted.is_err();

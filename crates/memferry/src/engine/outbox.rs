@@ -103,14 +103,10 @@ impl Engine {
                     }
                 }
                 Outgoing::Message(message) if message.is_tagged_inline(inline_limit) => {
+                    let (payload, length) =
+                        (message.local.address as *const u8, message.local.length as usize);
                     // SAFETY: the pending request holds the buffer.
-                    if !unsafe {
-                        link.send_tagged(
-                            message.tag,
-                            message.local.address as _,
-                            message.local.length as usize,
-                        )
-                    } {
+                    if !unsafe { link.send_tagged(message.tag, payload, length) } {
                         return moved;
                     }
                 }

@@ -89,8 +89,12 @@ impl Call {
     pub(crate) fn advance(&mut self, secret: &Secret, request: &Request) -> Result<Option<Answer>> {
         let unreachable =
             |cause: Errno| Error::new(ErrorKind::Unreachable, std::io::Error::from(cause).to_string());
-        let hung_up =
-            |Gone| Error::new(ErrorKind::Unreachable, "it hung up: it is exiting, or is out of descriptors");
+        let hung_up = |Gone| {
+            Error::new(
+                ErrorKind::Unreachable,
+                "it hung up: it is exiting, is out of descriptors, or has too many callers",
+            )
+        };
         let exchange = &mut self.exchange;
         if !self.has_knocked {
             match exchange.socket.send(&greeting(&exchange.nonces[0]), None) {

@@ -16,6 +16,8 @@ use crate::{Error, ErrorKind};
 
 /// A word with the kind above the length, and the tag.
 const HEADER: usize = 12;
+/// An inbox grows to its full size once it has been filled, so that an endpoint which is hardly used is small.
+const FIRST_INBOX_SIZE: usize = 4 << 10;
 const INBOX_SIZE: usize = 128 << 10;
 /// Once this much waits for the socket, the link takes no more.
 const MAX_BACKLOG: usize = 64 << 10;
@@ -43,7 +45,7 @@ pub(crate) struct TcpLink {
     pub(crate) channel: Option<Box<Channel>>,
     /// It has had a channel.
     pub(crate) has_switched: bool,
-    inbox: Box<[u8]>,
+    inbox: Vec<u8>,
     /// The bytes of the inbox that have not been taken.
     start: usize,
     end: usize,
@@ -85,7 +87,7 @@ impl TcpLink {
             sentinel,
             channel: None,
             has_switched: false,
-            inbox: vec![0; INBOX_SIZE].into(),
+            inbox: vec![0; FIRST_INBOX_SIZE],
             start: 0,
             end: 0,
             backlog: Vec::new(),
@@ -292,6 +294,9 @@ impl TcpLink {
     }
 
     fn make_room(&mut self) {
+        if self.end == self.inbox.len() {
+            self.inbox.resize(INBOX_SIZE, 0);
+        }
         if self.start > 0 {
             self.inbox.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
@@ -324,7 +329,7 @@ impl TcpLink {
         let cause = match self.socket.read(&mut self.inbox[self.end..]) {
             Ok(length @ 1..) => {
                 (self.end, self.burst) = (self.end + length, 0);
-                self.may_read = self.end == INBOX_SIZE || self.is_ending;
+                self.may_read = self.end == self.inbox.len() || self.is_ending;
                 self.start = if self.distrusted { self.end } else { 0 };
                 return !self.distrusted;
             }

@@ -73,9 +73,11 @@ struct Report {
     owner: Option<&'static Context>,
 }
 
-static REPORTED: PerProcess<RwLock<Ranges<Report>>> = PerProcess::new();
+type Table<T> = PerProcess<RwLock<Ranges<T>>>;
+
+static REPORTED: Table<Report> = PerProcess::new();
 /// What the driver told us, with the buffer id that it had.
-static SEEN: PerProcess<RwLock<Ranges<(u64, Arc<GpuAllocation>)>>> = PerProcess::new();
+static SEEN: Table<(u64, Arc<GpuAllocation>)> = PerProcess::new();
 
 static ENABLED: AtomicBool = AtomicBool::new(true);
 

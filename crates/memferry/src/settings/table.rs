@@ -65,7 +65,7 @@ table! {
         "How long a peer's host may be silent before the connection ends, in whole seconds from 2 on, or `inf`. A peer that is busy or stopped is not silent";
     answer_timeout = "inf", timeout,
         "The same for a peer's worker, on any link, so that it also ends the connection to a process that is stopped";
-    receive_budget = "32 MiB", budget,
+    receive_budget = "64 MiB", budget,
         "How much this worker holds, for each peer and kind of message, of what the application has not taken";
     host_id = "", text,
         "Names this host in place of its boot id, for cloned machines that share one and sandboxes that fake one";

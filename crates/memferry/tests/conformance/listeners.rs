@@ -177,11 +177,12 @@ fn a_recorded_handshake_has_no_token_and_cannot_be_replayed() {
 }
 
 fn silent_callers_keep_nobody_out() {
-    let (worker, caller) = (over_tcp(), over_tcp());
+    let (worker, caller, warnings) = (over_tcp(), over_tcp(), Warnings::capture());
     let listener = worker.listen("127.0.0.1:0").unwrap();
     let _silent: Vec<_> = (0..300).map(|_| TcpStream::connect(listener.local_address()).unwrap()).collect();
     caller.connect(listener.local_address().to_string()).unwrap().send(vec![1u8], 1).wait().unwrap();
     assert_eq!(worker.recv(vec![0u8], 1).wait().unwrap().buffer, [1]);
+    assert!(warnings.lines()[0].contains("the oldest of 256 that have proved no secret"));
 
     let impatient = Worker::builder().set("connect_timeout", "50ms").build().unwrap();
     assert_eq!(answer_to(impatient.listen("127.0.0.1:0").as_ref().unwrap().local_address(), b"MF"), b"");

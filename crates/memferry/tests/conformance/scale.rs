@@ -137,7 +137,7 @@ fn many_endpoints(side: &mut Side, count: usize) {
         assert_bytes(&got.buffer, &pattern(1, MIB));
         side.twin.meet();
         let closes: Vec<_> = peers.iter().map(|peer| peer.close()).collect();
-        closes.into_iter().for_each(|close| drop(close.wait().unwrap()));
+        assert!(closes.into_iter().all(|close| close.wait().is_ok()));
     }
 }
 
