@@ -134,6 +134,18 @@ def test_the_interpreter_exits_cleanly_with_requests_pending(worker):
         worker.recv(bytearray(1), 3, peer=got.peer).wait()
 
 
+def test_a_flood_waits_for_its_receiver_and_blocks_nothing_else():
+    with memferry.Worker(settings={"receive_budget": "64K"}) as receiver, memferry.Worker() as sender:
+        peer = sender.connect(receiver.address())
+        payloads = [index.to_bytes(768) for index in range(200)]
+        sends = [peer.send(payload, tag=1) for payload in payloads]
+        peer.send(b"later", tag=2)
+        assert receiver.recv(bytearray(5), tag=2).wait(30).buffer == b"later"
+        assert sum(send.is_finished() for send in sends) == 64
+        assert [receiver.recv(bytearray(768), tag=1).wait(30).buffer for _ in sends] == payloads
+        assert all(send.wait(30).length == 768 for send in sends)
+
+
 def test_a_forked_child_does_not_close_its_parents_worker():
     run_python("""
         import memferry, os, sys

@@ -245,6 +245,9 @@ impl Endpoint {
 
     /// Finishes when the connection is made, all earlier gets, puts, atomics and notifications have finished, and all
     /// earlier messages have reached the peer's worker. Their own requests tell whether they succeeded.
+    ///
+    /// Of a send or write that waits to be received, by its size or for the peer's budget, only the envelope has gone.
+    /// Wait for its request before you [close](Self::close).
     pub fn flush(&self) -> Request {
         // An empty put stands for the stream's work.
         match self.after.map(|_| self.put(&Batch::new(), None)) {

@@ -49,8 +49,10 @@ pub(crate) fn run(&Options { seat, life, seed, ref memory, link }: &Options) -> 
     std::thread::spawn(move || {
         let mut lines =
             std::io::stdin().lines().map_while(|line| serde_json::from_str::<Card>(&line.ok()?).ok());
-        let _ = lines.try_for_each(|card| sender.send(card));
-        std::process::exit(0);
+        // The end of its input is the end of the soak. A failure to pass a card on is that of the main thread.
+        if lines.try_for_each(|card| sender.send(card)).is_ok() {
+            std::process::exit(0);
+        }
     });
     let mut server = member.server(rng.fork());
     std::thread::spawn(move || {

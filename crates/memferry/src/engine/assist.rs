@@ -120,7 +120,7 @@ impl Engine {
         if size.bytes == 0 {
             return Err(Error::protocol("it asks for an empty copy"));
         }
-        Ok(Piece { near, far, target, shape, bytes: size.bytes })
+        Ok(Piece { near, far: Arc::new(far), target, shape, bytes: size.bytes })
     }
 
     pub(super) fn target_buffer(

@@ -126,8 +126,10 @@ impl Engine {
     pub(super) fn on_opened(&mut self, peer: Peer, region: RegionId, terms: Option<Terms>) -> Result<()> {
         let state = match terms {
             Some(Terms { rights, leased, parts }) => {
-                let mut parts: Parts =
-                    parts.into_iter().map(|part| self.resolve(peer, part)).collect::<Result<_>>()?;
+                let mut parts: Parts = parts
+                    .into_iter()
+                    .map(|part| self.resolve(peer, part).map(Arc::new))
+                    .collect::<Result<_>>()?;
                 if let Some(serial) = leased {
                     parts = self.connections[peer].leased.entry(serial).or_insert(parts).clone();
                 }

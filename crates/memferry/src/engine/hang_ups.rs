@@ -16,7 +16,7 @@ impl Engine {
     pub(super) fn break_off(&mut self, peer: Peer, violation: Error) {
         log!(WARN, "closing a connection: {violation}");
         match self.connections[peer].tcp() {
-            Some(link) => link.distrust(),
+            Some(link) => link.distrust(violation.to_string()),
             None => self.stop_polling(peer),
         }
         self.end(peer, violation);
@@ -63,6 +63,11 @@ impl Engine {
         let (said_goodbye, could_run_kernels) = (connection.said_goodbye, connection.may_use_our_gpu);
         let error = match said_goodbye {
             true => Error::new(ErrorKind::Closed, "the peer closed the connection"),
+            // A host that has stopped hearing us resets the connection too.
+            false if connection.placement.over_tcp => Error::new(
+                ErrorKind::PeerLost,
+                "the peer's process exited without closing the connection, or the network to it broke",
+            ),
             false => {
                 Error::new(ErrorKind::PeerLost, "the peer's process exited without closing the connection")
             }

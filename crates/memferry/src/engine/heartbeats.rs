@@ -25,7 +25,7 @@ impl Engine {
         let timeout = self.settings.answer_timeout;
         let has_heartbeats = |&peer: &Peer| {
             let connection = &self.connections[peer];
-            connection.ending.is_none() && (timeout.is_some() || connection.pulse.owed_within.is_some())
+            !connection.is_unheard && (timeout.is_some() || connection.pulse.owed_within.is_some())
         };
         let peers: Vec<_> = self.linked().into_iter().filter(has_heartbeats).collect();
         for &peer in &peers {
@@ -57,7 +57,14 @@ impl Engine {
                 "the peer has not been heard for the answer_timeout of {timeout:?}: its process is stopped, or \
                  the network to it broke"
             );
-            self.break_off(peer, Error::new(ErrorKind::PeerLost, message));
+            let error = Error::new(ErrorKind::PeerLost, message);
+            if connection.placement.over_tcp {
+                return self.break_off(peer, error);
+            }
+            // If it goes on, it takes what it puts in the ring as delivered, so that is still read.
+            log!(WARN, "closing a connection: {error}");
+            self.end(peer, error);
+            self.give_up_listening(peer);
         }
     }
 }

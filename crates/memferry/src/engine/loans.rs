@@ -98,12 +98,11 @@ impl Engine {
         true
     }
 
-    pub(super) fn resolve(&mut self, peer: Peer, exposure: Exposure) -> Result<Arc<Remote>> {
+    pub(super) fn resolve(&mut self, peer: Peer, exposure: Exposure) -> Result<Remote> {
         Remote::new(exposure, |loan| {
             self.catch_up_with(peer, loan);
             self.connections[peer].loans.borrowed.get(&loan).cloned()
         })
-        .map(Arc::new)
     }
 
     fn catch_up_with(&mut self, peer: Peer, loan: u64) {

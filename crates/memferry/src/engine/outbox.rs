@@ -145,7 +145,11 @@ impl Engine {
     pub(super) fn cancel_unsent(&mut self, peer: Peer, request: RequestKey) {
         let connection = &mut self.connections[peer];
         let is_it = |outgoing: &Outgoing| outgoing.account().is_some() && outgoing.request() == Some(request);
-        let remove = |queue: &mut VecDeque<_>| queue.remove(queue.iter().position(is_it)?);
+        // From both ends, since many are cancelled oldest first or newest first.
+        let remove = |queue: &mut VecDeque<_>| {
+            let mut indices = (0..queue.len().div_ceil(2)).flat_map(|index| [index, queue.len() - 1 - index]);
+            queue.remove(indices.find(|&index| is_it(&queue[index]))?)
+        };
         if connection.throttle.held.iter_mut().chain([&mut connection.outbox]).find_map(remove).is_some() {
             self.requests.finish(request, Err(Error::cancelled()));
             self.flush_outbox(peer);
@@ -161,8 +165,8 @@ impl Engine {
     pub(super) fn discard_outbox(&mut self, peer: Peer, error: &Error) {
         let connection = &mut self.connections[peer];
         connection.loans.unsent.clear();
-        let queues = connection.throttle.held.iter_mut().chain([&mut connection.outbox]);
-        for request in queues.flat_map(std::mem::take).filter_map(|outgoing| outgoing.request()) {
+        let discarded = connection.throttle.release_all().chain(std::mem::take(&mut connection.outbox));
+        for request in discarded.filter_map(|outgoing| outgoing.request()) {
             self.requests.finish(request, Err(error.clone()));
         }
     }

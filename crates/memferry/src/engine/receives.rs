@@ -180,8 +180,10 @@ impl Engine {
             (Body::Offer { memory, .. }, Some(ending)) => {
                 Payload::Lost { length: memory.length, error: ending.error.clone() }
             }
-            (Body::Offer { offer, memory, .. }, None) => {
-                Payload::Offered { offer, memory: self.resolve(peer, memory)? }
+            (Body::Offer { offer, memory, throttled, .. }, None) => {
+                let mut memory = self.resolve(peer, memory)?;
+                memory.is_throttled = throttled;
+                Payload::Offered { offer, memory: Arc::new(memory) }
             }
         })
     }

@@ -72,6 +72,7 @@ pub(super) struct Offer {
     pub(super) local: Arc<Local>,
     /// Our jobs that read it on the receiver's behalf.
     pub(super) assists: u32,
+    pub(super) throttled: bool,
 }
 
 impl Engine {
@@ -140,7 +141,7 @@ impl Engine {
         let (account, connection) = (message.account(), &mut self.connections[peer]);
         let limit = connection.inline_limit(account);
         let (has_gone, fits_inline) = (message.is_tagged_inline(limit), message.fits_inline(limit));
-        let is_over_budget = !fits_inline && message.fits_inline(connection.rendezvous_threshold);
+        let throttled = !fits_inline && message.fits_inline(connection.rendezvous_threshold);
         let Unsent { request, local, tag, heading, offer, late } = message;
         let sent =
             Report::moved(local.length, connection.link.as_ref().map_or(Path::Inline, Link::inline_path));
@@ -152,7 +153,7 @@ impl Engine {
                 self.spend(peer, account, header.len() as u64 + inline.unwrap_or(0))
             }
             (_, Some(inline)) => self.spend(peer, account, inline),
-            _ if is_over_budget => self.note_stall(peer),
+            _ if throttled => self.note_stall(peer),
             _ => {}
         }
         if has_gone {
@@ -171,8 +172,8 @@ impl Engine {
             return Some(Outgoing::frame(&frame(Body::Inline(ByteBuf::from(bytes))), Some((request, sent))));
         }
         let local = local.into_shared();
-        let body = Body::Offer { offer, memory: self.expose(peer, &local), late };
-        self.connections[peer].offers.insert(offer, Offer { request, local, assists: 0 });
+        let body = Body::Offer { offer, memory: self.expose(peer, &local), late, throttled };
+        self.connections[peer].offers.insert(offer, Offer { request, local, assists: 0, throttled });
         Some(Outgoing::frame(&frame(body), None))
     }
 

@@ -46,6 +46,16 @@ impl Engine {
         if self.ended.len() > MAX_HISTORY {
             self.ended.pop_first();
         }
+        // Their sender may have counted on them as on any small send, and dropped the requests.
+        let throttled = connection.offers.values().filter(|offer| offer.throttled).count();
+        if throttled > 0 && error.kind() == ErrorKind::Closed {
+            log!(
+                WARN,
+                "Endpoint({}) is closing with {throttled} small sends pending, which were past its receive_budget; \
+                 wait for each send, since a flush does not wait for them to be received",
+                connection.id.serial(),
+            );
+        }
         connection.dial = None;
         connection.ending = Some(Ending {
             error: error.clone(),

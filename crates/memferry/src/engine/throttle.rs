@@ -3,8 +3,10 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashSet;
+
 use super::outbox::Outgoing;
-use super::{Engine, Peer, PeerId};
+use super::{Engine, Peer, PeerId, RequestKey};
 use crate::protocol::budget::{Account, Allowance};
 use crate::protocol::frame::Frame;
 
@@ -18,6 +20,8 @@ pub(super) struct Throttle {
     pub(super) allowance: Allowance,
     /// What waits for credit on each of `HELD_ACCOUNTS`, and the flushes behind that.
     pub(super) held: [VecDeque<Outgoing>; 2],
+    /// The flushes that are in both.
+    doubled: FxHashSet<RequestKey>,
     stalled_since: Option<Instant>,
     has_warned: bool,
 }
@@ -25,6 +29,13 @@ pub(super) struct Throttle {
 impl Throttle {
     /// Gives back what may go now.
     pub(super) fn pass_or_hold(&mut self, outgoing: Outgoing) -> Option<Outgoing> {
+        if let Outgoing::Flush(request) = outgoing
+            && self.held.iter().all(|queue| !queue.is_empty())
+        {
+            self.doubled.insert(request);
+            self.held.iter_mut().for_each(|queue| queue.push_back(Outgoing::Flush(request)));
+            return None;
+        }
         let must_wait = |(account, queue): &(Account, &mut VecDeque<_>)| match outgoing {
             Outgoing::Flush(_) => !queue.is_empty(),
             _ => {
@@ -42,17 +53,23 @@ impl Throttle {
     /// The next that need wait no longer.
     #[inline]
     pub(super) fn release(&mut self) -> Option<Outgoing> {
-        let [active, notifications] = &mut self.held;
         let may_go =
             |next: &mut Outgoing| next.account().is_none_or(|account| self.allowance.has_room(account));
-        while let Some(next) = active.pop_front_if(may_go) {
-            match next {
-                Outgoing::Flush(_) if !notifications.is_empty() => notifications.push_back(next),
-                next => return Some(next),
+        loop {
+            let next = self.held.iter_mut().find_map(|queue| queue.pop_front_if(may_go))?;
+            if !is_first_of_two(&mut self.doubled, &next) {
+                return Some(next);
             }
         }
-        notifications.pop_front_if(may_go)
     }
+
+    pub(super) fn release_all(&mut self) -> impl Iterator<Item = Outgoing> {
+        self.held.iter_mut().flat_map(std::mem::take).filter(|next| !is_first_of_two(&mut self.doubled, next))
+    }
+}
+
+fn is_first_of_two(doubled: &mut FxHashSet<RequestKey>, outgoing: &Outgoing) -> bool {
+    matches!(outgoing, Outgoing::Flush(request) if doubled.remove(request))
 }
 
 impl Engine {

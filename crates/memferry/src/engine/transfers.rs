@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use super::one_sided::OneSided;
 use super::replays::Replay;
 use super::{Engine, Peer, PeerId, Report, RequestKey, routing};
-use crate::link::MAX_TAGGED;
 use crate::memory::{Local, Remote};
 use crate::mover::{Leg, Piece};
 use crate::protocol::frame::{Fault, Frame, Setback, Target};
@@ -105,15 +104,7 @@ impl Engine {
         if let Some((_, cause)) = self.connections[peer].gpu_refusal.as_ref().filter(is_recent) {
             (refusals.routes, refusals.cause) = (GPU_ROUTES.into(), cause.clone());
         }
-        // It would have come inline but for the budget, and no path is slow for so little.
-        let threshold = self.connections[peer].rendezvous_threshold.min(MAX_TAGGED);
-        let is_small_message = |piece: &Piece| {
-            let is_on_host = !piece.near.is_on_gpu() && piece.far.class().context().is_none();
-            matches!(piece.target, Target::Offer(_))
-                && piece.far.length < threshold
-                && is_on_host
-                && !placement.over_tcp
-        };
+        let may_fall_back = placement.switches.tcp || !placement.over_tcp;
         let mut legs: Vec<(_, Leg)> = Vec::new();
         // Thousands of pieces, as in a model's weights, are usually all alike. So a choice serves until one differs.
         let (mut latest, count) = (None, pieces.len());
@@ -144,8 +135,12 @@ impl Engine {
             let crosses_contexts = route == Route::Own(Mover::InProcess) && near.context() != far.context();
             let far_matters = crosses_contexts || !matches!(route, Route::Own(mover) if mover != Mover::Rdma);
             let far = far.context().filter(|_| far_matters);
-            let key =
-                (route, (choice.is_slow && !is_small_message(&piece)).then_some(choice), near.context(), far);
+            let key = (
+                route,
+                (choice.is_slow && !(piece.far.is_throttled && may_fall_back)).then_some(choice),
+                near.context(),
+                far,
+            );
             match legs.iter_mut().find(|(known, _)| *known == key && !crosses_contexts) {
                 Some((_, leg)) => leg.pieces.push(piece),
                 None => {

@@ -10,7 +10,7 @@ pub(super) const FRAME_END: u8 = 2;
 pub(super) const FRAME_PART: u8 = 3;
 /// Over TCP, the last record of a connection that is closed.
 pub(super) const GOODBYE: u8 = 4;
-/// On the socket beside an RDMA link: why that has failed.
+/// Over TCP, why the sender reads no more, or why the RDMA link beside it has failed.
 pub(super) const BROKEN: u8 = 5;
 
 /// A record that is still in its link, where a peer may be able to change its bytes.

@@ -58,7 +58,8 @@ pub(crate) struct TcpLink {
     hang_up: Option<HangUp>,
     /// Why a write failed. Nothing more can be sent.
     write_error: Option<Errno>,
-    distrusted: bool,
+    /// Why nothing more is read.
+    distrust: Option<String>,
     said_goodbye: bool,
     burst: u32,
     last_write: Instant,
@@ -96,7 +97,7 @@ impl TcpLink {
             is_ending: false,
             hang_up: None,
             write_error: None,
-            distrusted: false,
+            distrust: None,
             said_goodbye: false,
             burst: 0,
             last_write: Instant::now(),
@@ -239,14 +240,18 @@ impl TcpLink {
     pub(super) fn say_goodbye(&mut self) {
         self.said_goodbye = true;
         if self.write_error.is_none() {
-            self.append(GOODBYE, 0, &[]);
+            // A goodbye would promise that we read on until theirs.
+            match self.distrust.clone() {
+                Some(cause) => self.append(BROKEN, 0, &cause.as_bytes()[..cause.len().min(MAX_PAYLOAD)]),
+                None => self.append(GOODBYE, 0, &[]),
+            }
             self.push();
         }
     }
 
     /// From now on, what comes is dropped unread until the stream ends.
-    pub(crate) fn distrust(&mut self) {
-        (self.distrusted, self.start) = (true, self.end);
+    pub(crate) fn distrust(&mut self, cause: String) {
+        (self.distrust, self.start) = (Some(cause), self.end);
     }
 
     /// Set once every whole record before the end has been taken.
@@ -274,6 +279,12 @@ impl TcpLink {
                         )),
                         _ => Error::protocol("it went back from RDMA to TCP"),
                     });
+                } else if length <= payload.len() && kind == BROKEN {
+                    let cause = String::from_utf8_lossy(&payload[..length]);
+                    return Err(Error::new(
+                        ErrorKind::PeerLost,
+                        format!("the peer gave up on us; it reports: {cause}"),
+                    ));
                 } else if length <= payload.len() {
                     // SAFETY: the inbox has those bytes, and stays borrowed.
                     return Ok(Some(unsafe {
@@ -317,10 +328,10 @@ impl TcpLink {
             (0, None) => return Ok(false),
             (length, _) => {
                 (self.end, self.burst) = (self.end + length, 0);
-                self.start = if self.distrusted { self.end } else { 0 };
+                self.start = if self.distrust.is_some() { self.end } else { 0 };
             }
         }
-        Ok(!self.distrusted)
+        Ok(self.distrust.is_none())
     }
 
     /// Says whether anything came.
@@ -330,8 +341,8 @@ impl TcpLink {
             Ok(length @ 1..) => {
                 (self.end, self.burst) = (self.end + length, 0);
                 self.may_read = self.end == self.inbox.len() || self.is_ending;
-                self.start = if self.distrusted { self.end } else { 0 };
-                return !self.distrusted;
+                self.start = if self.distrust.is_some() { self.end } else { 0 };
+                return self.distrust.is_none();
             }
             Err(Errno::AGAIN) if self.write_error.is_none() => {
                 self.may_read = false;

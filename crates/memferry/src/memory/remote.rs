@@ -33,6 +33,8 @@ pub(crate) struct Remote {
     /// In the peer's address space.
     pub(crate) address: u64,
     pub(crate) length: u64,
+    /// A message that would have come inline, and so counts as fast on any path.
+    pub(crate) is_throttled: bool,
     kind: Kind,
     windows: Mutex<Vec<(Purpose, Window)>>,
 }
@@ -63,7 +65,7 @@ impl Remote {
         };
         // No real buffer ends at the top of the address space, and `Size` counts on that.
         if valid && fits(address, u64::MAX - 1) {
-            Ok(Self { address, length, kind, windows: Mutex::default() })
+            Ok(Self { address, length, is_throttled: false, kind, windows: Mutex::default() })
         } else {
             Err(Error::protocol("a buffer lies outside its allocation"))
         }

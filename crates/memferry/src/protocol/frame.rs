@@ -178,6 +178,8 @@ pub(crate) enum Body {
         offer: u64,
         memory: Exposure,
         late: bool,
+        /// It would have come inline, but for the receiver's budget.
+        throttled: bool,
     },
 }
 

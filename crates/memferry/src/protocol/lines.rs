@@ -27,10 +27,6 @@ impl<K> Default for Lines<K> {
 }
 
 impl<K: Hash + Eq> Lines<K> {
-    pub(super) fn is_empty(&self) -> bool {
-        self.ends.is_empty()
-    }
-
     pub(super) fn push(&mut self, key: K, member: usize) {
         let alone = Neighbours { before: NOBODY, after: NOBODY };
         self.neighbours.resize(self.neighbours.len().max(member + 1), alone);

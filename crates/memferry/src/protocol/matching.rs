@@ -30,7 +30,7 @@ pub(crate) struct Label {
 }
 
 /// The bits of a label that a pattern looks at.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Mask(Label);
 
 impl Mask {
@@ -63,12 +63,11 @@ pub(crate) trait Named {
 struct Passed<T> {
     entries: Slab<T>,
     names: FxHashMap<(u64, u64), usize>,
-    tables: Vec<(Mask, Lines<Label>)>,
 }
 
 impl<T> Default for Passed<T> {
     fn default() -> Self {
-        Self { entries: Slab::new(), names: FxHashMap::default(), tables: Vec::new() }
+        Self { entries: Slab::new(), names: FxHashMap::default() }
     }
 }
 
@@ -79,15 +78,14 @@ impl<T> Passed<T> {
         slot
     }
 
-    fn table(&self, mask: Mask) -> Option<usize> {
-        self.tables.iter().position(|(known, _)| *known == mask)
-    }
-
-    fn forget(&mut self, name: Option<(u64, u64)>) {
+    /// Says whether a flood has just ended, and its room was given back.
+    fn forget(&mut self, name: Option<(u64, u64)>) -> bool {
         name.and_then(|name| self.names.remove(&name));
-        if self.entries.is_empty() && self.entries.capacity() > KEPT_CAPACITY {
+        let is_over = self.entries.is_empty() && self.entries.capacity() > KEPT_CAPACITY;
+        if is_over {
             *self = Self::default();
         }
+        is_over
     }
 }
 
@@ -113,11 +111,20 @@ pub(crate) struct Receives<R> {
     /// Each with its age.
     passed: Passed<(u64, Pattern, R)>,
     passes: u64,
+    lines: Lines<(Mask, Label)>,
+    /// Each with how many of those that were passed over have it.
+    masks: Vec<(Mask, usize)>,
 }
 
 impl<R: Named> Receives<R> {
     pub(crate) fn new() -> Self {
-        Self { queue: VecDeque::new(), passed: Passed::default(), passes: 0 }
+        Self {
+            queue: VecDeque::new(),
+            passed: Passed::default(),
+            passes: 0,
+            lines: Lines::default(),
+            masks: Vec::new(),
+        }
     }
 
     #[inline]
@@ -141,7 +148,7 @@ impl<R: Named> Receives<R> {
 
     #[inline(never)]
     fn search(&mut self, label: Label) -> Option<(Spot, &R)> {
-        let firsts = self.passed.tables.iter().filter_map(|(mask, lines)| lines.first(&mask.apply(label)));
+        let firsts = self.masks.iter().filter_map(|&(mask, _)| self.lines.first(&(mask, mask.apply(label))));
         if let Some(slot) = firsts.min_by_key(|&slot| self.passed.entries[slot].0) {
             return Some((Spot::Passed(slot), &self.passed.entries[slot].2));
         }
@@ -152,14 +159,13 @@ impl<R: Named> Receives<R> {
     fn pass_until(&mut self, is_wanted: impl Fn(&Pattern, &R) -> bool) {
         while let Some((pattern, receive)) = self.queue.pop_front_if(|(pattern, it)| !is_wanted(pattern, it))
         {
-            let ((mask, key), passed) = (pattern.split(), &mut self.passed);
+            let (mask, key) = pattern.split();
             self.passes += 1;
-            let slot = passed.insert(receive.name(), (self.passes, pattern, receive));
-            let table = passed.table(mask).unwrap_or_else(|| {
-                passed.tables.push((mask, Lines::default()));
-                passed.tables.len() - 1
-            });
-            passed.tables[table].1.push(key, slot);
+            self.lines.push((mask, key), self.passed.insert(receive.name(), (self.passes, pattern, receive)));
+            match self.masks.iter_mut().find(|(known, _)| *known == mask) {
+                Some((_, count)) => *count += 1,
+                None => self.masks.push((mask, 1)),
+            }
         }
     }
 
@@ -175,12 +181,14 @@ impl<R: Named> Receives<R> {
     fn take_passed(&mut self, slot: usize) -> Option<R> {
         let (_, pattern, receive) = self.passed.entries.try_remove(slot)?;
         let (mask, key) = pattern.split();
-        let table = self.passed.table(mask)?;
-        self.passed.tables[table].1.remove(key, slot);
-        if self.passed.tables[table].1.is_empty() {
-            self.passed.tables.swap_remove(table);
+        self.lines.remove((mask, key), slot);
+        self.masks.retain_mut(|(known, count)| {
+            *count -= usize::from(*known == mask);
+            *count > 0
+        });
+        if self.passed.forget(receive.name()) {
+            self.lines = Lines::default();
         }
-        self.passed.forget(receive.name());
         Some(receive)
     }
 
@@ -211,13 +219,14 @@ impl<R: Named> Receives<R> {
 /// Messages that wait for a receive.
 pub(crate) struct Messages<M> {
     queue: VecDeque<(Label, M)>,
-    /// Each is in every table. The first table's mask is `NOTHING`, so its one line has them all, in order.
     passed: Passed<(Label, M)>,
+    /// Each has all that were passed over. The first one's mask is `NOTHING`, so its one line gives their order.
+    tables: Vec<(Mask, Lines<Label>)>,
 }
 
 impl<M: Named> Messages<M> {
     pub(crate) fn new() -> Self {
-        Self { queue: VecDeque::new(), passed: Passed::default() }
+        Self { queue: VecDeque::new(), passed: Passed::default(), tables: Vec::new() }
     }
 
     #[inline]
@@ -269,8 +278,12 @@ impl<M: Named> Messages<M> {
     fn find(&mut self, pattern: Pattern) -> Spot {
         if !self.passed.entries.is_empty() {
             let (mask, key) = pattern.split();
-            let table = self.passed.table(mask).unwrap_or_else(|| self.add_table(mask));
-            if let Some(slot) = self.passed.tables[table].1.first(&key) {
+            let table = self
+                .tables
+                .iter()
+                .position(|(known, _)| *known == mask)
+                .unwrap_or_else(|| self.add_table(mask));
+            if let Some(slot) = self.tables[table].1.first(&key) {
                 return Spot::Passed(slot);
             }
         }
@@ -279,31 +292,31 @@ impl<M: Named> Messages<M> {
     }
 
     fn slots_in_order(&self) -> Vec<usize> {
-        self.passed.tables.first().map(|(_, all)| all.members(&Mask::NOTHING.0).collect()).unwrap_or_default()
+        self.tables.first().map(|(_, all)| all.members(&Mask::NOTHING.0).collect()).unwrap_or_default()
     }
 
     #[cold]
     fn add_table(&mut self, mask: Mask) -> usize {
-        if self.passed.tables.len() > MAX_MESSAGE_TABLES {
-            self.passed.tables.remove(1);
+        if self.tables.len() > MAX_MESSAGE_TABLES {
+            self.tables.remove(1);
         }
         let mut lines = Lines::default();
         for slot in self.slots_in_order() {
             lines.push(mask.apply(self.passed.entries[slot].0), slot);
         }
-        self.passed.tables.push((mask, lines));
-        self.passed.tables.len() - 1
+        self.tables.push((mask, lines));
+        self.tables.len() - 1
     }
 
     fn pass_until(&mut self, is_wanted: impl Fn(Label, &M) -> bool) {
         while self.queue.front().is_some_and(|(label, message)| !is_wanted(*label, message))
             && let Some((label, message)) = pop_and_shrink(&mut self.queue)
         {
-            if self.passed.tables.is_empty() {
+            if self.tables.is_empty() {
                 self.add_table(Mask::NOTHING);
             }
             let slot = self.passed.insert(message.name(), (label, message));
-            self.passed.tables.iter_mut().for_each(|(mask, lines)| lines.push(mask.apply(label), slot));
+            self.tables.iter_mut().for_each(|(mask, lines)| lines.push(mask.apply(label), slot));
         }
     }
 
@@ -312,8 +325,10 @@ impl<M: Named> Messages<M> {
             return pop_and_shrink(&mut self.queue).map(|(_, message)| message);
         };
         let (label, message) = self.passed.entries.try_remove(slot)?;
-        self.passed.tables.iter_mut().for_each(|(mask, lines)| lines.remove(mask.apply(label), slot));
-        self.passed.forget(message.name());
+        self.tables.iter_mut().for_each(|(mask, lines)| lines.remove(mask.apply(label), slot));
+        if self.passed.forget(message.name()) {
+            self.tables.clear();
+        }
         Some(message)
     }
 }

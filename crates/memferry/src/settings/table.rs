@@ -62,11 +62,11 @@ table! {
     connect_timeout = "30s", duration,
         "How long making a connection may take";
     keepalive_timeout = "30s", timeout,
-        "How long a peer's host may be silent before the connection ends, in whole seconds from 2 on, or `inf`. A peer that is busy or stopped is not silent";
+        "How long a peer's host may be silent before the connection ends, in whole seconds from 2 s to 9 h, or `inf`. A peer that is busy or stopped is not silent";
     answer_timeout = "inf", timeout,
         "The same for a peer's worker, on any link, so that it also ends the connection to a process that is stopped";
     receive_budget = "64 MiB", budget,
-        "How much this worker holds, for each peer and kind of message, of what the application has not taken";
+        "How much this worker holds, for each peer and kind of message, of what the application has not taken. At least 1 KiB";
     host_id = "", text,
         "Names this host in place of its boot id, for cloned machines that share one and sandboxes that fake one";
     mnnvl | UCX_CUDA_IPC_ENABLE_MNNVL = "try", mnnvl,
@@ -100,10 +100,10 @@ fn text(text: &str) -> Parsed<Option<String>> {
 }
 
 fn timeout(text: &str) -> Parsed<Option<Duration>> {
-    match duration(text)? {
-        timeout if timeout == Duration::from_millis(u64::MAX) => Ok(None),
-        timeout if (2..=9 * 3600).contains(&timeout.as_secs()) => Ok(Some(timeout)),
-        _ => Err("expected 2s to 9h, or `inf`".to_owned()),
+    match duration(text) {
+        Ok(timeout) if timeout == Duration::from_millis(u64::MAX) => Ok(None),
+        Ok(timeout) if (2..=9 * 3600).contains(&timeout.as_secs()) => Ok(Some(timeout)),
+        _ => Err("expected a time from 2s to 9h, such as 30s, or `inf`".to_owned()),
     }
 }
 

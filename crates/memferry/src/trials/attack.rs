@@ -91,9 +91,9 @@ impl<'a> Input<'a> {
             5 => Frame::Message {
                 tag: 1,
                 header: None,
-                body: Body::Offer { offer: id, memory, late: self.flag() },
+                body: Body::Offer { offer: id, memory, late: self.flag(), throttled: false },
             },
-            6 => Frame::Bytes(Body::Offer { offer: id, memory, late: self.flag() }),
+            6 => Frame::Bytes(Body::Offer { offer: id, memory, late: self.flag(), throttled: false }),
             7 => {
                 let terms = Terms {
                     rights: Rights { read: true, write: true },

@@ -17,11 +17,14 @@ const FLOOD: usize = 4 * FITTING;
 memferry_testkit::cases![
     Scenario,
     a_flood_stays_with_its_sender_and_blocks_nothing_else,
+    strict_mode_spares_whatever_the_budget_alone_kept_from_going_inline,
     two_peers_may_flood_each_other,
     a_receiver_that_keeps_up_slows_nobody,
     notifications_wait_for_room_and_say_so,
     active_messages_wait_for_room,
     writes_past_the_budget_keep_their_order,
+    a_flush_waits_only_for_what_is_before_it,
+    closing_on_throttled_sends_warns,
     a_death_ends_what_waits_for_room,
 ];
 
@@ -80,6 +83,20 @@ fn a_flood_stays_with_its_sender_and_blocks_nothing_else(side: &mut Side) {
     }
 }
 
+fn strict_mode_spares_whatever_the_budget_alone_kept_from_going_inline(side: &mut Side) {
+    side.reconnect(Worker::builder().set("rendezvous_threshold", if side.first { "auto" } else { "1M" }));
+    if side.first {
+        side.twin.meet();
+        (0..8).for_each(|_| {
+            assert_bytes(&side.worker.recv(vec![0u8; BUDGET], 1).wait().unwrap().buffer, &pattern(1, BUDGET))
+        });
+    } else {
+        let sends = (0..8).map(|_| side.peer.send(pattern(1, BUDGET), 1)).collect();
+        side.twin.meet();
+        all_succeed(sends);
+    }
+}
+
 fn two_peers_may_flood_each_other(side: &mut Side) {
     let sends = flood(side);
     side.peer.flush().wait().unwrap();
@@ -121,7 +138,7 @@ fn notifications_wait_for_room_and_say_so(side: &mut Side) {
         let warnings = Warnings::capture();
         let mut notices: Vec<_> = (0..FLOOD).map(|index| side.peer.notify(&payload(index))).collect();
         let flush = side.peer.flush();
-        side.peer.send_sync(vec![0u8], 1).wait().unwrap();
+        side.peer.send(vec![0u8], 1).wait().unwrap();
         assert_only_the_first_finish(&notices);
         assert!(!flush.is_finished());
         notices[FLOOD / 2].cancel();
@@ -166,6 +183,40 @@ fn writes_past_the_budget_keep_their_order(side: &mut Side) {
     side.peer.flush().wait().unwrap();
     side.twin.meet();
     assert_eq!(side.peer.write(payload(0)).wait().unwrap().path, side.inline_path());
+}
+
+fn a_flush_waits_only_for_what_is_before_it(side: &mut Side) {
+    side.reconnect(Worker::builder().set("receive_budget", "1 KiB"));
+    if side.first {
+        side.twin.meet();
+        eventually(|| !side.worker.notifications().is_empty());
+        side.twin.meet();
+        side.worker.set_handler(1, drop);
+        return eventually(|| {
+            side.worker.progress();
+            side.worker.probe(2).is_some()
+        });
+    }
+    let _active = [0, 1].map(|index| side.peer.send_active(payload(index), 1, &[]));
+    let [_, earlier] = [0, 1].map(|index| side.peer.notify(&payload(index)));
+    let (flush, later) = (side.peer.flush(), side.peer.notify(&payload(2)));
+    side.twin.meet();
+    earlier.wait().unwrap();
+    assert!(!flush.wait_timeout(A_WHILE));
+    side.twin.meet();
+    flush.wait().unwrap();
+    assert!(!later.is_finished());
+    side.peer.send(vec![0u8], 2).wait().unwrap();
+}
+
+fn closing_on_throttled_sends_warns(side: &mut Side) {
+    if !side.first {
+        let (warnings, mut sends) = (Warnings::capture(), flood(side));
+        side.peer.flush().wait().unwrap();
+        side.peer.close().wait().unwrap();
+        fails(sends.remove(FITTING).wait(), ErrorKind::Closed);
+        assert!(warnings.lines().concat().contains(&format!("{} small sends pending", FLOOD - FITTING)));
+    }
 }
 
 fn a_death_ends_what_waits_for_room(side: &mut Side) {

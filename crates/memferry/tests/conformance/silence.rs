@@ -16,6 +16,7 @@ const A_LONG_WHILE: Duration = Duration::from_secs(4);
 memferry_testkit::cases![
     Scenario,
     the_answer_timeout_spares_a_busy_peer_and_ends_a_stopped_one,
+    the_answer_timeout_outlasts_a_close,
     a_new_worker_on_the_same_port_is_a_new_peer,
 ];
 
@@ -28,16 +29,16 @@ pub(crate) fn cases() -> Vec<Case> {
         ),
     ];
     let mut cases = Setup::on_the_host(&[Processes, Network, Rdma], CASES);
-    cases.extend(
-        Setup::on_the_host(&[Network], &cut_off)
-            .into_iter()
-            .map(|case| case.env("MEMFERRY_KEEPALIVE_TIMEOUT", "2s")),
-    );
+    cases.extend(Setup::on_the_host(&[Network], &cut_off));
     cases.push(
         Case::new(Gpu::Absent, "a_killed_listeners_port_serves_again", a_killed_listeners_port_serves_again)
             .env("MEMFERRY_TRANSPORTS", "tcp"),
     );
     cases
+}
+
+fn let_only_the_first_give_up(side: &mut Side) {
+    side.reconnect(Worker::builder().set("keepalive_timeout", if side.first { "2s" } else { "inf" }));
 }
 
 /// Frames for the second host go to a card that does not exist, so nothing reports their loss.
@@ -48,6 +49,7 @@ fn drop_packets() {
 }
 
 fn keep_alives_end_an_idle_link_that_drops_packets(side: &mut Side) {
+    let_only_the_first_give_up(side);
     if !side.first {
         side.twin.await_death();
     }
@@ -60,6 +62,7 @@ fn keep_alives_end_an_idle_link_that_drops_packets(side: &mut Side) {
 
 fn keep_alives_spare_a_full_link_until_it_drops_packets(side: &mut Side) {
     const SIZE: usize = 64 * MIB;
+    let_only_the_first_give_up(side);
     if !side.first {
         let _region = side.share(&vec![0; SIZE]);
         side.twin.await_death();
@@ -85,7 +88,10 @@ fn the_answer_timeout_spares_a_busy_peer_and_ends_a_stopped_one(side: &mut Side)
         let _theirs = side.open();
         side.peer.flush().wait().unwrap();
         side.twin.meet();
-        assert_eq!(side.departure().kind(), ErrorKind::Closed);
+        match side.setup.placement {
+            Processes => assert_eq!(side.departure().kind(), ErrorKind::Closed),
+            _ => assert_eq!(side.departure().kind(), ErrorKind::PeerLost, "what it sent since is not read"),
+        }
         return;
     }
     let receive = || side.worker.recv(vec![0u8], Filter::any().peer(&side.peer));
@@ -104,6 +110,20 @@ fn the_answer_timeout_spares_a_busy_peer_and_ends_a_stopped_one(side: &mut Side)
         side.twin.resume();
         revocation.wait().unwrap();
     }
+}
+
+fn the_answer_timeout_outlasts_a_close(side: &mut Side) {
+    side.reconnect(Worker::builder().set("answer_timeout", "2s"));
+    if !side.first {
+        side.twin.await_death();
+    }
+    side.twin.stop();
+    let (receive, close) = (side.worker.recv(vec![0u8], Filter::any().peer(&side.peer)), side.peer.close());
+    fails(receive.wait(), ErrorKind::Closed);
+    if side.setup.placement.has_tcp_link() {
+        close.wait().unwrap();
+    }
+    side.kill_second();
 }
 
 fn a_new_worker_on_the_same_port_is_a_new_peer(side: &mut Side) {
