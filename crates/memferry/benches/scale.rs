@@ -148,18 +148,19 @@ fn spans(twin: &Twin) {
     let memory = memferry::SharedBuffer::new(SIZE as usize).unwrap();
     let region = pair.worker.register(memory, Access::Read).unwrap();
     let theirs = pair.peer.open(&twin.exchange(region.key())).unwrap();
-    for count in if twin.first { &[100_000, 1_000_000][..] } else { &[] } {
-        let time = || {
-            let spans = (0..*count).map(|index| Span {
-                local: 64 * index,
-                remote: 64 * fastrand::u64(..SIZE / 64),
-                length: 64,
-            });
-            let (spans, began) = (spans.collect::<Vec<_>>(), Instant::now());
-            pair.peer.get(&Batch::new().spans(&region, &theirs, spans), None).wait().unwrap();
-            began.elapsed().as_secs_f64() * 1e3
-        };
-        pair.say(format!("a get of {count} spans of 64 B: {:.1} ms", median((0..21).map(|_| time()))));
+    // Both are spread over all of the memory, so that neither fits a cache better.
+    let time = |count: usize| {
+        let offset = || 64 * fastrand::u64(..SIZE / 64);
+        let spans: Vec<_> =
+            (0..count).map(|_| Span { local: offset(), remote: offset(), length: 64 }).collect();
+        let began = Instant::now();
+        pair.peer.get(&Batch::new().spans(&region, &theirs, spans.iter().copied()), None).wait().unwrap();
+        began.elapsed().as_secs_f64() * 1e3
+    };
+    if twin.first {
+        let times: Vec<_> = (0..21).map(|_| [100_000, 1_000_000].map(time)).collect();
+        let [few, many] = [0, 1].map(|index| median(times.iter().map(|pair| pair[index])));
+        println!("a get of 100000 spans of 64 B: {few:.1} ms; of 1000000: {many:.1} ms");
     }
     twin.meet();
 }
