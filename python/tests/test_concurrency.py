@@ -135,7 +135,7 @@ def test_the_interpreter_exits_cleanly_with_requests_pending(worker):
 
 
 def test_a_flood_waits_for_its_receiver_and_blocks_nothing_else():
-    with memferry.Worker(settings={"receive_budget": "64K"}) as receiver, memferry.Worker() as sender:
+    with memferry.Worker(receive_budget="64K") as receiver, memferry.Worker() as sender:
         peer = sender.connect(receiver.address())
         payloads = [index.to_bytes(768) for index in range(200)]
         sends = [peer.send(payload, tag=1) for payload in payloads]
