@@ -17,8 +17,6 @@ memferry_testkit::cases![
     a_dropped_worker_delivers_what_it_sent_and_fails_the_rest,
     connecting_to_a_stopped_process_does_not_block,
     a_receive_can_name_its_sender,
-    a_lingering_child_does_not_hide_a_death,
-    a_lingering_child_does_not_keep_an_address_alive,
     a_lost_message_fails_its_receive_and_leaves_no_gap,
     connections_leave_no_descriptors_or_threads,
 ];
@@ -207,42 +205,6 @@ fn a_receive_can_name_its_sender(side: &mut Side) {
     );
     assert_eq!(side.worker.recv(vec![0u8; 5], 1).wait().unwrap().buffer, b"other");
     fails(other.recv(vec![0u8], Filter::any().peer(&side.peer)).wait(), ErrorKind::InvalidArgument);
-}
-
-fn fork_a_lingering_child() {
-    // SAFETY: the child makes only system calls. With no handlers run, it holds our sockets until the first process ends.
-    unsafe {
-        if libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) == 0 {
-            libc::read(0, [0u8].as_mut_ptr().cast(), 1);
-            libc::_exit(0);
-        }
-    }
-}
-
-fn a_lingering_child_does_not_hide_a_death(side: &mut Side) {
-    if !side.first {
-        fork_a_lingering_child();
-        side.twin.send(&[]);
-        side.twin.await_death();
-    }
-    side.twin.recv();
-    let send = side.peer.send_sync(vec![0u8], 1);
-    side.kill_second();
-    fails(send.wait(), ErrorKind::PeerLost);
-}
-
-fn a_lingering_child_does_not_keep_an_address_alive(side: &mut Side) {
-    if !side.first {
-        fork_a_lingering_child();
-        side.twin.send(side.worker.address());
-        side.twin.await_death();
-    }
-    let (address, [early, late]) = (side.twin.recv(), [(); 2].map(|()| Worker::new().unwrap()));
-    side.twin.stop();
-    let flush = early.connect(&address).unwrap().flush();
-    side.kill_second();
-    fails(flush.wait(), ErrorKind::Unreachable);
-    assert_eq!(late.connect(&address).unwrap_err().kind(), ErrorKind::Unreachable);
 }
 
 fn a_lost_message_fails_its_receive_and_leaves_no_gap(side: &mut Side) {

@@ -11,14 +11,23 @@ use crate::support::{
     Kind, MIB, Scenario, Setup, Side, allocate, assert_says, contents, fails, mappings, raw, trade,
 };
 
-memferry_testkit::cases![
-    Scenario,
-    a_child_gets_errors_and_leaves_its_parent_unharmed,
-    a_child_that_lingers_hides_no_death,
+const CASES: &[(&str, Scenario)] = &[
+    (
+        "a_child_gets_errors_and_leaves_its_parent_unharmed",
+        a_child_gets_errors_and_leaves_its_parent_unharmed,
+    ),
+    ("a_child_that_lingers_hides_no_death", |side| a_child_that_lingers_hides_no_death(side, fork)),
+];
+
+/// These take a peer that can see the parent's process.
+const ON_ONE_HOST: &[(&str, Scenario)] = &[
+    ("a_bare_clone_hides_no_death", |side| a_child_that_lingers_hides_no_death(side, bare_clone)),
+    ("a_bare_clone_keeps_no_address_alive", a_bare_clone_keeps_no_address_alive),
 ];
 
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = Setup::on_the_host(&[Processes, Network, Rdma], CASES);
+    cases.extend(Setup::on_the_host(&[Processes], ON_ONE_HOST));
     let on_gpu = Setup { placement: Processes, kinds: [Kind::Cuda; 2] };
     cases.extend([Gpu::Simulated, Gpu::Real].map(|gpu| on_gpu.case(gpu, CASES[0].0, CASES[0].1)));
     cases.push(Case::new(
@@ -33,6 +42,12 @@ pub(crate) fn cases() -> Vec<Case> {
 fn fork() -> bool {
     // SAFETY: what a child may do with the library is what is under test.
     unsafe { libc::fork() == 0 }
+}
+
+/// The same with no handlers run, so that the child holds our sockets.
+fn bare_clone() -> bool {
+    // SAFETY: such a child makes only system calls.
+    unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) == 0 }
 }
 
 fn exit_child() -> ! {
@@ -102,13 +117,31 @@ fn a_child_gets_errors_and_leaves_its_parent_unharmed(side: &mut Side) {
     trade(&side.worker, &side.peer, side.kind(), MIB);
 }
 
-fn a_child_that_lingers_hides_no_death(side: &mut Side) {
+/// The child lingers until the first process is done.
+fn leave_a_child(start: fn() -> bool) {
+    if start() {
+        let _ = rustix::io::read(std::io::stdin(), &mut [0]);
+        exit_child();
+    }
+}
+
+fn a_bare_clone_keeps_no_address_alive(side: &mut Side) {
     if !side.first {
-        if fork() {
-            // It gets the end of this channel when the first process is done.
-            let _ = std::io::Read::read(&mut std::io::stdin(), &mut [0]);
-            exit_child();
-        }
+        leave_a_child(bare_clone);
+        side.twin.send(side.worker.address());
+        side.twin.await_death();
+    }
+    let (address, [early, late]) = (side.twin.recv(), [(); 2].map(|()| Worker::new().unwrap()));
+    side.twin.stop();
+    let flush = early.connect(&address).unwrap().flush();
+    side.kill_second();
+    fails(flush.wait(), ErrorKind::Unreachable);
+    assert_eq!(late.connect(&address).unwrap_err().kind(), ErrorKind::Unreachable);
+}
+
+fn a_child_that_lingers_hides_no_death(side: &mut Side, start: fn() -> bool) {
+    if !side.first {
+        leave_a_child(start);
         side.twin.send(&[]);
         side.twin.await_death();
     }
