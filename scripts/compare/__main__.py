@@ -1,0 +1,106 @@
+"""Measure memferry beside UCX, NIXL and the hardware's limits, between two processes on this host.
+
+The contenders of a row take turns. A ratio is the median over those turns, and above 1 memferry is faster.
+memferry bench, NIXL and the limits check their bytes, and give the median of short rounds.
+ucx_perftest checks nothing, and gives the mean of its run. The exit status is 1 if anything failed to run.
+"""
+
+import argparse
+import json
+import re
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import machine
+import plot
+import report
+import suites
+from contenders import Contenders
+from processes import Failure
+from rows import Result, measure
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def two_cpus(text: str) -> tuple[int, int]:
+    first, second = map(int, text.split(","))
+    return first, second
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("scripts/compare", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for suite, needs in [("host", "cc"), ("gpu", "cc, nvcc, CuPy, PyTorch and memferry's Python package")]:
+        add = commands.add_parser(suite, help=f"run the {suite} rows, which need {needs}").add_argument
+        add("--memferry", type=Path, default=ROOT / "target/release/memferry", metavar="PATH")
+        add("--peers", type=Path, metavar="DIR", help="the unpacked wheels [default: install under target]")
+        add("--python-path", type=Path, metavar="DIR", help="where memferry's Python package is")
+        add("--only", type=re.compile, default="", metavar="REGEX", help="run the rows whose names match")
+        add("--list", action="store_true", help="print the rows' names, and run nothing")
+        add("--runs", type=positive, metavar="N", help="turns for each contender [default: by row, 1 to 15]")
+        add("--cpus", type=two_cpus, metavar="A,B", help="[default: the first two that share no core]")
+        add("--output", type=Path, default=ROOT / f"target/compare-{suite}.json", metavar="FILE")
+    add = commands.add_parser("plot", help="draw saved results; a later file's rows win").add_argument
+    add("files", type=Path, nargs="+", metavar="FILE")
+    add("--into", type=Path, default=ROOT / "docs/plots", metavar="DIR")
+    return parser.parse_args()
+
+
+def compare(arguments: argparse.Namespace, scratch: Path) -> bool:
+    on_gpu = arguments.command == "gpu"
+    contenders = Contenders(
+        memferry=arguments.memferry.absolute(),
+        peers=(arguments.peers or ROOT / "target/peers" / sys.implementation.cache_tag).absolute(),
+        python_path=arguments.python_path,
+        scratch=scratch,
+        cpus=arguments.cpus or machine.separate_cpus(),
+        on_gpu=on_gpu,
+    )
+    rows = [
+        row for row in (suites.gpu if on_gpu else suites.host)(contenders) if arguments.only.search(row.name)
+    ]
+    if not rows:
+        raise Failure(f"no row matches {arguments.only.pattern!r}")
+    if arguments.list:
+        print(*(row.name for row in rows), sep="\n")
+        return True
+
+    description = machine.describe(contenders.memferry, contenders.cpus, on_gpu)
+    if not arguments.peers:
+        machine.install_peers(contenders.peers)
+    if not contenders.ucx_perftest.exists():
+        raise Failure(f"there is no {contenders.ucx_perftest}")
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    report.begin(description)
+    results: list[Result] = []
+    for row in rows:
+        results.append(measure(row, arguments.runs or row.runs))
+        report.add(results[-1])
+        saved = {"machine": description, "rows": [asdict(result) for result in results]}
+        arguments.output.write_text(json.dumps(saved, indent=1) + "\n")
+    report.end(results)
+    return not any(figure.error for result in results for figure in result.figures)
+
+
+def main() -> None:
+    arguments = parse()
+    try:
+        if arguments.command == "plot":
+            plot.draw(arguments.files, arguments.into)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            sys.exit(0 if compare(arguments, Path(scratch)) else 1)
+    except (Failure, OSError) as failure:
+        sys.exit(str(failure))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""What this host has, and installing the peers on it."""
+
+import importlib.util
+import json
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+from processes import Failure, run
+
+PEERS = ["libucx-cu13==1.22.0", "nixl-cu13==1.5.2"]
+
+
+def install_peers(directory: Path) -> None:
+    # Their own requirements would bring PyTorch, which NIXL does not need for plain arrays.
+    wheels = PEERS if importlib.util.find_spec("numpy") else [*PEERS, "numpy"]
+    stamp = directory / "installed"
+    if not stamp.exists() or not set(wheels) <= set(stamp.read_text().split()):
+        print(f"installing {', '.join(wheels)} in {directory}", file=sys.stderr)
+        pip = [sys.executable, "-m", "pip", "install", "--upgrade", "--no-deps", "--only-binary=:all:"]
+        run([*pip, "--target", directory, *wheels], timeout=900)
+        stamp.write_text("\n".join(wheels))
+
+
+def separate_cpus() -> tuple[int, int]:
+    def core(cpu: int) -> str:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        return siblings.read_text() if siblings.exists() else str(cpu)
+
+    first, *others = sorted(os.sched_getaffinity(0))
+    if not others:
+        raise Failure("the comparison needs two processors")
+    return first, min(others, key=lambda cpu: core(cpu) == core(first))
+
+
+def describe(memferry: Path, cpus: tuple[int, int], on_gpu: bool) -> dict[str, str]:
+    if not memferry.exists():
+        raise Failure(f"there is no {memferry}: run `cargo build --release`, or give --memferry")
+    if not set(cpus) <= os.sched_getaffinity(0) or cpus[0] == cpus[1]:
+        raise Failure(f"--cpus needs two of {sorted(os.sched_getaffinity(0))}")
+    info = json.loads(
+        next(line for line in run([memferry, "info", "--json"]).splitlines() if line[:1] == "{")
+    )
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    description = {
+        "memferry": info["version"],
+        "peers": ", ".join(PEERS),
+        "processor": model[1] if model else platform.machine(),
+        "cpus": f"{cpus[0]},{cpus[1]}",
+        "kernel": platform.release(),
+    }
+    if on_gpu:
+        if not info["gpus"]:
+            raise Failure(info["no_gpus"]["cause"])
+        description["gpu"] = info["gpus"][0]["name"]
+        if "simulated" in description["gpu"]:
+            raise Failure("the simulated driver has no speed")
+    # The contenders inherit these, so the figures are not those of the defaults.
+    inherited = [name for name in os.environ if name.startswith(("MEMFERRY_", "UCX_", "NIXL_"))]
+    return description | {name: os.environ[name] for name in inherited if name != "MEMFERRY_TOKEN"}
