@@ -1,4 +1,4 @@
-//! The two modules that the simulator can run: memferry's copy kernel, and the tests' slow one.
+//! The two modules that the simulator can run: memferry's copy kernels, and the tests' slow one.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::time::{Duration, Instant};
@@ -7,12 +7,15 @@ use crate::Out;
 use crate::machine::Machine;
 use crate::memory::{Backing, Kind};
 use crate::status::{INVALID_HANDLE, INVALID_PTX, INVALID_VALUE, NOT_FOUND, Status, require};
-use crate::streams::Work;
+use crate::streams::{Spans, Work};
 
 /// The size of the one global variable, `table`, of the tests' module.
 const GLOBAL_SIZE: u64 = 65536;
 
-/// Its one function has the same handle.
+/// Set in the handle of the one function that is not its module's `entry`.
+const SPANS_KERNEL: u64 = 1 << 62;
+
+/// Its `entry` has the same handle.
 pub(crate) struct Module {
     pub(crate) context: u64,
     entry: &'static CStr,
@@ -43,7 +46,11 @@ entry_points! {
 
     fn cuModuleGetFunction(machine, function: Out<u64>, module: u64, name: *const c_char) {
         // SAFETY: the name is a C string.
-        require(unsafe { CStr::from_ptr(name) } == machine.module(module)?.entry, NOT_FOUND)?;
+        let (name, entry) = (unsafe { CStr::from_ptr(name) }, machine.module(module)?.entry);
+        if (name, entry) == (c"memferry_copy_spans", c"memferry_copy") {
+            return function.set(module | SPANS_KERNEL);
+        }
+        require(name == entry, NOT_FOUND)?;
         function.set(module)
     }
 
@@ -57,13 +64,18 @@ entry_points! {
         _shared_bytes: u32, stream: u64, parameters: *const &u64, _extra: *const c_void
     ) {
         require(grid_x > 0 && (1..=1024).contains(&block_x), INVALID_VALUE)?;
-        // SAFETY: the caller passes as many parameters as the kernel has, and all have 64 bits.
+        // SAFETY: the caller passes as many parameters as the kernel has, and all have 64 bits or more.
         let parameter = |index| unsafe { **parameters.add(index) };
-        if machine.module(function)?.entry == c"slow_fill" {
+        if machine.module(function & !SPANS_KERNEL)?.entry == c"slow_fill" {
             machine.enqueue(stream, Work::Sleep { until: Instant::now() + Duration::from_nanos(parameter(3)) })?;
             return machine.enqueue(stream, Work::Fill { address: parameter(0), length: parameter(1), value: parameter(2) as u8 });
         }
         machine.streams.last_grid = grid_x;
+        if function & SPANS_KERNEL != 0 {
+            // SAFETY: that kernel's first parameter is the spans.
+            let spans = Box::new(unsafe { **parameters.cast::<*const Spans>() });
+            return machine.enqueue(stream, Work::SpansKernel { spans, tiles_each: parameter(1), tile_count: parameter(2) });
+        }
         machine.enqueue(stream, Work::Kernel { table: parameter(0), run_count: parameter(1), tile_count: parameter(2) })
     }
 }

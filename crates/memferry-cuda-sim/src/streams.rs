@@ -22,7 +22,17 @@ unsafe extern "C" {
         translate: unsafe extern "C" fn(*const c_void, u64, u64) -> *mut u8,
         memory: *const c_void,
     ) -> i32;
+    fn simulate_copy_spans(
+        spans: &Spans,
+        tiles_each: u64,
+        tile_count: u64,
+        translate: unsafe extern "C" fn(*const c_void, u64, u64) -> *mut u8,
+        memory: *const c_void,
+    ) -> i32;
 }
+
+/// As in `tiles.h`.
+pub(crate) type Spans = [[u64; 3]; 64];
 
 unsafe extern "C" fn translate(view: *const c_void, address: u64, length: u64) -> *mut u8 {
     // SAFETY: `simulate_copy` passes back the pair that it was given.
@@ -38,6 +48,7 @@ pub(crate) enum Work {
     Copy { source: u64, destination: u64, length: u64 },
     Fill { address: u64, value: u8, length: u64 },
     Kernel { table: u64, run_count: u64, tile_count: u64 },
+    SpansKernel { spans: Box<Spans>, tiles_each: u64, tile_count: u64 },
     Sleep { until: Instant },
     Wait { address: u64, at_least: u32 },
 }
@@ -74,6 +85,17 @@ impl Work {
                     let (table, view) = (memory.translate(table, 1, toucher)?, (memory, toucher));
                     let finished =
                         simulate_copy(table, run_count, tile_count, translate, (&raw const view).cast());
+                    return (finished == 1).then_some(());
+                }
+                Self::SpansKernel { ref spans, tiles_each, tile_count } => {
+                    let view = (memory, toucher);
+                    let finished = simulate_copy_spans(
+                        spans,
+                        tiles_each,
+                        tile_count,
+                        translate,
+                        (&raw const view).cast(),
+                    );
                     return (finished == 1).then_some(());
                 }
                 Self::Sleep { .. } | Self::Wait { .. } => {}

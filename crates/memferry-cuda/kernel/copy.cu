@@ -1,4 +1,4 @@
-// The scatter/gather kernel. After a change here or in tiles.h, run build_ptx.py.
+// The copy kernels. After a change here or in tiles.h, run build_ptx.py.
 
 #include "tiles.h"
 
@@ -24,5 +24,20 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
       __builtin_assume(__isGlobal(to));
       copy_tile(from, to, length, lane);
     }
+  }
+}
+
+// Each span counts as `tiles_each` tiles, which is what the longest has.
+extern "C" __global__ void __launch_bounds__(1024, 1)
+    memferry_copy_spans(const Spans spans, u64 tiles_each, u64 tile_count) {
+  const u32 warps = gridDim.x * blockDim.x / LANES, thread = blockIdx.x * blockDim.x + threadIdx.x;
+
+  for (u32 number = thread / LANES; number < tile_count; number += warps) {
+    Tile tile = tile_of(spans.at[number / (u32)tiles_each], number % (u32)tiles_each);
+    const u8 *from = (const u8 *)tile.source;
+    u8 *to = (u8 *)tile.destination;
+    __builtin_assume(__isGlobal(from));
+    __builtin_assume(__isGlobal(to));
+    copy_tile(from, to, tile.length, thread % LANES);
   }
 }

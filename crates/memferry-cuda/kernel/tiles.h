@@ -18,7 +18,7 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-enum { LANES = 32, TILE_BYTES = 4096, LOADS_IN_FLIGHT = 8 };
+enum { LANES = 32, TILE_BYTES = 4096, LOADS_IN_FLIGHT = 8, MAX_SPANS = 64 };
 
 // One span or, with a pattern, many blocks of `length` bytes each.
 typedef struct {
@@ -41,6 +41,22 @@ typedef struct {
   u64 source, destination;
   u32 length;
 } Tile;
+
+// A few short copies are passed as arguments, which spares the table its own copy to the GPU.
+typedef struct {
+  u64 source, destination, length;
+} Span;
+
+typedef struct {
+  Span at[MAX_SPANS];
+} Spans;
+
+// It is empty past the end of the span.
+FUNCTION Tile tile_of(Span span, u64 number) {
+  u64 skipped = number * TILE_BYTES, left = span.length > skipped ? span.length - skipped : 0;
+  Tile tile = {span.source + skipped, span.destination + skipped, left < TILE_BYTES ? (u32)left : (u32)TILE_BYTES};
+  return tile;
+}
 
 FUNCTION u64 offset_in(const u8 *table, const Layout *layout, u64 block, u64 byte) {
   u64 id = ((const u32 *)(table + layout->ids))[block];

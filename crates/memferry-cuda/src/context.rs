@@ -21,8 +21,15 @@ pub struct Context {
     /// Unlike a primary context's, the handle of one that the application created dangles once it is
     /// destroyed. So we allocate a page in it, and ask after that: this is its address and buffer id.
     witness: Option<(u64, u64)>,
-    kernel: Mutex<Option<Handle>>,
+    kernels: Mutex<Option<Kernels>>,
     blocking_stream: Mutex<Option<Handle>>,
+}
+
+/// The entry points of `kernel/copy.cu`.
+#[derive(Clone, Copy)]
+pub(crate) struct Kernels {
+    pub(crate) table: Handle,
+    pub(crate) spans: Handle,
 }
 
 static CONTEXTS: RwLock<Vec<&'static Context>> = RwLock::new(Vec::new());
@@ -88,8 +95,9 @@ impl Context {
                 Some((page, buffer_id_at(page).ok_or(Error::NoContext)?))
             }
         };
-        let (gpu, (kernel, blocking_stream)) = (Gpu::with_ordinal(ordinal)?, Default::default());
-        let context = Box::leak(Box::new(Self { driver, handle, id, gpu, witness, kernel, blocking_stream }));
+        let (gpu, (kernels, blocking_stream)) = (Gpu::with_ordinal(ordinal)?, Default::default());
+        let context =
+            Box::leak(Box::new(Self { driver, handle, id, gpu, witness, kernels, blocking_stream }));
         CONTEXTS.write().push(context);
         Ok(context)
     }
@@ -121,22 +129,27 @@ impl Context {
 
     /// Compiles and loads the copy kernel, so that the first batch need not.
     pub fn load_kernel(&self) -> Result<()> {
-        self.kernel().map(drop)
+        self.kernels().map(drop)
     }
 
-    pub(crate) fn kernel(&self) -> Result<Handle> {
-        let mut kernel = self.kernel.lock();
-        if let Some(function) = *kernel {
-            return Ok(function);
+    pub(crate) fn has_kernels(&self) -> bool {
+        self.kernels.try_lock().is_some_and(|kernels| kernels.is_some())
+    }
+
+    pub(crate) fn kernels(&self) -> Result<Kernels> {
+        let mut kernels = self.kernels.lock();
+        if let Some(loaded) = *kernels {
+            return Ok(loaded);
         }
         let _entered = self.enter()?;
-        let (mut module, mut function) = (0, 0);
-        // SAFETY: the PTX and the name end in NUL, and the other pointers are to locals.
+        let (mut module, mut table, mut spans) = (0, 0, 0);
+        // SAFETY: the PTX and the names end in NUL, and the other pointers are to locals.
         unsafe {
             self.driver.cuModuleLoadData(&mut module, PTX.as_ptr().cast())?;
-            self.driver.cuModuleGetFunction(&mut function, module, c"memferry_copy".as_ptr())?;
+            self.driver.cuModuleGetFunction(&mut table, module, c"memferry_copy".as_ptr())?;
+            self.driver.cuModuleGetFunction(&mut spans, module, c"memferry_copy_spans".as_ptr())?;
         }
-        Ok(*kernel.insert(function))
+        Ok(*kernels.insert(Kernels { table, spans }))
     }
 
     pub(crate) fn create_stream(&self, _entered: &Entered) -> Result<Handle> {

@@ -249,9 +249,16 @@ impl Driver {
     }
 }
 
+#[inline]
 pub(crate) fn loaded() -> &'static Result<Driver> {
     static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
     DRIVER.get_or_init(Driver::load)
+}
+
+/// Whether the driver can be loaded. Without it, all memory is host memory.
+#[inline]
+pub fn has_driver() -> bool {
+    loaded().is_ok()
 }
 
 /// The driver, loaded on the first call. Loading does not initialise CUDA.

@@ -23,12 +23,12 @@ mod waits;
 
 pub use allocation::{Allocation, LARGE_PAGE};
 pub use context::Context;
-pub use driver::{Driver, LIBRARY_VARIABLE, driver};
+pub use driver::{Driver, LIBRARY_VARIABLE, driver, has_driver};
 pub use error::{Error, Result, status};
 pub use fabric::{CHUNK_GRANULARITY, FabricHandle, Shareable, try_imex};
 pub use gpu::{Gpu, Uuid, driver_version, gpus, uuid_text};
 pub use ipc::{IpcHandle, IpcMapping};
-pub use list::{BlockSide, CopyList};
+pub use list::{BlockSide, CopyList, Span};
 pub use nvml::{Clique, NoClique, clique_of};
 pub use pinned::Registration;
 pub use pointer::{Allocator, DeviceMemory, Owner, Pointee, buffer_id_at};

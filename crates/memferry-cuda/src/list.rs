@@ -5,7 +5,23 @@ use std::sync::Arc;
 
 use zerocopy::{Immutable, IntoBytes};
 
-const TILE_BYTES: u64 = 4096;
+pub(crate) const TILE_BYTES: u64 = 4096;
+
+/// One contiguous copy.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Span {
+    pub(crate) source: u64,
+    pub(crate) destination: u64,
+    pub(crate) length: u64,
+}
+
+impl Span {
+    /// Whether starting it takes longer than the copy.
+    pub fn is_short(&self) -> bool {
+        self.length <= 1 << 20
+    }
+}
 
 #[repr(C)]
 #[derive(IntoBytes, Immutable)]
@@ -112,10 +128,10 @@ impl CopyList {
         self.tiles
     }
 
-    /// Source, destination and length, if the list is one contiguous copy and so needs no kernel.
-    pub(crate) fn as_one_span(&self) -> Option<(u64, u64, u64)> {
+    /// What the list is, if that is one contiguous copy and so needs no kernel.
+    pub fn as_one_span(&self) -> Option<Span> {
         match (&self.runs[..], &self.blocks[..]) {
-            ([run], []) => Some((run.source, run.destination, run.length)),
+            (&[Run { source, destination, length, .. }], []) => Some(Span { source, destination, length }),
             _ => None,
         }
     }

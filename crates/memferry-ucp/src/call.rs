@@ -34,7 +34,7 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(params: &Params, tells: Tells) -> Self {
         // SAFETY: the field is a memory handle.
         let mapped: Handle<Mapped> = unsafe { Handle::at(params.memh().get().unwrap_or_default()) };

@@ -1,6 +1,6 @@
 //! UCP's endpoints. All those that a worker makes from one address share the core's one connection to it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, Ref, RefCell};
 use std::ffi::CStr;
 use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
@@ -184,6 +184,14 @@ impl Ep {
     fn must_wait_at_fence(&self) -> bool {
         self.is_fenced.update(|is_fenced| is_fenced && self.owed.get() > 0);
         self.is_fenced.get()
+    }
+
+    /// Its connection, for a message that starts now, if it may.
+    #[inline(always)]
+    pub(crate) fn for_sending(&self) -> Option<Ref<'_, Endpoint>> {
+        self.is_unflushed.set(true);
+        let link = Some(self.link.borrow()).filter(|_| !self.must_wait_at_fence())?;
+        Ref::filter_map(link, |link| if let Link::Up(endpoint) = link { Some(endpoint) } else { None }).ok()
     }
 
     /// Whether the next message starts within its call.

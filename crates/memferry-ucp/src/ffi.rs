@@ -144,7 +144,7 @@ answers! {
 }
 
 /// The body of every exported function.
-#[inline]
+#[inline(always)]
 pub(crate) fn guard<T: Answer>(body: impl FnOnce() -> Result<T>) -> T {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Status(UCS_ERR_IO_ERROR))).unwrap_or_else(T::failure)
 }

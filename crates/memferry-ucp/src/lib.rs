@@ -5,7 +5,7 @@
 //!
 //! - `config`, `context`, `memory`, `key`, `sealed`: what belongs to a context, and what travels out of band
 //! - `worker`, `progress`, `wakeup`: a worker, and its queue of things to tell the program
-//! - `call`, `request`, `operation`, `datatype`: one operation, from its parameters to its callback
+//! - `call`, `request`, `operation`, `posted`, `datatype`: one operation, from its parameters to its callback
 //! - `endpoint`, `listener`, `flush`, `overdue`: connections
 //! - `tag`, `active`, `stream`, `rma`, `gather`, `promise`, `atomic`: the operations
 //! - `legacy`, `device`, `ucs`, `aliases`: older forms, what is unsupported, and what the loader needs
@@ -32,6 +32,7 @@ mod listener;
 mod memory;
 mod operation;
 mod overdue;
+mod posted;
 mod progress;
 mod promise;
 mod request;

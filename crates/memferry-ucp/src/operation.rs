@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 use std::rc::Rc;
 
-use memferry::{Done, Endpoint, Failure, Fetched, Received};
+use memferry::{Done, Endpoint, Fetched, Received};
 use slab::Slab;
 
 use crate::abi::*;
@@ -61,13 +61,8 @@ impl Work {
     /// Waits, if it has not ended.
     #[inline]
     pub(crate) fn end(self, core: &memferry::Worker) -> Ending {
-        #[cold]
-        fn failed<B>(failure: Failure<B>) -> Ending {
-            let (tag, length) = failure.error.truncated().unwrap_or_default();
-            Ending { status: failure.into(), ..Ending::moved(tag, length, None) }
-        }
         fn fetched<W: memferry::Word>(request: memferry::Request<Fetched<W>>, out: Out<W>) -> Ending {
-            request.wait().map_or_else(failed, |Fetched { previous, path, .. }| {
+            request.wait().map_or_else(Ending::from, |Fetched { previous, path, .. }| {
                 out.set(previous);
                 Ending::moved(0, size_of::<W>() as u64, Some(path))
             })
@@ -77,16 +72,16 @@ impl Work {
             ..ending
         };
         match self {
-            Self::Send(request) => {
-                request.wait().map_or_else(failed, |done| Ending::moved(0, done.length, Some(done.path)))
-            }
-            Self::Plain(request) => {
-                request.wait().map_or_else(failed, |done| Ending::moved(0, done.length, Some(done.path)))
-            }
-            Self::Fill(request, spread) => request.wait().map_or_else(failed, |done| {
+            Self::Send(request) => request
+                .wait()
+                .map_or_else(Ending::from, |done| Ending::moved(0, done.length, Some(done.path))),
+            Self::Plain(request) => request
+                .wait()
+                .map_or_else(Ending::from, |done| Ending::moved(0, done.length, Some(done.path))),
+            Self::Fill(request, spread) => request.wait().map_or_else(Ending::from, |done| {
                 settled(spread, done.buffer, Ending::moved(0, done.length, Some(done.path)))
             }),
-            Self::Receive(request, spread) => request.wait().map_or_else(failed, |got| {
+            Self::Receive(request, spread) => request.wait().map_or_else(Ending::from, |got| {
                 settled(spread, got.buffer, Ending::moved(got.tag, got.length, Some(got.path)))
             }),
             Self::Narrow(request, out) => fetched(request, out),
@@ -204,7 +199,7 @@ impl Worker {
     }
 
     /// The same, for one that has ended.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn conclude(&self, call: &Call, ending: Ending) -> StatusPointer {
         if call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
             let request = self.requests.request_for(call);
@@ -265,6 +260,9 @@ impl Worker {
 
     /// Says whether it has ended.
     pub(crate) fn cancel(&self, token: Token) -> bool {
+        if let Some(has_ended) = self.posted.borrow().cancel(token) {
+            return has_ended;
+        }
         let mut operations = self.operations.borrow_mut();
         let Some(index) = operations.index(token) else { return false };
         let work = &mut operations.table[index].work;
@@ -277,8 +275,15 @@ impl Worker {
     }
 
     /// Its work has ended.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn finish(&self, token: Token) {
+        if !self.finish_posted(token) {
+            self.finish_operation(token);
+        }
+    }
+
+    #[inline(never)]
+    fn finish_operation(&self, token: Token) {
         let mut operations = self.operations.borrow_mut();
         let Some(index) = operations.index(token) else { return };
         let Operation { work, then, ep, barriers, .. } = operations.table.remove(index);

@@ -35,12 +35,14 @@ impl Worker {
     fn progress(&self) -> c_uint {
         let Some(lock) = self.lock_unless_promised() else { return 0 };
         let has_news = self.submit_gathered() | self.core().progress();
-        if has_news {
-            self.take_news();
+        let mut count = c_uint::from(has_news);
+        if let Some(token) = has_news.then(|| self.take_news()).flatten() {
+            self.finish(token);
+            count += 1;
         }
-        let mut count = c_uint::from(has_news) + self.check_expected() + self.check_closes();
+        count += self.check_expected() + self.check_closes();
         // One at a time, because a callback may make a blocking call, which comes back here.
-        loop {
+        while !self.tasks.borrow().is_empty() {
             let Some(task) = self.tasks.borrow_mut().pop_front() else { break };
             match task {
                 Task::Finish(token) => self.finish(token),
@@ -54,21 +56,38 @@ impl Worker {
         if self.idle_rounds.get().is_multiple_of(ROUNDS_PER_YIELD) {
             drop(lock);
             std::thread::yield_now();
+        } else if count == 0 {
+            std::hint::spin_loop();
         }
         count
     }
 
-    /// A peer's leaving is told after all that it sent, and after the operations that it failed.
-    #[inline]
-    fn take_news(&self) {
-        let (core, mut tasks) = (self.core(), self.tasks.borrow_mut());
+    /// Queues the news, except that it returns an operation which would be the only task.
+    #[inline(always)]
+    fn take_news(&self) -> Option<Token> {
+        let (core, mut tokens) = (self.core(), self.tokens.borrow_mut());
         let events = core.events();
         if !events.is_empty() {
             core.progress();
         }
-        if !self.operations.borrow().is_empty() {
-            tasks.extend(core.finished().into_iter().filter_map(Token::new).map(Task::Finish));
+        if !self.posted.borrow().is_empty() || !self.operations.borrow().is_empty() {
+            core.finished_into(&mut tokens);
         }
+        if tokens.len() == 1
+            && events.is_empty()
+            && self.tasks.borrow().is_empty()
+            && !self.active.has_arrivals()
+        {
+            return tokens.pop().and_then(Token::new);
+        }
+        self.queue_news(&mut tokens, events);
+        None
+    }
+
+    /// A peer's leaving is told after all that it sent, and after the operations that it failed.
+    fn queue_news(&self, tokens: &mut Vec<u64>, events: Vec<Event>) {
+        let mut tasks = self.tasks.borrow_mut();
+        tasks.extend(tokens.drain(..).filter_map(Token::new).map(Task::Finish));
         self.active.take_arrivals(|message| tasks.push_back(Task::Deliver(message)));
         for event in events {
             if let Event::Left(endpoint, why) = event {

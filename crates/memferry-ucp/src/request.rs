@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicI8;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use memferry::Path;
+use memferry::{Failure, Path};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use crate::abi::*;
@@ -40,6 +40,14 @@ impl From<Status> for Ending {
     #[inline]
     fn from(status: Status) -> Self {
         Self { status, ..Self::moved(0, 0, None) }
+    }
+}
+
+impl<B> From<Failure<B>> for Ending {
+    #[cold]
+    fn from(failure: Failure<B>) -> Self {
+        let (tag, length) = failure.error.truncated().unwrap_or_default();
+        Self { status: failure.into(), ..Self::moved(tag, length, None) }
     }
 }
 
@@ -122,7 +130,7 @@ impl Pool {
     }
 
     /// A pending request for this call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn request_for(&self, call: &Call) -> Request {
         let (request, pool) = match NonNull::new(call.request) {
             Some(space) => (Request(space), std::ptr::null()),
@@ -241,7 +249,7 @@ impl Request {
     }
 
     /// Ends it, and calls its callback, which may free it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn complete(self, Ending { status, info, path }: Ending) {
         let header = self.header();
         let (callback, tells, user_data) = (header.callback.get(), header.tells, header.user_data);

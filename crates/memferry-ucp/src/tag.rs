@@ -2,10 +2,11 @@
 
 use std::ffi::c_int;
 
-use memferry::{Filter, Message};
+use memferry::{Done, Filter, Message};
 
 use crate::abi::*;
 use crate::call::{Buffer, Call, Items, Params, Tells};
+use crate::datatype::Data;
 use crate::endpoint::Ep;
 use crate::ffi::{Handle, Out, guard, quietly};
 use crate::operation::{Role, Work};
@@ -13,7 +14,7 @@ use crate::request::{Ending, Request};
 use crate::status::{Result, Status, StatusPointer};
 use crate::worker::Worker;
 
-#[inline]
+#[inline(always)]
 pub(crate) fn send(
     ep: Handle<Ep>,
     items: Items,
@@ -21,16 +22,49 @@ pub(crate) fn send(
     call: &Call,
     is_synchronous: bool,
 ) -> StatusPointer {
-    guard(|| {
-        let _lock = ep.worker.lock();
-        let data = call.place(items).source(ep.worker.core())?;
-        Ok(ep.send(call, (Role::Message, items.0.pointer()), move |endpoint| {
-            Work::Send(if is_synchronous { endpoint.send_sync(data, tag) } else { endpoint.send(data, tag) })
-        }))
-    })
+    guard(
+        #[inline(always)]
+        || {
+            let _lock = ep.worker.lock();
+            if !is_synchronous
+                && let Some(memory) = call.place(items).contiguous()
+                && let Some(endpoint) = ep.for_sending()
+            {
+                let request = endpoint.send(Data::Programs(memory), tag);
+                drop(endpoint);
+                return Ok(match request.peek() {
+                    true => {
+                        let moved = |done: Done<Data>| Ending::moved(0, done.length, Some(done.path));
+                        ep.worker.conclude(call, request.wait().map_or_else(Ending::from, moved))
+                    }
+                    false => ep.worker.start(
+                        call,
+                        Work::Send(request),
+                        Some((&ep, Role::Message)),
+                        items.0.pointer(),
+                    ),
+                });
+            }
+            send_any(ep, items, tag, call, is_synchronous)
+        },
+    )
 }
 
-#[inline]
+#[inline(never)]
+fn send_any(
+    ep: Handle<Ep>,
+    items: Items,
+    tag: u64,
+    call: &Call,
+    is_synchronous: bool,
+) -> Result<StatusPointer> {
+    let data = call.place(items).source(ep.worker.core())?;
+    Ok(ep.send(call, (Role::Message, items.0.pointer()), move |endpoint| {
+        Work::Send(if is_synchronous { endpoint.send_sync(data, tag) } else { endpoint.send(data, tag) })
+    }))
+}
+
+#[inline(always)]
 pub(crate) fn receive(
     worker: Handle<Worker>,
     items: Items,
@@ -38,13 +72,26 @@ pub(crate) fn receive(
     mask: u64,
     call: &Call,
 ) -> StatusPointer {
-    guard(|| {
-        let _lock = worker.lock();
-        let work = call.place(items).destination().and_then(|spread| {
-            Ok(Work::Receive(worker.core().recv(spread.buffer()?, Filter::tag(tag).mask(mask)), spread))
-        });
-        Ok(worker.start(call, work.unwrap_or_else(Work::Ended), None, items.0.pointer()))
-    })
+    guard(
+        #[inline(always)]
+        || {
+            let (_lock, filter) = (worker.lock(), Filter::tag(tag).mask(mask));
+            Ok(match call.place(items).contiguous() {
+                Some(memory) if !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => {
+                    worker.post(memory, filter, call)
+                }
+                _ => receive_any(&worker, items, filter, call),
+            })
+        },
+    )
+}
+
+#[inline(never)]
+fn receive_any(worker: &Worker, items: Items, filter: Filter<'_>, call: &Call) -> StatusPointer {
+    let spread = call.place(items).destination();
+    let work =
+        spread.and_then(|spread| Ok(Work::Receive(worker.core().recv(spread.buffer()?, filter), spread)));
+    worker.start(call, work.unwrap_or_else(Work::Ended), None, items.0.pointer())
 }
 
 pub(crate) fn receive_message(message: Message, items: Items, call: &Call) -> Result<Work> {

@@ -21,6 +21,7 @@ use crate::ffi::{File, Handle, Out, Text, name_of, quietly, status_of};
 use crate::listener::{CONTROL, Listeners};
 use crate::operation::Operations;
 use crate::overdue::Closes;
+use crate::posted::Posted;
 use crate::progress::Task;
 use crate::promise::Promise;
 use crate::request::{MAX_DESCRIPTION, Pool};
@@ -30,6 +31,9 @@ use crate::wakeup::Wakeup;
 
 pub(crate) struct Worker {
     pub(crate) operations: RefCell<Operations>,
+    pub(crate) posted: RefCell<Posted>,
+    /// Empty between rounds of progress, and kept for its room.
+    pub(crate) tokens: RefCell<Vec<u64>>,
     pub(crate) tasks: RefCell<VecDeque<Task>>,
     pub(crate) idle_rounds: Cell<u32>,
     pub(crate) active: ActiveMessages,
@@ -61,6 +65,8 @@ impl Worker {
         active.collect(&member.core, CONTROL);
         Ok(Self {
             operations: RefCell::default(),
+            posted: RefCell::default(),
+            tokens: RefCell::default(),
             tasks: RefCell::default(),
             idle_rounds: Cell::default(),
             active,

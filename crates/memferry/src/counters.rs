@@ -31,8 +31,13 @@ pub(crate) struct Ledger([[Tally; 2]; Path::ALL.len()]);
 impl Ledger {
     #[inline]
     pub(crate) fn count(&mut self, path: Path, was_sent: bool, bytes: u64) {
+        self.add(path, was_sent, 1, bytes);
+    }
+
+    #[inline]
+    pub(crate) fn add(&mut self, path: Path, was_sent: bool, transfers: u64, bytes: u64) {
         let tally = &mut self.0[path as usize][usize::from(was_sent)];
-        (tally.transfers, tally.bytes) = (tally.transfers + 1, tally.bytes.wrapping_add(bytes));
+        (tally.transfers, tally.bytes) = (tally.transfers + transfers, tally.bytes.wrapping_add(bytes));
     }
 
     pub(crate) fn counters(&self) -> Vec<Counters> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::batch::Plan;
 use crate::buffer::read_only;
-use crate::engine::{Core, Extra, Heading, PeerId, RequestKey};
+use crate::engine::{Core, Extra, Heading, PeerId, Report, RequestKey, Started};
 use crate::error::Result;
 use crate::link::MAX_TAGGED;
 use crate::memory::Local;
@@ -43,22 +43,45 @@ impl Endpoint {
     ///
     /// A small one from host memory finishes once it is on its way, until the peer holds its `receive_budget` of
     /// them; any other once it has been received. So two peers that both wait for a send before they receive can deadlock.
-    #[inline]
+    #[inline(always)]
     pub fn send<B: Buffer>(&self, buffer: B, tag: u64) -> Request<Done<B>> {
-        let Memory { address, length, known_host } = buffer.memory();
-        if let Some(path) = self.try_send(tag, address, length, known_host) {
+        let memory @ Memory { address, length, .. } = buffer.memory();
+        // SAFETY: we hold the buffer, and it is on the host.
+        if Local::is_plainly_host(memory)
+            && let Some(path) = unsafe { self.try_send(tag, address, length) }
+        {
             return Request::finished(Done { buffer, length, path });
         }
-        self.send_as(buffer, tag, Ok(Heading::Plain))
+        match self.start_send(memory, tag) {
+            Ok(Started::Finished(Report { path, .. })) => Request::finished(Done { buffer, length, path }),
+            Ok(Started::Pending(key)) => Request::new(&self.core, Ok(key), buffer),
+            Err(error) => Request::new(&self.core, Err(error), buffer),
+        }
     }
 
     /// Its arguments are scalars because, on this path, copying a struct costs as much as the message.
-    fn try_send(&self, tag: u64, address: u64, length: u64, known_host: bool) -> Option<Path> {
-        if length > MAX_TAGGED || self.after.is_some() || !Local::is_valid_host(address, length, known_host) {
+    ///
+    /// # Safety
+    ///
+    /// The bytes must be readable by the processor.
+    unsafe fn try_send(&self, tag: u64, address: u64, length: u64) -> Option<Path> {
+        if length > MAX_TAGGED || self.after.is_some() {
             return None;
         }
-        // SAFETY: the caller holds the buffer.
+        // SAFETY: the caller vouches for the bytes.
         unsafe { self.core.lock().ok()?.try_send(self.id, tag, address, length) }
+    }
+
+    fn start_send(&self, memory: Memory, tag: u64) -> Result<Started> {
+        let local = Local::inspect(memory)?;
+        // SAFETY: the caller holds the buffer, and it is on the host.
+        if !local.is_on_gpu()
+            && let Some(path) = unsafe { self.try_send(tag, local.address, local.length) }
+        {
+            return Ok(Started::Finished(Report::moved(local.length, path)));
+        }
+        let mark = stream::mark(self.after)?;
+        self.core.lock()?.send(self.id, local, tag, Heading::Plain, mark).map(Started::Pending)
     }
 
     /// Like [`send`](Self::send), but finishes only after a receive has matched the message.

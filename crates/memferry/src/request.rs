@@ -115,10 +115,9 @@ impl<T: Outcome> Request<T> {
 
     /// Like [`is_finished`](Self::is_finished), but makes no progress, for a loop that
     /// [does so](crate::Worker::progress) once for all its requests.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self) -> bool {
-        self.pending()
-            .is_none_or(|(core, key)| core.lock().map_or(true, |engine| engine.requests.is_finished(key)))
+        self.pending().is_none_or(|(core, key)| core.has_finished(key))
     }
 
     /// Waits at most `timeout`, and says whether the request has finished. If not, it stays pending.
@@ -134,10 +133,16 @@ impl<T: Outcome> Request<T> {
     /// # Panics
     ///
     /// If the request has already given its buffer back, by being polled to the end as a future.
-    #[inline]
-    pub fn wait(mut self) -> Ending<T> {
-        let result = self.pending().map(|(core, key)| core.wait_for(key));
-        self.take(result).expect("the request was already awaited")
+    #[inline(always)]
+    pub fn wait(self) -> Ending<T> {
+        if let Some((core, key)) = self.pending() {
+            // It waits while the request is whole, so that a panic leaves the buffer with the worker.
+            let result = core.wait_for(key);
+            let State::Pending { core, buffer, .. } = self.into_state() else { unreachable!() };
+            return Self::end(core, result, buffer);
+        }
+        let State::Finished(ending) = self.into_state() else { panic!("the request was already awaited") };
+        ending
     }
 
     /// Asks for the operation to stop. It has only once the request has finished: with
@@ -153,32 +158,34 @@ impl<T: Outcome> Request<T> {
 
     /// The peers that a revocation still waits for. It is empty for any other request.
     pub fn held_up_by(&self) -> Vec<Endpoint> {
-        let Some((core, key)) = self.pending() else { return Vec::new() };
-        let peers = core.with(|engine| engine.holders_of(key));
+        let State::Pending { core, key, .. } = &self.0 else { return Vec::new() };
+        let peers = core.with(|engine| engine.holders_of(*key));
         peers.into_iter().map(|peer| Endpoint::new(core.clone(), peer)).collect()
     }
 
-    #[inline]
-    pub(crate) fn pending(&self) -> Option<(&Arc<Core>, RequestKey)> {
+    #[inline(always)]
+    pub(crate) fn pending(&self) -> Option<(&Core, RequestKey)> {
         if let State::Pending { core, key, .. } = &self.0 { Some((core, *key)) } else { None }
     }
 
-    /// A pending request comes with the result that was just taken from the engine.
-    #[inline]
-    fn take(&mut self, result: Option<Result<Report>>) -> Option<Ending<T>> {
-        match (std::mem::replace(&mut self.0, State::Taken), result) {
-            (State::Pending { core, buffer, .. }, Some(Ok(report))) => {
-                Some(Ok(T::assemble(core, report, buffer)))
-            }
-            (State::Pending { buffer, .. }, Some(Err(error))) => Some(Err(Failure { error, buffer })),
-            (State::Finished(ending), _) => Some(ending),
-            _ => None,
+    #[inline(always)]
+    fn into_state(mut self) -> State<T> {
+        let state = std::mem::replace(&mut self.0, State::Taken);
+        std::mem::forget(self);
+        state
+    }
+
+    #[inline(always)]
+    fn end(core: Arc<Core>, result: Result<Report>, buffer: T::Buffer) -> Ending<T> {
+        match result {
+            Ok(report) => Ok(T::assemble(core, report, buffer)),
+            Err(error) => Err(Failure { error, buffer }),
         }
     }
 
     #[cold]
-    fn abandon(&mut self) {
-        if let State::Pending { core, key, buffer } = std::mem::replace(&mut self.0, State::Taken) {
+    fn abandon(state: State<T>) {
+        if let State::Pending { core, key, buffer } = state {
             core.clean_up(|engine| engine.abandon(key, Box::new(buffer)));
         }
     }
@@ -190,22 +197,29 @@ impl<T: Outcome> Future for Request<T> {
     type Output = Ending<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let take_or_wake = |(core, key): (&Arc<Core>, _)| match core.lock() {
+        let take_or_wake = |(core, key): (&Core, _)| match core.lock() {
             Ok(mut engine) => engine.take_or_wake(key, context.waker()),
             Err(error) => Some(Err(error)),
         };
-        match self.pending().map(take_or_wake) {
-            Some(None) => Poll::Pending,
-            result => self.take(result.flatten()).map_or(Poll::Pending, Poll::Ready),
+        let result = self.pending().map(take_or_wake);
+        if let Some(None) = result {
+            return Poll::Pending;
+        }
+        match (std::mem::replace(&mut self.0, State::Taken), result.flatten()) {
+            (State::Pending { core, buffer, .. }, Some(result)) => {
+                Poll::Ready(Self::end(core, result, buffer))
+            }
+            (State::Finished(ending), _) => Poll::Ready(ending),
+            _ => Poll::Pending,
         }
     }
 }
 
 impl<T: Outcome> Drop for Request<T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let State::Pending { .. } = self.0 {
-            self.abandon();
+            Self::abandon(std::mem::replace(&mut self.0, State::Taken));
         }
     }
 }

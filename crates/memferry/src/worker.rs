@@ -10,9 +10,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::buffer::read_only;
-use crate::engine::{Core, Engine, PeerId, RequestKey};
+use crate::engine::{Core, Engine, PeerId, Started};
 use crate::error::Result;
 use crate::memory::Local;
+use crate::protocol::matching::Pattern;
 use crate::protocol::sealed::Address;
 use crate::settings::Settings;
 use crate::{
@@ -114,20 +115,51 @@ impl Worker {
     }
 
     /// Receives the oldest message that the filter accepts, or the next one to come.
-    #[inline]
+    #[inline(always)]
     pub fn recv<'a, B: Buffer>(&self, mut buffer: B, filter: impl Into<Filter<'a>>) -> Request<Received<B>> {
-        let started = self.start_receive(buffer.memory_mut(), filter.into());
-        Request::new(&self.core, started, buffer)
+        match self.start_receive(buffer.memory_mut(), filter.into()) {
+            Ok(Started::Finished(report)) => {
+                Request::finished(Received::assemble(self.core.clone(), report, buffer))
+            }
+            Ok(Started::Pending(key)) => Request::new(&self.core, Ok(key), buffer),
+            Err(error) => Request::new(&self.core, Err(error), buffer),
+        }
     }
 
-    #[inline]
-    fn start_receive(&self, memory: Option<Memory>, filter: Filter<'_>) -> Result<RequestKey> {
+    #[inline(always)]
+    fn start_receive(&self, memory: Option<Memory>, filter: Filter<'_>) -> Result<Started> {
         if filter.peer.is_some_and(|peer| !Arc::ptr_eq(peer.core(), &self.core)) {
             return Err(Error::invalid("the filter names an endpoint of another worker"));
         }
-        let local = Local::inspect(memory.ok_or_else(read_only)?)?;
-        let mark = stream::mark(filter.after)?;
-        self.core.lock()?.receive(local, filter.pattern(), mark)
+        match memory.ok_or_else(read_only)? {
+            // SAFETY: the caller holds the buffer, and it is on the host.
+            memory if filter.after.is_none() && Local::is_plainly_host(memory) => unsafe {
+                self.receive_on_host(memory.address, memory.length, &filter.pattern())
+            },
+            memory => self.receive_anywhere(memory, filter),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The bytes must be writable by the processor, and be held by the request.
+    unsafe fn receive_on_host(&self, address: u64, length: u64, pattern: &Pattern) -> Result<Started> {
+        let mut engine = self.core.lock()?;
+        // SAFETY: the caller vouches for the bytes.
+        match unsafe { engine.try_receive(pattern, address, length) } {
+            Some(report) => Ok(Started::Finished(report)),
+            None => engine.receive(Local::on_host(address, length), *pattern, None).map(Started::Pending),
+        }
+    }
+
+    fn receive_anywhere(&self, memory: Memory, filter: Filter<'_>) -> Result<Started> {
+        match (Local::inspect(memory)?, stream::mark(filter.after)?) {
+            // SAFETY: the caller holds the buffer, and it is on the host.
+            (local, None) if !local.is_on_gpu() => unsafe {
+                self.receive_on_host(local.address, local.length, &filter.pattern())
+            },
+            (local, mark) => self.core.lock()?.receive(local, filter.pattern(), mark).map(Started::Pending),
+        }
     }
 
     /// Describes the message that a receive would take now, and leaves it in place.
@@ -177,19 +209,23 @@ impl Worker {
     }
 
     /// Takes the events that have happened. The latest 65,536 are kept.
+    #[inline]
     pub fn events(&self) -> Vec<Event> {
         let event = |(id, left)| match left {
             None => Event::Joined(self.endpoint(id)),
             Some(why) => Event::Left(self.endpoint(id), why),
         };
-        self.core.with(|engine| engine.events.drain(..).map(event).collect())
+        let events =
+            self.core.with(|engine| (!engine.events.is_empty()).then(|| std::mem::take(&mut engine.events)));
+        events.map_or_else(Vec::new, |events| events.into_iter().map(event).collect())
     }
 
     /// Makes [`finished`](Self::finished) report `token` when the request has finished, so that thousands of
     /// requests need not be polled one by one. A request has one token, the latest.
+    #[inline]
     pub fn watch<T: Outcome>(&self, request: &Request<T>, token: u64) -> Result<()> {
         match request.pending() {
-            Some((core, _)) if !Arc::ptr_eq(core, &self.core) => {
+            Some((core, _)) if !std::ptr::eq(core, &*self.core) => {
                 Err(Error::invalid("the request belongs to another worker"))
             }
             pending => {
@@ -201,16 +237,25 @@ impl Worker {
 
     /// Takes the tokens of the [watched](Self::watch) requests that have finished, in that order.
     pub fn finished(&self) -> Vec<u64> {
+        let mut tokens = Vec::new();
+        self.finished_into(&mut tokens);
+        tokens
+    }
+
+    /// Appends what [`finished`](Self::finished) would return, for a loop that is too tight to allocate.
+    #[inline]
+    pub fn finished_into(&self, tokens: &mut Vec<u64>) {
         self.core.with(|engine| {
             if !engine.requests.has_tokens() {
                 engine.catch_up();
             }
-            engine.requests.take_tokens()
+            engine.requests.take_tokens(tokens)
         })
     }
 
     /// Does a bounded amount of work without blocking, and runs handlers. It says whether there was any, or
     /// [news](Self::wait) since the last call. After false, there is nothing new to look for.
+    #[inline]
     pub fn progress(&self) -> bool {
         let (busy, has_active) = self
             .core

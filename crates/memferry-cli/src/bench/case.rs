@@ -51,6 +51,8 @@ pub(super) struct Case {
     pub(super) count: u64,
     /// The source's kind, and the destination's.
     pub(super) memory: [Kind; 2],
+    /// How far past a page boundary each of the two starts.
+    pub(super) offsets: [u64; 2],
 }
 
 impl Test {
@@ -71,7 +73,7 @@ impl Means {
 
 impl Case {
     pub(super) fn new(test: Test, size: u64, count: u64, memory: [Kind; 2]) -> Self {
-        Self { test, means: Means::Tag, window: WINDOW, size, count, memory }
+        Self { test, means: Means::Tag, window: WINDOW, size, count, memory, offsets: [0; 2] }
     }
 
     /// The bytes go from the follower to the leader.

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use memferry::{Endpoint, Event, Filter, Worker};
@@ -53,6 +54,8 @@ pub(super) struct Control {
     /// Dropped before the sideline, whose drop waits for the peer, which may be waiting for a message.
     pub(super) worker: Worker,
     sideline: Option<Sideline>,
+    /// How long it took to connect.
+    pub(super) connecting: Duration,
 }
 
 fn first_to_join(worker: &Worker) -> Endpoint {
@@ -86,24 +89,26 @@ impl Control {
         sideline.send(serde_json::to_vec(worker.address())?)?;
         let address: Vec<u8> =
             serde_json::from_slice(&sideline.receive().context("the other process has gone")?)?;
+        let began = Instant::now();
         let peer = worker.connect(address)?;
         peer.flush().wait()?;
-        Ok(Self { peer, worker, sideline: Some(sideline) })
+        Ok(Self { peer, worker, sideline: Some(sideline), connecting: began.elapsed() })
     }
 
     pub(super) fn accept(link: Option<Link>, address: &str) -> Result<Self> {
         let worker = settings(link).build()?;
         let listener = worker.listen(address)?;
         eprintln!("listening at {}", listener.local_address());
-        Ok(Self { peer: first_to_join(&worker), worker, sideline: None })
+        Ok(Self { peer: first_to_join(&worker), worker, sideline: None, connecting: Duration::ZERO })
     }
 
     pub(super) fn connect(link: Option<Link>, address: &str) -> Result<Self> {
         let worker = settings(link).build()?;
+        let began = Instant::now();
         let connected = worker.connect(address).and_then(|peer| Ok(peer.flush().wait().map(|_| peer)?));
         let with_link = link.map(|link| format!(" with --link {}", name(&link))).unwrap_or_default();
         let peer = connected.with_context(|| format!("cannot connect{with_link}"))?;
-        Ok(Self { peer, worker, sideline: None })
+        Ok(Self { peer, worker, sideline: None, connecting: began.elapsed() })
     }
 
     pub(super) fn send(&mut self, value: &impl Serialize) -> Result<()> {

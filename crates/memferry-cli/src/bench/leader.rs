@@ -21,6 +21,10 @@ pub(super) struct Measurement {
     pub(super) path: Path,
     /// For each round or batch, the seconds that one message or batch took. Sorted.
     pub(super) samples: Vec<f64>,
+    /// The first message or batch, which pays for whatever is set up once.
+    pub(super) first: Duration,
+    /// For each batch, how long its call held the caller. Sorted.
+    pub(super) submissions: Vec<Duration>,
     pub(super) verified: bool,
 }
 
@@ -49,6 +53,8 @@ pub(super) struct Trial<'a> {
     seeds: [u64; 2],
     decks: [Deck; 2],
     pub(super) path: Path,
+    first: Option<Duration>,
+    submissions: Vec<Duration>,
 }
 
 impl Leader {
@@ -65,7 +71,15 @@ impl Leader {
         let key: Option<Vec<u8>> = self.control.ask(&order)?;
         fixture.theirs = key.map(|key| self.control.peer.open(&key)).transpose()?;
         let decks = [(); 2].map(|()| Deck((0..case.slots() as u32).collect()));
-        Ok(Trial { leader: self, fixture, seeds, decks, path: Path::Inline })
+        Ok(Trial {
+            leader: self,
+            fixture,
+            seeds,
+            decks,
+            path: Path::Inline,
+            first: None,
+            submissions: Vec::new(),
+        })
     }
 
     pub(super) fn measure(&mut self, case: &Case, duration: Duration) -> Result<Measurement> {
@@ -77,7 +91,10 @@ impl Leader {
             trial.time_messages(duration)?
         };
         samples.sort_by(f64::total_cmp);
-        Ok(Measurement { path: trial.path, samples, verified: trial.checked_repetition()? && right_before })
+        let verified = trial.checked_repetition()? && right_before;
+        let Trial { path, first, mut submissions, .. } = trial;
+        submissions.sort();
+        Ok(Measurement { path, samples, first: first.unwrap_or_default(), submissions, verified })
     }
 }
 
@@ -86,11 +103,8 @@ impl Trial<'_> {
         let Case { test, count, .. } = self.fixture.case;
         self.leader.control.ask::<()>(&Order::Poison)?;
         self.fixture.destination.as_ref().map(|area| area.poison()).transpose()?;
-        if test.is_batch() {
-            self.batch()?;
-        } else {
-            self.rounds(1, 1)?;
-        }
+        let time = if test.is_batch() { self.batch()? } else { self.rounds(1, 1)?[0] };
+        self.first.get_or_insert(time);
         let [ours, theirs] = self.decks.each_ref().map(|deck| deck.0[..count as usize].iter().copied());
         let mut right = true;
         // The peer first: once it has answered, its puts have landed.
@@ -123,8 +137,9 @@ impl Trial<'_> {
 
         let start = Instant::now();
         let batch = Batch::new().blocks(pool, our_ids, theirs, their_ids, size);
-        self.path =
-            if test == Test::Get { peer.get(&batch, None) } else { peer.put(&batch, None) }.wait()?.path;
+        let request = if test == Test::Get { peer.get(&batch, None) } else { peer.put(&batch, None) };
+        self.submissions.push(start.elapsed());
+        self.path = request.wait()?.path;
         Ok(start.elapsed())
     }
 

@@ -8,8 +8,9 @@ use super::case::Case;
 use crate::memory_kind::Kind;
 use crate::storage::{Storage, generate};
 
-/// Poison before and after the buffer, which no transfer may change. It keeps the buffer's alignment.
-const GUARD: u64 = 4096;
+pub(super) const PAGE: u64 = 4096;
+/// Poison before and after the buffer, which no transfer may change.
+const GUARD: u64 = PAGE;
 pub(super) const POISON: u8 = 0xa5;
 /// Filling and checking go through the host in pieces of this size.
 const WINDOW: u64 = 4 << 20;
@@ -24,28 +25,28 @@ pub(super) struct Expectation {
 
 pub(super) struct Area {
     storage: Storage,
+    /// Where in it the first guard starts.
+    start: u64,
     length: u64,
     block_size: u64,
 }
 
 impl Area {
-    fn new(case: &Case, kind: Kind) -> Result<Self> {
+    fn new(case: &Case, kind: Kind, offset: u64) -> Result<Self> {
         let length = case.slots() * case.size;
-        Ok(Self {
-            storage: Storage::new(kind, (length + 2 * GUARD) as usize)?,
-            length,
-            block_size: case.size,
-        })
+        let storage = Storage::new(kind, (length + 2 * GUARD + PAGE) as usize)?;
+        let start = offset.wrapping_sub(storage.part(0, 0).as_ptr() as u64) % PAGE;
+        Ok(Self { storage, start, length, block_size: case.size })
     }
 
     pub(super) fn source(case: &Case, kind: Kind, seed: u64) -> Result<Self> {
-        let area = Self::new(case, kind)?;
+        let area = Self::new(case, kind, case.offsets[0])?;
         area.fill(|start, window| generate(seed, start, window))?;
         Ok(area)
     }
 
     pub(super) fn destination(case: &Case, kind: Kind) -> Result<Self> {
-        let area = Self::new(case, kind)?;
+        let area = Self::new(case, kind, case.offsets[1])?;
         area.poison()?;
         Ok(area)
     }
@@ -57,12 +58,12 @@ impl Area {
     /// The area must outlive every request and region that is given this.
     pub(super) unsafe fn buffer(&self) -> RawBuffer {
         // SAFETY: the caller keeps the area. Receives that overlap in it all write the same bytes.
-        unsafe { RawBuffer::new(self.storage.part(GUARD, self.length as usize)) }
+        unsafe { RawBuffer::new(self.storage.part(self.start + GUARD, self.length as usize)) }
     }
 
     pub(super) fn first_word(&self) -> Result<[u8; 8]> {
         let mut word = [0; 8];
-        self.storage.read(GUARD, &mut word)?;
+        self.storage.read(self.start + GUARD, &mut word)?;
         Ok(word)
     }
 
@@ -88,7 +89,7 @@ impl Area {
                 );
             }
             actual.resize(length, 0);
-            self.storage.read(start, &mut actual)?;
+            self.storage.read(self.start + start, &mut actual)?;
             if actual != expected {
                 return Ok(false);
             }
@@ -106,7 +107,7 @@ impl Area {
         for (start, length) in self.windows() {
             window.resize(length, 0);
             produce(start, &mut window);
-            self.storage.write(start, &window)?;
+            self.storage.write(self.start + start, &window)?;
         }
         Ok(())
     }

@@ -61,21 +61,30 @@ impl<'a> Player<'a> {
             }
             return Ok(path);
         }
-        let last = match self.case.means {
+        let path = match self.case.means {
             Means::Get => {
                 let (destination, theirs) = (fixture.destination()?, fixture.pools()?.1);
-                self.windowed(messages, tick, || Ok(peer.get_into(destination, theirs, None)))?
+                self.windowed(
+                    messages,
+                    tick,
+                    || Ok(peer.get_into(destination, theirs, None)),
+                    |done| done.path,
+                )?
             }
             means if means.is_atomic() => return self.update(messages, tick),
+            Means::Tag => {
+                let source = fixture.source()?;
+                self.windowed(messages, tick, || Ok(peer.send(source, DATA)), |done| done.path)?
+            }
             _ => {
                 let source = fixture.source()?;
-                self.windowed(messages, tick, || self.send(source))?
+                self.windowed(messages, tick, || self.send(source), |done| done.path)?
             }
         };
         if !self.case.means.is_one_sided() {
             self.worker.recv(Vec::<u8>::new(), self.tagged(ROUND_OVER)).wait()?;
         }
-        Ok(last.map_or(path, |done| done.path))
+        Ok(path)
     }
 
     pub(super) fn follow(&self, messages: u64) -> Result<()> {
@@ -92,12 +101,17 @@ impl<'a> Player<'a> {
             let (destination, tick) = (self.fixture.destination()?, || Ok(()));
             let (worker, peer, filter) = (self.worker, self.peer, self.tagged(DATA));
             match self.case.means {
-                Means::Bytes => _ = self.windowed(messages, tick, || Ok(peer.read_exact(destination)))?,
-                Means::Active => {
-                    _ = self.windowed(messages, tick, || Ok(self.next_active()?.recv(destination)))?
+                Means::Bytes => {
+                    self.windowed(messages, tick, || Ok(peer.read_exact(destination)), |done| done.path)
                 }
-                _ => _ = self.windowed(messages, tick, || Ok(worker.recv(destination, filter)))?,
-            }
+                Means::Active => self.windowed(
+                    messages,
+                    tick,
+                    || Ok(self.next_active()?.recv(destination)),
+                    |got| got.path,
+                ),
+                _ => self.windowed(messages, tick, || Ok(worker.recv(destination, filter)), |got| got.path),
+            }?;
             self.peer.send(&b""[..], ROUND_OVER).wait()?;
         }
         Ok(())
@@ -175,30 +189,43 @@ impl<'a> Player<'a> {
             _ => Atomic::CompareSwap { expected, new },
         };
         let theirs = self.fixture.pools()?.1;
-        let last = self.windowed(count, tick, || Ok(self.peer.atomic(theirs, atomic)))?;
-        Ok(last.map_or(Path::Inline, |fetched| fetched.path))
+        self.windowed(count, tick, || Ok(self.peer.atomic(theirs, atomic)), |fetched| fetched.path)
     }
 
     /// Even after a failure it waits for every request, because they do not own their memory.
+    #[inline(never)]
     fn windowed<T: Outcome>(
         &self,
-        mut left: u64,
+        count: u64,
         mut tick: impl FnMut() -> Result<()>,
         mut start: impl FnMut() -> Result<Request<T>>,
-    ) -> Result<Option<T>> {
-        let (mut window, mut last) = (VecDeque::new(), Ok(None));
-        loop {
-            while left > 0 && (window.len() as u64) < self.case.window && last.is_ok() {
-                match start() {
-                    Ok(request) => window.push_back(request),
-                    Err(error) => last = Err(error),
+        path_of: impl Fn(&T) -> Path,
+    ) -> Result<Path> {
+        let (mut window, mut path) = (VecDeque::new(), Path::Inline);
+        let mut run = || {
+            for left in (0..count).rev() {
+                let request = start()?;
+                if window.is_empty() && request.peek() {
+                    path = path_of(&request.wait().map_err(Error::from)?);
+                    tick()?;
+                    continue;
                 }
-                left -= 1;
+                window.push_back(request);
+                if left == 0 || window.len() as u64 >= self.case.window {
+                    while let Some(oldest) = window.pop_front() {
+                        path = path_of(&oldest.wait().map_err(Error::from)?);
+                        tick()?;
+                        if left > 0 && !window.front().is_some_and(Request::peek) {
+                            break;
+                        }
+                    }
+                }
             }
-            let Some(oldest) = window.pop_front() else { return last };
-            let result = oldest.wait().map_err(Error::from);
-            last = last.and_then(|_| Ok(Some(result?))).and_then(|outcome| tick().map(|()| outcome));
-        }
+            Ok(())
+        };
+        let outcome: Result<()> = run();
+        window.into_iter().for_each(|request| drop(request.wait()));
+        outcome.map(|()| path)
     }
 }
 

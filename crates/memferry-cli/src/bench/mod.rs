@@ -41,8 +41,9 @@ pub(crate) fn run(installation: &Installation, options: &Options) -> Result<()> 
         Some(address) => Control::connect(options.link, address)?,
         None => Control::spawn_peer(installation, options.link)?,
     };
+    let connecting = control.connecting;
     let mut leader = Leader::start(control, options.cpus.map_or([None; 2], |cpus| cpus.map(Some)))?;
-    let mut report = Report::begin(options.json, cases.len(), gpu)?;
+    let mut report = Report::begin(options.json, cases.len(), gpu, connecting)?;
     let mut verified = true;
     for case in &cases {
         report.announce(case);

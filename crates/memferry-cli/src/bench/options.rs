@@ -1,11 +1,13 @@
 //! The command line, and the cases that it asks for.
 
+use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
 use super::case::{Case, MAX_BYTES, Test};
+use super::memory::PAGE;
 use crate::link::{self, Link};
 use crate::memory_kind::{Kind, parse_kinds};
 
@@ -31,6 +33,10 @@ pub(crate) struct Options {
     #[arg(long, value_name = "KIND[,KIND]", value_parser = parse_kinds)]
     memory: Option<[Kind; 2]>,
 
+    /// Starts the source and the destination this many bytes past a page boundary.
+    #[arg(long, value_name = "A,B", value_parser = parse_offsets)]
+    offsets: Option<[u64; 2]>,
+
     /// The link between the two processes; rdma and tcp carry the payload too, even within one host [default: the best]
     #[arg(long, ignore_case = true)]
     pub(super) link: Option<Link>,
@@ -45,7 +51,7 @@ pub(crate) struct Options {
 
     /// Waits at this host:port to be the peer of one `bench --connect`, which chooses the cases. Beyond loopback, both
     /// need the same MEMFERRY_TOKEN.
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["connect", "case", "size", "count", "memory", "seconds", "cpus", "json"])]
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["connect", "case", "size", "count", "memory", "offsets", "seconds", "cpus", "json"])]
     pub(super) listen: Option<String>,
 
     /// Uses the `bench --listen` at this host:port as the peer, instead of starting one.
@@ -68,7 +74,11 @@ impl Options {
     }
 
     fn is_suite(&self) -> bool {
-        self.case.is_none() && self.size.is_none() && self.count.is_none() && self.memory.is_none()
+        self.case.is_none()
+            && self.size.is_none()
+            && self.count.is_none()
+            && self.memory.is_none()
+            && self.offsets.is_none()
     }
 
     pub(super) fn may_use_gpu(&self) -> bool {
@@ -96,7 +106,9 @@ impl Options {
                 1
             };
             ensure!(size.saturating_mul(count) <= MAX_BYTES, "{count} x {size} bytes is more than 1 TiB");
-            Ok(Case::new(test, size, count, self.memory.unwrap_or([Kind::Host; 2])))
+            let (memory, offsets) =
+                (self.memory.unwrap_or([Kind::Host; 2]), self.offsets.unwrap_or_default());
+            Ok(Case { offsets, ..Case::new(test, size, count, memory) })
         };
         tests.iter().map(case).collect()
     }
@@ -142,7 +154,15 @@ pub(crate) fn parse_seconds(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "expected a number above 0 and up to 86400, such as 0.5".into())
 }
 
+fn parse_pair<T: FromStr>(text: &str) -> Option<[T; 2]> {
+    text.split_once(',').and_then(|(a, b)| Some([a.trim().parse().ok()?, b.trim().parse().ok()?]))
+}
+
 fn parse_cpus(text: &str) -> Result<[usize; 2], String> {
-    let cpus = text.split_once(',').and_then(|(a, b)| Some([a.trim().parse().ok()?, b.trim().parse().ok()?]));
-    cpus.ok_or_else(|| "expected two processor numbers, such as 0,1".into())
+    parse_pair(text).ok_or_else(|| "expected two processor numbers, such as 0,1".into())
+}
+
+fn parse_offsets(text: &str) -> Result<[u64; 2], String> {
+    let offsets = parse_pair(text).filter(|offsets| offsets.iter().all(|&offset| offset < PAGE));
+    offsets.ok_or_else(|| format!("expected two numbers below {PAGE}, such as 0,16"))
 }

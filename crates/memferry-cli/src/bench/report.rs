@@ -1,5 +1,7 @@
 //! Progress on standard error, and results on standard output.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use memferry_cuda::Gpu;
@@ -21,6 +23,9 @@ struct Line<'a> {
     p10_us: f64,
     p90_us: f64,
     samples: usize,
+    connect_us: f64,
+    first_us: f64,
+    submit_us: Option<f64>,
     gb_per_s: f64,
     messages_per_s: f64,
     verified: bool,
@@ -31,15 +36,16 @@ struct Line<'a> {
 pub(super) struct Report {
     json: bool,
     gpu: Option<Gpu>,
+    connecting: Duration,
     /// It is drawn only between cases, and only on a terminal.
     progress: ProgressBar,
 }
 
 impl Report {
-    pub(super) fn begin(json: bool, cases: usize, gpu: Option<Gpu>) -> Result<Self> {
+    pub(super) fn begin(json: bool, cases: usize, gpu: Option<Gpu>, connecting: Duration) -> Result<Self> {
         let progress = ProgressBar::new(cases as u64)
             .with_style(ProgressStyle::with_template("[{bar:11}] {pos}/{len} {msg}")?.progress_chars("=> "));
-        let report = Self { json, gpu, progress };
+        let report = Self { json, gpu, connecting, progress };
         if !json {
             if let Some(gpu) = &report.gpu {
                 report.print(&format!("GPU: {}\n", gpu.name))?;
@@ -65,9 +71,10 @@ impl Report {
     pub(super) fn add(
         &mut self,
         case: &Case,
-        Measurement { path, samples, verified }: &Measurement,
+        Measurement { path, samples, first, submissions, verified }: &Measurement,
     ) -> Result<()> {
         let percentile = |percent: usize| samples[samples.len() * percent / 100];
+        let microseconds = |time: &Duration| time.as_secs_f64() * 1e6;
         let gpu = self.gpu.as_ref().filter(|_| case.uses_gpu()).map(|gpu| gpu.name.as_str());
         let line = Line {
             case: name(&case.test),
@@ -79,6 +86,9 @@ impl Report {
             p10_us: percentile(10) * 1e6,
             p90_us: percentile(90) * 1e6,
             samples: samples.len(),
+            connect_us: microseconds(&self.connecting),
+            first_us: microseconds(first),
+            submit_us: submissions.get(submissions.len() / 2).map(microseconds),
             gb_per_s: case.bytes() as f64 / percentile(50) / 1e9,
             messages_per_s: case.count as f64 / percentile(50),
             verified: *verified,

@@ -12,28 +12,39 @@ use crate::Error;
 use crate::error::Result;
 use crate::memory::Local;
 use crate::mover::{Leg, Piece};
-use crate::protocol::frame::{Errand, Exposure, Fault, Frame, Reach, Setback, Target};
+use crate::protocol::frame::{Assist, Errand, Exposure, Fault, Frame, Reach, Setback, Target};
 use crate::protocol::placement::Placement;
 use crate::protocol::select::Mover;
 use crate::protocol::shape::{Direction, Side};
 
 impl Engine {
-    pub(super) fn ask_for_help(&mut self, job: u64, peer: Peer, transfer: u64, mover: Mover, leg: &Leg) {
-        let is_staged = matches!(mover, Mover::Staged | Mover::GpuStaged | Mover::RdmaStaged | Mover::Tcp);
-        let errand = |piece: &Piece| Errand {
-            target: piece.target,
-            memory: match is_staged {
-                true => Exposure { address: 0, length: piece.near.length, reach: Reach::Heap },
-                false => self.expose(peer, &piece.near),
+    /// What asks the peer to do its part of a leg.
+    pub(super) fn describe_job(
+        &mut self,
+        job: u64,
+        peer: Peer,
+        transfer: u64,
+        mover: Mover,
+        leg: &Leg,
+    ) -> Assist {
+        let is_mapped = matches!(mover, Mover::Mapped | Mover::CudaIpc);
+        let errand = |Piece { near, target, shape, .. }: &Piece| Errand {
+            target: *target,
+            memory: match mover {
+                _ if is_mapped => self.expose(peer, near),
+                Mover::ProcessVm => {
+                    Exposure { address: near.address, length: near.length, reach: Reach::Heap }
+                }
+                _ => Exposure { address: 0, length: near.length, reach: Reach::Heap },
             },
-            shape: piece.shape.clone(),
+            shape: shape.clone(),
         };
         let pieces = leg.pieces.iter().map(errand).collect();
-        if !is_staged {
+        if is_mapped {
             let regions = self.transfers.get(&transfer).map(|transfer| transfer.local_regions().to_vec());
             regions.into_iter().flatten().for_each(|region| self.note_helper(region, peer));
         }
-        self.post(peer, &Frame::Assist { job, direction: leg.direction, mover, pieces });
+        Assist { job, direction: leg.direction, mover, pieces }
     }
 
     pub(super) fn on_assisted(
@@ -50,14 +61,8 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn on_assist(
-        &mut self,
-        peer: Peer,
-        number: u64,
-        direction: Direction,
-        mover: Mover,
-        errands: Vec<Errand>,
-    ) -> Result<()> {
+    pub(super) fn on_assist(&mut self, peer: Peer, assist: Assist) -> Result<()> {
+        let Assist { job: number, direction, mover, pieces: errands } = assist;
         let connection = &mut self.connections[peer];
         if let Some(piping) = &mut connection.piping {
             piping.last_assist = piping.last_assist.max(number);

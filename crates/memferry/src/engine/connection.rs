@@ -124,6 +124,8 @@ pub(super) struct Connection {
     pub(super) assists: FxHashMap<u64, u64>,
     /// When no way of mapping its GPU memory last worked, and why.
     pub(super) gpu_refusal: Option<(Instant, Option<String>)>,
+    /// When it last reported a copy of its own from our GPU memory.
+    pub(super) copied_on_gpu: Option<Instant>,
     pub(super) explained: FxHashSet<String>,
     pub(super) ledger: Ledger,
 }
@@ -161,6 +163,7 @@ impl Connection {
             advancing: false,
             assists: FxHashMap::default(),
             gpu_refusal: None,
+            copied_on_gpu: None,
             explained: FxHashSet::default(),
             ledger: Ledger::default(),
         }

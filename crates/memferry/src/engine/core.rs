@@ -9,7 +9,7 @@ use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use parking_lot::lock_api::{Mutex, MutexGuard};
+use parking_lot::lock_api::{Mutex, RawMutex};
 use rustix::thread::{Timespec, futex};
 
 use super::service::{self, Mode};
@@ -66,7 +66,6 @@ pub(crate) struct Core {
 /// The locked engine. Letting go wakes whoever now has cause to wake.
 pub(crate) struct Guard<'a> {
     core: &'a Core,
-    engine: Option<MutexGuard<'a, RawLock, Engine>>,
     in_service: bool,
 }
 
@@ -90,19 +89,20 @@ impl Core {
     }
 
     /// It fails in a child of `fork`. There the engine is never dropped either, since its service thread never lets go.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self) -> Result<Guard<'_>> {
         self.generation.check()?;
-        Ok(Guard { core: self, engine: Some(self.engine.lock()), in_service: false })
+        self.raw_lock().lock();
+        Ok(Guard { core: self, in_service: false })
     }
 
     /// For a call that has no way to fail. In a child of `fork` it warns, and gives nothing.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<T: Default>(&self, call: impl FnOnce(&mut Guard<'_>) -> T) -> T {
         match self.lock() {
             Ok(mut engine) => call(&mut engine),
             Err(error) => {
-                warn_once!("{error}");
+                warn_of_inheritance(error);
                 T::default()
             }
         }
@@ -117,13 +117,19 @@ impl Core {
 
     /// For a thread of ours, which must not drop the application's buffers.
     pub(crate) fn lock_for_service(&self) -> Guard<'_> {
-        Guard { core: self, engine: Some(self.engine.lock()), in_service: true }
+        self.raw_lock().lock();
+        Guard { core: self, in_service: true }
     }
 
     #[inline]
     fn raw_lock(&self) -> &RawLock {
-        // SAFETY: it is only asked about contention, never unlocked.
+        // SAFETY: only a `Guard` unlocks it, and nothing else locks it.
         unsafe { self.engine.raw() }
+    }
+
+    #[inline]
+    pub(crate) fn has_finished(&self, request: RequestKey) -> bool {
+        self.lock().map_or(true, |engine| engine.requests.is_finished(request))
     }
 
     #[inline]
@@ -168,6 +174,11 @@ impl Core {
         }
         true
     }
+}
+
+#[cold]
+fn warn_of_inheritance(error: Error) {
+    warn_once!("{error}");
 }
 
 /// One wait's sense of time. The clock is first read when the wait turns out not to be short.
@@ -236,7 +247,6 @@ impl Engine {
         }
     }
 
-    #[inline]
     fn needs_service(&self) -> bool {
         match self.attention.service {
             Mode::Parked => self.has_own_work(),
@@ -271,6 +281,8 @@ impl Guard<'_> {
             if ready(self) {
                 break true;
             }
+            // Loads that run ahead keep taking the line from a peer that is about to write it.
+            std::hint::spin_loop();
             pace.polls = pace.polls.wrapping_add(1);
             let looks_up = busy || pace.polls.is_multiple_of(POLLS_PER_CLOCK_READING) || self.is_contended();
             if looks_up && !pace.go_on(self, busy) {
@@ -288,12 +300,26 @@ impl Guard<'_> {
 
     /// Unlocks, wakes whoever has cause to wake, and lets another thread have its turn.
     pub(super) fn make_way(&mut self, give_up_processor: bool) {
-        self.release();
-        if give_up_processor {
-            std::thread::yield_now();
+        self.unlocked(|core| {
+            if give_up_processor {
+                std::thread::yield_now();
+            }
+            core.raw_lock().let_a_contender_in();
+        });
+    }
+
+    fn unlocked(&mut self, work: impl FnOnce(&Core)) {
+        /// A waker or a buffer's drop may panic, and the guard must hold the lock when it is dropped.
+        struct Relock<'a>(&'a RawLock);
+        impl Drop for Relock<'_> {
+            fn drop(&mut self) {
+                self.0.lock();
+            }
         }
-        self.core.raw_lock().let_a_contender_in();
-        self.engine = Some(self.core.engine.lock());
+        let _relock = Relock(self.core.raw_lock());
+        // SAFETY: we hold the lock, and leave the engine alone until we have it again.
+        unsafe { self.core.release(self.in_service) };
+        work(self.core);
     }
 
     /// Sleeps until there is news, or perhaps less. The caller has checked, under this lock, that it must.
@@ -307,26 +333,38 @@ impl Guard<'_> {
         self.attention.spinning -= 1;
         self.attention.asleep += 1;
         let seen = self.core.wake_ups.load(Relaxed);
-        self.release();
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        let _ = futex::wait(&self.core.wake_ups, futex::Flags::PRIVATE, seen, timeout.as_ref());
-        self.engine = Some(self.core.engine.lock());
+        self.unlocked(|core| _ = futex::wait(&core.wake_ups, futex::Flags::PRIVATE, seen, timeout.as_ref()));
         self.attention.asleep -= 1;
         self.attention.spinning += 1;
     }
+}
 
-    #[inline]
-    fn release(&mut self) {
-        let Some(engine) = self.engine.take() else { return };
-        let has_listeners = engine.attention.asleep > 0 || engine.attention.descriptor_armed;
-        let has_errands = !engine.requests.to_wake.is_empty() || !engine.requests.to_drop.is_empty();
-        if has_listeners || has_errands || engine.needs_service() {
-            self.release_and_wake(engine);
+impl Core {
+    /// Unlocks, and wakes whoever now has cause to wake.
+    ///
+    /// # Safety
+    ///
+    /// This thread must hold the lock, and no reference into the engine.
+    #[inline(always)]
+    unsafe fn release(&self, in_service: bool) {
+        // SAFETY: the caller holds the lock.
+        unsafe {
+            let engine = &*self.engine.data_ptr();
+            let has_listeners = (engine.attention.asleep > 0) | engine.attention.descriptor_armed;
+            let has_errands = !engine.requests.to_wake.is_empty() | !engine.requests.to_drop.is_empty();
+            if has_listeners | has_errands | engine.has_own_work() {
+                self.release_and_wake(in_service);
+            } else {
+                self.raw_lock().unlock(());
+            }
         }
     }
 
     #[cold]
-    fn release_and_wake(&self, mut engine: MutexGuard<'_, RawLock, Engine>) {
+    unsafe fn release_and_wake(&self, in_service: bool) {
+        // SAFETY: as for `release`.
+        let engine = unsafe { &mut *self.engine.data_ptr() };
         if engine.needs_service() {
             engine.call_service();
         }
@@ -334,17 +372,18 @@ impl Guard<'_> {
         let has_news =
             engine.attention.asleep > 0 && std::mem::replace(&mut engine.attention.news_told, news) != news;
         if news != engine.attention.news_taken && std::mem::take(&mut engine.attention.descriptor_armed) {
-            self.core.news_flag.set();
+            self.news_flag.set();
         }
         if has_news {
-            self.core.wake_ups.fetch_add(1, Relaxed);
+            self.wake_ups.fetch_add(1, Relaxed);
         }
         let wakers = std::mem::take(&mut engine.requests.to_wake);
         // A buffer's drop may block, or need a lock such as Python's, so it is left to an application thread.
-        let _buffers = (!self.in_service).then(|| std::mem::take(&mut engine.requests.to_drop));
-        drop(engine);
+        let _buffers = (!in_service).then(|| std::mem::take(&mut engine.requests.to_drop));
+        // SAFETY: as for `release`; the engine is not used again.
+        unsafe { self.raw_lock().unlock(()) };
         if has_news {
-            let _ = futex::wake(&self.core.wake_ups, futex::Flags::PRIVATE, i32::MAX as u32);
+            let _ = futex::wake(&self.wake_ups, futex::Flags::PRIVATE, i32::MAX as u32);
         }
         wakers.into_iter().for_each(Waker::wake);
     }
@@ -355,20 +394,23 @@ impl Deref for Guard<'_> {
 
     #[inline]
     fn deref(&self) -> &Engine {
-        self.engine.as_ref().expect("a guard is unlocked only inside its own methods")
+        // SAFETY: a guard holds the lock, except inside `unlocked`.
+        unsafe { &*self.core.engine.data_ptr() }
     }
 }
 
 impl DerefMut for Guard<'_> {
     #[inline]
     fn deref_mut(&mut self) -> &mut Engine {
-        self.engine.as_mut().expect("a guard is unlocked only inside its own methods")
+        // SAFETY: as above.
+        unsafe { &mut *self.core.engine.data_ptr() }
     }
 }
 
 impl Drop for Guard<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        self.release();
+        // SAFETY: a guard holds the lock, and whatever borrowed the engine from it has gone.
+        unsafe { self.core.release(self.in_service) };
     }
 }

@@ -17,6 +17,7 @@ use crate::memory::allocation::descriptor_of;
 use crate::memory::imports::Wanted;
 use crate::protocol::export::Extent;
 use crate::protocol::frame::{Frame, Setback};
+use crate::protocol::select::Mover;
 use crate::protocol::signal::Signal;
 
 const MAX_ASKED: usize = 8;
@@ -73,7 +74,7 @@ impl Engine {
                 job.imports.push([import].into());
                 *lacking -= 1;
                 if *lacking == 0 {
-                    self.resume_mapped_job(want.job);
+                    self.resume_job(want.job, Mover::CudaIpc);
                 }
             }
             Err(cause) => self.set_back(want.job, Setback::Refused(Some(cause))),

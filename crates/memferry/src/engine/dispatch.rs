@@ -1,5 +1,6 @@
 //! Reading links and sockets, and handing what comes to whoever deals with it.
 
+use super::receives::Streak;
 use super::resting::Polling;
 use super::{Engine, Peer, Report};
 use crate::Error;
@@ -13,6 +14,7 @@ use crate::sys::socket::Reading;
 
 /// One busy peer gets this many records read before the next has its turn.
 const RECORDS_PER_TURN: usize = 32;
+const LONG_MESSAGE: usize = 1024;
 /// More than a ring holds.
 const RECORDS_PER_DRAIN: usize = 1 << 16;
 
@@ -20,7 +22,7 @@ const RECORDS_PER_DRAIN: usize = 1 << 16;
 enum Read {
     Nothing,
     Something,
-    /// It filled the only receive. What follows is better left in the ring than copied aside.
+    /// It filled the only receive, or was long and found none. What follows is better left in the ring than copied aside.
     Enough,
 }
 
@@ -41,15 +43,13 @@ impl Engine {
                     break;
                 }
             }
-            self.connections[peer].pulse.was_heard |= busy;
-            if self.connections[peer].placement.over_tcp {
-                busy = self.serve_network(peer, busy, with_bulk);
-            }
-            if !self.connections[peer].outbox.is_empty() {
-                busy |= self.flush_outbox(peer);
-            }
-            if busy {
-                self.rouse(peer);
+            let connection = &mut self.connections[peer];
+            connection.pulse.was_heard |= busy;
+            if connection.placement.over_tcp
+                | !connection.outbox.is_empty()
+                | (connection.polling != Polling::Active)
+            {
+                busy = self.finish_turn(peer, busy, with_bulk);
             }
             (any_busy, index) = (any_busy | busy, index + 1);
         }
@@ -57,6 +57,20 @@ impl Engine {
             self.rest_idle_links();
         }
         any_busy
+    }
+
+    #[inline(never)]
+    fn finish_turn(&mut self, peer: Peer, mut busy: bool, with_bulk: bool) -> bool {
+        if self.connections[peer].placement.over_tcp {
+            busy = self.serve_network(peer, busy, with_bulk);
+        }
+        if !self.connections[peer].outbox.is_empty() {
+            busy |= self.flush_outbox(peer);
+        }
+        if busy {
+            self.rouse(peer);
+        }
+        busy
     }
 
     pub(super) fn drain_link(&mut self, peer: Peer) {
@@ -77,7 +91,7 @@ impl Engine {
         self.attention.left_over |= self.connections[peer].tcp().is_some_and(|link| link.hang_up().is_some());
     }
 
-    #[inline]
+    #[inline(always)]
     fn read_link(&mut self, peer: Peer) -> Read {
         self.read_record(peer).unwrap_or_else(|violation| {
             self.break_off(peer, violation);
@@ -85,17 +99,15 @@ impl Engine {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn read_record(&mut self, peer: Peer) -> Result<Read> {
         let connection = &mut self.connections[peer];
         let Some(link) = &mut connection.link else { return Ok(Read::Nothing) };
-        let path = link.inline_path();
         let record = match link.peek()? {
             None => return Ok(Read::Nothing),
             Some(Incoming::Tagged(record)) => record,
             Some(Incoming::Frame) => {
-                link.read_frame()?.map_or(Ok(()), |frame| self.on_frame(peer, frame))?;
-                return Ok(Read::Something);
+                return self.read_frame(peer).map(|()| Read::Something);
             }
         };
         let (tag, length, sender) = (record.tag, record.length, connection.id);
@@ -107,22 +119,35 @@ impl Engine {
             connection.holdings.admit(Account::Tagged, length as u64)?;
             // SAFETY: the pending receive holds host memory of at least that length.
             unsafe { record.copy_to(posted.local.address as *mut u8) };
+            link.expect_to_send();
             link.advance(length);
+            let path = link.inline_path();
             connection.ledger.count(path, false, length as u64);
             self.requests.finish(posted.request, Ok(Report { length: length as u64, path, sender, tag }));
             self.receives.take_at(spot);
-            self.release_budget(sender, Account::Tagged, length as u64);
+            self.streak = Streak::of(peer);
+            if let Some(amount) = connection.holdings.release(Account::Tagged, length as u64) {
+                self.post_credit(peer, Account::Tagged, amount);
+            }
             return Ok(if self.receives.is_empty() { Read::Enough } else { Read::Something });
         }
         let mut bytes = Vec::new();
         record.append_to(&mut bytes);
         link.advance(length);
-        self.on_message(peer, tag, None, Body::Inline(bytes.into()))?;
-        Ok(Read::Something)
+        self.on_unmatched_record(peer, tag, bytes)
     }
 
     #[inline(never)]
-    fn on_frame(&mut self, peer: Peer, frame: Frame) -> Result<()> {
+    fn on_unmatched_record(&mut self, peer: Peer, tag: u64, bytes: Vec<u8>) -> Result<Read> {
+        let is_long = bytes.len() > LONG_MESSAGE;
+        self.on_message(peer, tag, None, Body::Inline(bytes.into()))?;
+        Ok(if is_long && self.receives.is_empty() { Read::Enough } else { Read::Something })
+    }
+
+    #[inline(never)]
+    fn read_frame(&mut self, peer: Peer) -> Result<()> {
+        let Some(link) = &mut self.connections[peer].link else { return Ok(()) };
+        let Some(frame) = link.read_frame()? else { return Ok(()) };
         self.attention.urgent += u64::from(frame.is_urgent());
         let connection = &mut self.connections[peer];
         let is_ending = connection.ending.is_some();
@@ -159,9 +184,8 @@ impl Engine {
             Frame::Described { question, refusal } => self.on_described(peer, question, refusal)?,
             Frame::Unmap { extents } => self.unmap(peer, extents),
             Frame::Forget { loan } => self.on_forget(peer, loan),
-            Frame::Assist { job, direction, mover, pieces } => {
-                self.on_assist(peer, job, direction, mover, pieces)?
-            }
+            Frame::Assist(assist) => self.on_assist(peer, assist)?,
+            Frame::Share { ticket, assist, .. } => self.on_share(peer, ticket, assist)?,
             Frame::Abort { job } => self.on_abort(peer, job),
             Frame::Chunk { job, from_initiator, slot, length } => {
                 self.on_chunk(peer, (job, from_initiator), slot, length)?

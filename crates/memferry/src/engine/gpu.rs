@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use memferry_cuda::{Context, CopyList, CopyQueue};
+use memferry_cuda::{Context, CopyList, CopyQueue, Span};
 
 use super::piping::Load;
 use super::staging::Filling;
@@ -54,6 +54,37 @@ impl Engine {
         list: impl Into<Arc<CopyList>>,
         launch: Launch,
     ) {
+        // SAFETY: the caller vouches for the ranges.
+        self.give_to_queue(context, launch, |queue, launch| unsafe { queue.submit(list, launch) });
+    }
+
+    /// The same, for a short copy that a kernel can make. It waits for the end of this round of progress, or for
+    /// `start_held_copies`, so that its neighbours can share its launch.
+    ///
+    /// # Safety
+    ///
+    /// As for `launch`.
+    pub(super) unsafe fn launch_with_others(
+        &mut self,
+        context: &'static Context,
+        span: Span,
+        launch: Launch,
+    ) {
+        // SAFETY: the caller vouches for the ranges.
+        self.give_to_queue(context, launch, |queue, launch| unsafe { queue.hold(span, launch) });
+    }
+
+    /// At the end of an application's call. A GPU that is busy loses nothing by waiting for more.
+    pub(super) fn start_held_copies(&mut self) {
+        self.gpu_queues.iter_mut().for_each(CopyQueue::start_if_idle);
+    }
+
+    fn give_to_queue(
+        &mut self,
+        context: &'static Context,
+        launch: Launch,
+        give: impl FnOnce(&mut CopyQueue<Launch>, Launch),
+    ) {
         let index = self.gpu_queues.iter().position(|queue| queue.context().id() == context.id());
         let queue = match index {
             Some(index) => &mut self.gpu_queues[index],
@@ -65,8 +96,7 @@ impl Engine {
                 Err(error) => return self.on_launch_finished(launch, Err(Error::cuda(error))),
             },
         };
-        // SAFETY: the caller vouches for the ranges.
-        unsafe { queue.submit(list, launch) };
+        give(queue, launch);
         self.on_gpu += 1;
     }
 

@@ -3,6 +3,7 @@
 //! It ends only when its own work has stopped, no GPU or network card has any of it queued, and a peer that was asked
 //! to help has answered. That holds for failure and cancellation too, so a finished request is safe to reuse.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use memferry_verbs::Registration;
@@ -14,7 +15,7 @@ use super::{Engine, Peer};
 use crate::Error;
 use crate::memory::imports::Import;
 use crate::mover::Leg;
-use crate::mover::direct::{self, Direct, HostCopy};
+use crate::mover::direct::{self, Direct, HostCopy, STEP_BYTES};
 use crate::mover::rails::CardCopy;
 use crate::mover::staged::Stager;
 use crate::protocol::frame::{Frame, Setback};
@@ -22,6 +23,21 @@ use crate::protocol::select::{Mover, Route};
 
 /// A host copy up to this size is made by the call that starts it.
 const COPY_AT_ONCE: u64 = 64 << 10;
+
+/// Host copies with steps left. Each runs to its end before the next starts, except that short ones pass long ones.
+#[derive(Default)]
+pub(super) struct Runnable([VecDeque<u64>; 2]);
+
+impl Runnable {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0[0].is_empty() & self.0[1].is_empty()
+    }
+
+    pub(super) fn push(&mut self, job: u64, bytes: u64) {
+        self.0[usize::from(bytes > STEP_BYTES)].push_back(job);
+    }
+}
 
 pub(super) enum Owner {
     Transfer {
@@ -66,6 +82,8 @@ pub(super) struct Job {
     pub(super) on_rails: u32,
     pub(super) pins: Vec<Registration>,
     pub(super) awaits_peer: bool,
+    /// The peer was only invited, and we have not looked whether it came.
+    pub(super) ticket: Option<u8>,
     pub(super) leg: Leg,
     pub(super) imports: Vec<Arc<[Import]>>,
     /// The kept launch that this job runs, which then holds its imports.
@@ -84,6 +102,7 @@ impl Job {
             on_rails: 0,
             pins: Vec::new(),
             awaits_peer,
+            ticket: None,
             leg,
             imports: Vec::new(),
             replay: None,
@@ -102,18 +121,25 @@ impl Job {
 }
 
 impl Engine {
+    /// Numbers a job of this transfer.
+    pub(super) fn add_job(&mut self, transfer: u64) -> u64 {
+        let job = self.fresh_id();
+        self.transfers.entry(transfer).and_modify(|transfer| transfer.jobs.push(job));
+        job
+    }
+
     pub(super) fn start_own_job(
         &mut self,
-        id: u64,
         peer: Peer,
         transfer: u64,
         route: Route,
         leg: Leg,
         refusals: Refusals,
     ) {
-        let awaits_peer = !matches!(route, Route::Own(_));
+        let (id, awaits_peer) = (self.add_job(transfer), !matches!(route, Route::Own(_)));
         if awaits_peer {
-            self.ask_for_help(id, peer, transfer, route.mover(), &leg);
+            let assist = self.describe_job(id, peer, transfer, route.mover(), &leg);
+            self.post(peer, &Frame::Assist(assist));
         }
         let own_part = (!matches!(route, Route::Peer(_))).then(|| route.mover());
         self.start_job(
@@ -139,7 +165,7 @@ impl Engine {
         self.rouse(peer);
         self.jobs.insert(id, Job::new(peer, owner, leg, awaits_peer));
         match mover {
-            Some(mover) => self.begin_work(id, mover).unwrap_or_else(|setback| self.set_back(id, setback)),
+            Some(mover) => self.resume_job(id, mover),
             None => self.settle_job(id),
         }
     }
@@ -160,8 +186,8 @@ impl Engine {
         unsafe { self.launch(context, list, Launch::Copy { job: id }) };
     }
 
-    pub(super) fn resume_mapped_job(&mut self, id: u64) {
-        self.begin_work(id, Mover::CudaIpc).unwrap_or_else(|setback| self.set_back(id, setback));
+    pub(super) fn resume_job(&mut self, id: u64, mover: Mover) {
+        self.begin_work(id, mover).unwrap_or_else(|setback| self.set_back(id, setback));
     }
 
     fn begin_work(&mut self, id: u64, mover: Mover) -> Result<(), Setback> {
@@ -207,11 +233,15 @@ impl Engine {
                 match direct::prepare(leg, mover, far, imports)? {
                     Direct::Host(copy) => {
                         *work = Work::Host(copy);
-                        if leg.bytes() <= COPY_AT_ONCE {
-                            self.step_job(id)
-                        } else {
-                            self.runnable.push_back(id)
+                        let bytes = leg.bytes();
+                        if bytes > COPY_AT_ONCE || !self.step_job(id) {
+                            self.runnable.push(id, bytes);
                         }
+                    }
+                    Direct::GpuSpan(context, span) => {
+                        (*work, *on_gpu) = (Work::Done, 1);
+                        // SAFETY: the job holds both sides and the imports until the launch has come back.
+                        unsafe { self.launch_with_others(context, span, Launch::Copy { job: id }) };
                     }
                     Direct::Unmapped(extents) => {
                         *work = Work::Mapping { lacking: extents.len() };
@@ -230,13 +260,30 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn step_job(&mut self, id: u64) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        let Work::Host(copy) = &mut job.work else { return };
+    /// Makes a step of the first short copy and of the first long one, and says whether there was any.
+    pub(super) fn step_jobs(&mut self) -> bool {
+        let busy = !self.runnable.is_empty();
+        for queue in 0..2 {
+            if let Some(job) = self.runnable.0[queue].pop_front()
+                && !self.step_job(job)
+            {
+                self.runnable.0[queue].push_front(job);
+            }
+        }
+        busy
+    }
+
+    /// Says whether that was the last.
+    fn step_job(&mut self, id: u64) -> bool {
+        let Some(job) = self.jobs.get_mut(&id) else { return true };
+        let Work::Host(copy) = &mut job.work else {
+            self.take_job_back(id);
+            return true;
+        };
         // SAFETY: our buffers are held until the job ends. The peer's are held until we answer its revocation,
         // settle its offer or let go of the connection, each of which waits for the job too.
-        match unsafe { copy.step() } {
-            Ok(false) => self.runnable.push_back(id),
+        match unsafe { copy.step(&mut self.stopover) } {
+            Ok(false) => return false,
             Ok(true) => {
                 job.work = Work::Done;
                 self.settle_job(id);
@@ -252,6 +299,7 @@ impl Engine {
                 self.set_back(id, setback);
             }
         }
+        true
     }
 
     pub(super) fn stop_job(&mut self, id: u64, error: Error) {
@@ -259,6 +307,7 @@ impl Engine {
     }
 
     pub(super) fn set_back(&mut self, id: u64, setback: Setback) {
+        self.withdraw_invitation(id);
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.work = Work::Done;
         if job.setback.is_none() {
@@ -272,6 +321,7 @@ impl Engine {
 
     /// The peer touches nothing of the job any more.
     pub(super) fn on_peer_finished(&mut self, id: u64, outcome: Result<(), Setback>) {
+        self.withdraw_invitation(id);
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.awaits_peer = false;
         let needs_peer = match &job.work {

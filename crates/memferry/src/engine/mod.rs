@@ -8,7 +8,7 @@
 //! - `sends`, `receives`: tagged and active messages; `bytes`: byte streams
 //! - `regions`, `revocation`, `grants`, `loans`: our regions, peers' regions, and the shared buffers under them
 //! - `one_sided`, `atomics`: gets, puts and atomics, which like rendezvous are `transfers`, split by route into `jobs`
-//! - `assist`, `descriptors`, `staging`, `parcels`, `piping`, `gpu`: what serves a job
+//! - `assist`, `sharing`, `descriptors`, `staging`, `parcels`, `piping`, `gpu`: what serves a job
 //! - `rdma`, `rdma_setup`, `rdma_jobs`, `rdma_staging`: network cards
 //! - `routing`: telling the user of a route
 //! - `gates`: order against the application's CUDA streams
@@ -52,6 +52,7 @@ mod revocation;
 mod routing;
 mod sends;
 mod service;
+mod sharing;
 mod staging;
 mod sweep;
 mod teardown;
@@ -71,7 +72,7 @@ pub(crate) use self::core::Core;
 pub(crate) use self::one_sided::Extra;
 pub(crate) use self::receives::{Arrival, Payload};
 use self::requests::Cancel;
-pub(crate) use self::requests::{Report, RequestKey};
+pub(crate) use self::requests::{Report, RequestKey, Started};
 pub(crate) use self::sends::Heading;
 use crate::error::Result;
 use crate::link::Wake;
@@ -119,6 +120,7 @@ pub(crate) struct Engine {
     pub(crate) requests: requests::Requests,
     receives: Receives<receives::Posted>,
     messages: Messages<Arrival>,
+    streak: receives::Streak,
     active: receives::ActiveQueues,
     /// They outlast their connections, until they have been read.
     byte_streams: FxHashMap<PeerId, bytes::ByteStream>,
@@ -129,14 +131,16 @@ pub(crate) struct Engine {
     regions: FxHashMap<RegionId, regions::OwnedRegion>,
     transfers: FxHashMap<u64, transfers::Transfer>,
     jobs: FxHashMap<u64, jobs::Job>,
-    /// Host copies with steps left.
-    runnable: VecDeque<u64>,
+    runnable: jobs::Runnable,
+    sharing: sharing::Sharing,
+    /// Where a host copy stops over, if going straight would crawl.
+    stopover: Vec<u8>,
     gpu_queues: Vec<CopyQueue<gpu::Launch>>,
     /// A new context is a good time to drop the queues of those that have gone.
     has_new_queue: bool,
     parcels: parcels::Parcels,
     gates: gates::Gates,
-    /// Launches and marks, which only polling sees finish.
+    /// Launches, marks and deadlines, which only polling sees finish.
     on_gpu: usize,
     last_id: u64,
 
@@ -182,6 +186,7 @@ impl Engine {
             requests: requests::Requests::default(),
             receives: Receives::new(),
             messages: Messages::new(),
+            streak: receives::Streak::default(),
             active: receives::ActiveQueues::default(),
             byte_streams: FxHashMap::default(),
             notifications: Vec::new(),
@@ -189,7 +194,9 @@ impl Engine {
             regions: FxHashMap::default(),
             transfers: FxHashMap::default(),
             jobs: FxHashMap::default(),
-            runnable: VecDeque::new(),
+            runnable: jobs::Runnable::default(),
+            sharing: sharing::Sharing::default(),
+            stopover: Vec::new(),
             gpu_queues: Vec::new(),
             has_new_queue: false,
             parcels: parcels::Parcels::default(),
@@ -209,18 +216,20 @@ impl Engine {
 
     #[inline]
     fn progress(&mut self) -> bool {
-        let mut busy = self.poll_links(true);
-        if self.on_gpu > 0 {
-            busy |= self.poll_gates() | self.poll_gpus();
-        }
-        if let Some(job) = self.runnable.pop_front() {
-            self.step_job(job);
-            busy = true;
-        }
-        if !self.ending.is_empty() {
-            busy |= self.advance_endings();
-        }
-        busy
+        let busy = self.poll_links(true);
+        let has_more = (self.on_gpu > 0)
+            | !self.runnable.is_empty()
+            | !self.sharing.invitations.is_empty()
+            | !self.ending.is_empty();
+        if has_more { self.advance_work() | busy } else { busy }
+    }
+
+    #[inline(never)]
+    fn advance_work(&mut self) -> bool {
+        let mut busy = self.on_gpu > 0 && (self.poll_gates() | self.poll_invitations() | self.poll_gpus());
+        busy |= self.runnable.is_empty() && self.accept_an_invitation();
+        busy |= self.step_jobs();
+        busy | (!self.ending.is_empty() && self.advance_endings())
     }
 
     /// Takes in everything that peers had sent before the call.
@@ -237,7 +246,7 @@ impl Engine {
     /// Whether something here would stall unless somebody keeps calling `progress`.
     #[inline]
     fn has_own_work(&self) -> bool {
-        self.on_gpu > 0 || !self.runnable.is_empty() || self.has_timers || self.attention.left_over
+        (self.on_gpu > 0) | !self.runnable.is_empty() | self.has_timers | self.attention.left_over
     }
 
     /// Asks peers to ring, and looks once more. If that finds work, there may be more that nobody will ring for.

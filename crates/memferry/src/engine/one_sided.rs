@@ -103,6 +103,7 @@ impl Engine {
         self.transfers.insert(id, Transfer::new(peer, bytes, Purpose::OneSided(one_sided)));
         self.connections[peer].order.push_transfer(id);
         self.advance_order(peer);
+        self.start_held_copies();
         Ok(request)
     }
 

@@ -9,10 +9,11 @@ use serde_bytes::ByteBuf;
 
 use super::gpu::Uploaded;
 use super::requests::Cancel;
+use super::resting::Polling;
 use super::teardown::worker_dropped;
 use super::{Engine, Peer, PeerId, Report, RequestKey};
 use crate::error::Result;
-use crate::link::Link;
+use crate::link::{Link, Medium};
 use crate::memory::{Local, Remote};
 use crate::protocol::budget::Account;
 use crate::protocol::frame::{Body, Frame};
@@ -100,7 +101,68 @@ pub(super) struct ActiveQueues {
     unhandled: VecDeque<Arrival>,
 }
 
+/// Whose ring a receive from any peer looks into first, and for how many more messages before all have their turn.
+#[derive(Default)]
+pub(super) struct Streak {
+    peer: Peer,
+    left: u32,
+}
+
+impl Streak {
+    #[inline]
+    pub(super) fn of(peer: Peer) -> Self {
+        Self { peer, left: 4096 }
+    }
+}
+
 impl Engine {
+    /// Takes a small message straight from the head of its ring, if nothing older waits on either side.
+    ///
+    /// # Safety
+    ///
+    /// `room` bytes at `address` must be writable by the processor.
+    #[inline(always)]
+    pub(crate) unsafe fn try_receive(
+        &mut self,
+        pattern: &Pattern,
+        address: u64,
+        room: u64,
+    ) -> Option<Report> {
+        if !self.receives.is_empty() || !self.messages.is_empty() {
+            return None;
+        }
+        let peer = match PeerId(pattern.sender) {
+            PeerId::NOBODY => {
+                self.streak.left = self.streak.left.checked_sub(1)?;
+                self.streak.peer
+            }
+            sender => sender.index(),
+        };
+        let connection = self.connections.get_mut(peer).filter(|it| it.polling == Polling::Active)?;
+        let (sender, Some(Link { medium: Medium::Shm(link), .. })) = (connection.id, &mut connection.link)
+        else {
+            return None;
+        };
+        // A violation is found again when the link is next read.
+        let record = link.peek().ok()??;
+        let (tag, length) = (record.tag, record.length as u64);
+        if !record.is_tagged() || length > room || !pattern.accepts(Label { tag, sender: sender.0 }) {
+            return None;
+        }
+        connection.holdings.admit(Account::Tagged, length).ok()?;
+        // SAFETY: it fits the room that the caller vouches for.
+        unsafe { record.copy_to(address as *mut u8) };
+        link.advance(length as usize);
+        connection.ledger.count(Path::Inline, false, length);
+        connection.pulse.was_heard = true;
+        // The application is keeping up, so the service thread must not set more of the ring aside.
+        self.attention.polls += 1;
+        if let Some(amount) = connection.holdings.release(Account::Tagged, length) {
+            self.post_credit(peer, Account::Tagged, amount);
+        }
+        Some(Report { length, path: Path::Inline, sender, tag })
+    }
+
     /// Lets the sender of an offer go, with nothing read. An inline send would have succeeded too.
     pub(crate) fn decline(&mut self, sender: PeerId, offer: u64) {
         if let Ok(peer) = self.live(sender) {
@@ -142,6 +204,7 @@ impl Engine {
         }
         let (request, gate) = (self.requests.insert(Cancel::Never), self.gate_receive(mark));
         self.deliver(arrival, Posted { request, local, gate });
+        self.start_held_copies();
         Ok(request)
     }
 

@@ -23,9 +23,15 @@ pub(crate) struct Report {
 impl Report {
     pub(super) const EMPTY: Self = Self::moved(0, Path::Inline);
 
-    pub(super) const fn moved(length: u64, path: Path) -> Self {
+    pub(crate) const fn moved(length: u64, path: Path) -> Self {
         Self { length, path, sender: PeerId::NOBODY, tag: 0 }
     }
+}
+
+/// A small message may be over before it needs a request.
+pub(crate) enum Started {
+    Finished(Report),
+    Pending(RequestKey),
 }
 
 #[derive(Clone, Copy)]
@@ -91,7 +97,7 @@ impl Requests {
     }
 
     /// Nothing may touch the request's buffer from here on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(&mut self, key: RequestKey, result: Result<Report>) {
         self.news += 1;
         let slot = &mut self.slots[key];
@@ -200,6 +206,7 @@ impl Requests {
     }
 
     /// A request without a key finished as it started.
+    #[inline]
     pub(crate) fn watch(&mut self, key: Option<RequestKey>, token: u64) {
         match key.filter(|&key| !self.is_finished(key)) {
             Some(key) => self.slots[key].token = Some(token),
@@ -210,11 +217,13 @@ impl Requests {
         }
     }
 
+    #[inline]
     pub(crate) fn has_tokens(&self) -> bool {
         !self.tokens.is_empty()
     }
 
-    pub(crate) fn take_tokens(&mut self) -> Vec<u64> {
-        std::mem::take(&mut self.tokens)
+    #[inline]
+    pub(crate) fn take_tokens(&mut self, into: &mut Vec<u64>) {
+        if into.is_empty() { std::mem::swap(into, &mut self.tokens) } else { into.append(&mut self.tokens) }
     }
 }

@@ -4,6 +4,7 @@
 //! the receiver fetches like a get once it has a buffer, and then settles.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use memferry_cuda::Mark;
 use serde_bytes::ByteBuf;
@@ -81,7 +82,7 @@ impl Engine {
     /// # Safety
     ///
     /// `length` bytes at `address` must be readable, and be no more than `MAX_TAGGED`.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn try_send(
         &mut self,
         endpoint: PeerId,
@@ -200,7 +201,11 @@ impl Engine {
             self.connections[peer].rdma.iter_mut().for_each(|rdma| rdma.pins.unpin(&local));
             self.watch_for_free(peer, &local);
             if let Ok(Some(mover)) = outcome {
-                self.connections[peer].ledger.count(Path::by(Some(mover)), true, local.length);
+                let connection = &mut self.connections[peer];
+                connection.ledger.count(Path::by(Some(mover)), true, local.length);
+                if mover == Mover::CudaIpc {
+                    connection.copied_on_gpu = Some(Instant::now());
+                }
             }
             self.requests.finish(
                 request,

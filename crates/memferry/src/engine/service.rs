@@ -11,6 +11,7 @@ use crate::sys::poll::Poller;
 const TICK: Duration = Duration::from_millis(1);
 /// An application that polls less often than this is not driving the worker.
 const DRIVING_POLL_INTERVAL: Duration = Duration::from_micros(20);
+const MIN_POLLS: u64 = 8;
 /// After serving a peer it polls on for this long, because more usually follows.
 const LINGER: Duration = Duration::from_micros(50);
 /// A GPU rings no doorbell, and a nap can take as long as a large batch. So it polls for a launch of ours this
@@ -57,17 +58,25 @@ struct Glance {
     at: Instant,
     polls: u64,
     urgent: u64,
+    was_driven: bool,
 }
 
 impl Glance {
-    fn of(engine: &Engine) -> Self {
-        Self { at: Instant::now(), polls: engine.attention.polls, urgent: engine.attention.urgent }
+    fn of(engine: &Engine, was_driven: bool) -> Self {
+        Self {
+            at: Instant::now(),
+            polls: engine.attention.polls,
+            urgent: engine.attention.urgent,
+            was_driven,
+        }
     }
 
     fn application_drives(&self, engine: &Engine) -> bool {
-        let expected_polls = (self.at.elapsed().as_nanos() / DRIVING_POLL_INTERVAL.as_nanos()).max(8) as u64;
-        !engine.has_sleepers()
-            && (engine.attention.spinning > 0 || engine.attention.polls - self.polls >= expected_polls)
+        let expected_polls = (self.at.elapsed().as_nanos() / DRIVING_POLL_INTERVAL.as_nanos()) as u64;
+        // On one processor, an application may have had no chance since the last look.
+        let is_too_soon_to_tell = self.was_driven && expected_polls < MIN_POLLS;
+        let has_polled = engine.attention.polls - self.polls >= expected_polls.max(MIN_POLLS);
+        !engine.has_sleepers() && (engine.attention.spinning > 0 || has_polled || is_too_soon_to_tell)
     }
 }
 
@@ -123,7 +132,7 @@ impl Engine {
 }
 
 pub(super) fn run(core: &Core, poller: &Poller) {
-    let (mut timeout, mut glance) = (None, Glance::of(&core.lock_for_service()));
+    let (mut timeout, mut glance) = (None, Glance::of(&core.lock_for_service(), false));
     let mut spell = Spell { launches: None, last_work: glance.at };
     loop {
         let tokens = poller.wait(timeout);
@@ -131,7 +140,8 @@ pub(super) fn run(core: &Core, poller: &Poller) {
         let was_watching = engine.attention.service == Mode::Watching;
         engine.attention.service = Mode::Driving;
         engine.attend_to(tokens);
-        (engine.attention.service, timeout) = if glance.application_drives(&engine) {
+        let is_driven = glance.application_drives(&engine);
+        (engine.attention.service, timeout) = if is_driven {
             let quiet = was_watching && glance.urgent == engine.attention.urgent;
             watch(&mut engine, quiet)
         } else {
@@ -140,7 +150,7 @@ pub(super) fn run(core: &Core, poller: &Poller) {
         if engine.stop_if_done() {
             return;
         }
-        glance = Glance::of(&engine);
+        glance = Glance::of(&engine, is_driven);
         timeout = timeout.or(engine.next_sweep.map(|due| due.saturating_duration_since(glance.at)));
     }
 }
@@ -175,8 +185,10 @@ fn drive(engine: &mut Guard<'_>, spell: &mut Spell) -> (Mode, Option<Duration>) 
             return (Mode::Driving, Some(Duration::ZERO));
         }
         if busy || engine.is_contended() {
+            let polls = engine.attention.polls;
             engine.make_way(false);
-            if engine.attention.spinning > 0 && !engine.has_sleepers() {
+            let is_back = engine.attention.spinning > 0 || engine.attention.polls - polls >= MIN_POLLS;
+            if is_back && !engine.has_sleepers() {
                 return (Mode::Watching, Some(TICK));
             }
         }

@@ -130,7 +130,12 @@ impl Engine {
         if let Some(connection) = self.connections.get_mut(sender.index()).filter(|it| it.id == sender)
             && let Some(amount) = connection.holdings.release(account, bytes)
         {
-            self.post(sender.index(), &Frame::Credit { account, amount });
+            self.post_credit(sender.index(), account, amount);
         }
+    }
+
+    #[cold]
+    pub(super) fn post_credit(&mut self, peer: Peer, account: Account, amount: u64) {
+        self.post(peer, &Frame::Credit { account, amount });
     }
 }

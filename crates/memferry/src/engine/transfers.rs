@@ -24,10 +24,12 @@ pub(super) struct Transfer {
     pub(super) peer: Peer,
     bytes: u64,
     pub(super) purpose: Purpose,
-    jobs: Vec<u64>,
+    pub(super) jobs: Vec<u64>,
     /// Callers that are in the middle of starting or stopping its jobs, so that it must not finish yet.
     pub(super) holds: u32,
     slowest: Option<Mover>,
+    /// A bit for each mover under which it has been counted.
+    counted: u16,
     error: Option<Error>,
 }
 
@@ -44,7 +46,7 @@ pub(super) enum Purpose {
 
 impl Transfer {
     pub(super) fn new(peer: Peer, bytes: u64, purpose: Purpose) -> Self {
-        Self { peer, bytes, purpose, jobs: Vec::new(), holds: 0, slowest: None, error: None }
+        Self { peer, bytes, purpose, jobs: Vec::new(), holds: 0, slowest: None, counted: 0, error: None }
     }
 }
 
@@ -166,10 +168,12 @@ impl Engine {
             self.stop_transfer(id, Error::new(ErrorKind::SlowPath, message));
         }
         for ((route, slow, ..), leg) in legs {
-            let job = self.fresh_id();
-            if let Some(transfer) = self.transfers.get_mut(&id).filter(|transfer| transfer.error.is_none()) {
-                transfer.jobs.push(job);
-                self.start_own_job(job, peer, id, route, leg, Refusals { slow, ..refusals.clone() });
+            match route {
+                _ if self.transfers.get(&id).is_none_or(|transfer| transfer.error.is_some()) => {}
+                Route::Own(mover) if slow.is_none() && refusals.routes.is_empty() => {
+                    self.start_direct(peer, id, mover, leg)
+                }
+                _ => self.start_own_job(peer, id, route, leg, Refusals { slow, ..refusals.clone() }),
             }
         }
         self.release_transfer(id);
@@ -224,7 +228,10 @@ impl Engine {
                     None => {
                         transfer.slowest = transfer.slowest.max(Some(route.mover()));
                         let path = Path::by(Some(route.mover()));
-                        self.connections[peer].ledger.count(path, direction == Direction::Put, bytes);
+                        let (ledger, bit) = (&mut self.connections[peer].ledger, 1 << route.mover() as u8);
+                        let is_first = transfer.counted & bit == 0;
+                        transfer.counted |= bit;
+                        ledger.add(path, direction == Direction::Put, is_first.into(), bytes);
                         if let Some(slow) = refusals.slow.as_ref().filter(|_| refusals.are_worth_telling()) {
                             routing::warn_once(slow, refusals.cause.as_deref());
                         }

@@ -6,6 +6,7 @@ mod record;
 mod ring;
 mod shm;
 mod tcp;
+mod tickets;
 
 use record::{FRAME_END, FRAME_PART, MAX_PAYLOAD, Record, TAGGED};
 pub(crate) use ring::Wake;
@@ -29,6 +30,8 @@ pub(crate) enum Incoming<'a> {
     Frame,
 }
 
+/// With a tag of its own, which is quicker to test than a niche.
+#[repr(u8)]
 pub(crate) enum Medium {
     Shm(ShmLink),
     Tcp(TcpLink),
@@ -45,7 +48,7 @@ impl Medium {
     /// # Safety
     ///
     /// `length` bytes at `payload` must be readable, and be no more than `MAX_PAYLOAD`.
-    #[inline]
+    #[inline(always)]
     unsafe fn write(&mut self, kind: u8, tag: u64, payload: *const u8, length: usize) -> bool {
         // SAFETY: the caller vouches for the payload.
         unsafe {
@@ -56,14 +59,14 @@ impl Medium {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn wake_peer(&self, urgent: bool) {
         if let Self::Shm(link) = self {
             link.wake_peer(urgent);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn peek(&mut self) -> Result<Option<Record<'_>>> {
         match self {
             Self::Shm(link) => link.peek(),
@@ -77,7 +80,7 @@ impl Link {
         Self { medium, partial_frame: Vec::new() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn inline_path(&self) -> Path {
         match &self.medium {
             Medium::Shm(_) => Path::Inline,
@@ -91,7 +94,7 @@ impl Link {
     /// # Safety
     ///
     /// `length` bytes at `payload` must be readable.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn send_tagged(&mut self, tag: u64, payload: *const u8, length: usize) -> bool {
         assert!(length <= MAX_PAYLOAD);
         // SAFETY: the caller vouches for the payload.
@@ -117,12 +120,12 @@ impl Link {
     }
 
     /// Says whether anything left that had been waiting.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self) -> bool {
         if let Medium::Tcp(link) = &mut self.medium { link.push() } else { false }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_in_a_burst(&self) -> bool {
         matches!(&self.medium, Medium::Tcp(link) if link.is_in_a_burst())
     }
@@ -135,18 +138,25 @@ impl Link {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn peek(&mut self) -> Result<Option<Incoming<'_>>> {
         let record = self.medium.peek()?;
-        Ok(record
-            .map(|record| if record.kind == TAGGED { Incoming::Tagged(record) } else { Incoming::Frame }))
+        Ok(record.map(|record| if record.is_tagged() { Incoming::Tagged(record) } else { Incoming::Frame }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn advance(&mut self, length: usize) {
         match &mut self.medium {
             Medium::Shm(link) => link.advance(length),
             Medium::Tcp(link) => link.advance(length),
+        }
+    }
+
+    /// A small message has come, so an answer may follow.
+    #[inline(always)]
+    pub(crate) fn expect_to_send(&self) {
+        if let Medium::Shm(link) = &self.medium {
+            link.expect_to_send();
         }
     }
 

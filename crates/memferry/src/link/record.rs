@@ -2,6 +2,8 @@
 
 use std::marker::PhantomData;
 
+use crate::sys::copy::copy;
+
 pub(super) const MAX_PAYLOAD: usize = (64 << 10) - 16;
 
 /// The kinds of record.
@@ -26,18 +28,23 @@ impl Record<'_> {
     /// # Safety
     ///
     /// `length` bytes at `payload` must be readable for as long as the record lives.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn new(kind: u8, tag: u64, payload: *const u8, length: usize) -> Self {
         Self { kind, tag, length, payload, _link: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_tagged(&self) -> bool {
+        self.kind == TAGGED
     }
 
     /// # Safety
     ///
     /// `length` bytes at `destination` must be writable.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn copy_to(&self, destination: *mut u8) {
         // SAFETY: the payload is readable, and the caller vouches for the destination.
-        unsafe { self.payload.copy_to_nonoverlapping(destination, self.length) };
+        unsafe { copy(self.payload, destination, self.length) };
     }
 
     pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {

@@ -62,18 +62,18 @@ pub(super) trait Storage {
     ///
     /// `length` bytes at `payload` must be readable, and fit a record.
     unsafe fn write_payload(&self, position: u64, payload: *const u8, length: usize);
-    /// The writer has come this far.
-    fn prefetch(&self, _position: u64) {}
+    /// The writer has come this far, with a record of this size.
+    fn prefetch(&self, _position: u64, _size: u64) {}
     /// A sequentially consistent one.
     fn fence();
 }
 
-#[inline]
+#[inline(always)]
 fn stamp(position: u64) -> u32 {
     (position / LINE) as u32
 }
 
-#[inline]
+#[inline(always)]
 fn record_size(payload: usize) -> u64 {
     (HEADER + payload as u64).next_multiple_of(LINE)
 }
@@ -96,7 +96,7 @@ impl<S: Storage> Writer<S> {
     /// # Safety
     ///
     /// `length` bytes at `payload` must be readable, and be no more than `MAX_PAYLOAD`.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn write(&mut self, kind: u8, tag: u64, payload: *const u8, length: usize) -> bool {
         let end = self.head + record_size(length);
         if !self.has_room(end) && !self.look_for_room(end) {
@@ -114,14 +114,22 @@ impl<S: Storage> Writer<S> {
         tag_word.store(tag, Relaxed);
         word.store(u64::from(stamp(self.head)) << 32 | u64::from(kind) << 24 | length as u64, Release);
         self.head = end;
-        self.ring.prefetch(end);
+        self.ring.prefetch(end, record_size(length));
         true
     }
 
     /// The line after the record must be free too, as it may have to be cleared.
-    #[inline]
+    #[inline(always)]
     fn has_room(&self, end: u64) -> bool {
         (end + LINE).wrapping_sub(self.known_tail) <= S::CAPACITY
+    }
+
+    pub(super) fn is_half_empty(&mut self) -> bool {
+        let end = self.head + S::CAPACITY / 2;
+        if !self.has_room(end) {
+            self.known_tail = self.ring.control().tail.0.load(Acquire);
+        }
+        self.has_room(end)
     }
 
     #[cold]
@@ -137,7 +145,7 @@ impl<S: Storage> Writer<S> {
     }
 
     /// Whether it falls to us to wake the reader, which asked for that from `level` on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn must_wake(&self, level: Wake) -> bool {
         // Pairs with the fence in `Reader::arm`: we see its wish, or it sees our record.
         S::fence();
@@ -158,7 +166,7 @@ impl<S: Storage> Reader<S> {
     }
 
     /// The next record's kind, tag and length.
-    #[inline]
+    #[inline(always)]
     fn next_header(&self) -> Result<Option<(u8, u64, usize)>> {
         let [word, tag] = self.ring.header(self.tail);
         let word = word.load(Acquire);
@@ -173,7 +181,7 @@ impl<S: Storage> Reader<S> {
     }
 
     /// Moves past a record of this length, and says whether the writer was waiting for the room.
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance(&mut self, length: usize) -> bool {
         self.tail += record_size(length);
         // Telling it seldom keeps that line from bouncing. An empty ring still has room for any record.

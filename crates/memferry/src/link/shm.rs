@@ -1,4 +1,4 @@
-//! The link between two workers on one host: a ring and a staging area each way, in one sealed memfd,
+//! The link between two workers on one host: a ring, tickets and a staging area each way, in one sealed memfd,
 //! and a socket for wake-ups and descriptors.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::record::Record;
 use super::ring::{RING_SIZE, Reader, Ring, Wake, Writer};
+use super::tickets::{TICKETS_SIZE, Tickets};
 use crate::Error;
 use crate::error::Result;
 use crate::memory::mapped::Mapped;
@@ -14,11 +15,13 @@ use crate::protocol::signal::Signal;
 use crate::sys::memfd::{self, Mapping};
 use crate::sys::socket::Socket;
 
-const SIZE: u64 = 2 * RING_SIZE + 2 * AREA_SIZE;
+const AREAS_OFFSET: u64 = 2 * RING_SIZE + TICKETS_SIZE;
+const SIZE: u64 = AREAS_OFFSET + 2 * AREA_SIZE;
 
 pub(crate) struct ShmLink {
     writer: Writer,
     reader: Reader,
+    pub(crate) tickets: Tickets,
     pub(crate) staging: Staging,
     pub(crate) socket: Socket,
     /// A worker's link to itself sends on the other end of its own socket.
@@ -50,11 +53,12 @@ impl ShmLink {
         if memfd::sealed_size(memory)? != SIZE {
             return Err(Error::protocol("the link's memory has the wrong size"));
         }
-        let rings = Arc::new(Mapping::new(memory, 0, 2 * RING_SIZE)?.not_inherited());
-        let areas = Mapped::new(Mapping::new(memory, 2 * RING_SIZE, 2 * AREA_SIZE)?.not_inherited());
+        let rings = Arc::new(Mapping::new(memory, 0, AREAS_OFFSET)?.not_inherited());
+        let areas = Mapped::new(Mapping::new(memory, AREAS_OFFSET, 2 * AREA_SIZE)?.not_inherited());
         Ok(Self {
             writer: Writer::new(Ring::new(rings.clone(), out)),
-            reader: Reader::new(Ring::new(rings, into)),
+            reader: Reader::new(Ring::new(rings.clone(), into)),
+            tickets: Tickets::new(rings, 2 * RING_SIZE, [out, into]),
             staging: Staging::new(areas, out, into),
             socket,
             own_far_end,
@@ -64,18 +68,23 @@ impl ShmLink {
     /// # Safety
     ///
     /// As for `Writer::write`.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn write(&mut self, kind: u8, tag: u64, payload: *const u8, length: usize) -> bool {
         // SAFETY: the caller vouches for the payload.
         unsafe { self.writer.write(kind, tag, payload, length) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn wake_peer(&self, urgent: bool) {
         if self.writer.must_wake(if urgent { Wake::Urgent } else { Wake::Always }) {
-            // If the socket is full the peer has cause to wake anyway, and if it is closed, nobody is there.
-            let _ = self.signal(&Signal::Doorbell, None);
+            self.ring_doorbell();
         }
+    }
+
+    /// If the socket is full the peer has cause to wake anyway, and if it is closed, nobody is there.
+    #[cold]
+    fn ring_doorbell(&self) {
+        let _ = self.signal(&Signal::Doorbell, None);
     }
 
     pub(crate) fn signal(
@@ -95,16 +104,26 @@ impl ShmLink {
         self.own_far_end.as_ref().unwrap_or(&self.socket)
     }
 
-    #[inline]
-    pub(super) fn peek(&self) -> Result<Option<Record<'_>>> {
+    #[inline(always)]
+    pub(crate) fn peek(&self) -> Result<Option<Record<'_>>> {
         self.reader.peek()
     }
 
-    #[inline]
-    pub(super) fn advance(&mut self, length: usize) {
+    #[inline(always)]
+    pub(crate) fn advance(&mut self, length: usize) {
         if self.reader.advance(length) {
             self.wake_peer(true);
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn expect_to_send(&self) {
+        self.writer.fetch_head();
+    }
+
+    /// Whether the peer has been reading, so that what is sent without need takes no room from anything else.
+    pub(crate) fn is_roomy(&mut self) -> bool {
+        self.writer.is_half_empty()
     }
 
     /// Says whether the next record will ring the doorbell.

@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::protocol::export::{Exported, Extent, Handle};
 use crate::protocol::placement::{Handles, Placement};
 use crate::protocol::select::{Class, GpuClass, Origin};
+use crate::sys::process;
 use crate::topology::fabric;
 use crate::{Error, ErrorKind, Memory, MemoryKind};
 
@@ -51,16 +52,21 @@ impl Local {
         if address.checked_add(length).is_none() {
             return Err(bad_pointer(format!("{length} bytes at {address:#x} cannot be valid memory")));
         }
-        let kind = if known_host { Kind::Host } else { classify(address, length)? };
+        let kind =
+            if known_host || is_plainly_host(address) { Kind::Host } else { classify(address, length)? };
         Ok(Self { address, length, kind })
     }
 
-    /// Whether `inspect` would find host memory.
+    /// Whether it is clear, without a lookup, that `inspect` would find host memory.
     #[inline]
-    pub(crate) fn is_valid_host(address: u64, length: u64, known_host: bool) -> bool {
-        address != 0
-            && address.checked_add(length).is_some()
-            && (known_host || matches!(catalog::find(address), Ok(Found::Host(_))))
+    pub(crate) fn is_plainly_host(Memory { address, length, known_host }: Memory) -> bool {
+        address != 0 && address.checked_add(length).is_some() && (known_host || is_plainly_host(address))
+    }
+
+    /// Of memory that `is_plainly_host`.
+    #[inline]
+    pub(crate) fn on_host(address: u64, length: u64) -> Self {
+        Self { address, length, kind: Kind::Host }
     }
 
     /// Prepares for a mover, which also needs to know whether host memory can be mapped.
@@ -192,6 +198,11 @@ impl Origin {
             _ => Self::Other,
         }
     }
+}
+
+#[inline]
+fn is_plainly_host(address: u64) -> bool {
+    !memferry_cuda::has_driver() || process::is_in_main_heap(address)
 }
 
 fn classify(address: u64, length: u64) -> Result<Kind> {

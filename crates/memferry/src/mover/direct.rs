@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use memferry_cuda::{BlockSide, Context, CopyList};
+use memferry_cuda::{BlockSide, Context, CopyList, Span};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
@@ -11,17 +11,23 @@ use crate::memory::Reached;
 use crate::memory::imports::Import;
 use crate::protocol::frame::Setback;
 use crate::protocol::select::Mover;
-use crate::protocol::shape::{Cursor, Shape, Side, Stretch};
+use crate::protocol::shape::{Cursor, Run, Shape, Side, Stretch};
+use crate::sys::copy::{copy, would_crawl};
 use crate::sys::process::{self, MAX_RANGES};
 use crate::{Error, ErrorKind};
 
 /// The most that a host copy moves before the worker attends to other things.
-const STEP_BYTES: u64 = 1 << 20;
+pub(crate) const STEP_BYTES: u64 = 1 << 20;
+/// A stopover of this size stays in the cache.
+const STOPOVER_BYTES: u64 = 128 << 10;
+const LINE: u64 = 64;
 
 /// How a leg runs.
 pub(crate) enum Direct {
     Host(HostCopy),
     Gpu(&'static Context, CopyList),
+    /// So short that starting it costs more than the copy.
+    GpuSpan(&'static Context, Span),
     /// Not yet: these extents take descriptors from the peer. Each is the index of a piece, and its own there.
     Unmapped(Vec<(usize, usize)>),
 }
@@ -69,7 +75,10 @@ pub(crate) fn prepare(
     }
     Ok(match context {
         Some(_) if !unmapped.is_empty() => Direct::Unmapped(unmapped),
-        Some(context) => Direct::Gpu(context, list),
+        Some(context) => match list.as_one_span().filter(|span| mover == Mover::CudaIpc && span.is_short()) {
+            Some(span) => Direct::GpuSpan(context, span),
+            None => Direct::Gpu(context, list),
+        },
         None => Direct::Host(HostCopy {
             cursor: Cursor::new(on_host),
             left: leg.bytes(),
@@ -120,24 +129,64 @@ impl HostCopy {
     /// # Safety
     ///
     /// The leg's buffers must still be held, on both sides.
-    pub(crate) unsafe fn step(&mut self) -> Result<bool, Setback> {
-        let (mut budget, mut near, mut far) = (STEP_BYTES, Vec::new(), Vec::new());
-        for _ in 0..MAX_RANGES {
-            let Some(run) = self.cursor.next(budget) else { break };
-            budget -= run.length;
-            if self.through_kernel.is_some() {
-                near.push(process::range(*self.near.of(&run.offsets), run.length));
-                far.push(process::range(*self.near.other().of(&run.offsets), run.length));
-            } else {
-                let (from, to) = (*self.source.of(&run.offsets), *self.source.other().of(&run.offsets));
-                // SAFETY: the run is within buffers that the caller vouches for.
-                unsafe { (from as *const u8).copy_to(to as *mut u8, run.length as usize) };
+    pub(crate) unsafe fn step(&mut self, stopover: &mut Vec<u8>) -> Result<bool, Setback> {
+        // SAFETY: the caller vouches for the buffers.
+        self.left -= unsafe {
+            match self.through_kernel {
+                Some(pid) => self.step_through_kernel(pid, stopover)?,
+                None => self.step_directly(),
             }
+        };
+        Ok(self.left == 0)
+    }
+
+    fn source_and_destination(&self, run: &Run) -> [u64; 2] {
+        [self.source, self.source.other()].map(|side| *side.of(&run.offsets))
+    }
+
+    unsafe fn step_directly(&mut self) -> u64 {
+        let mut bytes = 0;
+        for _ in 0..MAX_RANGES {
+            let Some(run) = self.cursor.next(STEP_BYTES - bytes) else { break };
+            let [from, to] = self.source_and_destination(&run);
+            let copy = if from.abs_diff(to) < run.length { std::ptr::copy } else { copy };
+            // SAFETY: the run is within buffers that the caller vouches for.
+            unsafe { copy(from as *const u8, to as *mut u8, run.length as usize) };
+            bytes += run.length;
         }
-        let bytes = STEP_BYTES - budget;
-        if let Some(pid) = self.through_kernel {
-            // SAFETY: the ranges are within buffers that the caller vouches for.
-            match unsafe { process::copy(pid, self.source == self.near, &near, &far) } {
+        bytes
+    }
+
+    /// A run on which the kernel would crawl goes by way of `stopover`.
+    unsafe fn step_through_kernel(&mut self, pid: Pid, stopover: &mut Vec<u8>) -> Result<u64, Setback> {
+        let (mut bytes, mut near, mut far, writes) = (0, Vec::new(), Vec::new(), self.source == self.near);
+        let (mut detours, mut used) = (Vec::new(), 0);
+        while near.len() < MAX_RANGES
+            && used < STOPOVER_BYTES
+            && let Some(run) = self.cursor.next((STEP_BYTES - bytes).min(STOPOVER_BYTES))
+        {
+            let [from, to] = self.source_and_destination(&run);
+            let (mut ours, theirs) = if writes { (from, to) } else { (to, from) };
+            // A bad pointer must still meet the kernel, which reports it.
+            if would_crawl(from, to, run.length) && process::is_accessible(ours, run.length, !writes) {
+                stopover.resize((2 * STOPOVER_BYTES + LINE) as usize, 0);
+                let free = stopover.as_mut_ptr() as u64 + used;
+                let stop = free + theirs.wrapping_sub(free) % LINE;
+                used += stop - free + run.length;
+                detours.push((
+                    std::mem::replace(&mut ours, stop) as *mut u8,
+                    stop as *mut u8,
+                    run.length as usize,
+                ));
+            }
+            near.push(process::range(ours, run.length));
+            far.push(process::range(theirs, run.length));
+            bytes += run.length;
+        }
+        // SAFETY: the ranges are within the stopover, or within buffers that the caller vouches for.
+        unsafe {
+            detours.iter().filter(|_| writes).for_each(|&(ours, stop, length)| copy(ours, stop, length));
+            match process::copy(pid, writes, &near, &far) {
                 Ok(copied) if copied == bytes => {}
                 Ok(_) | Err(Errno::FAULT) => {
                     let message = "part of the buffer, on one side or the other, is unmapped or read-only";
@@ -147,8 +196,8 @@ impl HostCopy {
                 Err(Errno::SRCH) => return Err(Setback::Refused(None)),
                 Err(cause) => return Err(Setback::Refused(Some(format!("process_vm_*: {cause}")))),
             }
+            detours.iter().filter(|_| !writes).for_each(|&(ours, stop, length)| copy(stop, ours, length));
         }
-        self.left -= bytes;
-        Ok(self.left == 0)
+        Ok(bytes)
     }
 }

@@ -49,6 +49,26 @@ impl Leg {
         self.direction.source() == self.side
     }
 
+    /// Keeps up to the first half of its bytes, and returns the rest, unless either would have none.
+    pub(crate) fn split_off_half(&mut self) -> Option<Self> {
+        let mut wanted = self.bytes() / 2;
+        let index = self
+            .pieces
+            .iter()
+            .position(|piece| wanted.checked_sub(piece.bytes).map(|left| wanted = left).is_none())?;
+        let middle = &mut self.pieces[index];
+        let rest = match middle.shape.split(wanted) {
+            Some((bytes, [front, back])) => {
+                let back = Piece { shape: back, bytes: middle.bytes - bytes, ..middle.clone() };
+                (middle.shape, middle.bytes) = (front, bytes);
+                std::iter::once(back).chain(self.pieces.drain(index + 1..)).collect()
+            }
+            None if index > 0 => self.pieces.split_off(index),
+            None => return None,
+        };
+        Some(Self { pieces: rest, ..*self })
+    }
+
     fn stretch(&self, piece: &Piece, far: u64) -> Stretch {
         let near = piece.near.address;
         Stretch {

@@ -9,6 +9,7 @@ use super::Leg;
 use crate::error::Result;
 use crate::memory::mapped::Mapped;
 use crate::protocol::shape::{Cursor, Side};
+use crate::sys::copy::{copy, hand_over};
 
 pub(crate) const SLOTS: u8 = 8;
 pub(crate) const SLOT_SIZE: u64 = 512 << 10;
@@ -121,7 +122,8 @@ impl Stager {
                     Some(_) => list.push_span(from, to, run.length),
                     // SAFETY: the run is within the buffer and the staging, which the caller vouches for.
                     None => unsafe {
-                        (from as *const u8).copy_to_nonoverlapping(to as *mut u8, run.length as usize)
+                        let copy = if self.packs { hand_over } else { copy };
+                        copy(from as *const u8, to as *mut u8, run.length as usize)
                     },
                 }
                 (staged, self.left) = (staged + run.length, self.left - run.length);

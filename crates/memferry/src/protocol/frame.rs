@@ -113,11 +113,13 @@ pub(crate) enum Frame {
     },
 
     /// Asks the receiver to make a copy that the sender cannot, or its half of a staged one.
-    Assist {
-        job: u64,
-        direction: Direction,
-        mover: Mover,
-        pieces: Vec<Errand>,
+    Assist(Assist),
+    /// Invites the receiver to make a copy that the sender can make too. If it claims the ticket, this is an `Assist`.
+    Share {
+        ticket: u8,
+        /// It is long enough to be worth waking a thread for.
+        urgent: bool,
+        assist: Assist,
     },
     Abort {
         job: u64,
@@ -168,6 +170,14 @@ pub(crate) enum Frame {
         address: u64,
         key: u32,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Assist {
+    pub(crate) job: u64,
+    pub(crate) direction: Direction,
+    pub(crate) mover: Mover,
+    pub(crate) pieces: Vec<Errand>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -299,7 +309,8 @@ impl From<Fault> for Error {
 impl Frame {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let ids = match self {
-            Self::Assist { pieces, .. } => pieces
+            Self::Assist(assist) | Self::Share { assist, .. } => assist
+                .pieces
                 .iter()
                 .filter_map(|piece| piece.shape.as_runs().err())
                 .map(|blocks| 2 * blocks.layouts[0].ids.len())
@@ -321,6 +332,7 @@ impl Frame {
             Self::Message { body: Body::Inline(_), .. }
                 | Self::Bytes(Body::Inline(_))
                 | Self::Settle { .. }
+                | Self::Share { urgent: false, .. }
                 | Self::Notify(_)
                 | Self::Abilities(_)
                 | Self::Credit { account: Account::Tagged | Account::Bytes, .. }

@@ -43,7 +43,7 @@ impl Mask {
 
 impl Pattern {
     #[inline]
-    fn accepts(&self, label: Label) -> bool {
+    pub(crate) fn accepts(&self, label: Label) -> bool {
         (self.tag ^ label.tag) & self.mask == 0 && (self.sender == 0 || self.sender == label.sender)
     }
 

@@ -2,6 +2,7 @@
 //!
 //! Pairs are indexed by [`Side`], so a shape reads the same in both processes and both directions.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,7 @@ use crate::{Error, ErrorKind};
 
 /// Blocks may overlap, so their buffers do not bound their total. This keeps every sum of them in 64 bits.
 const MAX_BYTES: u64 = 1 << 43;
+const PAGE: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Side {
@@ -193,6 +195,36 @@ impl Shape {
             }
         };
         Ok(size)
+    }
+
+    /// Cuts a measured shape in two, after no more than `wanted` of its bytes and fewer than all. It gives how many
+    /// the first part has, and nothing if that would be none.
+    pub(crate) fn split(&self, wanted: u64) -> Option<(u64, [Self; 2])> {
+        let (bytes, parts) = match self {
+            Self::One(run) => {
+                let length = wanted - wanted % PAGE;
+                let rest =
+                    Run { offsets: run.offsets.map(|offset| offset + length), length: run.length - length };
+                (length, [Run { length, ..*run }, rest].map(Self::One))
+            }
+            Self::Runs(runs) => {
+                let ends = runs.iter().scan(0, |end, run| Some(*end += run.length).map(|()| *end));
+                let (last, bytes) = ends.take_while(|&end| end <= wanted).enumerate().last()?;
+                (bytes, [&runs[..=last], &runs[last + 1..]].map(|runs| Self::Runs(runs.into())))
+            }
+            Self::Blocks(blocks) => {
+                let (first, all) = ((wanted / blocks.size) as usize, blocks.layouts[0].ids.len());
+                let part = |range: Range<usize>| {
+                    let layouts = blocks
+                        .layouts
+                        .each_ref()
+                        .map(|it| Layout { ids: it.ids[range.clone()].into(), ..*it });
+                    Self::Blocks(Arc::new(Blocks { size: blocks.size, layouts }))
+                };
+                (first as u64 * blocks.size, [part(0..first), part(first..all)])
+            }
+        };
+        (bytes > 0).then_some((bytes, parts))
     }
 
     /// What is contiguous from `byte` of an item on, and the item's length. `None` is past the last item.

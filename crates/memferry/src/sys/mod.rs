@@ -1,5 +1,6 @@
 //! The system calls that memferry makes.
 
+pub(crate) mod copy;
 pub(crate) mod fork;
 pub(crate) mod lock;
 pub(crate) mod memfd;

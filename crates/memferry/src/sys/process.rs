@@ -1,10 +1,13 @@
 //! This process's identity, and access to other processes.
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use libc::iovec;
 use parking_lot::Mutex;
 use rustix::io::Errno;
+use rustix::mm::{Advice, madvise};
+use rustix::param::page_size;
 use rustix::process::{PTracer, Pid, set_ptracer};
 
 use super::fork::PerProcess;
@@ -28,6 +31,30 @@ pub(crate) fn own_card() -> Result<ProcessCard> {
         *is_drawn = true;
     }
     Ok(ProcessCard { incarnation: PROBE[0].load(Ordering::Relaxed), probe_address: PROBE.as_ptr() as u64 })
+}
+
+/// Whether the address is in the heap that `brk` grows, where nothing else can be mapped.
+#[inline]
+pub(crate) fn is_in_main_heap(address: u64) -> bool {
+    /// `start_brk` is field 47, and the name in field 2 may hold anything.
+    fn start() -> Option<u64> {
+        let status = std::fs::read("/proc/self/stat").ok()?;
+        let fields = str::from_utf8(status.rsplit(|&byte| byte == b')').next()?).ok()?;
+        fields.split_whitespace().nth(47 - 3)?.parse().ok().filter(|&start| start > 0)
+    }
+    static START: LazyLock<u64> = LazyLock::new(|| start().unwrap_or(u64::MAX));
+    // SAFETY: with 0 it only reads the end. Its failure, -1, is below every address.
+    address >= *START && i128::from(address) < unsafe { libc::sbrk(0) } as isize as i128
+}
+
+/// Whether our own memory can be read, or written, without a fault. Before Linux 5.14 the answer is always no.
+pub(crate) fn is_accessible(address: u64, length: u64, for_writing: bool) -> bool {
+    let (skipped, advice) = (
+        address % page_size() as u64,
+        if for_writing { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead },
+    );
+    // SAFETY: this advice changes no byte.
+    unsafe { madvise((address - skipped) as *mut _, (skipped + length) as usize, advice) }.is_ok()
 }
 
 pub(crate) fn range(address: u64, length: u64) -> iovec {

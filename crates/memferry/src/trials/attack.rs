@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 
 use super::rig::{Rig, Wiring};
 use crate::memory::Local;
-use crate::protocol::frame::{Body, Errand, Exposure, Frame, Place, Reach, Rights, Target, Terms};
+use crate::protocol::frame::{Assist, Body, Errand, Exposure, Frame, Place, Reach, Rights, Target, Terms};
 use crate::protocol::sealed::Key;
 use crate::protocol::select::Mover;
 use crate::protocol::shape::{Direction, Run, Shape};
@@ -75,11 +75,16 @@ impl<'a> Input<'a> {
                     if self.below(4) == 0 { Target::Offer(self.id()) } else { Target::Region(place) };
                 let shape = Shape::One(Run { offsets: [0, self.size()], length });
                 let direction = if self.flag() { Direction::Put } else { Direction::Get };
-                let assist = Frame::Assist {
-                    job: id,
-                    direction,
-                    mover,
-                    pieces: vec![Errand { target, memory, shape }],
+                let assist =
+                    Assist { job: id, direction, mover, pieces: vec![Errand { target, memory, shape }] };
+                // Job 0 can claim any ticket that is not in use.
+                let assist = match self.below(4) {
+                    0 => Frame::Share {
+                        ticket: length as u8,
+                        urgent: true,
+                        assist: Assist { job: 0, ..assist },
+                    },
+                    _ => Frame::Assist(assist),
                 };
                 return vec![assist, chunk(true)];
             }

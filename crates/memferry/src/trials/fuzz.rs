@@ -3,7 +3,7 @@
 use super::attack::attack;
 use super::rig::Wiring;
 use crate::listener;
-use crate::protocol::frame::Frame;
+use crate::protocol::frame::{Assist, Frame};
 use crate::protocol::handshake::{Answer, Request, Secret, Writer, greeting, read_greeting};
 use crate::protocol::sealed::{Address, Key};
 use crate::protocol::shape::{Cursor, Shape, Side, Stretch};
@@ -18,7 +18,7 @@ pub fn frame(input: &[u8]) {
     };
     let canonical = frame.encode();
     assert_eq!(Frame::decode(&canonical).unwrap().encode(), canonical);
-    if let Frame::Assist { pieces, .. } = frame {
+    if let Frame::Assist(Assist { pieces, .. }) | Frame::Share { assist: Assist { pieces, .. }, .. } = frame {
         pieces.into_iter().for_each(|piece| walk(piece.shape, piece.memory.length.min(u64::MAX - 1)));
     }
 }

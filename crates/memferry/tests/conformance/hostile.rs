@@ -15,6 +15,7 @@ const MARGIN: usize = 64 * KIB;
 /// As in `link/ring.rs`.
 const RING_SIZE: u64 = 384 << 10;
 const CONTROL_SIZE: u64 = 64 << 10;
+const TICKETS_SIZE: u64 = 64 << 10;
 
 /// A peer that may call `process_vm_*` could write anywhere without a ring.
 pub(crate) fn cases() -> Vec<Case> {
@@ -63,8 +64,9 @@ fn scribbled_rings_harm_only_their_connection(side: &mut Side) {
         let theirs = peer.open(&side.twin.exchange(region.key())).unwrap();
         side.twin.exchange(secret.key());
 
-        let is_new_rings =
-            |it: &std::ops::Range<u64>| !honest_links.contains(it) && it.end - it.start == 2 * RING_SIZE;
+        let is_new_rings = |it: &std::ops::Range<u64>| {
+            !honest_links.contains(it) && it.end - it.start == 2 * RING_SIZE + TICKETS_SIZE
+        };
         let rings = mappings("memferry-link").into_iter().find(is_new_rings).unwrap().start;
         // SAFETY: this makes a second mapping of the rings, which outlasts the worker's.
         let rings = unsafe { libc::mremap(rings as _, 0, 2 * RING_SIZE as usize, libc::MREMAP_MAYMOVE) };

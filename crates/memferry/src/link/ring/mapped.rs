@@ -3,17 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use super::{Control, HEADER, LINE, Reader, Storage, Word};
+use super::{Control, HEADER, LINE, Reader, Storage, Word, Writer, record_size};
 use crate::error::Result;
 use crate::link::record::{MAX_PAYLOAD, Record};
+use crate::sys::copy::{hand_over, prefetch, prefetch_for_writing};
 use crate::sys::memfd::Mapping;
 
 /// A record that starts near the end runs on into this much spare room, and so never wraps.
 const MAX_RECORD: u64 = Ring::CAPACITY / 4;
 const CONTROL_SIZE: u64 = 64 << 10;
-/// Far enough ahead that a line is ours by the time a stream of small records reaches it.
-#[cfg(target_arch = "x86_64")]
-const PREFETCH_DISTANCE: u64 = 16 * LINE;
+/// How many lines of a record are fetched at once, before it is copied.
+const LINES_FETCHED_AHEAD: u64 = 20;
 
 const _: () = assert!(HEADER + MAX_PAYLOAD as u64 <= MAX_RECORD && Ring::CAPACITY.is_multiple_of(LINE));
 /// A multiple of every page size.
@@ -32,24 +32,24 @@ impl Ring {
     }
 
     /// `MAX_PAYLOAD` bytes from here are within the ring.
-    #[inline]
+    #[inline(always)]
     fn payload(&self, position: u64) -> *mut u8 {
         (self.start + CONTROL_SIZE + position % Self::CAPACITY + HEADER) as *mut u8
     }
 }
 
 impl Word for AtomicU64 {
-    #[inline]
+    #[inline(always)]
     fn load(&self, order: Ordering) -> u64 {
         self.load(order)
     }
 
-    #[inline]
+    #[inline(always)]
     fn store(&self, value: u64, order: Ordering) {
         self.store(value, order);
     }
 
-    #[inline]
+    #[inline(always)]
     fn swap(&self, value: u64, order: Ordering) -> u64 {
         self.swap(value, order)
     }
@@ -59,47 +59,57 @@ impl Storage for Ring {
     type Word = AtomicU64;
     const CAPACITY: u64 = 256 << 10;
 
-    #[inline]
+    #[inline(always)]
     fn control(&self) -> &Control<AtomicU64> {
         // SAFETY: the ring starts on a page of the mapping that we hold, and any bytes are valid atomics.
         unsafe { &*(self.start as *const _) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn header(&self, position: u64) -> &[AtomicU64; 2] {
         // SAFETY: the address is aligned and within the mapping that we hold, and any bytes are valid atomics.
         unsafe { &*((self.payload(position) as u64 - HEADER) as *const _) }
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn write_payload(&self, position: u64, payload: *const u8, length: usize) {
         // SAFETY: any record fits from there, and the caller vouches for the source.
-        unsafe { payload.copy_to_nonoverlapping(self.payload(position), length) };
+        unsafe { hand_over(payload, self.payload(position), length) };
     }
 
-    /// The fence after each record waits for its store, which is slow if the reader's cache still has the line.
-    #[cfg(target_arch = "x86_64")]
-    #[inline]
-    fn prefetch(&self, position: u64) {
-        let address = self.payload(position + PREFETCH_DISTANCE);
-        // SAFETY: a prefetch is a hint, and never faults.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly))
-        };
+    /// The fence after each record waits for its store, which is slow unless the line is ours. The reader's own
+    /// prefetcher takes lines back as it catches up, so the near ones are asked for again.
+    #[inline(always)]
+    fn prefetch(&self, position: u64, size: u64) {
+        let line = |ahead: u64| prefetch_for_writing(self.payload(position + ahead * LINE));
+        match size / LINE {
+            1 => [1, 4, 16].into_iter().for_each(line),
+            lines @ ..LINES_FETCHED_AHEAD => (1..=2 * lines).for_each(line),
+            _ => {}
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     fn fence() {
         fence(Ordering::SeqCst);
     }
 }
 
+impl Writer {
+    /// Starts to take the next line from the reader that polls it, so that this overlaps with preparing a record.
+    #[inline(always)]
+    pub(crate) fn fetch_head(&self) {
+        prefetch_for_writing(self.ring.payload(self.head));
+    }
+}
+
 impl Reader {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn peek(&self) -> Result<Option<Record<'_>>> {
+        let Some((kind, tag, length)) = self.next_header()? else { return Ok(None) };
+        let lines = (record_size(length) / LINE).min(LINES_FETCHED_AHEAD);
+        (1..lines).for_each(|line| prefetch(self.ring.payload(self.tail + line * LINE)));
         // SAFETY: that many bytes from there are within the ring, which the borrow keeps mapped.
-        let record =
-            |(kind, tag, length)| unsafe { Record::new(kind, tag, self.ring.payload(self.tail), length) };
-        Ok(self.next_header()?.map(record))
+        Ok(Some(unsafe { Record::new(kind, tag, self.ring.payload(self.tail), length) }))
     }
 }
