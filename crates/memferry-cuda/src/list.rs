@@ -11,9 +11,12 @@ pub(crate) const TILE_BYTES: u64 = 4096;
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Span {
-    pub(crate) source: u64,
-    pub(crate) destination: u64,
-    pub(crate) length: u64,
+    /// The address of the first byte to read.
+    pub source: u64,
+    /// The address of the first byte to write.
+    pub destination: u64,
+    /// In bytes.
+    pub length: u64,
 }
 
 impl Span {
@@ -52,7 +55,7 @@ struct Pattern {
 
 /// Where equal blocks lie on one side of a copy. Byte `b` of block `i` is at
 /// `base + ids[i] * block_stride + b / row_size * row_stride + b % row_size`.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct BlockSide {
     /// The address of block 0.
     pub base: u64,
@@ -63,7 +66,13 @@ pub struct BlockSide {
     /// From one row to the next.
     pub row_stride: u64,
     /// The blocks to copy.
-    pub ids: Arc<[u32]>,
+    pub ids: Arc<dyn AsRef<[u32]> + Send + Sync>,
+}
+
+impl BlockSide {
+    fn ids(&self) -> &[u32] {
+        (*self.ids).as_ref()
+    }
 }
 
 struct Blocks {
@@ -96,11 +105,11 @@ impl CopyList {
     /// Adds a copy of equal blocks. Both sides list as many ids, and `piece` divides both row sizes,
     /// which divide `block_size`.
     pub fn push_blocks(&mut self, source: BlockSide, destination: BlockSide, block_size: u64, piece: u64) {
-        let count = source.ids.len();
+        let count = source.ids().len();
         if count == 0 || block_size == 0 {
             return;
         }
-        debug_assert!(count == destination.ids.len() && block_size.is_multiple_of(piece));
+        debug_assert!(count == destination.ids().len() && block_size.is_multiple_of(piece));
         self.runs.push(Run {
             first_tile: self.tiles,
             source: source.base,
@@ -153,8 +162,8 @@ impl CopyList {
                 let (first, side) = (blocks.ids_at[side], &blocks.sides[side]);
                 let at = ids + first * size_of::<u32>();
                 if first == ids_written {
-                    write(at, side.ids.as_bytes());
-                    ids_written += side.ids.len();
+                    write(at, side.ids().as_bytes());
+                    ids_written += side.ids().len();
                 }
                 Layout {
                     block_stride: side.block_stride,

@@ -101,10 +101,6 @@ impl ActiveMessages {
     }
 
     #[inline]
-    pub(crate) fn has_arrivals(&self) -> bool {
-        !self.arrivals.lock().is_empty()
-    }
-
     pub(crate) fn take_arrivals(&self, take: impl FnMut(Message)) {
         self.arrivals.lock().drain(..).for_each(take);
     }

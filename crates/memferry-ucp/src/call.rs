@@ -17,6 +17,7 @@ pub(crate) enum Tells {
 }
 
 /// The pointers are null where the program gave none.
+#[derive(Clone, Copy)]
 pub(crate) struct Call {
     /// The `UCP_OP_ATTR_FLAG_*` are in here.
     pub(crate) attributes: u32,

@@ -146,7 +146,8 @@ answers! {
 /// The body of every exported function.
 #[inline(always)]
 pub(crate) fn guard<T: Answer>(body: impl FnOnce() -> Result<T>) -> T {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Status(UCS_ERR_IO_ERROR))).unwrap_or_else(T::failure)
+    let answer = catch_unwind(AssertUnwindSafe(|| body().unwrap_or_else(T::failure)));
+    answer.unwrap_or_else(|_| T::failure(Status(UCS_ERR_IO_ERROR)))
 }
 
 /// The same, for a function that returns a status.

@@ -168,7 +168,7 @@ impl Ep {
 
 impl Worker {
     /// Says whether there was anything.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit_gathered(&self) -> bool {
         let has_any = !self.gathering.borrow().is_empty();
         if has_any {

@@ -61,7 +61,7 @@ extern "C" fn ucp_tag_send_nb(
     tag: u64,
     callback: Told,
 ) -> StatusPointer {
-    tag::send(ep, (buffer, count), tag, &sending(datatype, callback), false)
+    tag::send(ep, (buffer, count), tag, || sending(datatype, callback), false)
 }
 
 #[unsafe(no_mangle)]
@@ -73,7 +73,7 @@ extern "C" fn ucp_tag_send_sync_nb(
     tag: u64,
     callback: Told,
 ) -> StatusPointer {
-    tag::send(ep, (buffer, count), tag, &sending(datatype, callback), true)
+    tag::send(ep, (buffer, count), tag, || sending(datatype, callback), true)
 }
 
 #[unsafe(no_mangle)]
@@ -85,8 +85,14 @@ extern "C" fn ucp_tag_send_nbr(
     tag: u64,
     request: Pointer,
 ) -> Status {
-    tag::send(ep, (buffer, count), tag, &with(sending(datatype, None), |call| call.request = request), false)
-        .status()
+    tag::send(
+        ep,
+        (buffer, count),
+        tag,
+        || with(sending(datatype, None), |call| call.request = request),
+        false,
+    )
+    .status()
 }
 
 #[unsafe(no_mangle)]
@@ -99,7 +105,7 @@ extern "C" fn ucp_tag_recv_nb(
     mask: u64,
     callback: Told,
 ) -> StatusPointer {
-    tag::receive(worker, (buffer, count), tag, mask, &receiving(datatype, callback))
+    tag::receive(worker, (buffer, count), tag, mask, || receiving(datatype, callback))
 }
 
 /// The request tells how it went.
@@ -114,7 +120,11 @@ extern "C" fn ucp_tag_recv_nbr(
     request: Pointer,
 ) -> Status {
     let call = with(receiving(datatype, None), |call| call.request = request);
-    tag::receive(worker, (buffer, count), tag, mask, &call).status().into_result().err().unwrap_or(Status::OK)
+    tag::receive(worker, (buffer, count), tag, mask, || call)
+        .status()
+        .into_result()
+        .err()
+        .unwrap_or(Status::OK)
 }
 
 #[unsafe(no_mangle)]

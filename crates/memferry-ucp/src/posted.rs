@@ -44,18 +44,21 @@ impl Posted {
 
 #[inline(always)]
 fn end(receive: Receive) -> Ending {
-    receive.wait().map_or_else(Ending::from, |got| Ending::moved(got.tag, got.length, Some(got.path)))
+    match receive.wait() {
+        Ok(got) => Ending::moved(got.tag, got.length, Some(got.path)),
+        Err(failure) => failure.into(),
+    }
 }
 
 impl Worker {
     #[inline(always)]
-    pub(crate) fn post(&self, memory: Memory, filter: Filter<'_>, call: &Call) -> StatusPointer {
+    pub(crate) fn post(&self, memory: Memory, filter: Filter<'_>, call: impl Fn() -> Call) -> StatusPointer {
         // SAFETY: UCP's contract has the program keep the buffer until the receive has ended.
         let receive = self.core().recv(unsafe { RawBuffer::new(memory) }, filter);
         if receive.peek() {
-            return self.conclude(call, end(receive));
+            return self.conclude(&call(), end(receive));
         }
-        let (request, mut posted) = (self.requests.request_for(call), self.posted.borrow_mut());
+        let (request, mut posted) = (self.requests.request_for(&call()), self.posted.borrow_mut());
         posted.last_serial = posted.last_serial.wrapping_add(1);
         let name = u64::from(posted.last_serial) << 32 | posted.table.vacant_key() as u64;
         let token = const { Token::new(MARK).unwrap() } | name;

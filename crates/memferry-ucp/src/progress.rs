@@ -34,13 +34,20 @@ impl Worker {
     #[inline]
     fn progress(&self) -> c_uint {
         let Some(lock) = self.lock_unless_promised() else { return 0 };
-        let has_news = self.submit_gathered() | self.core().progress();
-        let mut count = c_uint::from(has_news);
-        if let Some(token) = has_news.then(|| self.take_news()).flatten() {
-            self.finish(token);
-            count += 1;
+        if self.has_untaken_news.replace(false) {
+            self.take_news(false);
         }
-        count += self.check_expected() + self.check_closes();
+        let has_news = self.submit_gathered() | self.core().progress();
+        if has_news && let Some(token) = self.take_lone_token() {
+            // The program may have an answer to send. It calls again before it sleeps, and the rest can wait for that.
+            self.has_untaken_news.set(true);
+            self.idle_rounds.set(1);
+            self.finish(token);
+            return 1;
+        } else if has_news {
+            self.take_news(true);
+        }
+        let mut count = c_uint::from(has_news) + self.check_expected() + self.check_closes();
         // One at a time, because a callback may make a blocking call, which comes back here.
         while !self.tasks.borrow().is_empty() {
             let Some(task) = self.tasks.borrow_mut().pop_front() else { break };
@@ -62,31 +69,28 @@ impl Worker {
         count
     }
 
-    /// Queues the news, except that it returns an operation which would be the only task.
+    /// The receive that has ended, if nothing else has, and nothing is to be told before it.
     #[inline(always)]
-    fn take_news(&self) -> Option<Token> {
-        let (core, mut tokens) = (self.core(), self.tokens.borrow_mut());
+    fn take_lone_token(&self) -> Option<Token> {
+        if self.posted.borrow().is_empty() || !self.tasks.borrow().is_empty() {
+            return None;
+        }
+        let mut tokens = self.tokens.borrow_mut();
+        self.core().finished_into(&mut tokens);
+        if tokens.len() == 1 { tokens.pop().and_then(Token::new) } else { None }
+    }
+
+    /// A peer's leaving is told after all that it sent, and after the operations that it failed.
+    fn take_news(&self, any_may_have_ended: bool) {
+        let (core, mut tokens, mut tasks) = (self.core(), self.tokens.borrow_mut(), self.tasks.borrow_mut());
         let events = core.events();
         if !events.is_empty() {
             core.progress();
         }
-        if !self.posted.borrow().is_empty() || !self.operations.borrow().is_empty() {
+        let has_operations = !self.posted.borrow().is_empty() || !self.operations.borrow().is_empty();
+        if has_operations && ((any_may_have_ended && tokens.is_empty()) || !events.is_empty()) {
             core.finished_into(&mut tokens);
         }
-        if tokens.len() == 1
-            && events.is_empty()
-            && self.tasks.borrow().is_empty()
-            && !self.active.has_arrivals()
-        {
-            return tokens.pop().and_then(Token::new);
-        }
-        self.queue_news(&mut tokens, events);
-        None
-    }
-
-    /// A peer's leaving is told after all that it sent, and after the operations that it failed.
-    fn queue_news(&self, tokens: &mut Vec<u64>, events: Vec<Event>) {
-        let mut tasks = self.tasks.borrow_mut();
         tasks.extend(tokens.drain(..).filter_map(Token::new).map(Task::Finish));
         self.active.take_arrivals(|message| tasks.push_back(Task::Deliver(message)));
         for event in events {

@@ -57,9 +57,10 @@ impl Promise {
 
 impl Worker {
     /// It looks twice, because a promise may be made while this thread waits for the lock.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock_unless_promised(&self) -> Option<impl Sized> {
         let is_free = || !self.promise.keeps_this_thread_off();
-        is_free().then(|| self.lock()).filter(|_| is_free())
+        let lock = is_free().then(|| self.lock())?;
+        (lock.is_none() || is_free()).then_some(lock)
     }
 }

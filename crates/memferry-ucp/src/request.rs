@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicI8;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use memferry::{Failure, Path};
+use memferry::{Error, Failure, Path};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use crate::abi::*;
@@ -43,11 +43,18 @@ impl From<Status> for Ending {
     }
 }
 
-impl<B> From<Failure<B>> for Ending {
+impl From<Error> for Ending {
     #[cold]
+    fn from(error: Error) -> Self {
+        let (tag, length) = error.truncated().unwrap_or_default();
+        Self { status: error.into(), ..Self::moved(tag, length, None) }
+    }
+}
+
+impl<B> From<Failure<B>> for Ending {
+    #[inline(always)]
     fn from(failure: Failure<B>) -> Self {
-        let (tag, length) = failure.error.truncated().unwrap_or_default();
-        Self { status: failure.into(), ..Self::moved(tag, length, None) }
+        failure.error.into()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use memferry::{Done, Filter, Message};
+use memferry::{Filter, Message};
 
 use crate::abi::*;
 use crate::call::{Buffer, Call, Items, Params, Tells};
@@ -14,40 +14,37 @@ use crate::request::{Ending, Request};
 use crate::status::{Result, Status, StatusPointer};
 use crate::worker::Worker;
 
+/// The call is made inside the guard, where what is not needed of it is never worked out.
 #[inline(always)]
 pub(crate) fn send(
     ep: Handle<Ep>,
     items: Items,
     tag: u64,
-    call: &Call,
+    call: impl Fn() -> Call,
     is_synchronous: bool,
 ) -> StatusPointer {
-    guard(
-        #[inline(always)]
-        || {
-            let _lock = ep.worker.lock();
-            if !is_synchronous
-                && let Some(memory) = call.place(items).contiguous()
-                && let Some(endpoint) = ep.for_sending()
-            {
-                let request = endpoint.send(Data::Programs(memory), tag);
-                drop(endpoint);
-                return Ok(match request.peek() {
-                    true => {
-                        let moved = |done: Done<Data>| Ending::moved(0, done.length, Some(done.path));
-                        ep.worker.conclude(call, request.wait().map_or_else(Ending::from, moved))
-                    }
-                    false => ep.worker.start(
-                        call,
-                        Work::Send(request),
-                        Some((&ep, Role::Message)),
-                        items.0.pointer(),
-                    ),
-                });
-            }
-            send_any(ep, items, tag, call, is_synchronous)
-        },
-    )
+    guard(move || {
+        let _lock = ep.worker.lock();
+        let contiguous = call().place(items).contiguous().filter(|_| !is_synchronous);
+        let Some((memory, endpoint)) = contiguous.and_then(|memory| Some((memory, ep.for_sending()?))) else {
+            return send_any(ep, items, tag, &call(), is_synchronous);
+        };
+        let request = endpoint.send(Data::Programs(memory), tag);
+        drop(endpoint);
+        if !request.peek() {
+            return Ok(ep.worker.start(
+                &call(),
+                Work::Send(request),
+                Some((&ep, Role::Message)),
+                items.0.pointer(),
+            ));
+        }
+        let ending = match request.wait() {
+            Ok(done) => Ending::moved(0, done.length, Some(done.path)),
+            Err(failure) => failure.error.into(),
+        };
+        Ok(ep.worker.conclude(&call(), ending))
+    })
 }
 
 #[inline(never)]
@@ -70,20 +67,15 @@ pub(crate) fn receive(
     items: Items,
     tag: u64,
     mask: u64,
-    call: &Call,
+    call: impl Fn() -> Call,
 ) -> StatusPointer {
-    guard(
-        #[inline(always)]
-        || {
-            let (_lock, filter) = (worker.lock(), Filter::tag(tag).mask(mask));
-            Ok(match call.place(items).contiguous() {
-                Some(memory) if !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => {
-                    worker.post(memory, filter, call)
-                }
-                _ => receive_any(&worker, items, filter, call),
-            })
-        },
-    )
+    guard(move || {
+        let (_lock, filter) = (worker.lock(), Filter::tag(tag).mask(mask));
+        Ok(match call().place(items).contiguous() {
+            Some(memory) if !call().has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => worker.post(memory, filter, call),
+            _ => receive_any(&worker, items, filter, &call()),
+        })
+    })
 }
 
 #[inline(never)]
@@ -148,7 +140,7 @@ extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     params: Params,
 ) -> StatusPointer {
-    send(ep, (buffer, count), tag, &Call::new(&params, Tells::Nothing), false)
+    send(ep, (buffer, count), tag, move || Call::new(&params, Tells::Nothing), false)
 }
 
 #[unsafe(no_mangle)]
@@ -159,7 +151,7 @@ extern "C" fn ucp_tag_send_sync_nbx(
     tag: u64,
     params: Params,
 ) -> StatusPointer {
-    send(ep, (buffer, count), tag, &Call::new(&params, Tells::Nothing), true)
+    send(ep, (buffer, count), tag, move || Call::new(&params, Tells::Nothing), true)
 }
 
 #[unsafe(no_mangle)]
@@ -171,7 +163,7 @@ extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     params: Params,
 ) -> StatusPointer {
-    receive(worker, (buffer, count), tag, mask, &Call::new(&params, Tells::TagAndLength))
+    receive(worker, (buffer, count), tag, mask, move || Call::new(&params, Tells::TagAndLength))
 }
 
 #[unsafe(no_mangle)]

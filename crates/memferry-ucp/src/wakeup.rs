@@ -103,7 +103,11 @@ impl Worker {
         self.submit_gathered();
         wakeup.stop_timer();
         let was_signalled = read(&wakeup.signal, &mut [0; 8]).is_ok();
-        if was_signalled || !self.tasks.borrow().is_empty() || !self.core().arm() {
+        if was_signalled
+            || self.has_untaken_news.get()
+            || !self.tasks.borrow().is_empty()
+            || !self.core().arm()
+        {
             return Err(BUSY);
         }
         wakeup.is_armed.set(true);

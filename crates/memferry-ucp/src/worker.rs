@@ -35,6 +35,7 @@ pub(crate) struct Worker {
     /// Empty between rounds of progress, and kept for its room.
     pub(crate) tokens: RefCell<Vec<u64>>,
     pub(crate) tasks: RefCell<VecDeque<Task>>,
+    pub(crate) has_untaken_news: Cell<bool>,
     pub(crate) idle_rounds: Cell<u32>,
     pub(crate) active: ActiveMessages,
     pub(crate) listeners: Listeners,
@@ -68,6 +69,7 @@ impl Worker {
             posted: RefCell::default(),
             tokens: RefCell::default(),
             tasks: RefCell::default(),
+            has_untaken_news: Cell::default(),
             idle_rounds: Cell::default(),
             active,
             listeners: Listeners::default(),

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use crate::engine::PeerId;
 use crate::error::Result;
 use crate::protocol::frame::Place;
+use crate::protocol::ids::Ids;
 use crate::protocol::sealed::RegionId;
 use crate::protocol::shape::{Blocks, Layout, Run, Shape, Size};
-use crate::sys::with_wide_vectors;
 use crate::{Error, ErrorKind, Region, RemoteRegion, View};
 
 /// These two keep a batch that the peer has to run within the largest frame.
@@ -141,10 +141,15 @@ impl Batch {
     /// The batch of a single get or put. Its buffer is the first block of the view.
     pub(crate) fn single(length: u64, remote: View<'_, RemoteRegion>) -> Self {
         let shape = if remote.is_strided() {
-            let local =
-                Layout { offset: 0, block_stride: 0, row_size: length, row_stride: 0, ids: [0].into() };
+            let local = Layout {
+                offset: 0,
+                block_stride: 0,
+                row_size: length,
+                row_stride: 0,
+                ids: Ids::copy_of(&[0]),
+            };
             let blocks = remote
-                .layout(length, [0].into())
+                .layout(length, Ids::copy_of(&[0]))
                 .map(|remote| Blocks { size: length, layouts: [local, remote] });
             blocks.map(|blocks| Shape::Blocks(Arc::new(blocks)))
         } else {
@@ -198,33 +203,15 @@ fn place<B: Send + 'static>(view: &View<'_, Region<B>>) -> Place {
 }
 
 /// The layers of a paged cache all use the same pages, so ids that equal the `earlier` ones are kept once.
-fn ids<I: Copy + TryInto<u32>>(side: &str, ids: &[I], earlier: Option<&Arc<[u32]>>) -> Result<Arc<[u32]>> {
-    // These loops have no early exit, so that they vectorise.
-    let equal = |earlier: &[u32], ids: &[I]| {
-        with_wide_vectors(|| {
-            let is = |id: I, known: u32| id.try_into().is_ok() & (id.try_into().unwrap_or(0) == known);
-            ids.iter().zip(earlier).fold(true, |equal, (&id, &known)| equal & is(id, known))
-        })
-    };
-    if let Some(earlier) = earlier.filter(|earlier| earlier.len() == ids.len())
-        && equal(&earlier[..ids.len().min(4)], ids)
-        && equal(earlier, ids)
-    {
-        return Ok(earlier.clone());
-    }
-    if with_wide_vectors(|| ids.iter().fold(true, |valid, &id| valid & id.try_into().is_ok())) {
-        let mut narrow: Arc<[u32]> = std::iter::repeat_n(0, ids.len()).collect();
-        let slots = Arc::make_mut(&mut narrow);
-        with_wide_vectors(|| {
-            slots.iter_mut().zip(ids).for_each(|(slot, &id)| *slot = id.try_into().unwrap_or(0))
-        });
-        return Ok(narrow);
-    }
-    let index = ids.iter().position(|&id| id.try_into().is_err()).unwrap_or(0);
-    Err(Error::new(
-        ErrorKind::OutOfBounds,
-        format!("the {side} block id at index {index} is negative or over 2^32 - 1"),
-    ))
+fn ids<I: Copy + TryInto<u32>>(side: &str, ids: &[I], earlier: Option<&Arc<Ids>>) -> Result<Arc<Ids>> {
+    let narrowed =
+        earlier.filter(|earlier| earlier.equals(ids)).cloned().map_or_else(|| Ids::narrow(ids), Ok);
+    narrowed.map_err(|index| {
+        Error::new(
+            ErrorKind::OutOfBounds,
+            format!("the {side} block id at index {index} is negative or over 2^32 - 1"),
+        )
+    })
 }
 
 impl fmt::Debug for Batch {

@@ -10,18 +10,28 @@ use crate::{Error, ErrorKind, Failure};
 pub struct Memory {
     pub(crate) address: u64,
     pub(crate) length: u64,
-    pub(crate) known_host: bool,
+    pub(crate) locality: Locality,
+}
+
+/// A whole word: copying the padding around a byte stalls the processor at each move of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
+pub(crate) enum Locality {
+    Unknown,
+    Host,
 }
 
 impl Memory {
     /// Host or GPU memory. If the process uses CUDA, every operation [finds out](crate::Attributes::of) which.
+    #[inline]
     pub fn new(pointer: *const u8, length: usize) -> Self {
-        Self { address: pointer as u64, length: length as u64, known_host: false }
+        Self { address: pointer as u64, length: length as u64, locality: Locality::Unknown }
     }
 
     /// Memory that the CPU can access, which spares the question to the driver.
+    #[inline]
     pub fn host(pointer: *const u8, length: usize) -> Self {
-        Self { known_host: true, ..Self::new(pointer, length) }
+        Self { locality: Locality::Host, ..Self::new(pointer, length) }
     }
 
     /// The first byte.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use crate::batch::Plan;
@@ -24,7 +25,7 @@ use crate::{
 /// every request on it fails with the same error, and connecting again gives a different endpoint.
 #[derive(Clone)]
 pub struct Endpoint {
-    core: Arc<Core>,
+    core: ManuallyDrop<Arc<Core>>,
     id: PeerId,
     after: Option<CudaStream>,
 }
@@ -36,7 +37,7 @@ impl Endpoint {
     /// Messages still match in the order they were sent. One that is late holds up no other operation.
     #[must_use]
     pub fn after(&self, stream: CudaStream) -> Self {
-        Self { after: Some(stream), ..self.clone() }
+        Self { core: self.core.clone(), id: self.id, after: Some(stream) }
     }
 
     /// Sends a tagged message. Messages from one sender match receives in the order they were sent.
@@ -297,7 +298,7 @@ impl Endpoint {
 
     #[inline]
     pub(crate) fn new(core: Arc<Core>, id: PeerId) -> Self {
-        Self { core, id, after: None }
+        Self { core: ManuallyDrop::new(core), id, after: None }
     }
 
     #[inline]
@@ -319,6 +320,15 @@ fn attachment(what: &str, bytes: &[u8]) -> Result<Vec<u8>> {
         )));
     }
     Ok(bytes.to_vec())
+}
+
+/// Dropping a field in place takes its address, which would keep all of a `Received` out of registers.
+impl Drop for Endpoint {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: it is not used again.
+        drop(unsafe { ManuallyDrop::take(&mut self.core) });
+    }
 }
 
 impl PartialEq for Endpoint {

@@ -1,7 +1,9 @@
 //! Operations in flight, and what they end with.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
+use std::ptr;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -135,14 +137,20 @@ impl<T: Outcome> Request<T> {
     /// If the request has already given its buffer back, by being polled to the end as a future.
     #[inline(always)]
     pub fn wait(self) -> Ending<T> {
-        if let Some((core, key)) = self.pending() {
-            // It waits while the request is whole, so that a panic leaves the buffer with the worker.
-            let result = core.wait_for(key);
-            let State::Pending { core, buffer, .. } = self.into_state() else { unreachable!() };
-            return Self::end(core, result, buffer);
+        let result = self.pending().map(|(core, key)| core.wait_for(key));
+        // Moving the whole state out, as safe code would, costs a third of a small message.
+        let this = ManuallyDrop::new(self);
+        // SAFETY: each field is read once, and never dropped in place.
+        unsafe {
+            match (&this.0, result) {
+                (State::Finished(Ok(outcome)), _) => Ok(ptr::read(outcome)),
+                (State::Finished(Err(failure)), _) => Err(ptr::read(failure)),
+                (State::Pending { core, buffer, .. }, Some(result)) => {
+                    Self::end(ptr::read(core), result, ptr::read(buffer))
+                }
+                _ => panic!("the request was already awaited"),
+            }
         }
-        let State::Finished(ending) = self.into_state() else { panic!("the request was already awaited") };
-        ending
     }
 
     /// Asks for the operation to stop. It has only once the request has finished: with
@@ -166,13 +174,6 @@ impl<T: Outcome> Request<T> {
     #[inline(always)]
     pub(crate) fn pending(&self) -> Option<(&Core, RequestKey)> {
         if let State::Pending { core, key, .. } = &self.0 { Some((core, *key)) } else { None }
-    }
-
-    #[inline(always)]
-    fn into_state(mut self) -> State<T> {
-        let state = std::mem::replace(&mut self.0, State::Taken);
-        std::mem::forget(self);
-        state
     }
 
     #[inline(always)]

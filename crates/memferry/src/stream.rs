@@ -16,13 +16,15 @@ use crate::{Error, Outcome, Request};
 const LEGACY: NonZeroUsize = NonZeroUsize::MIN;
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD: usize = 2;
+const CURRENT: u64 = u64::MAX;
 
 /// One of the application's CUDA streams, which operations can start [after](crate::Endpoint::after) and which
 /// can [wait for](Self::wait_for) a request. A stream that is capturing a graph is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CudaStream {
     handle: NonZeroUsize,
-    gpu: Option<u16>,
+    /// An ordinal, or `CURRENT`. An `Option` would lend half a word as a tag to whatever holds an endpoint, whose moves then stall.
+    gpu: u64,
 }
 
 impl CudaStream {
@@ -34,17 +36,14 @@ impl CudaStream {
     /// The stream must exist during every call that is given this or a copy, directly or in an endpoint or
     /// filter. It need not outlive the requests that those calls start.
     pub unsafe fn from_raw(stream: *mut c_void) -> Self {
-        Self { handle: NonZeroUsize::new(stream as usize).unwrap_or(LEGACY), gpu: None }
+        Self { handle: NonZeroUsize::new(stream as usize).unwrap_or(LEGACY), gpu: CURRENT }
     }
 
     /// Makes a default stream stand for that of this GPU's primary context, as in the CUDA runtime, whichever
     /// context is current. Any other stream knows its context.
     #[must_use]
     pub fn on_gpu(self, ordinal: u32) -> Self {
-        Self {
-            gpu: (self.handle.get() <= PER_THREAD).then(|| ordinal.try_into().unwrap_or(u16::MAX)),
-            ..self
-        }
+        Self { gpu: if self.handle.get() <= PER_THREAD { ordinal.into() } else { CURRENT }, ..self }
     }
 
     /// Makes the work that is queued on the stream from now on wait until the request has finished, whether or
@@ -70,8 +69,8 @@ impl CudaStream {
     }
 
     pub(crate) fn inspect(self) -> Result<Stream> {
-        let enter = |ordinal: u16| Context::primary(ordinal.into())?.enter();
-        let _entered = self.gpu.map(enter).transpose().map_err(Error::cuda)?;
+        let enter = || Context::primary(self.gpu.try_into().unwrap_or(i32::MAX))?.enter();
+        let _entered = (self.gpu != CURRENT).then(enter).transpose().map_err(Error::cuda)?;
         // SAFETY: the caller of `from_raw` keeps the stream for the length of this call into the library.
         unsafe { Stream::inspect(self.handle.get()) }.map_err(Error::cuda)
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::Error;
 use crate::error::Result;
+use crate::protocol::ids::Ids;
 use crate::protocol::shape::Layout;
 
 /// A place in a [`Region`](crate::Region) or [`RemoteRegion`](crate::RemoteRegion). A plain reference to
@@ -51,7 +52,7 @@ impl<R> View<'_, R> {
         self.offset.saturating_add(offset)
     }
 
-    pub(crate) fn layout(&self, block_size: u64, ids: Arc<[u32]>) -> Result<Layout> {
+    pub(crate) fn layout(&self, block_size: u64, ids: Arc<Ids>) -> Result<Layout> {
         let (row_size, row_stride) = self.rows.unwrap_or((block_size, block_size));
         if !block_size.is_multiple_of(row_size) {
             return Err(Error::invalid(format!(

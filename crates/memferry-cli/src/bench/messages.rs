@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, channel};
 
 use anyhow::{Context, Result};
 use memferry::{
-    Atomic, Done, Endpoint, Error, Filter, Message, Outcome, Path, RawBuffer, Request, Word, Worker,
+    Atomic, Done, Endpoint, Error, Filter, Message, Outcome, Path, RawBuffer, Received, Request, Word, Worker,
 };
 
 use super::case::{Case, Means, Test};
@@ -24,7 +24,7 @@ pub(super) struct Player<'a> {
     case: Case,
     active_messages: Option<Receiver<Message>>,
     /// For waits that no request stands for: it fails when the peer dies.
-    vigil: Option<Request<memferry::Received<Vec<u8>>>>,
+    vigil: Option<Request<Received<Vec<u8>>>>,
 }
 
 impl<'a> Player<'a> {
@@ -55,7 +55,7 @@ impl<'a> Player<'a> {
             let (source, destination) = (fixture.source()?, fixture.destination()?);
             for _ in 0..messages {
                 self.get_ready()?;
-                path = self.send(source)?.wait()?.path;
+                path = self.send(source).wait()?.path;
                 self.receive(destination)?;
                 tick()?;
             }
@@ -64,17 +64,12 @@ impl<'a> Player<'a> {
         let path = match self.case.means {
             Means::Get => {
                 let (destination, theirs) = (fixture.destination()?, fixture.pools()?.1);
-                self.windowed(
-                    messages,
-                    tick,
-                    || Ok(peer.get_into(destination, theirs, None)),
-                    |done| done.path,
-                )?
+                self.windowed(messages, tick, || peer.get_into(destination, theirs, None), |done| done.path)?
             }
             means if means.is_atomic() => return self.update(messages, tick),
             Means::Tag => {
                 let source = fixture.source()?;
-                self.windowed(messages, tick, || Ok(peer.send(source, DATA)), |done| done.path)?
+                self.windowed(messages, tick, || peer.send(source, DATA), |done| done.path)?
             }
             _ => {
                 let source = fixture.source()?;
@@ -95,22 +90,19 @@ impl<'a> Player<'a> {
                 if left > 0 {
                     self.get_ready()?;
                 }
-                self.send(source)?.wait()?;
+                self.send(source).wait()?;
             }
         } else if !self.case.means.is_one_sided() {
             let (destination, tick) = (self.fixture.destination()?, || Ok(()));
             let (worker, peer, filter) = (self.worker, self.peer, self.tagged(DATA));
             match self.case.means {
                 Means::Bytes => {
-                    self.windowed(messages, tick, || Ok(peer.read_exact(destination)), |done| done.path)
+                    self.windowed(messages, tick, || peer.read_exact(destination), |done| done.path)
                 }
-                Means::Active => self.windowed(
-                    messages,
-                    tick,
-                    || Ok(self.next_active()?.recv(destination)),
-                    |got| got.path,
-                ),
-                _ => self.windowed(messages, tick, || Ok(worker.recv(destination, filter)), |got| got.path),
+                Means::Active => {
+                    self.windowed(messages, tick, || self.receive_active(destination), |got| got.path)
+                }
+                _ => self.windowed(messages, tick, || worker.recv(destination, filter), |got| got.path),
             }?;
             self.peer.send(&b""[..], ROUND_OVER).wait()?;
         }
@@ -123,20 +115,20 @@ impl<'a> Player<'a> {
     }
 
     #[inline(always)]
-    fn send(&self, source: RawBuffer) -> Result<Request<Done<RawBuffer>>> {
-        Ok(match self.case.means {
-            Means::SynchronousTag => self.peer.send_sync(source, DATA),
-            Means::Active => self.peer.send_active(source, DATA, &[]),
-            Means::Bytes => self.peer.write(source),
-            Means::Put => self.peer.put_from(source, self.fixture.pools()?.1, None),
+    fn send(&self, source: RawBuffer) -> Request<Done<RawBuffer>> {
+        match (self.case.means, &self.fixture.theirs) {
+            (Means::SynchronousTag, _) => self.peer.send_sync(source, DATA),
+            (Means::Active, _) => self.peer.send_active(source, DATA, &[]),
+            (Means::Bytes, _) => self.peer.write(source),
+            (Means::Put, Some(theirs)) => self.peer.put_from(source, theirs, None),
             _ => self.peer.send(source, DATA),
-        })
+        }
     }
 
     #[inline(always)]
     fn receive(&self, destination: RawBuffer) -> Result<()> {
         match self.case.means {
-            Means::Active => _ = self.next_active()?.recv(destination).wait()?,
+            Means::Active => _ = self.receive_active(destination).wait()?,
             Means::Bytes => _ = self.peer.read_exact(destination).wait()?,
             Means::Put => {
                 let (ours, mut last) = (self.fixture.pools()?.0, [POISON]);
@@ -149,12 +141,15 @@ impl<'a> Player<'a> {
         Ok(())
     }
 
-    fn next_active(&self) -> Result<Message> {
-        let arrivals = self.active_messages.as_ref().context("no handler is set")?;
+    fn receive_active(&self, destination: RawBuffer) -> Request<Received<RawBuffer>> {
         loop {
-            match arrivals.try_recv() {
-                Ok(message) => return Ok(message),
-                Err(_) => self.progress()?,
+            match self.active_messages.as_ref().and_then(|arrivals| arrivals.try_recv().ok()) {
+                Some(message) => return message.recv(destination),
+                // This fails, and tells how the peer went.
+                None if self.progress().is_err() => {
+                    return self.worker.recv(destination, self.tagged(NEVER_SENT));
+                }
+                None => {}
             }
         }
     }
@@ -189,7 +184,7 @@ impl<'a> Player<'a> {
             _ => Atomic::CompareSwap { expected, new },
         };
         let theirs = self.fixture.pools()?.1;
-        self.windowed(count, tick, || Ok(self.peer.atomic(theirs, atomic)), |fetched| fetched.path)
+        self.windowed(count, tick, || self.peer.atomic(theirs, atomic), |fetched| fetched.path)
     }
 
     /// Even after a failure it waits for every request, because they do not own their memory.
@@ -198,13 +193,13 @@ impl<'a> Player<'a> {
         &self,
         count: u64,
         mut tick: impl FnMut() -> Result<()>,
-        mut start: impl FnMut() -> Result<Request<T>>,
+        mut start: impl FnMut() -> Request<T>,
         path_of: impl Fn(&T) -> Path,
     ) -> Result<Path> {
         let (mut window, mut path) = (VecDeque::new(), Path::Inline);
         let mut run = || {
             for left in (0..count).rev() {
-                let request = start()?;
+                let request = start();
                 if window.is_empty() && request.peek() {
                     path = path_of(&request.wait().map_err(Error::from)?);
                     tick()?;

@@ -36,10 +36,10 @@ impl Trial {
     /// The bases of the sides are offsets.
     fn blocks(&mut self, mut from: BlockSide, mut to: BlockSide, size: u64, piece: u64) {
         let offset = |side: &BlockSide, block: usize, byte: u64| {
-            let start = side.base + u64::from(side.ids[block]) * side.block_stride;
+            let start = side.base + u64::from((*side.ids).as_ref()[block]) * side.block_stride;
             (start + byte / side.row_size * side.row_stride + byte % side.row_size) as usize
         };
-        for block in 0..from.ids.len() {
+        for block in 0..(*from.ids).as_ref().len() {
             for byte in 0..size {
                 self.expected[offset(&to, block, byte)] = self.source[offset(&from, block, byte)];
             }
@@ -102,7 +102,13 @@ fn kernel_expands_blocks_and_strided_views() {
                 let mut ids: Vec<u32> = (0..100).collect();
                 random.shuffle(&mut ids);
                 let (base, block_stride) = (area * AREA + random.u64(0..3) * 8, size / row_size * row_stride);
-                BlockSide { base, block_stride, row_size, row_stride, ids: ids[..count].into() }
+                BlockSide {
+                    base,
+                    block_stride,
+                    row_size,
+                    row_stride,
+                    ids: std::sync::Arc::new(ids[..count].to_vec()),
+                }
             };
             trial.blocks(side(), side(), size, piece);
             trial.span(area as usize, (3 * AREA + area * 10_000) as usize, 9000);

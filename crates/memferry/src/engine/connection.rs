@@ -124,6 +124,8 @@ pub(super) struct Connection {
     pub(super) assists: FxHashMap<u64, u64>,
     /// When no way of mapping its GPU memory last worked, and why.
     pub(super) gpu_refusal: Option<(Instant, Option<String>)>,
+    /// How many of its messages the GPU is copying without a job.
+    pub(super) short_fetches: u32,
     /// When it last reported a copy of its own from our GPU memory.
     pub(super) copied_on_gpu: Option<Instant>,
     pub(super) explained: FxHashSet<String>,
@@ -163,6 +165,7 @@ impl Connection {
             advancing: false,
             assists: FxHashMap::default(),
             gpu_refusal: None,
+            short_fetches: 0,
             copied_on_gpu: None,
             explained: FxHashSet::default(),
             ledger: Ledger::default(),
@@ -173,6 +176,12 @@ impl Connection {
     #[inline]
     pub(super) fn inline_limit(&self, account: Account) -> u64 {
         if self.throttle.allowance.has_room(account) { self.rendezvous_threshold } else { 0 }
+    }
+
+    /// Its link, if that is shared memory and nothing waits to go first.
+    pub(super) fn clear_ring(&mut self) -> Option<&mut Link> {
+        let is_clear = self.outbox.is_empty() && self.loans.unsent.is_empty() && self.ending.is_none();
+        self.link.as_mut().filter(|link| is_clear && matches!(link.medium, Medium::Shm(_)))
     }
 
     pub(super) fn shm(&mut self) -> Option<&mut ShmLink> {

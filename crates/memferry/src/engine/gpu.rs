@@ -5,6 +5,7 @@ use std::sync::Arc;
 use memferry_cuda::{Context, CopyList, CopyQueue, Span};
 
 use super::piping::Load;
+use super::shortcuts::ShortFetch;
 use super::staging::Filling;
 use super::{Engine, Peer, PeerId, Report, RequestKey};
 use crate::Error;
@@ -17,6 +18,7 @@ pub(super) enum Launch {
     Copy {
         job: u64,
     },
+    Fetch(ShortFetch),
     Stage(Filling),
     Pipe(Load),
     Pack {
@@ -140,6 +142,7 @@ impl Engine {
             Launch::Upload { purpose: Uploaded::Message(request, report), .. } => {
                 return self.requests.finish(request, result.map(|()| report));
             }
+            Launch::Fetch(fetch) => return self.finish_short_fetch(fetch, result),
             Launch::Copy { job } => job,
             Launch::Stage(filling) => {
                 self.on_staged(filling, result.is_ok());

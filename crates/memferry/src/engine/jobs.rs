@@ -362,6 +362,7 @@ impl Engine {
     }
 
     pub(super) fn has_gpu_work_for(&self, peer: Peer) -> bool {
-        self.jobs.values().any(|job| job.peer == peer && job.on_gpu > 0)
+        self.connections[peer].short_fetches > 0
+            || self.jobs.values().any(|job| job.peer == peer && job.on_gpu > 0)
     }
 }

@@ -8,6 +8,7 @@
 //! - `sends`, `receives`: tagged and active messages; `bytes`: byte streams
 //! - `regions`, `revocation`, `grants`, `loans`: our regions, peers' regions, and the shared buffers under them
 //! - `one_sided`, `atomics`: gets, puts and atomics, which like rendezvous are `transfers`, split by route into `jobs`
+//! - `shortcuts`: messages that need less than that
 //! - `assist`, `sharing`, `descriptors`, `staging`, `parcels`, `piping`, `gpu`: what serves a job
 //! - `rdma`, `rdma_setup`, `rdma_jobs`, `rdma_staging`: network cards
 //! - `routing`: telling the user of a route
@@ -53,6 +54,7 @@ mod routing;
 mod sends;
 mod service;
 mod sharing;
+mod shortcuts;
 mod staging;
 mod sweep;
 mod teardown;
@@ -114,6 +116,8 @@ pub(crate) struct Engine {
     ended: BTreeMap<PeerId, (Error, Vec<Counters>)>,
     /// Whether something is to be tried again in a moment: a dial, an accept, a send, or a look at a death.
     has_timers: bool,
+    /// Empty between frames, and kept for its room.
+    encoded: Vec<u8>,
     next_sweep: Option<Instant>,
     after_unmapping: Vec<(PeerId, Frame)>,
 
@@ -181,6 +185,7 @@ impl Engine {
             ending: Vec::new(),
             ended: BTreeMap::new(),
             has_timers: false,
+            encoded: Vec::new(),
             next_sweep: None,
             after_unmapping: Vec::new(),
             requests: requests::Requests::default(),

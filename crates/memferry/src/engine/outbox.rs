@@ -11,6 +11,7 @@ use crate::protocol::frame::Frame;
 
 /// In a burst, this many may wait to share a system call. Their requests stay pending, so waiting for one sends it.
 const MAX_COALESCED: usize = 256;
+const KEPT_ROOM: usize = 1 << 20;
 
 pub(super) enum Outgoing {
     Frame {
@@ -51,7 +52,15 @@ impl Outgoing {
 
 impl Engine {
     pub(super) fn post(&mut self, peer: Peer, frame: &Frame) {
-        self.enqueue(peer, Outgoing::frame(frame, None));
+        self.rouse(peer);
+        let (mut bytes, urgent) = (frame.encode_in(std::mem::take(&mut self.encoded)), frame.is_urgent());
+        let sent = self.connections[peer].clear_ring().map_or(0, |link| link.send_frame(&bytes, urgent));
+        if sent < bytes.len() {
+            self.enqueue(peer, Outgoing::Frame { bytes, sent, urgent, then: None });
+        } else if bytes.capacity() <= KEPT_ROOM {
+            bytes.clear();
+            self.encoded = bytes;
+        }
     }
 
     pub(super) fn enqueue(&mut self, peer: Peer, outgoing: Outgoing) {

@@ -13,6 +13,7 @@ use super::jobs::Owner;
 use super::transfers::Refusals;
 use super::{Engine, Peer, PeerId};
 use crate::error::Result;
+use crate::memory::{Local, Remote};
 use crate::mover::{Leg, Piece};
 use crate::protocol::frame::{Assist, Frame, Target};
 use crate::protocol::select::{Class, Mover, Origin, Route};
@@ -45,7 +46,11 @@ impl Engine {
             Mover::ProcessVm if bytes >= WORTH_SHARING && self.peer_can_copy(peer, &leg) => {
                 leg.split_off_half()
             }
-            Mover::CudaIpc if self.peer_has_the_gpu(peer, &leg) && self.can_invite(peer) => {
+            Mover::CudaIpc
+                if let [Piece { near, far, target: Target::Offer(_), .. }] = &leg.pieces[..]
+                    && self.peer_has_the_gpu(peer, near, far)
+                    && self.can_invite(peer) =>
+            {
                 let job = self.invite(peer, transfer, mover, leg, false);
                 self.sharing.deadlines.push_back((job, Instant::now() + PATIENCE));
                 return self.on_gpu += 1;
@@ -70,15 +75,11 @@ impl Engine {
         (if leg.direction == Direction::Get { rights.write } else { rights.read }) && self.can_invite(peer)
     }
 
-    /// Whether this is a message between buffers on one card, on which the peer has just copied one of ours. Of two
+    /// Whether both buffers of a message are on one card, on which the peer has just copied one of ours. Of two
     /// workers only one ever gives way.
-    fn peer_has_the_gpu(&self, peer: Peer, leg: &Leg) -> bool {
+    pub(super) fn peer_has_the_gpu(&self, peer: Peer, near: &Local, far: &Remote) -> bool {
         let connection = &self.connections[peer];
-        let ([Piece { near, far, target: Target::Offer(_), .. }], Some(when)) =
-            (&leg.pieces[..], connection.copied_on_gpu)
-        else {
-            return false;
-        };
+        let Some(when) = connection.copied_on_gpu else { return false };
         // Pool memory is mapped anew for each message.
         let stays_mapped = |class| matches!(class, Class::Gpu(gpu) if gpu.origin != Origin::Pool && connection.placement.shares_by_fabric(gpu.handles).is_ok());
         connection.worker.is_some_and(|theirs| theirs < self.card.whereabouts.worker)

@@ -72,6 +72,13 @@ impl Engine {
             Ok(peer) => peer,
             Err(error) => return self.requests.finish(request, Err(error)),
         };
+        if near.is_on_gpu()
+            && self.plain_mover(peer, &near, &far, far.length) == Some(Mover::CudaIpc)
+            && !self.peer_has_the_gpu(peer, &near, &far)
+            && self.start_short_fetch(request, (peer, origin.1), offer, &near, &far).is_some()
+        {
+            return;
+        }
         let run = Run { offsets: [0, 0], length: far.length };
         self.fetch_run(peer, Purpose::Fetch { request, origin, offer }, offer, far, near.into_shared(), run);
     }
@@ -85,15 +92,18 @@ impl Engine {
         near: Arc<Local>,
         run: Run,
     ) {
-        let (id, bytes) = (self.fresh_id(), run.length);
-        self.transfers.insert(id, Transfer::new(peer, bytes, purpose));
-        let piece = Piece { near, far, target: Target::Offer(offer), shape: Shape::One(run), bytes };
-        self.route(
-            id,
-            Direction::Get,
-            if bytes > 0 { vec![piece] } else { Vec::new() },
-            &Refusals::default(),
-        );
+        let (id, bytes, direction) = (self.fresh_id(), run.length, Direction::Get);
+        let mover = self.plain_mover(peer, &near, &far, bytes);
+        self.transfers.insert(id, Transfer { holds: 1, ..Transfer::new(peer, bytes, purpose) });
+        let pieces = vec![Piece { near, far, target: Target::Offer(offer), shape: Shape::One(run), bytes }];
+        match mover {
+            Some(mover) => {
+                self.start_direct(peer, id, mover, Leg { side: Side::Initiator, direction, pieces })
+            }
+            None if bytes > 0 => self.route(id, direction, pieces, &Refusals::default()),
+            None => drop(pieces),
+        }
+        self.release_transfer(id);
     }
 
     /// Starts a job for each route that the pieces take.

@@ -8,6 +8,7 @@ use memferry_cuda::Context;
 use super::allocation::GpuAllocation;
 use super::catalog::{self, Found};
 use super::shared::Segment;
+use crate::buffer::Locality;
 use crate::error::Result;
 use crate::protocol::export::{Exported, Extent, Handle};
 use crate::protocol::placement::{Handles, Placement};
@@ -38,7 +39,7 @@ pub(crate) struct Local {
 impl Local {
     /// Tells host from GPU memory.
     #[inline]
-    pub(crate) fn inspect(Memory { address, length, known_host }: Memory) -> Result<Self> {
+    pub(crate) fn inspect(Memory { address, length, locality }: Memory) -> Result<Self> {
         if length == 0 {
             // Even an empty copy must not be given a null pointer.
             return Ok(Self { address: 1, length, kind: Kind::Host });
@@ -52,15 +53,20 @@ impl Local {
         if address.checked_add(length).is_none() {
             return Err(bad_pointer(format!("{length} bytes at {address:#x} cannot be valid memory")));
         }
-        let kind =
-            if known_host || is_plainly_host(address) { Kind::Host } else { classify(address, length)? };
+        let kind = if locality == Locality::Host || is_plainly_host(address) {
+            Kind::Host
+        } else {
+            classify(address, length)?
+        };
         Ok(Self { address, length, kind })
     }
 
     /// Whether it is clear, without a lookup, that `inspect` would find host memory.
     #[inline]
-    pub(crate) fn is_plainly_host(Memory { address, length, known_host }: Memory) -> bool {
-        address != 0 && address.checked_add(length).is_some() && (known_host || is_plainly_host(address))
+    pub(crate) fn is_plainly_host(Memory { address, length, locality }: Memory) -> bool {
+        address != 0
+            && address.checked_add(length).is_some()
+            && (locality == Locality::Host || is_plainly_host(address))
     }
 
     /// Of memory that `is_plainly_host`.

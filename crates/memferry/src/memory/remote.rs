@@ -102,13 +102,21 @@ impl Remote {
 
     /// Maps GPU memory. Once whole, it stays in use until the imports are dropped and this is unpinned or dropped.
     pub(crate) fn import(&self, exporter: u64, context: &'static Context) -> Result<Reached, String> {
-        let Kind::Gpu { export: Some(exported), pin, .. } = &self.kind else {
-            return Err("the buffer cannot be exported".into());
-        };
+        let Kind::Gpu { pin, .. } = &self.kind else { return self.map(exporter, context) };
         let mut pin = pin.lock();
         if let Some(imports) = pin.as_ref().filter(|imports| imports[0].context_id() == context.id()) {
             return Ok(Reached::At(imports[0].translate(self.address), imports.clone()));
         }
+        let reached = self.map(exporter, context)?;
+        if let Reached::At(_, imports) = &reached {
+            *pin = Some(imports.clone());
+        }
+        Ok(reached)
+    }
+
+    /// The same, for one use: it stays in use only until the imports are dropped.
+    pub(crate) fn map(&self, exporter: u64, context: &'static Context) -> Result<Reached, String> {
+        let exported = self.exported().ok_or("the buffer cannot be exported")?;
         let (mut imports, mut missing) = (Vec::new(), Vec::new());
         for index in 0..exported.extents.len() {
             match (Wanted { exporter, exported, index, context }).open(None)? {
@@ -117,7 +125,7 @@ impl Remote {
             }
         }
         Ok(match missing.is_empty() {
-            true => Reached::At(imports[0].translate(self.address), pin.insert(imports.into()).clone()),
+            true => Reached::At(imports[0].translate(self.address), imports.into()),
             false => Reached::Partly(missing, imports.into()),
         })
     }

@@ -12,7 +12,7 @@ use crate::memory::imports::Import;
 use crate::protocol::frame::Setback;
 use crate::protocol::select::Mover;
 use crate::protocol::shape::{Cursor, Run, Shape, Side, Stretch};
-use crate::sys::copy::{copy, would_crawl};
+use crate::sys::copy::{copy, copy_part_of, would_crawl};
 use crate::sys::process::{self, MAX_RANGES};
 use crate::{Error, ErrorKind};
 
@@ -81,6 +81,7 @@ pub(crate) fn prepare(
         },
         None => Direct::Host(HostCopy {
             cursor: Cursor::new(on_host),
+            total: leg.bytes(),
             left: leg.bytes(),
             source,
             near: leg.side,
@@ -117,6 +118,7 @@ fn add_copies(list: &mut CopyList, Stretch { bases, shape }: &Stretch, source: S
 /// A copy by the CPU, made in steps.
 pub(crate) struct HostCopy {
     cursor: Cursor,
+    total: u64,
     left: u64,
     source: Side,
     near: Side,
@@ -149,9 +151,12 @@ impl HostCopy {
         for _ in 0..MAX_RANGES {
             let Some(run) = self.cursor.next(STEP_BYTES - bytes) else { break };
             let [from, to] = self.source_and_destination(&run);
-            let copy = if from.abs_diff(to) < run.length { std::ptr::copy } else { copy };
+            let (overlaps, length) = (from.abs_diff(to) < run.length, run.length as usize);
+            let (from, to) = (from as *const u8, to as *mut u8);
             // SAFETY: the run is within buffers that the caller vouches for.
-            unsafe { copy(from as *const u8, to as *mut u8, run.length as usize) };
+            unsafe {
+                if overlaps { from.copy_to(to, length) } else { copy_part_of(self.total, from, to, length) }
+            };
             bytes += run.length;
         }
         bytes

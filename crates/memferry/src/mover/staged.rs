@@ -9,7 +9,7 @@ use super::Leg;
 use crate::error::Result;
 use crate::memory::mapped::Mapped;
 use crate::protocol::shape::{Cursor, Side};
-use crate::sys::copy::{copy, hand_over};
+use crate::sys::copy::{copy_part_of, hand_over};
 
 pub(crate) const SLOTS: u8 = 8;
 pub(crate) const SLOT_SIZE: u64 = 512 << 10;
@@ -122,8 +122,12 @@ impl Stager {
                     Some(_) => list.push_span(from, to, run.length),
                     // SAFETY: the run is within the buffer and the staging, which the caller vouches for.
                     None => unsafe {
-                        let copy = if self.packs { hand_over } else { copy };
-                        copy(from as *const u8, to as *mut u8, run.length as usize)
+                        let (from, to, length) = (from as *const u8, to as *mut u8, run.length as usize);
+                        if self.packs {
+                            hand_over(from, to, length)
+                        } else {
+                            copy_part_of(self.total, from, to, length)
+                        }
                     },
                 }
                 (staged, self.left) = (staged + run.length, self.left - run.length);

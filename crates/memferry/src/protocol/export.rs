@@ -8,6 +8,7 @@ use serde_bytes::ByteArray;
 /// The allocations under one buffer.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Exported {
+    #[serde(with = "serde_bytes")]
     pub(crate) gpu: [u8; 16],
     pub(crate) handle: Handle,
     /// Each starts where the last one ends. Only VMM memory has several.

@@ -308,6 +308,11 @@ impl From<Fault> for Error {
 
 impl Frame {
     pub(crate) fn encode(&self) -> Vec<u8> {
+        self.encode_in(Vec::new())
+    }
+
+    /// Appends to `bytes`.
+    pub(crate) fn encode_in(&self, mut bytes: Vec<u8>) -> Vec<u8> {
         let ids = match self {
             Self::Assist(assist) | Self::Share { assist, .. } => assist
                 .pieces
@@ -317,7 +322,8 @@ impl Frame {
                 .sum(),
             _ => 0,
         };
-        encode(self, Vec::with_capacity(256 + ids * size_of::<u32>()))
+        bytes.reserve(256 + ids * size_of::<u32>());
+        encode(self, bytes)
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {

@@ -6,6 +6,7 @@ pub(crate) mod budget;
 pub(crate) mod export;
 pub(crate) mod frame;
 pub(crate) mod handshake;
+pub(crate) mod ids;
 mod lines;
 pub(crate) mod matching;
 pub(crate) mod obstacle;

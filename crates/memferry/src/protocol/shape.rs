@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::ids::Ids;
 use crate::error::Result;
-use crate::sys::with_wide_vectors;
 use crate::{Error, ErrorKind};
 
 /// Blocks may overlap, so their buffers do not bound their total. This keeps every sum of them in 64 bits.
@@ -64,28 +64,8 @@ pub(crate) struct Layout {
     pub(crate) block_stride: u64,
     pub(crate) row_size: u64,
     pub(crate) row_stride: u64,
-    #[serde(with = "fixed_width")]
-    pub(crate) ids: Arc<[u32]>,
-}
-
-/// Ids travel as plain words. Coding each as a varint would take longer than the GPU takes to copy its block.
-mod fixed_width {
-    use std::sync::Arc;
-
-    use serde::de::Error;
-    use serde::{Deserialize, Deserializer, Serializer};
-    use zerocopy::IntoBytes;
-
-    pub(super) fn serialize<S: Serializer>(ids: &[u32], serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(ids.as_bytes())
-    }
-
-    pub(super) fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Arc<[u32]>, D::Error> {
-        match <&[u8]>::deserialize(deserializer)?.as_chunks() {
-            (words, []) => Ok(words.iter().map(|word| u32::from_le_bytes(*word)).collect()),
-            _ => Err(D::Error::custom("a list of ids ends in the middle of one")),
-        }
-    }
+    #[serde(with = "super::ids")]
+    pub(crate) ids: Arc<Ids>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -131,8 +111,7 @@ impl Size {
 
 impl Layout {
     fn end(&self, block_size: u64) -> u64 {
-        let last_id =
-            u64::from(with_wide_vectors(|| self.ids.iter().fold(0, |highest, &id| id.max(highest))));
+        let last_id = u64::from(self.ids.highest());
         let last_row = (block_size / self.row_size - 1).saturating_mul(self.row_stride);
         [last_id.saturating_mul(self.block_stride), last_row, self.row_size]
             .into_iter()
@@ -218,7 +197,7 @@ impl Shape {
                     let layouts = blocks
                         .layouts
                         .each_ref()
-                        .map(|it| Layout { ids: it.ids[range.clone()].into(), ..*it });
+                        .map(|it| Layout { ids: Ids::copy_of(&it.ids[range.clone()]), ..*it });
                     Self::Blocks(Arc::new(Blocks { size: blocks.size, layouts }))
                 };
                 (first as u64 * blocks.size, [part(0..first), part(first..all)])

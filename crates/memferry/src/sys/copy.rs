@@ -9,9 +9,11 @@ const LONG: usize = 2048;
 /// Below this, waiting for writes to reach memory costs more than bypassing the caches saves.
 #[cfg(target_arch = "x86_64")]
 const WORTH_BYPASSING: usize = 12 << 10;
+#[cfg(target_arch = "x86_64")]
+const PAST_ANY_CACHE: u64 = 32 << 20;
 const PAGE: u64 = 4096;
 
-/// Both detours were measured to help on AMD's cores only.
+/// `would_crawl` and `hand_over` were measured on AMD's cores only.
 static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
     #[cfg(target_arch = "x86_64")]
     return __cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
@@ -64,6 +66,22 @@ unsafe fn copy_in_short_pieces(from: *const u8, to: *mut u8, length: usize) {
 pub(crate) unsafe fn hand_over(from: *const u8, to: *mut u8, length: usize) {
     #[cfg(target_arch = "x86_64")]
     if length >= WORTH_BYPASSING && *IS_AMD {
+        // SAFETY: the caller vouches for the ranges.
+        return unsafe { copy_past_caches(from, to, length) };
+    }
+    // SAFETY: as above.
+    unsafe { copy(from, to, length) }
+}
+
+/// Copies a part of something that no cache would hold, which spares reading the destination first.
+///
+/// # Safety
+///
+/// As for `ptr::copy_nonoverlapping`.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(crate) unsafe fn copy_part_of(whole: u64, from: *const u8, to: *mut u8, length: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if whole >= PAST_ANY_CACHE && length >= WORTH_BYPASSING {
         // SAFETY: the caller vouches for the ranges.
         return unsafe { copy_past_caches(from, to, length) };
     }

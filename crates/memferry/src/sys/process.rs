@@ -42,9 +42,13 @@ pub(crate) fn is_in_main_heap(address: u64) -> bool {
         let fields = str::from_utf8(status.rsplit(|&byte| byte == b')').next()?).ok()?;
         fields.split_whitespace().nth(47 - 3)?.parse().ok().filter(|&start| start > 0)
     }
-    static START: LazyLock<u64> = LazyLock::new(|| start().unwrap_or(u64::MAX));
-    // SAFETY: with 0 it only reads the end. Its failure, -1, is below every address.
-    address >= *START && i128::from(address) < unsafe { libc::sbrk(0) } as isize as i128
+    /// glibc keeps the end there. `sbrk` would tell too, but UCX's hooks turn that into a system call.
+    fn end() -> Option<&'static AtomicU64> {
+        // SAFETY: the name is a C string, and of a pointer-sized variable that lasts as long as the process.
+        unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"__curbrk".as_ptr()).cast::<AtomicU64>().as_ref() }
+    }
+    static BOUNDS: LazyLock<Option<(u64, &AtomicU64)>> = LazyLock::new(|| start().zip(end()));
+    BOUNDS.is_some_and(|(start, end)| (start..end.load(Ordering::Relaxed)).contains(&address))
 }
 
 /// Whether our own memory can be read, or written, without a fault. Before Linux 5.14 the answer is always no.
