@@ -67,6 +67,8 @@ pub struct BlockSide {
     pub row_stride: u64,
     /// The blocks to copy.
     pub ids: Arc<dyn AsRef<[u32]> + Send + Sync>,
+    /// Where the GPU can fetch those from, for as long as the copy runs. That spares the processor a pass over them.
+    pub pinned_ids: Option<u64>,
 }
 
 impl BlockSide {
@@ -145,25 +147,39 @@ impl CopyList {
         }
     }
 
-    pub(crate) fn table_size(&self) -> usize {
-        self.runs.len() * size_of::<Run>()
-            + self.blocks.len() * size_of::<Pattern>()
-            + self.id_count * size_of::<u32>()
+    fn start_of_ids(&self) -> usize {
+        self.runs.len() * size_of::<Run>() + self.blocks.len() * size_of::<Pattern>()
     }
 
-    /// Writes the runs, then the patterns, then the ids.
-    pub(crate) fn write_table(&self, table: &mut [u8]) {
+    pub(crate) fn table_size(&self) -> usize {
+        self.start_of_ids() + self.id_count * size_of::<u32>()
+    }
+
+    /// Writes the runs, then the patterns, then the ids that are not pinned, to `table`, which is at `address`. It returns
+    /// the copies that put the whole table together at address 0.
+    pub(crate) fn write_table(&self, table: &mut [u8], address: u64) -> Vec<Span> {
         let mut write = |at: usize, bytes: &[u8]| table[at..at + bytes.len()].copy_from_slice(bytes);
         write(0, self.runs.as_bytes());
-        let patterns = self.runs.len() * size_of::<Run>();
-        let (ids, mut ids_written) = (patterns + self.blocks.len() * size_of::<Pattern>(), 0);
+        let (patterns, ids, mut ids_placed) = (self.runs.len() * size_of::<Run>(), self.start_of_ids(), 0);
+        let mut uploads = vec![Span { source: address, destination: 0, length: ids as u64 }];
         for (index, blocks) in self.blocks.iter().enumerate() {
             let [source, destination] = [0, 1].map(|side| {
                 let (first, side) = (blocks.ids_at[side], &blocks.sides[side]);
                 let at = ids + first * size_of::<u32>();
-                if first == ids_written {
-                    write(at, side.ids().as_bytes());
-                    ids_written += side.ids().len();
+                if first == ids_placed {
+                    let source = side.pinned_ids.unwrap_or_else(|| {
+                        write(at, side.ids().as_bytes());
+                        address + at as u64
+                    });
+                    let length = size_of_val(side.ids()) as u64;
+                    match uploads
+                        .last_mut()
+                        .filter(|last| side.pinned_ids.is_none() && last.source == address + last.destination)
+                    {
+                        Some(last) => last.length += length,
+                        None => uploads.push(Span { source, destination: at as u64, length }),
+                    }
+                    ids_placed += side.ids().len();
                 }
                 Layout {
                     block_stride: side.block_stride,
@@ -176,5 +192,6 @@ impl CopyList {
             write(pattern, Pattern { piece: blocks.piece, source, destination }.as_bytes());
             write(blocks.run * size_of::<Run>() + offset_of!(Run, pattern), (pattern as u64).as_bytes());
         }
+        uploads
     }
 }

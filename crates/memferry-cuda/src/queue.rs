@@ -218,20 +218,15 @@ impl<T> CopyQueue<T> {
         }
         let (kernel, size) = (self.context.kernels()?.table, list.table_size());
         let table = table.insert(self.table_of(size)?);
-        list.write_table(table.host.as_mut_slice());
-        let arguments = [table.device.address(), list.run_count(), list.tile_count()];
+        let (on_host, on_gpu) = (table.host.address(), table.device.address());
+        for upload in list.write_table(table.host.as_mut_slice(), on_host) {
+            self.enqueue_span(Span { destination: on_gpu + upload.destination, ..upload })?;
+        }
+        let arguments = [on_gpu, list.run_count(), list.tile_count()];
         let parameters = arguments.each_ref().map(|argument| ptr::from_ref(argument).cast());
         // SAFETY: the launch keeps the table, the parameters are the kernel's, and the caller of `submit`
         // vouches for the ranges.
-        unsafe {
-            self.context.driver.cuMemcpyAsync(
-                table.device.address(),
-                table.host.address(),
-                size,
-                self.stream,
-            )?;
-            self.launch(kernel, list.tile_count(), TILES_PER_BLOCK, parameters)
-        }
+        unsafe { self.launch(kernel, list.tile_count(), TILES_PER_BLOCK, parameters) }
     }
 
     /// With `warps` in a block, and as many blocks as the tiles need and our share allows.

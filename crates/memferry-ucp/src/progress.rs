@@ -63,8 +63,6 @@ impl Worker {
         if self.idle_rounds.get().is_multiple_of(ROUNDS_PER_YIELD) {
             drop(lock);
             std::thread::yield_now();
-        } else if count == 0 {
-            std::hint::spin_loop();
         }
         count
     }

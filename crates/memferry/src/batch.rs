@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::engine::PeerId;
 use crate::error::Result;
+use crate::memory::ids::Ids;
 use crate::protocol::frame::Place;
-use crate::protocol::ids::Ids;
 use crate::protocol::sealed::RegionId;
 use crate::protocol::shape::{Blocks, Layout, Run, Shape, Size};
 use crate::{Error, ErrorKind, Region, RemoteRegion, View};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::Error;
 use crate::error::Result;
-use crate::protocol::ids::Ids;
+use crate::memory::ids::Ids;
 use crate::protocol::shape::Layout;
 
 /// A place in a [`Region`](crate::Region) or [`RemoteRegion`](crate::RemoteRegion). A plain reference to

@@ -108,6 +108,7 @@ fn kernel_expands_blocks_and_strided_views() {
                     row_size,
                     row_stride,
                     ids: std::sync::Arc::new(ids[..count].to_vec()),
+                    pinned_ids: None,
                 }
             };
             trial.blocks(side(), side(), size, piece);

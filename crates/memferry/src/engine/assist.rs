@@ -26,12 +26,13 @@ impl Engine {
         transfer: u64,
         mover: Mover,
         leg: &Leg,
+        expose: fn(&mut Self, Peer, &Local) -> Exposure,
     ) -> Assist {
         let is_mapped = matches!(mover, Mover::Mapped | Mover::CudaIpc);
         let errand = |Piece { near, target, shape, .. }: &Piece| Errand {
             target: *target,
             memory: match mover {
-                _ if is_mapped => self.expose(peer, near),
+                _ if is_mapped => expose(self, peer, near),
                 Mover::ProcessVm => {
                     Exposure { address: near.address, length: near.length, reach: Reach::Heap }
                 }

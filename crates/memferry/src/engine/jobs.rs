@@ -138,7 +138,7 @@ impl Engine {
     ) {
         let (id, awaits_peer) = (self.add_job(transfer), !matches!(route, Route::Own(_)));
         if awaits_peer {
-            let assist = self.describe_job(id, peer, transfer, route.mover(), &leg);
+            let assist = self.describe_job(id, peer, transfer, route.mover(), &leg, Self::expose);
             self.post(peer, &Frame::Assist(assist));
         }
         let own_part = (!matches!(route, Route::Peer(_))).then(|| route.mover());

@@ -15,8 +15,9 @@ use crate::link::{Link, Medium};
 use crate::memory::mapped::Mapped;
 use crate::memory::shared::Segment;
 use crate::memory::{Local, Remote};
-use crate::protocol::frame::{Exposure, Frame, Reach};
+use crate::protocol::frame::{Exposure, Frame, GpuReach, Reach};
 use crate::protocol::placement::Handles;
+use crate::protocol::recent::Recent;
 use crate::protocol::select::Class;
 use crate::protocol::signal::Signal;
 use crate::sys::memfd::{self, Mapping};
@@ -26,6 +27,8 @@ pub(super) struct Loans {
     /// The loan under which the peer has each of our segments.
     lent: FxHashMap<u64, u64>,
     borrowed: FxHashMap<u64, Arc<Mapped>>,
+    told: Recent,
+    pub(super) heard: Recent,
     /// Descriptors that wait for room on the socket. No frame leaves before them, since it may name them.
     pub(super) unsent: VecDeque<(Signal, Arc<OwnedFd>)>,
 }
@@ -55,13 +58,25 @@ impl Engine {
                 class.handles = Handles::default();
             }
             self.connections[peer].may_use_our_gpu |= export.is_some();
-            Reach::Gpu { class, export }
+            Reach::Gpu(Arc::new(GpuReach { class, export }))
         } else if let Some(segment) = local.segment().filter(|_| !placement.over_tcp) {
             Reach::Shared { loan: self.lend(peer, segment), offset: local.address - segment.address() }
         } else {
             Reach::Heap
         };
         Exposure { address: local.address, length: local.length, reach }
+    }
+
+    /// For a frame that is the next to leave, and whose receiver shows the exposure to `Loans::heard`.
+    pub(super) fn expose_briefly(&mut self, peer: Peer, local: &Local) -> Exposure {
+        if let Some(name) =
+            local.only_extent().filter(|&name| self.connections[peer].loans.told.get(name).is_some())
+        {
+            return Exposure { address: local.address, length: local.length, reach: Reach::GpuAgain(name) };
+        }
+        let mut exposure = self.expose(peer, local);
+        self.connections[peer].loans.told.note(&mut exposure.reach);
+        exposure
     }
 
     fn lend(&mut self, peer: Peer, segment: &Segment) -> u64 {

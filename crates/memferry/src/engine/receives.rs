@@ -243,7 +243,8 @@ impl Engine {
             (Body::Offer { memory, .. }, Some(ending)) => {
                 Payload::Lost { length: memory.length, error: ending.error.clone() }
             }
-            (Body::Offer { offer, memory, throttled, .. }, None) => {
+            (Body::Offer { offer, mut memory, throttled, .. }, None) => {
+                connection.loans.heard.note(&mut memory.reach);
                 let mut memory = self.resolve(peer, memory)?;
                 memory.is_throttled = throttled;
                 Payload::Offered { offer, memory: Arc::new(memory) }

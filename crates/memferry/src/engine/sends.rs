@@ -173,7 +173,7 @@ impl Engine {
             return Some(Outgoing::frame(&frame(Body::Inline(ByteBuf::from(bytes))), Some((request, sent))));
         }
         let local = local.into_shared();
-        let body = Body::Offer { offer, memory: self.expose(peer, &local), late, throttled };
+        let body = Body::Offer { offer, memory: self.expose_briefly(peer, &local), late, throttled };
         self.connections[peer].offers.insert(offer, Offer { request, local, assists: 0, throttled });
         Some(Outgoing::frame(&frame(body), None))
     }

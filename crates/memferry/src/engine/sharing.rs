@@ -91,8 +91,9 @@ impl Engine {
 
     fn invite(&mut self, peer: Peer, transfer: u64, mover: Mover, leg: Leg, urgent: bool) -> u64 {
         let job = self.add_job(transfer);
-        let assist = self.describe_job(job, peer, transfer, mover, &leg);
         let ticket = self.connections[peer].shm().and_then(|link| link.tickets.issue(job));
+        let expose = if ticket.is_some() { Self::expose_briefly } else { Self::expose };
+        let assist = self.describe_job(job, peer, transfer, mover, &leg, expose);
         let owner =
             Owner::Transfer { id: transfer, route: Route::Peer(mover), refusals: Refusals::default() };
         self.start_job(job, peer, owner, leg, None, true);
@@ -144,7 +145,9 @@ impl Engine {
         busy
     }
 
-    pub(super) fn on_share(&mut self, peer: Peer, ticket: u8, assist: Assist) -> Result<()> {
+    pub(super) fn on_share(&mut self, peer: Peer, ticket: u8, mut assist: Assist) -> Result<()> {
+        let heard = &mut self.connections[peer].loans.heard;
+        assist.pieces.iter_mut().for_each(|errand| heard.note(&mut errand.memory.reach));
         if assist.mover == Mover::CudaIpc {
             return self.take_up(peer, ticket, assist).map(drop);
         } else if self.sharing.invitations.len() == MAX_INVITATIONS {

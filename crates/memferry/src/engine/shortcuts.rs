@@ -3,16 +3,14 @@
 //! A transfer and its job cost several times what a short copy on a GPU does once that shares a launch. Such a message
 //! needs neither, since it has one step and cannot be cancelled.
 
-use std::sync::Arc;
-
 use memferry_cuda::Span;
 
 use super::gpu::Launch;
 use super::{Engine, Peer, Report, RequestKey};
 use crate::Path;
 use crate::error::Result;
-use crate::memory::imports::Import;
-use crate::memory::{Local, Reached, Remote};
+use crate::memory::imports::{Import, Wanted};
+use crate::memory::{Local, Remote};
 use crate::protocol::frame::{Fault, Frame};
 use crate::protocol::select::{Facts, Mover, Route, select};
 use crate::protocol::shape::Direction;
@@ -23,7 +21,7 @@ pub(super) struct ShortFetch {
     request: RequestKey,
     offer: u64,
     report: Report,
-    imports: Arc<[Import]>,
+    import: Import,
 }
 
 impl Engine {
@@ -57,20 +55,23 @@ impl Engine {
     ) -> Option<()> {
         let (connection, context) = (&mut self.connections[peer], near.context()?);
         let span = Span { source: 0, destination: near.address, length: far.length };
-        let reached = span.is_short().then(|| far.map(connection.process.incarnation, context))?;
-        let Ok(Reached::At(source, imports)) = reached else { return None };
+        let exported = far.exported().filter(|exported| exported.extents.len() == 1 && span.is_short())?;
+        let import = Wanted { exporter: connection.process.incarnation, exported, index: 0, context }
+            .open(None)
+            .ok()??;
+        let source = import.translate(far.address);
         connection.short_fetches += 1;
         let report = Report { length: far.length, path: Path::CudaIpc, sender: connection.id, tag };
-        let launch = Launch::Fetch(ShortFetch { peer, request, offer, report, imports });
+        let launch = Launch::Fetch(ShortFetch { peer, request, offer, report, import });
         // SAFETY: the request holds our buffer and the launch the mapping, and the connection's end waits for it.
         unsafe { self.launch_with_others(context, Span { source, ..span }, launch) };
         Some(())
     }
 
     pub(super) fn finish_short_fetch(&mut self, fetch: ShortFetch, result: Result<()>) {
-        let ShortFetch { peer, request, offer, report, imports } = fetch;
+        let ShortFetch { peer, request, offer, report, import } = fetch;
         // The sender may free its buffer as soon as it hears.
-        drop(imports);
+        drop(import);
         let connection = &mut self.connections[peer];
         connection.short_fetches -= 1;
         let result = connection.ending.as_ref().map_or(result, |ending| Err(ending.error.clone()));

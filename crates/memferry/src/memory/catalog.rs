@@ -3,11 +3,12 @@
 //! A miss proves nothing, so it asks the driver. A hit on what was reported is trusted, because its free will
 //! be reported too. Any other hit is checked by buffer id, the cheapest question that the driver answers.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use memferry_cuda::{Context, Pointee, buffer_id_at};
 use parking_lot::RwLock;
@@ -86,6 +87,21 @@ pub(crate) fn set_enabled(enabled: bool) {
     ENABLED.store(enabled, Relaxed);
 }
 
+/// Counts changes to `REPORTED`.
+static EDITION: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    /// The start and end of the latest two reports of host memory that this thread found, and the edition of each.
+    static JUST_FOUND: Cell<[[u64; 3]; 2]> = const { Cell::new([[0; 3]; 2]) };
+}
+
+/// It takes no lock, which would cost as much as a small message. A program often has one buffer each way.
+#[inline]
+pub(crate) fn was_just_found_on_host(address: u64) -> bool {
+    let now = EDITION.load(Acquire);
+    JUST_FOUND.get().iter().any(|&[start, end, edition]| (start..end).contains(&address) && edition == now)
+}
+
 pub(crate) fn find(address: u64) -> Result<Found> {
     crate::allocations::are_hooked();
     // Only a report tells that heap memory is a shared buffer.
@@ -105,8 +121,12 @@ pub(crate) fn find_unreported(address: u64) -> Result<Found> {
 }
 
 fn reported(address: u64) -> Option<Found> {
+    let edition = EDITION.load(Acquire);
     let (range, Report { found, owner }) =
         REPORTED.read().containing(address).map(|(range, report)| (range, report.clone()))?;
+    if let (Found::Host(_), None) = (&found, owner) {
+        JUST_FOUND.set([[range.start, range.end, edition], JUST_FOUND.get()[0]]);
+    }
     if owner.is_none_or(Context::is_alive) {
         return Some(found);
     }
@@ -137,6 +157,7 @@ pub(crate) fn remember(range: Range<u64>, claimed: Option<Attributes>) {
         Some(report) => REPORTED.write().insert(range, report),
         None => drop(forget(range)),
     }
+    EDITION.fetch_add(1, Release);
 }
 
 /// Only the driver knows a VMM range's chunks, and the context of pinned memory.
@@ -169,6 +190,7 @@ fn complete(range: &Range<u64>) -> Option<Report> {
 /// Returns the attributes of the reports that it drops, in the order of their addresses.
 pub(crate) fn forget(range: Range<u64>) -> Vec<Attributes> {
     let removed = REPORTED.write().remove_overlapping(&range).into_iter().rev();
+    EDITION.fetch_add(1, Release);
     let live = removed.filter(|(_, report)| report.owner.is_none_or(Context::is_alive));
     live.map(|(range, report)| report.found.attributes().clone().within(&range)).collect()
 }

@@ -20,13 +20,9 @@ use crate::{Error, ErrorKind, Memory, MemoryKind};
 enum Kind {
     Host,
     Shared(Arc<Segment>),
-    Gpu(Box<OnGpu>),
-}
-
-struct OnGpu {
-    context: &'static Context,
-    /// One, unless the buffer spans VMM chunks.
-    allocations: Vec<Arc<GpuAllocation>>,
+    Gpu(&'static Context, Arc<GpuAllocation>),
+    /// It spans several VMM chunks.
+    Chunks(Box<(&'static Context, Vec<Arc<GpuAllocation>>)>),
 }
 
 /// A range and its kind. The request or region that it came from keeps it valid.
@@ -87,15 +83,28 @@ impl Local {
 
     #[inline]
     pub(crate) fn is_on_gpu(&self) -> bool {
-        matches!(self.kind, Kind::Gpu(_))
+        matches!(self.kind, Kind::Gpu(..) | Kind::Chunks(_))
     }
 
     pub(crate) fn context(&self) -> Option<&'static Context> {
-        if let Kind::Gpu(memory) = &self.kind { Some(memory.context) } else { None }
+        match &self.kind {
+            Kind::Gpu(context, _) => Some(context),
+            Kind::Chunks(chunks) => Some(chunks.0),
+            _ => None,
+        }
     }
 
     fn allocations(&self) -> &[Arc<GpuAllocation>] {
-        if let Kind::Gpu(memory) = &self.kind { &memory.allocations } else { &[] }
+        match &self.kind {
+            Kind::Gpu(_, allocation) => std::slice::from_ref(allocation),
+            Kind::Chunks(chunks) => &chunks.1,
+            _ => &[],
+        }
+    }
+
+    /// The name that peers know its allocation by, if it has one and no more.
+    pub(crate) fn only_extent(&self) -> Option<u64> {
+        if let Kind::Gpu(_, allocation) = &self.kind { Some(allocation.extent()?.name) } else { None }
     }
 
     /// The allocations under it that some peer may have mapped.
@@ -113,24 +122,21 @@ impl Local {
     }
 
     pub(crate) fn class(&self, placement: &Placement) -> Class {
-        let memory = match &self.kind {
-            Kind::Host => return Class::Heap,
-            Kind::Shared(_) => return Class::Shared,
-            Kind::Gpu(memory) => memory,
+        let (Some(context), allocations) = (self.context(), self.allocations()) else {
+            return if self.segment().is_some() { Class::Shared } else { Class::Heap };
         };
-        let all =
-            |has: fn(Handles) -> bool| memory.allocations.iter().all(|allocation| has(allocation.handles()));
+        let all = |has: fn(Handles) -> bool| allocations.iter().all(|allocation| has(allocation.handles()));
         Class::Gpu(GpuClass {
-            context: memory.context.id(),
-            origin: Origin::of(memory.allocations[0].attributes.kind),
+            context: context.id(),
+            origin: Origin::of(allocations[0].attributes.kind),
             handles: Handles {
                 ipc: all(|handles| handles.ipc),
                 descriptor: all(|handles| handles.descriptor),
                 fabric: all(|handles| handles.fabric),
             },
-            is_registrable: memory.allocations.iter().all(|allocation| allocation.attributes.registrable),
+            is_registrable: allocations.iter().all(|allocation| allocation.attributes.registrable),
             membership: if placement.may_use_fabric() {
-                fabric::membership(memory.context)
+                fabric::membership(context)
             } else {
                 Default::default()
             },
@@ -208,7 +214,9 @@ impl Origin {
 
 #[inline]
 fn is_plainly_host(address: u64) -> bool {
-    !memferry_cuda::has_driver() || process::is_in_main_heap(address)
+    !memferry_cuda::has_driver()
+        || process::is_in_main_heap(address)
+        || catalog::was_just_found_on_host(address)
 }
 
 fn classify(address: u64, length: u64) -> Result<Kind> {
@@ -229,9 +237,13 @@ fn classify(address: u64, length: u64) -> Result<Kind> {
             )));
         }
         let may_go_on = is_chunk(&allocation);
+        let is_last = end >= address + length;
+        if is_last && allocations.is_empty() {
+            return Ok(Kind::Gpu(context, allocation));
+        }
         allocations.push(allocation);
-        if end >= address + length {
-            return Ok(Kind::Gpu(Box::new(OnGpu { context, allocations })));
+        if is_last {
+            return Ok(Kind::Chunks(Box::new((context, allocations))));
         }
         allocation = match may_go_on.then(|| catalog::find_unreported(end)) {
             Some(Ok(Found::Gpu(next))) if is_chunk(&next) && next.range().start == end => next,

@@ -20,6 +20,10 @@ impl Mapped {
         Self { registration: Mutex::new(None), mapping: Arc::new(mapping) }
     }
 
+    pub(crate) fn address(&self) -> u64 {
+        self.mapping.address()
+    }
+
     pub(crate) fn length(&self) -> u64 {
         self.mapping.length()
     }

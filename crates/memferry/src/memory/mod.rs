@@ -3,6 +3,7 @@
 pub(crate) mod allocation;
 pub(crate) mod catalog;
 pub(crate) mod device;
+pub(crate) mod ids;
 pub(crate) mod imports;
 mod local;
 pub(crate) mod mapped;

@@ -10,15 +10,15 @@ use super::mapped::Mapped;
 use crate::Error;
 use crate::error::Result;
 use crate::protocol::export::Exported;
-use crate::protocol::frame::{Exposure, Reach};
+use crate::protocol::frame::{Exposure, GpuReach, Reach};
 use crate::protocol::rails::Window;
-use crate::protocol::select::{Class, GpuClass};
+use crate::protocol::select::Class;
 use crate::protocol::shape::Direction;
 
 enum Kind {
     Heap,
     Shared { mapped: Arc<Mapped>, offset: u64 },
-    Gpu { class: GpuClass, export: Option<Exported>, pin: Mutex<Option<Arc<[Import]>>> },
+    Gpu { reach: Arc<GpuReach>, pin: Mutex<Option<Arc<[Import]>>> },
 }
 
 /// How far mapping a buffer has come. Either way, the imports keep what is mapped from being closed.
@@ -56,11 +56,15 @@ impl Remote {
                 let valid = fits(offset, mapped.length());
                 (Kind::Shared { mapped, offset }, valid)
             }),
-            Reach::Gpu { class, export } => {
-                let valid = export
+            Reach::GpuAgain(_) => {
+                return Err(Error::protocol("it names an allocation that it has not described"));
+            }
+            Reach::Gpu(reach) => {
+                let valid = reach
+                    .export
                     .as_ref()
                     .is_none_or(|export| export.covers(&(address..address.saturating_add(length))));
-                (Kind::Gpu { class, export, pin: Mutex::new(None) }, valid)
+                (Kind::Gpu { reach, pin: Mutex::new(None) }, valid)
             }
         };
         // No real buffer ends at the top of the address space, and `Size` counts on that.
@@ -75,7 +79,7 @@ impl Remote {
         match &self.kind {
             Kind::Heap => Class::Heap,
             Kind::Shared { .. } => Class::Shared,
-            Kind::Gpu { class, .. } => Class::Gpu(*class),
+            Kind::Gpu { reach, .. } => Class::Gpu(reach.class),
         }
     }
 
@@ -102,21 +106,13 @@ impl Remote {
 
     /// Maps GPU memory. Once whole, it stays in use until the imports are dropped and this is unpinned or dropped.
     pub(crate) fn import(&self, exporter: u64, context: &'static Context) -> Result<Reached, String> {
-        let Kind::Gpu { pin, .. } = &self.kind else { return self.map(exporter, context) };
+        let (Kind::Gpu { pin, .. }, Some(exported)) = (&self.kind, self.exported()) else {
+            return Err("the buffer cannot be exported".into());
+        };
         let mut pin = pin.lock();
         if let Some(imports) = pin.as_ref().filter(|imports| imports[0].context_id() == context.id()) {
             return Ok(Reached::At(imports[0].translate(self.address), imports.clone()));
         }
-        let reached = self.map(exporter, context)?;
-        if let Reached::At(_, imports) = &reached {
-            *pin = Some(imports.clone());
-        }
-        Ok(reached)
-    }
-
-    /// The same, for one use: it stays in use only until the imports are dropped.
-    pub(crate) fn map(&self, exporter: u64, context: &'static Context) -> Result<Reached, String> {
-        let exported = self.exported().ok_or("the buffer cannot be exported")?;
         let (mut imports, mut missing) = (Vec::new(), Vec::new());
         for index in 0..exported.extents.len() {
             match (Wanted { exporter, exported, index, context }).open(None)? {
@@ -125,13 +121,13 @@ impl Remote {
             }
         }
         Ok(match missing.is_empty() {
-            true => Reached::At(imports[0].translate(self.address), imports.into()),
+            true => Reached::At(imports[0].translate(self.address), pin.insert(imports.into()).clone()),
             false => Reached::Partly(missing, imports.into()),
         })
     }
 
     pub(crate) fn exported(&self) -> Option<&Exported> {
-        if let Kind::Gpu { export, .. } = &self.kind { export.as_ref() } else { None }
+        if let Kind::Gpu { reach, .. } = &self.kind { reach.export.as_ref() } else { None }
     }
 
     pub(crate) fn unpin(&self) {

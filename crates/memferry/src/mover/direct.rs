@@ -71,7 +71,10 @@ pub(crate) fn prepare(
     let (source, mut list, mut on_host) = (leg.direction.source(), CopyList::default(), Vec::new());
     for stretch in stretches {
         let stretch = stretch.map_err(|cause| Setback::Refused(Some(cause)))?;
-        if context.is_some() { add_copies(&mut list, &stretch, source) } else { on_host.push(stretch) }
+        match context {
+            Some(context) => add_copies(&mut list, &stretch, source, context),
+            None => on_host.push(stretch),
+        }
     }
     Ok(match context {
         Some(_) if !unmapped.is_empty() => Direct::Unmapped(unmapped),
@@ -90,7 +93,12 @@ pub(crate) fn prepare(
     })
 }
 
-fn add_copies(list: &mut CopyList, Stretch { bases, shape }: &Stretch, source: Side) {
+fn add_copies(
+    list: &mut CopyList,
+    Stretch { bases, shape }: &Stretch,
+    source: Side,
+    context: &'static Context,
+) {
     let sides = [source, source.other()];
     match shape.as_runs() {
         Ok(runs) => {
@@ -108,6 +116,7 @@ fn add_copies(list: &mut CopyList, Stretch { bases, shape }: &Stretch, source: S
                     row_size: layout.row_size,
                     row_stride: layout.row_stride,
                     ids: layout.ids.clone(),
+                    pinned_ids: layout.ids.pinned_for(context),
                 }
             });
             list.push_blocks(from, to, blocks.size, blocks.piece());

@@ -2,6 +2,8 @@
 //!
 //! A frame that decodes is only well formed. Its receiver checks every id, offset and length in it.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -259,8 +261,19 @@ pub(crate) struct Exposure {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Reach {
     Heap,
-    Shared { loan: u64, offset: u64 },
-    Gpu { class: GpuClass, export: Option<Exported> },
+    Shared {
+        loan: u64,
+        offset: u64,
+    },
+    Gpu(Arc<GpuReach>),
+    /// Like the latest message from the one extent of this name.
+    GpuAgain(#[serde(with = "postcard::fixint::le")] u64),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct GpuReach {
+    pub(crate) class: GpuClass,
+    pub(crate) export: Option<Exported>,
 }
 
 /// Why a job did not finish.

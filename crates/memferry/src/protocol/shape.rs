@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::ids::Ids;
 use crate::error::Result;
+use crate::memory::ids::Ids;
 use crate::{Error, ErrorKind};
 
 /// Blocks may overlap, so their buffers do not bound their total. This keeps every sum of them in 64 bits.
@@ -58,23 +58,23 @@ pub(crate) struct Run {
 }
 
 /// One side of [`Blocks`]. [`View`](crate::View) gives the formula.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Layout {
     pub(crate) offset: u64,
     pub(crate) block_stride: u64,
     pub(crate) row_size: u64,
     pub(crate) row_stride: u64,
-    #[serde(with = "super::ids")]
+    #[serde(with = "crate::memory::ids")]
     pub(crate) ids: Arc<Ids>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Blocks {
     pub(crate) size: u64,
     pub(crate) layouts: [Layout; 2],
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Shape {
     One(Run),
     Runs(Arc<[Run]>),
