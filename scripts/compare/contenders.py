@@ -43,6 +43,7 @@ class Work:
     over_tcp: bool = False
     process_vm_denied: bool = False
     cuda_initialised: bool = False
+    unaligned: bool = False
 
     def rough_us(self) -> float:
         """Enough to choose the length of a first run."""
@@ -85,11 +86,11 @@ class Contenders:
     def ucx_perftest(self) -> Path:
         return self.peers / "libucx/bin/ucx_perftest"
 
-    def bench(self, work: Work, offsets: str = "") -> Probe:
+    def bench(self, work: Work) -> Probe:
         flags = [f"--size={work.size}", f"--memory={work.memory}", f"--seconds={self.seconds}", "--json"]
         flags += [f"--cpus={self.cpus[0]},{self.cpus[1]}"]
         flags += [f"--count={work.count}"] if work.test == "get" else []
-        flags += [f"--offsets={offsets}"] if offsets else []
+        flags += ["--offsets=1,3"] if work.unaligned else []
         flags += ["--link=tcp"] if work.over_tcp else []
         return lambda: checked(
             run([*self._sandbox(work), self.memferry, "bench", work.test, *flags], LOOPBACK)
@@ -161,10 +162,9 @@ class Contenders:
 
     def _perftest_environment(self, work: Work) -> dict[str, str]:
         environment = LOOPBACK | prepended("LD_LIBRARY_PATH", self.peers / "libucx/lib")
-        if work.cuda_initialised:
-            environment |= prepended(
-                "LD_PRELOAD", self._built("initialise_cuda.c", "-shared", "-fPIC", "-ldl")
-            )
+        if work.cuda_initialised or work.unaligned:
+            shim = "unaligned_buffers.c" if work.unaligned else "initialise_cuda.c"
+            environment |= prepended("LD_PRELOAD", self._built(shim, "-shared", "-fPIC", "-ldl"))
         return environment if self.on_gpu else environment | QUICK_START
 
     def _python(

@@ -15,7 +15,7 @@ WINDOW = 32
 
 def host(run: Contenders) -> Iterator[Row]:
     for work in [Work(test, 1 << power) for test in ("latency", "stream") for power in range(3, 27)]:
-        yield host_sweep(run, work)
+        yield from host_sweep(run, work)
 
     work = Work("get", 4 * KIB, count=16384)
     ours = Line(NATIVE, run.bench(work), least_ratio=4)
@@ -31,7 +31,7 @@ def host(run: Contenders) -> Iterator[Row]:
     yield from waits(run, "host")
 
 
-def host_sweep(run: Contenders, work: Work) -> Row:
+def host_sweep(run: Contenders, work: Work) -> Iterator[Row]:
     native, under_perftest, limits = 0.95, None, []
     if work.size == 8:
         native, under_perftest = (1.0 if work.test == "latency" else 1.3), 1.0
@@ -40,18 +40,12 @@ def host_sweep(run: Contenders, work: Work) -> Row:
     if work.test == "stream" and work.size >= 256 * KIB:
         native = 1.5
         limits = [Line("limit: half each by process_vm_*", run.host_limit("halves", work.size))]
-    row = plotted(messages(run, work, native, under_perftest), work)
-    unaligned = [
-        Line(f"memferry at offsets {offsets}", run.bench(work, offsets), least_ratio=0.95)
-        for offsets in ("0,16", "1,3")
-    ]
-    return replace(
-        row,
-        ours=[*row.ours, *unaligned],
-        references=limits,
-        runs=15 if work.size == 8 else 5 if work.size < 8 * MIB else 3,
-        note="UCX's buffers are always aligned",
-    )
+    runs = 15 if work.size == 8 else 5 if work.size < 8 * MIB else 3
+    yield replace(plotted(messages(run, work, native, under_perftest), work), references=limits, runs=runs)
+
+    work = replace(work, unaligned=True)
+    ours = Line(NATIVE, run.bench(work), least_ratio=0.95)
+    yield Row(name(work), unit(work), [ours], Line(UCX, run.ucx(work)), runs=min(runs, 5))
 
 
 def gpu(run: Contenders) -> Iterator[Row]:
@@ -156,6 +150,7 @@ def plotted(row: Row, work: Work) -> Row:
 def name(work: Work) -> str:
     blocks = f"{work.count} x " if work.test == "get" else ""
     conditions = {
+        ", unaligned": work.unaligned,
         ", over TCP": work.over_tcp,
         ", process_vm denied": work.process_vm_denied,
         ", CUDA initialised": work.cuda_initialised,

@@ -21,6 +21,8 @@ use crate::protocol::shape::Direction;
 
 /// From here on, half a copy takes longer than telling the peer of it.
 const WORTH_SHARING: u64 = 48 << 10;
+/// The side that starts a copy has more else to do, so it keeps this much less than half of a long one.
+const OWN_OVERHEAD: u64 = 8 << 10;
 /// From here on it is worth the service thread of a peer whose application is computing.
 const WORTH_WAKING: u64 = 2 << 20;
 /// A peer that has copied on our GPU this recently is likely to do so again.
@@ -44,7 +46,7 @@ impl Engine {
         let bytes = leg.bytes();
         let theirs = match mover {
             Mover::ProcessVm if bytes >= WORTH_SHARING && self.peer_can_copy(peer, &leg) => {
-                leg.split_off_half()
+                leg.split_off(bytes / 2 - if bytes >= 32 * OWN_OVERHEAD { OWN_OVERHEAD } else { 0 })
             }
             Mover::CudaIpc
                 if let [Piece { near, far, target: Target::Offer(_), .. }] = &leg.pieces[..]

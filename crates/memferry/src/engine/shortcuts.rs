@@ -44,7 +44,7 @@ impl Engine {
         if let (Route::Own(mover), false) = (choice.route, choice.is_slow) { Some(mover) } else { None }
     }
 
-    /// Starts a message by CUDA IPC, unless it is long or cannot be mapped without the peer's help.
+    /// Starts a message by CUDA IPC, unless it is long or its allocation is not mapped yet.
     pub(super) fn start_short_fetch(
         &mut self,
         request: RequestKey,
@@ -56,9 +56,8 @@ impl Engine {
         let (connection, context) = (&mut self.connections[peer], near.context()?);
         let span = Span { source: 0, destination: near.address, length: far.length };
         let exported = far.exported().filter(|exported| exported.extents.len() == 1 && span.is_short())?;
-        let import = Wanted { exporter: connection.process.incarnation, exported, index: 0, context }
-            .open(None)
-            .ok()??;
+        let import =
+            Wanted { exporter: connection.process.incarnation, exported, index: 0, context }.find()?;
         let source = import.translate(far.address);
         connection.short_fetches += 1;
         let report = Report { length: far.length, path: Path::CudaIpc, sender: connection.id, tag };

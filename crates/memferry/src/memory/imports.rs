@@ -138,6 +138,11 @@ pub(crate) struct Wanted<'a> {
 }
 
 impl Wanted<'_> {
+    /// Finds it, if it is mapped already.
+    pub(crate) fn find(self) -> Option<Import> {
+        TABLE.read().get(&self.name()).filter(|entry| entry.range == self.extent().range()).map(Import::of)
+    }
+
     /// Finds it mapped, or maps it. `None` means that this takes its descriptor. The error is the cause in words.
     pub(crate) fn open(self, descriptor: Option<BorrowedFd<'_>>) -> Result<Option<Import>, String> {
         let (name, range) = (self.name(), self.extent().range());

@@ -49,9 +49,8 @@ impl Leg {
         self.direction.source() == self.side
     }
 
-    /// Keeps up to the first half of its bytes, and returns the rest, unless either would have none.
-    pub(crate) fn split_off_half(&mut self) -> Option<Self> {
-        let mut wanted = self.bytes() / 2;
+    /// Keeps no more than `wanted` of its bytes, and returns the rest, unless either part would have none.
+    pub(crate) fn split_off(&mut self, mut wanted: u64) -> Option<Self> {
         let index = self
             .pieces
             .iter()

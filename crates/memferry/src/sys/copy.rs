@@ -4,16 +4,15 @@
 use std::arch::x86_64::{__cpuid, __m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
 use std::sync::LazyLock;
 
-/// Below this, `memcpy` uses plain vector moves.
+/// Below this, `memcpy` uses plain vector moves. Between two of AMD's cores those stay faster for a few KiB more.
 const LONG: usize = 2048;
 /// Below this, waiting for writes to reach memory costs more than bypassing the caches saves.
-#[cfg(target_arch = "x86_64")]
 const WORTH_BYPASSING: usize = 12 << 10;
 #[cfg(target_arch = "x86_64")]
 const PAST_ANY_CACHE: u64 = 32 << 20;
 const PAGE: u64 = 4096;
 
-/// `would_crawl` and `hand_over` were measured on AMD's cores only.
+/// All but `copy_part_of` was measured to help on AMD's cores only.
 static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
     #[cfg(target_arch = "x86_64")]
     return __cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
@@ -40,7 +39,10 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
             let (first, last) = (from.cast::<u64>(), from.add(length - 8).cast::<u64>());
             to.cast::<u64>().write_unaligned(first.read_unaligned());
             to.add(length - 8).cast::<u64>().write_unaligned(last.read_unaligned());
-        } else if would_crawl(from as u64, to as u64, length as u64) {
+        } else if length >= LONG
+            && (length < WORTH_BYPASSING || would_crawl(from as u64, to as u64, length as u64))
+            && *IS_AMD
+        {
             copy_in_short_pieces(from, to, length);
         } else {
             from.copy_to_nonoverlapping(to, length);

@@ -23,6 +23,7 @@ mod requests;
 mod routes;
 mod scale;
 mod settings;
+mod sharing;
 mod silence;
 mod support;
 mod survival;
@@ -114,9 +115,17 @@ fn main() -> ExitCode {
             .flat_map(|cases| cases()),
     );
     cases.extend(
-        [exhaustion::cases, floods::cases, forks::cases, hostile::cases, scale::cases, silence::cases]
-            .into_iter()
-            .flat_map(|cases| cases()),
+        [
+            exhaustion::cases,
+            floods::cases,
+            forks::cases,
+            hostile::cases,
+            scale::cases,
+            sharing::cases,
+            silence::cases,
+        ]
+        .into_iter()
+        .flat_map(|cases| cases()),
     );
     cases.extend(cuda::cases());
     memferry_testkit::run(cases)

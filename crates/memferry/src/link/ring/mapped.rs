@@ -14,6 +14,8 @@ const MAX_RECORD: u64 = Ring::CAPACITY / 4;
 const CONTROL_SIZE: u64 = 64 << 10;
 /// How many lines of a record are fetched at once, before it is copied.
 const LINES_FETCHED_AHEAD: u64 = 20;
+/// Past this, a copy is long enough for the processor to fetch ahead by itself.
+const LINES_WORTH_CLAIMING: u64 = 140;
 
 const _: () = assert!(HEADER + MAX_PAYLOAD as u64 <= MAX_RECORD && Ring::CAPACITY.is_multiple_of(LINE));
 /// A multiple of every page size.
@@ -85,6 +87,7 @@ impl Storage for Ring {
         match size / LINE {
             1 => [1, 4, 16].into_iter().for_each(line),
             lines @ ..LINES_FETCHED_AHEAD => (1..=2 * lines).for_each(line),
+            lines @ ..LINES_WORTH_CLAIMING => (lines..=2 * lines).for_each(line),
             _ => {}
         }
     }

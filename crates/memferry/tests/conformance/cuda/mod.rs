@@ -4,6 +4,7 @@ mod advice;
 mod allocators;
 mod anywhere;
 mod attributes;
+mod bursts;
 mod events;
 mod fabric;
 mod reclaiming;
@@ -22,8 +23,14 @@ const SETUP: Setup = Setup { placement: Placement::Processes, kinds: [Kind::Cuda
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for gpu in [Gpu::Simulated, Gpu::Real] {
-        let mut scenarios: Vec<&[(&str, Scenario)]> =
-            vec![anywhere::CASES, attributes::CASES, allocators::CASES, streams::CASES, replays::ON_ANY_GPU];
+        let mut scenarios: Vec<&[(&str, Scenario)]> = vec![
+            anywhere::CASES,
+            attributes::CASES,
+            allocators::CASES,
+            streams::CASES,
+            bursts::CASES,
+            replays::ON_ANY_GPU,
+        ];
         if gpu == Gpu::Simulated {
             scenarios.extend([simulated::CASES, reclaiming::CASES, replays::CASES]);
         }

@@ -1,0 +1,145 @@
+//! Copies of heap memory of which an idle peer makes a part, and receives that take a message straight from its ring.
+
+use memferry::{Batch, Filter, Path, Slice, Span, Worker};
+use memferry_testkit::{Case, assert_bytes, pattern};
+
+use crate::support::{KIB, MIB, POISON, Placement, Scenario, Setup, Side, peek};
+
+const PAGE: usize = 4096;
+const DONE: u64 = 99;
+
+memferry_testkit::cases![
+    Scenario,
+    a_message_is_whole_at_any_pair_of_page_offsets,
+    a_shared_batch_lands_whole_and_counts_once,
+    a_stopped_peer_holds_up_no_get,
+    one_busy_sender_does_not_starve_another,
+];
+
+pub(crate) fn cases() -> Vec<Case> {
+    Setup::on_the_host(&[Placement::Processes], CASES)
+}
+
+/// These bytes, so far into a page, with poison around them.
+fn at_offset(bytes: &[u8], offset: usize) -> (Slice<Vec<u8>>, usize) {
+    let mut whole = vec![POISON; bytes.len() + 3 * PAGE];
+    let start = whole.as_ptr().align_offset(PAGE) + PAGE + offset;
+    whole[start..start + bytes.len()].copy_from_slice(bytes);
+    (Slice::new(whole, start..start + bytes.len()).unwrap(), start)
+}
+
+fn a_message_is_whole_at_any_pair_of_page_offsets(side: &mut Side) {
+    let sizes = [7, 8, 16, 17, 2 * KIB, 12 * KIB + 1, 32 * KIB, 48 * KIB + 1, 300 * KIB + 7, 3 * MIB + 1];
+    for (size, [from, to]) in
+        sizes.into_iter().flat_map(|size| [[0, 0], [0, 1], [5, 36], [4090, 3], [16, 0]].map(|it| (size, it)))
+    {
+        let bytes = pattern(size as u64 + to as u64, size);
+        if side.first {
+            let (buffer, start) = at_offset(&vec![POISON; size], to);
+            let whole = side.worker.recv(buffer, 1).wait().unwrap().buffer.into_inner();
+            assert_bytes(&whole[start..start + size], &bytes);
+            assert!(whole[..start].iter().chain(&whole[start + size..]).all(|&byte| byte == POISON));
+        } else {
+            side.peer.send(at_offset(&bytes, from).0, 1).wait().unwrap();
+        }
+    }
+}
+
+fn a_shared_batch_lands_whole_and_counts_once(side: &mut Side) {
+    const BLOCK: usize = 2 * KIB + 8;
+    const SIZE: usize = 1001 * BLOCK;
+    if !side.first {
+        let _region = side.share(&pattern(0, SIZE));
+        let done = side.worker.recv(Vec::<u8>::new(), DONE);
+        while !done.is_finished() {}
+        return;
+    }
+    let (theirs, ours) = (side.open(), side.register(&pattern(1, SIZE)));
+    let (ids, reversed): (Vec<_>, Vec<_>) = (0..1001).zip((0..1001).rev()).unzip();
+    let span = |(from, to): (usize, usize)| Span {
+        local: from as u64,
+        remote: from as u64,
+        length: (to - from) as u64,
+    };
+    let spans =
+        |cuts: &[usize]| Batch::new().spans(&ours, &theirs, cuts.windows(2).map(|it| span((it[0], it[1]))));
+    let batches = [
+        Batch::new().blocks(&ours, &ids, &theirs, &reversed, BLOCK as u64),
+        spans(&[0, 0, 5, 70_000, 70_000, 900_000, SIZE]),
+        spans(&[0, SIZE - 1, SIZE]),
+        spans(&[0, 9]).spans(&ours, &theirs, [span((9, SIZE / 2))]).spans(
+            &ours,
+            &theirs,
+            [span((SIZE / 2, SIZE))],
+        ),
+    ];
+    for (seed, batch) in (2..42).zip(batches.iter().cycle()) {
+        ours.write(0, 0, &pattern(seed, SIZE)).unwrap();
+        side.peer.put(batch, None).wait().unwrap();
+        ours.write(0, 0, &vec![POISON; SIZE]).unwrap();
+        assert_eq!(side.peer.get(batch, None).wait().unwrap().path, Path::ProcessVm);
+        assert_bytes(&peek(&ours, 0), &pattern(seed, SIZE));
+    }
+    let counters = side.peer.counters().into_iter().find(|it| it.path == Path::ProcessVm).unwrap();
+    for tally in [counters.sent, counters.received] {
+        assert_eq!((tally.transfers, tally.bytes), (40, 40 * SIZE as u64));
+    }
+    side.peer.send(&b""[..], DONE).wait().unwrap();
+}
+
+/// Each invites the peer, and there are more invitations than its ring could hold.
+fn a_stopped_peer_holds_up_no_get(side: &mut Side) {
+    const SIZE: usize = 64 * KIB;
+    if !side.first {
+        let _region = side.share(&pattern(0, SIZE));
+        side.twin.meet();
+        assert_eq!(side.next_notification(), b"there is room");
+        while side.worker.progress() {}
+        side.peer.send(&b""[..], DONE).wait().unwrap();
+        return side.twin.meet();
+    }
+    let (theirs, ours) = (side.open(), side.register(&vec![POISON; SIZE]));
+    let batch = Batch::new().whole(&ours, &theirs);
+    side.peer.put(&Batch::new().spans(&ours, &theirs, []), None).wait().unwrap();
+    side.twin.stop();
+    (0..5000).for_each(|_| drop(side.peer.get(&batch, None).wait().unwrap()));
+    assert_bytes(&peek(&ours, 0), &pattern(0, SIZE));
+    side.peer.notify(b"there is room").wait().unwrap();
+
+    // The invitations that it finds now have all been taken back.
+    ours.write(0, 0, &vec![POISON; SIZE]).unwrap();
+    side.twin.resume();
+    side.twin.meet();
+    side.worker.recv(Vec::<u8>::new(), DONE).wait().unwrap();
+    assert_bytes(&peek(&ours, 0), &vec![POISON; SIZE]);
+    side.twin.meet();
+}
+
+fn one_busy_sender_does_not_starve_another(side: &mut Side) {
+    let address = side.twin.exchange(side.worker.address());
+    if !side.first {
+        let other = Worker::new().unwrap();
+        let quiet = other.connect(address).unwrap();
+        quiet.flush().wait().unwrap();
+        let done = side.worker.recv(Vec::<u8>::new(), DONE);
+        for count in 0u64.. {
+            side.peer.send(vec![count], 1).wait().unwrap();
+            if count == 10_000 {
+                quiet.send(vec![u64::MAX], 1).wait().unwrap();
+            } else if count.is_multiple_of(1000) && done.is_finished() {
+                break;
+            }
+        }
+        return side.twin.meet();
+    }
+    for expected in 0u64.. {
+        let got = side.worker.recv(vec![0u64], Filter::tag(1)).wait().unwrap();
+        if got.peer != side.peer {
+            assert_eq!(got.buffer, [u64::MAX]);
+            break;
+        }
+        assert_eq!(got.buffer, [expected]);
+    }
+    side.peer.send(&b""[..], DONE).wait().unwrap();
+    side.twin.meet();
+}
