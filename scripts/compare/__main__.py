@@ -35,6 +35,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/compare", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -43,7 +50,7 @@ def parse() -> argparse.Namespace:
         add("--memferry", type=Path, default=ROOT / "target/release/memferry", metavar="PATH")
         add("--peers", type=Path, metavar="DIR", help="the unpacked wheels [default: install under target]")
         add("--python-path", type=Path, metavar="DIR", help="where memferry's Python package is")
-        add("--only", type=re.compile, default="", metavar="REGEX", help="run the rows whose names match")
+        add("--only", type=pattern, default="", metavar="REGEX", help="run the rows whose names match")
         add("--list", action="store_true", help="print the rows' names, and run nothing")
         add("--runs", type=positive, metavar="N", help="turns for each contender [default: by row, 1 to 15]")
         add("--cpus", type=two_cpus, metavar="A,B", help="[default: the first two that share no core]")
@@ -79,6 +86,7 @@ def compare(arguments: argparse.Namespace, scratch: Path) -> bool:
     if not contenders.ucx_perftest.exists():
         raise Failure(f"there is no {contenders.ucx_perftest}")
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    arguments.output.open("a").close()
     report.begin(description)
     results: list[Result] = []
     for row in rows:
@@ -98,6 +106,8 @@ def main() -> None:
             return
         with tempfile.TemporaryDirectory() as scratch:
             sys.exit(0 if compare(arguments, Path(scratch)) else 1)
+    except BrokenPipeError:
+        sys.exit(1)
     except (Failure, OSError) as failure:
         sys.exit(str(failure))
 

@@ -40,9 +40,10 @@ def describe(memferry: Path, cpus: tuple[int, int], on_gpu: bool) -> dict[str, s
         raise Failure(f"there is no {memferry}: run `cargo build --release`, or give --memferry")
     if not set(cpus) <= os.sched_getaffinity(0) or cpus[0] == cpus[1]:
         raise Failure(f"--cpus needs two of {sorted(os.sched_getaffinity(0))}")
-    info = json.loads(
-        next(line for line in run([memferry, "info", "--json"]).splitlines() if line[:1] == "{")
-    )
+    lines = [line for line in run([memferry, "info", "--json"]).splitlines() if line[:1] == "{"]
+    if not lines:
+        raise Failure(f"{memferry} is not the memferry command")
+    info = json.loads(lines[0])
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     description = {
         "memferry": info["version"],

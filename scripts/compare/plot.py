@@ -30,8 +30,12 @@ def draw(files: Sequence[Path], directory: Path) -> None:
     plots: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
     titles = {}
     for file in files:
-        saved = json.loads(file.read_text())
-        for row in (row for row in saved["rows"] if row["point"]):
+        try:
+            saved = json.loads(file.read_text())
+            rows = [row for row in saved["rows"] if row["point"]]
+        except (ValueError, KeyError, TypeError):
+            raise Failure(f"{file} holds no saved results") from None
+        for row in rows:
             name, size = row["point"]
             quantity = name.partition("-")[2]
             unit = MICROSECONDS if quantity == "latency" else bandwidth(size)

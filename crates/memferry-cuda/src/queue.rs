@@ -34,6 +34,7 @@ struct Table {
 
 enum Copies {
     List(Arc<CopyList>),
+    One(Span),
     Spans(Vec<Span>),
 }
 
@@ -94,7 +95,7 @@ impl<T> CopyQueue<T> {
     ///
     /// # Safety
     ///
-    /// Every range must stay valid until `poll` returns the token. A list of several ranges may name only
+    /// Every range, and any pinned ids, must stay valid until `poll` returns the token. A list of several ranges may name only
     /// memory that a kernel can reach.
     pub unsafe fn submit(&mut self, list: impl Into<Arc<CopyList>>, token: T) {
         self.release_held();
@@ -122,10 +123,28 @@ impl<T> CopyQueue<T> {
     }
 
     fn release_held(&mut self) {
-        if !self.held.0.is_empty() {
-            let (spans, tokens) = std::mem::take(&mut self.held);
-            self.start_or_queue(Copies::Spans(spans), tokens);
+        if self.held.0.is_empty() {
+            return;
         }
+        let (spans, tokens) = std::mem::take(&mut self.held);
+        if spans.len() > 1 && self.has_kernel_for(spans.len()) {
+            return self.start_or_queue(Copies::Spans(spans), tokens);
+        }
+        for (span, token) in spans.into_iter().zip(tokens) {
+            self.start_or_queue(Copies::One(span), [token].into());
+        }
+    }
+
+    fn has_kernel_for(&mut self, spans: usize) -> bool {
+        if !self.context.has_kernels() {
+            self.unshared += spans;
+        }
+        if self.unshared > SPANS_WORTH_A_LOAD && !any_stream_waits() {
+            // Without the kernel they are only slower.
+            let _ = self.context.load_kernel();
+            self.unshared = 0;
+        }
+        self.context.has_kernels()
     }
 
     fn start_or_queue(&mut self, copies: Copies, tokens: VecDeque<T>) {
@@ -177,6 +196,7 @@ impl<T> CopyQueue<T> {
         let event = self.context.enter().and_then(|entered| {
             let queued = match copies {
                 Copies::List(list) => self.enqueue_list(list, &mut table),
+                Copies::One(span) => self.enqueue_span(*span),
                 Copies::Spans(spans) => self.enqueue_spans(spans),
             };
             queued.and_then(|()| self.record_event()).inspect_err(|_| self.drain(&entered))
@@ -191,15 +211,6 @@ impl<T> CopyQueue<T> {
     }
 
     fn enqueue_spans(&mut self, spans: &[Span]) -> Result<()> {
-        self.unshared += spans.len() - 1;
-        if self.unshared > SPANS_WORTH_A_LOAD && !any_stream_waits() {
-            // Without the kernel they are only slower.
-            let _ = self.context.load_kernel();
-            self.unshared = 0;
-        }
-        if spans.len() == 1 || !self.context.has_kernels() {
-            return spans.iter().try_for_each(|&span| self.enqueue_span(span));
-        }
         let mut all = [Span::default(); MAX_SPANS];
         all[..spans.len()].copy_from_slice(spans);
         let tiles_each = spans.iter().map(|span| span.length.div_ceil(TILE_BYTES)).max().unwrap_or(1);

@@ -142,7 +142,7 @@ extern "C" fn ucp_context_query(context: ContextHandle, attributes: Fields<ucp_c
         attributes.device_counter_size().set(0);
         if attributes.memory_types().is_selected() {
             let on_gpu = 1 << UCS_MEMORY_TYPE_CUDA | 1 << UCS_MEMORY_TYPE_CUDA_MANAGED;
-            let has_driver = memferry_cuda::driver().is_ok();
+            let has_driver = memferry_cuda::has_driver();
             attributes.memory_types().set(1 << UCS_MEMORY_TYPE_HOST | if has_driver { on_gpu } else { 0 });
         }
         Ok(())

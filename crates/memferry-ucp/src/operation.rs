@@ -72,14 +72,11 @@ impl Work {
             ..ending
         };
         match self {
-            Self::Send(request) => request
-                .wait()
-                .map_or_else(Ending::from, |done| Ending::moved(0, done.length, Some(done.path))),
-            Self::Plain(request) => request
-                .wait()
-                .map_or_else(Ending::from, |done| Ending::moved(0, done.length, Some(done.path))),
+            Self::Send(request) => request.wait().map_or_else(Ending::from, |done| Ending::from(&done)),
+            Self::Plain(request) => request.wait().map_or_else(Ending::from, |done| Ending::from(&done)),
             Self::Fill(request, spread) => request.wait().map_or_else(Ending::from, |done| {
-                settled(spread, done.buffer, Ending::moved(0, done.length, Some(done.path)))
+                let ending = Ending::from(&done);
+                settled(spread, done.buffer, ending)
             }),
             Self::Receive(request, spread) => request.wait().map_or_else(Ending::from, |got| {
                 settled(spread, got.buffer, Ending::moved(got.tag, got.length, Some(got.path)))

@@ -83,7 +83,8 @@ impl Worker {
         let (core, mut tokens, mut tasks) = (self.core(), self.tokens.borrow_mut(), self.tasks.borrow_mut());
         let events = core.events();
         if !events.is_empty() {
-            core.progress();
+            // That may swallow the news of another leaving.
+            self.has_untaken_news.set(core.progress());
         }
         let has_operations = !self.posted.borrow().is_empty() || !self.operations.borrow().is_empty();
         if has_operations && ((any_may_have_ended && tokens.is_empty()) || !events.is_empty()) {

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicI8;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use memferry::{Error, Failure, Path};
+use memferry::{Done, Error, Failure, Path};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use crate::abi::*;
@@ -40,6 +40,13 @@ impl From<Status> for Ending {
     #[inline]
     fn from(status: Status) -> Self {
         Self { status, ..Self::moved(0, 0, None) }
+    }
+}
+
+impl<B> From<&Done<B>> for Ending {
+    #[inline(always)]
+    fn from(done: &Done<B>) -> Self {
+        Self::moved(0, done.length, Some(done.path))
     }
 }
 

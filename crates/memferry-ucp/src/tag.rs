@@ -40,7 +40,7 @@ pub(crate) fn send(
             ));
         }
         let ending = match request.wait() {
-            Ok(done) => Ending::moved(0, done.length, Some(done.path)),
+            Ok(done) => Ending::from(&done),
             Err(failure) => failure.error.into(),
         };
         Ok(ep.worker.conclude(&call(), ending))

@@ -22,7 +22,7 @@ pub(crate) enum Locality {
 }
 
 impl Memory {
-    /// Host or GPU memory. If the process uses CUDA, every operation [finds out](crate::Attributes::of) which.
+    /// Host or GPU memory. If the process uses CUDA, operations [find out](crate::Attributes::of) which.
     #[inline]
     pub fn new(pointer: *const u8, length: usize) -> Self {
         Self { address: pointer as u64, length: length as u64, locality: Locality::Unknown }

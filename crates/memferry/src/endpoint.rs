@@ -47,8 +47,8 @@ impl Endpoint {
     #[inline(always)]
     pub fn send<B: Buffer>(&self, buffer: B, tag: u64) -> Request<Done<B>> {
         let memory @ Memory { address, length, .. } = buffer.memory();
-        // SAFETY: we hold the buffer, and it is on the host.
         if Local::is_plainly_host(memory)
+            // SAFETY: we hold the buffer, and it is on the host.
             && let Some(path) = unsafe { self.try_send(tag, address, length) }
         {
             return Request::finished(Done { buffer, length, path });
@@ -75,8 +75,8 @@ impl Endpoint {
 
     fn start_send(&self, memory: Memory, tag: u64) -> Result<Started> {
         let local = Local::inspect(memory)?;
-        // SAFETY: the caller holds the buffer, and it is on the host.
         if !local.is_on_gpu()
+            // SAFETY: we hold the buffer, and it is on the host.
             && let Some(path) = unsafe { self.try_send(tag, local.address, local.length) }
         {
             return Ok(Started::Finished(Report::moved(local.length, path)));

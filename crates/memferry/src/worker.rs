@@ -52,7 +52,8 @@ pub enum Event {
 /// sleeps when there is nothing to do.
 ///
 /// Dropping the worker closes its connections and fails its pending requests. It waits for as long as the network is
-/// still taking what was sent, and a second for peers to let go; buffers that a stopped peer could still touch stay held after that.
+/// still taking what was sent, and a second for peers to let go; buffers that a stopped peer could still touch stay held after that. It waits on
+/// only for a peer that was stopped in the middle of its share of a copy.
 pub struct Worker {
     core: Arc<Core>,
     address: Vec<u8>,

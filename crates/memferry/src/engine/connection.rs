@@ -126,7 +126,7 @@ pub(super) struct Connection {
     pub(super) gpu_refusal: Option<(Instant, Option<String>)>,
     /// How many of its messages the GPU is copying without a job.
     pub(super) short_fetches: u32,
-    /// When it last reported a copy of its own from our GPU memory.
+    /// When it last settled a message of ours by CUDA IPC.
     pub(super) copied_on_gpu: Option<Instant>,
     pub(super) explained: FxHashSet<String>,
     pub(super) ledger: Ledger,

@@ -162,7 +162,10 @@ impl Core {
         let mut undelivered = engine.undelivered();
         while !engine.wait_until(Some(patience), |engine| engine.attention.service == Mode::Stopped) {
             let before = std::mem::replace(&mut undelivered, engine.undelivered());
-            if undelivered >= before {
+            // A C program frees its buffers when this returns, and had no say in the invitation.
+            if engine.has_guests() {
+                warn_once!("dropping a worker waits for a peer that was stopped while it copied our memory");
+            } else if undelivered >= before {
                 if undelivered > 0 {
                     log!(
                         WARN,
@@ -361,6 +364,9 @@ impl Core {
         }
     }
 
+    /// # Safety
+    ///
+    /// As for `release`.
     #[cold]
     unsafe fn release_and_wake(&self, in_service: bool) {
         // SAFETY: as for `release`.

@@ -14,6 +14,7 @@ use crate::sys::socket::Reading;
 
 /// One busy peer gets this many records read before the next has its turn.
 const RECORDS_PER_TURN: usize = 32;
+/// Setting a turn of longer ones aside would take more than receiving them.
 const LONG_MESSAGE: usize = 1024;
 /// More than a ring holds.
 const RECORDS_PER_DRAIN: usize = 1 << 16;
@@ -125,7 +126,7 @@ impl Engine {
             connection.ledger.count(path, false, length as u64);
             self.requests.finish(posted.request, Ok(Report { length: length as u64, path, sender, tag }));
             self.receives.take_at(spot);
-            self.streak = Streak::of(peer);
+            self.streak = Streak { peer, left: RECORDS_PER_TURN };
             if let Some(amount) = connection.holdings.release(Account::Tagged, length as u64) {
                 self.post_credit(peer, Account::Tagged, amount);
             }

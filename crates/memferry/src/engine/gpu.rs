@@ -60,8 +60,7 @@ impl Engine {
         self.give_to_queue(context, launch, |queue, launch| unsafe { queue.submit(list, launch) });
     }
 
-    /// The same, for a short copy that a kernel can make. It waits for the end of this round of progress, or for
-    /// `start_held_copies`, so that its neighbours can share its launch.
+    /// The same, for a short copy that a kernel can make. The queue holds it, so that its neighbours can share its launch.
     ///
     /// # Safety
     ///

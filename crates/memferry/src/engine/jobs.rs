@@ -84,6 +84,7 @@ pub(super) struct Job {
     pub(super) awaits_peer: bool,
     /// The peer was only invited, and we have not looked whether it came.
     pub(super) ticket: Option<u8>,
+    pub(super) is_invitation: bool,
     pub(super) leg: Leg,
     pub(super) imports: Vec<Arc<[Import]>>,
     /// The kept launch that this job runs, which then holds its imports.
@@ -103,6 +104,7 @@ impl Job {
             pins: Vec::new(),
             awaits_peer,
             ticket: None,
+            is_invitation: false,
             leg,
             imports: Vec::new(),
             replay: None,

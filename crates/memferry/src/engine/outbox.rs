@@ -11,6 +11,7 @@ use crate::protocol::frame::Frame;
 
 /// In a burst, this many may wait to share a system call. Their requests stay pending, so waiting for one sends it.
 const MAX_COALESCED: usize = 256;
+/// For encoding frames. A larger one is rare, and long enough to allocate for.
 const KEPT_ROOM: usize = 1 << 20;
 
 pub(super) enum Outgoing {

@@ -101,18 +101,11 @@ pub(super) struct ActiveQueues {
     unhandled: VecDeque<Arrival>,
 }
 
-/// Whose ring a receive from any peer looks into first, and for how many more messages before all have their turn.
+/// Whose ring a receive from any peer looks into first, and for how many more messages if there are other peers.
 #[derive(Default)]
 pub(super) struct Streak {
-    peer: Peer,
-    left: u32,
-}
-
-impl Streak {
-    #[inline]
-    pub(super) fn of(peer: Peer) -> Self {
-        Self { peer, left: 4096 }
-    }
+    pub(super) peer: Peer,
+    pub(super) left: usize,
 }
 
 impl Engine {
@@ -133,7 +126,7 @@ impl Engine {
         }
         let peer = match PeerId(pattern.sender) {
             PeerId::NOBODY => {
-                self.streak.left = self.streak.left.checked_sub(1)?;
+                self.streak.left = self.streak.left.checked_sub(usize::from(self.connections.len() > 1))?;
                 self.streak.peer
             }
             sender => sender.index(),

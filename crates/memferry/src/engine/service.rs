@@ -11,6 +11,7 @@ use crate::sys::poll::Poller;
 const TICK: Duration = Duration::from_millis(1);
 /// An application that polls less often than this is not driving the worker.
 const DRIVING_POLL_INTERVAL: Duration = Duration::from_micros(20);
+/// Fewer than these may be a single call.
 const MIN_POLLS: u64 = 8;
 /// After serving a peer it polls on for this long, because more usually follows.
 const LINGER: Duration = Duration::from_micros(50);

@@ -17,12 +17,13 @@ use crate::memory::{Local, Remote};
 use crate::mover::{Leg, Piece};
 use crate::protocol::frame::{Assist, Frame, Target};
 use crate::protocol::select::{Class, Mover, Origin, Route};
-use crate::protocol::shape::Direction;
+use crate::protocol::shape::{Direction, Shape};
 
 /// From here on, half a copy takes longer than telling the peer of it.
 const WORTH_SHARING: u64 = 48 << 10;
 /// The side that starts a copy has more else to do, so it keeps this much less than half of a long one.
 const OWN_OVERHEAD: u64 = 8 << 10;
+const UNEVEN_FROM: u64 = 256 << 10;
 /// From here on it is worth the service thread of a peer whose application is computing.
 const WORTH_WAKING: u64 = 2 << 20;
 /// A peer that has copied on our GPU this recently is likely to do so again.
@@ -31,6 +32,7 @@ const RECENT: Duration = Duration::from_millis(5);
 const PATIENCE: Duration = Duration::from_micros(150);
 /// An invitation that is dropped is taken back.
 const MAX_INVITATIONS: usize = 256;
+const MAX_INVITATION_SIZE: usize = 120 << 10;
 
 #[derive(Default)]
 pub(super) struct Sharing {
@@ -40,13 +42,20 @@ pub(super) struct Sharing {
     deadlines: VecDeque<(u64, Instant)>,
 }
 
+/// Whether an invitation to copy these is sure to fit a ring that is half empty. One that stuck in it would hold up all that
+/// follows for as long as the peer is stopped.
+fn is_brief<'a>(shapes: impl Iterator<Item = &'a Shape>) -> bool {
+    const MOST_FOR_A_PIECE: usize = 192;
+    shapes.map(|shape| MOST_FOR_A_PIECE + shape.most_bytes_of_items()).sum::<usize>() <= MAX_INVITATION_SIZE
+}
+
 impl Engine {
     /// Starts a leg that we can copy by `mover`, with the peer's help where that pays.
     pub(super) fn start_direct(&mut self, peer: Peer, transfer: u64, mover: Mover, mut leg: Leg) {
         let bytes = leg.bytes();
         let theirs = match mover {
             Mover::ProcessVm if bytes >= WORTH_SHARING && self.peer_can_copy(peer, &leg) => {
-                leg.split_off(bytes / 2 - if bytes >= 32 * OWN_OVERHEAD { OWN_OVERHEAD } else { 0 })
+                leg.split_off(bytes / 2 - if bytes >= UNEVEN_FROM { OWN_OVERHEAD } else { 0 })
             }
             Mover::CudaIpc
                 if let [Piece { near, far, target: Target::Offer(_), .. }] = &leg.pieces[..]
@@ -59,11 +68,19 @@ impl Engine {
             }
             _ => None,
         };
-        let invited = theirs
-            .map(|half| (half.bytes(), self.invite(peer, transfer, mover, half, bytes >= WORTH_WAKING)));
-        self.start_own_job(peer, transfer, Route::Own(mover), leg, Refusals::default());
-        // Its turn comes after our own half, and is the moment to take it back.
-        invited.into_iter().for_each(|(bytes, job)| self.runnable.push(job, bytes));
+        let start = |engine: &mut Self, leg| {
+            engine.start_own_job(peer, transfer, Route::Own(mover), leg, Refusals::default())
+        };
+        match theirs {
+            Some(half) if is_brief(half.pieces.iter().map(|piece| &piece.shape)) => {
+                let (length, job) =
+                    (half.bytes(), self.invite(peer, transfer, mover, half, bytes >= WORTH_WAKING));
+                start(self, leg);
+                // Its turn comes after our own half, and is the moment to take it back.
+                self.runnable.push(job, length);
+            }
+            rest => [leg].into_iter().chain(rest).for_each(|leg| start(self, leg)),
+        }
     }
 
     fn can_invite(&mut self, peer: Peer) -> bool {
@@ -83,7 +100,12 @@ impl Engine {
         let connection = &self.connections[peer];
         let Some(when) = connection.copied_on_gpu else { return false };
         // Pool memory is mapped anew for each message.
-        let stays_mapped = |class| matches!(class, Class::Gpu(gpu) if gpu.origin != Origin::Pool && connection.placement.shares_by_fabric(gpu.handles).is_ok());
+        let stays_mapped = |class| match class {
+            Class::Gpu(gpu) => {
+                gpu.origin != Origin::Pool && connection.placement.shares_by_fabric(gpu.handles).is_ok()
+            }
+            _ => false,
+        };
         connection.worker.is_some_and(|theirs| theirs < self.card.whereabouts.worker)
             && when.elapsed() < RECENT
             && near.context().map(|context| context.gpu().uuid) == far.exported().map(|exported| exported.gpu)
@@ -91,20 +113,22 @@ impl Engine {
             && stays_mapped(far.class())
     }
 
+    /// After `can_invite`.
     fn invite(&mut self, peer: Peer, transfer: u64, mover: Mover, leg: Leg, urgent: bool) -> u64 {
         let job = self.add_job(transfer);
-        let ticket = self.connections[peer].shm().and_then(|link| link.tickets.issue(job));
-        let expose = if ticket.is_some() { Self::expose_briefly } else { Self::expose };
-        let assist = self.describe_job(job, peer, transfer, mover, &leg, expose);
+        let ticket = self.connections[peer].shm().map_or(0, |link| link.tickets.issue(job));
+        let assist = self.describe_job(job, peer, transfer, mover, &leg, Self::expose_briefly);
         let owner =
             Owner::Transfer { id: transfer, route: Route::Peer(mover), refusals: Refusals::default() };
         self.start_job(job, peer, owner, leg, None, true);
-        self.jobs.entry(job).and_modify(|job| job.ticket = ticket);
-        match ticket {
-            Some(ticket) => self.post(peer, &Frame::Share { ticket, urgent, assist }),
-            None => self.post(peer, &Frame::Assist(assist)),
-        }
+        self.jobs.entry(job).and_modify(|job| (job.ticket, job.is_invitation) = (Some(ticket), true));
+        self.post(peer, &Frame::Share { ticket, urgent, assist });
         job
+    }
+
+    /// Whether a peer that we invited is at work on our memory. While a worker shuts down, no other invitation stands.
+    pub(super) fn has_guests(&self) -> bool {
+        self.jobs.values().any(|job| job.is_invitation && job.awaits_peer)
     }
 
     /// Frees a job's ticket, if it has one. Unless the peer has claimed it, the job no longer waits for the peer.
@@ -152,6 +176,8 @@ impl Engine {
         assist.pieces.iter_mut().for_each(|errand| heard.note(&mut errand.memory.reach));
         if assist.mover == Mover::CudaIpc {
             return self.take_up(peer, ticket, assist).map(drop);
+        } else if !is_brief(assist.pieces.iter().map(|errand| &errand.shape)) {
+            return Ok(());
         } else if self.sharing.invitations.len() == MAX_INVITATIONS {
             self.sharing.invitations.pop_front();
         }

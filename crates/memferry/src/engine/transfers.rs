@@ -1,6 +1,6 @@
 //! The transfers that we start: gets, puts, atomics, and fetching the payload of a message.
 //!
-//! A transfer is split into one job for each route, and finishes with the last of them.
+//! A transfer is split into a job for each route, or two where the peer shares it, and finishes with the last of them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

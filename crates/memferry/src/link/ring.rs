@@ -14,8 +14,8 @@ pub(super) use self::mapped::{RING_SIZE, Ring};
 use super::record::MAX_PAYLOAD;
 use crate::Error;
 use crate::error::Result;
+use crate::sys::copy::LINE;
 
-const LINE: u64 = 64;
 const HEADER: u64 = 16;
 
 /// What a reader wants to be woken for.

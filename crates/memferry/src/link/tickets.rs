@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 
+use crate::sys::copy::LINE;
 use crate::sys::memfd::Mapping;
 
 const COUNT: u64 = u64::BITS as u64;
-const LINE: u64 = 64;
 /// Both sides', rounded up to a multiple of every page size.
 pub(super) const TICKETS_SIZE: u64 = 64 << 10;
 
@@ -42,11 +42,12 @@ impl Tickets {
         self.free != 0
     }
 
-    pub(crate) fn issue(&mut self, job: u64) -> Option<u8> {
-        let ticket = self.has_free().then(|| self.free.trailing_zeros() as u8)?;
+    /// One must be free.
+    pub(crate) fn issue(&mut self, job: u64) -> u8 {
+        let ticket = self.free.trailing_zeros() as u8;
         self.free &= !(1 << ticket);
         self.word(self.ours, ticket).store(job, Release);
-        Some(ticket)
+        ticket
     }
 
     /// Says whether the peer's job is now ours to do. Numbers are never used again, so a stale request claims nothing.

@@ -13,13 +13,18 @@ use serde::{Deserialize, Deserializer, Serializer};
 use zerocopy::IntoBytes;
 
 use super::mapped::Mapped;
+use crate::sys::copy::copy_away;
 use crate::sys::fork::{Generation, PerProcess};
 use crate::sys::memfd::{self, Mapping};
 use crate::sys::with_wide_vectors;
 
+/// Shorter lists stay in the cache, and longer ones are too rare to keep memory for.
 const SHEET_LENGTHS: RangeInclusive<usize> = 1 << 15..=1 << 19;
 const SHEET_SIZE: u64 = (*SHEET_LENGTHS.end() * size_of::<u32>()) as u64;
+/// Those of four batches at once.
 const MAX_SHEETS: usize = 8;
+/// So many at a time are converted in the nearest cache, and go from there to their sheet.
+const PIECE: usize = 4096;
 
 /// How many there are, and those not in use. They are never freed.
 static SHEETS: PerProcess<Mutex<(usize, Vec<Mapped>)>> = PerProcess::new();
@@ -58,22 +63,24 @@ impl Ids {
     /// It also says whether every id could be converted.
     fn convert<I: Copy>(ids: &[I], convert: impl Fn(I) -> Option<u32>) -> (Arc<Self>, bool) {
         let (length, sheet) = (ids.len(), SHEET_LENGTHS.contains(&ids.len()).then(take_sheet).flatten());
-        let mut heap = vec![0; if sheet.is_some() { 0 } else { length }];
-        let slots = match &sheet {
-            // SAFETY: the sheet has room for that many, and nobody else has it.
-            Some((sheet, _)) => unsafe {
-                std::slice::from_raw_parts_mut(sheet.address() as *mut u32, length)
-            },
-            None => &mut heap[..],
-        };
-        // The loop has no early exit, so that it vectorises.
-        let (highest, all_valid) = with_wide_vectors(|| {
-            slots.iter_mut().zip(ids).fold((0, true), |(highest, all_valid), (slot, &id)| {
-                let id = convert(id);
-                *slot = id.unwrap_or(0);
-                (highest.max(*slot), all_valid & id.is_some())
-            })
-        });
+        let mut heap = vec![0; if sheet.is_some() { PIECE } else { length }];
+        let (mut highest, mut all_valid) = (0, true);
+        for (index, piece) in ids.chunks(heap.len().max(1)).enumerate() {
+            // The loop has no early exit, so that it vectorises.
+            (highest, all_valid) = with_wide_vectors(|| {
+                heap.iter_mut().zip(piece).fold((highest, all_valid), |(highest, all_valid), (slot, &id)| {
+                    let id = convert(id);
+                    *slot = id.unwrap_or(0);
+                    (highest.max(*slot), all_valid & id.is_some())
+                })
+            });
+            if let Some((sheet, _)) = &sheet {
+                let (from, to) = (heap[..piece.len()].as_bytes(), sheet.address() as *mut u32);
+                // SAFETY: the sheet has room for all the ids, and nobody else has it.
+                unsafe { copy_away(from.as_ptr(), to.add(index * PIECE).cast(), from.len()) };
+            }
+        }
+        let heap = if sheet.is_some() { Vec::new() } else { heap };
         (Arc::new(Self { sheet, heap, length, highest }), all_valid)
     }
 

@@ -146,13 +146,8 @@ impl Wanted<'_> {
     /// Finds it mapped, or maps it. `None` means that this takes its descriptor. The error is the cause in words.
     pub(crate) fn open(self, descriptor: Option<BorrowedFd<'_>>) -> Result<Option<Import>, String> {
         let (name, range) = (self.name(), self.extent().range());
-        let cached = || TABLE.read().get(&name).map(Import::of);
-        let checked = |import: Import| match import.0.range == range {
-            true => Ok(Some(import)),
-            false => Err("the peer describes one allocation in two ways".to_owned()),
-        };
-        if let Some(import) = cached() {
-            return checked(import);
+        if let Some(import) = self.find() {
+            return Ok(Some(import));
         }
         let crossing = (self.context.gpu().uuid, self.exported.gpu, discriminant(&self.exported.handle));
         if let Some((_, cause)) = UNREACHABLE.read().iter().find(|(known, _)| *known == crossing) {
@@ -165,10 +160,12 @@ impl Wanted<'_> {
             return Ok(None);
         }
 
-        let changing = CHANGING.lock();
-        if let Some(import) = cached() {
-            drop(changing);
-            return checked(import);
+        let _changing = CHANGING.lock();
+        if TABLE.read().contains_key(&name) {
+            return self
+                .find()
+                .map(Some)
+                .ok_or_else(|| "the peer describes one allocation in two ways".to_owned());
         }
         let neighbours = self.make_room()?;
         let Some(mapping) = self.map(shareable, &neighbours).map_err(|error| {

@@ -49,7 +49,7 @@ impl Local {
         if address.checked_add(length).is_none() {
             return Err(bad_pointer(format!("{length} bytes at {address:#x} cannot be valid memory")));
         }
-        let kind = if locality == Locality::Host || is_plainly_host(address) {
+        let kind = if locality == Locality::Host || needs_no_lookup(address) {
             Kind::Host
         } else {
             classify(address, length)?
@@ -62,7 +62,7 @@ impl Local {
     pub(crate) fn is_plainly_host(Memory { address, length, locality }: Memory) -> bool {
         address != 0
             && address.checked_add(length).is_some()
-            && (locality == Locality::Host || is_plainly_host(address))
+            && (locality == Locality::Host || needs_no_lookup(address))
     }
 
     /// Of memory that `is_plainly_host`.
@@ -213,7 +213,7 @@ impl Origin {
 }
 
 #[inline]
-fn is_plainly_host(address: u64) -> bool {
+fn needs_no_lookup(address: u64) -> bool {
     !memferry_cuda::has_driver()
         || process::is_in_main_heap(address)
         || catalog::was_just_found_on_host(address)

@@ -12,7 +12,7 @@ use crate::memory::imports::Import;
 use crate::protocol::frame::Setback;
 use crate::protocol::select::Mover;
 use crate::protocol::shape::{Cursor, Run, Shape, Side, Stretch};
-use crate::sys::copy::{copy, copy_part_of, would_crawl};
+use crate::sys::copy::{LINE, copy, copy_part_of, would_crawl};
 use crate::sys::process::{self, MAX_RANGES};
 use crate::{Error, ErrorKind};
 
@@ -20,7 +20,6 @@ use crate::{Error, ErrorKind};
 pub(crate) const STEP_BYTES: u64 = 1 << 20;
 /// A stopover of this size stays in the cache.
 const STOPOVER_BYTES: u64 = 128 << 10;
-const LINE: u64 = 64;
 
 /// How a leg runs.
 pub(crate) enum Direct {

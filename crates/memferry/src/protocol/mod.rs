@@ -1,4 +1,4 @@
-//! Formats and decisions, with no I/O, no clock and no unsafe code.
+//! Formats and decisions, with no I/O, no clock and no unsafe code. Where block ids are kept is left to `memory::ids`.
 
 #![forbid(unsafe_code)]
 
@@ -19,7 +19,7 @@ pub(crate) mod shape;
 pub(crate) mod signal;
 pub(crate) mod update;
 
-/// Of the handshake, frames, signals, rings, addresses and keys together. Any change to one of them needs a new version.
+/// Of the handshake, frames, signals, rings, addresses and keys together. A release that changes one of them needs a new version.
 const WIRE_VERSION: u16 = 1;
 
 fn encode(value: &impl serde::Serialize, prefix: Vec<u8>) -> Vec<u8> {

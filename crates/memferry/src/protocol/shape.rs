@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::memory::ids::Ids;
+use crate::sys::copy::PAGE;
 use crate::{Error, ErrorKind};
 
 /// Blocks may overlap, so their buffers do not bound their total. This keeps every sum of them in 64 bits.
 const MAX_BYTES: u64 = 1 << 43;
-const PAGE: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Side {
@@ -176,6 +176,15 @@ impl Shape {
         Ok(size)
     }
 
+    /// A bound on what its runs or ids take in a frame.
+    pub(crate) fn most_bytes_of_items(&self) -> usize {
+        const MOST_FOR_A_RUN: usize = 30;
+        self.as_runs().map_or_else(
+            |blocks| blocks.layouts.iter().map(|layout| size_of_val(&**layout.ids)).sum(),
+            |runs| runs.len() * MOST_FOR_A_RUN,
+        )
+    }
+
     /// Cuts a measured shape in two, after no more than `wanted` of its bytes and fewer than all. It gives how many
     /// the first part has, and nothing if that would be none.
     pub(crate) fn split(&self, wanted: u64) -> Option<(u64, [Self; 2])> {
@@ -187,7 +196,10 @@ impl Shape {
                 (length, [Run { length, ..*run }, rest].map(Self::One))
             }
             Self::Runs(runs) => {
-                let ends = runs.iter().scan(0, |end, run| Some(*end += run.length).map(|()| *end));
+                let ends = runs.iter().scan(0, |end, run| {
+                    *end += run.length;
+                    Some(*end)
+                });
                 let (last, bytes) = ends.take_while(|&end| end <= wanted).enumerate().last()?;
                 (bytes, [&runs[..=last], &runs[last + 1..]].map(|runs| Self::Runs(runs.into())))
             }

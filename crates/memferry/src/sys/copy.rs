@@ -8,11 +8,12 @@ use std::sync::LazyLock;
 const LONG: usize = 2048;
 /// Below this, waiting for writes to reach memory costs more than bypassing the caches saves.
 const WORTH_BYPASSING: usize = 12 << 10;
-#[cfg(target_arch = "x86_64")]
 const PAST_ANY_CACHE: u64 = 32 << 20;
-const PAGE: u64 = 4096;
+/// Of the usual processor. Only speed depends on these two.
+pub(crate) const PAGE: u64 = 4096;
+pub(crate) const LINE: u64 = 64;
 
-/// All but `copy_part_of` was measured to help on AMD's cores only.
+/// What asks for this was measured to help on AMD's cores only.
 static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
     #[cfg(target_arch = "x86_64")]
     return __cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
@@ -50,6 +51,9 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     }
 }
 
+/// # Safety
+///
+/// As for `copy`.
 #[inline(never)]
 unsafe fn copy_in_short_pieces(from: *const u8, to: *mut u8, length: usize) {
     for done in (0..length).step_by(LONG / 2) {
@@ -66,24 +70,34 @@ unsafe fn copy_in_short_pieces(from: *const u8, to: *mut u8, length: usize) {
 /// As for `ptr::copy_nonoverlapping`.
 #[inline(always)]
 pub(crate) unsafe fn hand_over(from: *const u8, to: *mut u8, length: usize) {
-    #[cfg(target_arch = "x86_64")]
-    if length >= WORTH_BYPASSING && *IS_AMD {
-        // SAFETY: the caller vouches for the ranges.
-        return unsafe { copy_past_caches(from, to, length) };
+    // SAFETY: the caller vouches for the ranges.
+    unsafe {
+        if length >= WORTH_BYPASSING && *IS_AMD {
+            copy_away(from, to, length)
+        } else {
+            copy(from, to, length)
+        }
     }
-    // SAFETY: as above.
-    unsafe { copy(from, to, length) }
 }
 
-/// Copies a part of something that no cache would hold, which spares reading the destination first.
+/// Copies a part of something that may be too large for any cache.
 ///
 /// # Safety
 ///
 /// As for `ptr::copy_nonoverlapping`.
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub(crate) unsafe fn copy_part_of(whole: u64, from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: the caller vouches for the ranges.
+    unsafe { if whole >= PAST_ANY_CACHE { copy_away(from, to, length) } else { copy(from, to, length) } }
+}
+
+/// Copies to memory that this core will not read soon, which spares fetching it first.
+///
+/// # Safety
+///
+/// As for `ptr::copy_nonoverlapping`.
+pub(crate) unsafe fn copy_away(from: *const u8, to: *mut u8, length: usize) {
     #[cfg(target_arch = "x86_64")]
-    if whole >= PAST_ANY_CACHE && length >= WORTH_BYPASSING {
+    if length >= WORTH_BYPASSING {
         // SAFETY: the caller vouches for the ranges.
         return unsafe { copy_past_caches(from, to, length) };
     }
@@ -91,18 +105,22 @@ pub(crate) unsafe fn copy_part_of(whole: u64, from: *const u8, to: *mut u8, leng
     unsafe { copy(from, to, length) }
 }
 
+/// # Safety
+///
+/// As for `copy`, and of at least a line.
 #[cfg(target_arch = "x86_64")]
 #[inline(never)]
 unsafe fn copy_past_caches(from: *const u8, to: *mut u8, length: usize) {
-    const LINE: usize = 64;
-    let head = to.align_offset(LINE);
-    let tail = head + (length - head) / LINE * LINE;
+    let line_size = LINE as usize;
+    let head = to.align_offset(line_size);
+    let tail = head + (length - head) / line_size * line_size;
     // SAFETY: the three parts cover the ranges that the caller vouches for, and the middle one is aligned. The
     // fence orders its stores before whatever announces them.
     unsafe {
-        for line in (head..tail).step_by(LINE) {
+        for line in (head..tail).step_by(line_size) {
             let (from, to) = (from.add(line).cast::<__m128i>(), to.add(line).cast::<__m128i>());
-            (0..LINE / 16).for_each(|word| _mm_stream_si128(to.add(word), _mm_loadu_si128(from.add(word))));
+            (0..line_size / 16)
+                .for_each(|word| _mm_stream_si128(to.add(word), _mm_loadu_si128(from.add(word))));
         }
         from.copy_to_nonoverlapping(to, head);
         from.add(tail).copy_to_nonoverlapping(to.add(tail), length - tail);

@@ -87,7 +87,7 @@ fn finished_requests_are_drained_by_token(side: &mut Side) {
     let mut tokens = side.worker.finished();
     while tokens.len() < 100 {
         side.worker.wait(None);
-        tokens.extend(side.worker.finished());
+        side.worker.finished_into(&mut tokens);
     }
     assert!(tokens.into_iter().eq((0..100).rev()));
     assert!(receives.into_iter().map(|receive| receive.wait().unwrap().buffer[0]).eq(0..100));

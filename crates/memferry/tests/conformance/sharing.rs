@@ -1,9 +1,11 @@
 //! Copies of heap memory of which an idle peer makes a part, and receives that take a message straight from its ring.
 
+use std::time::Duration;
+
 use memferry::{Batch, Filter, Path, Slice, Span, Worker};
 use memferry_testkit::{Case, assert_bytes, pattern};
 
-use crate::support::{KIB, MIB, POISON, Placement, Scenario, Setup, Side, peek};
+use crate::support::{A_WHILE, KIB, MIB, POISON, Placement, Scenario, Setup, Side, peek, raw};
 
 const PAGE: usize = 4096;
 const DONE: u64 = 99;
@@ -14,6 +16,7 @@ memferry_testkit::cases![
     a_shared_batch_lands_whole_and_counts_once,
     a_stopped_peer_holds_up_no_get,
     one_busy_sender_does_not_starve_another,
+    a_dropped_worker_leaves_no_peer_writing,
 ];
 
 pub(crate) fn cases() -> Vec<Case> {
@@ -87,7 +90,7 @@ fn a_shared_batch_lands_whole_and_counts_once(side: &mut Side) {
     side.peer.send(&b""[..], DONE).wait().unwrap();
 }
 
-/// Each invites the peer, and there are more invitations than its ring could hold.
+/// Neither the first invitation nor all the others would fit its ring.
 fn a_stopped_peer_holds_up_no_get(side: &mut Side) {
     const SIZE: usize = 64 * KIB;
     if !side.first {
@@ -102,6 +105,8 @@ fn a_stopped_peer_holds_up_no_get(side: &mut Side) {
     let batch = Batch::new().whole(&ours, &theirs);
     side.peer.put(&Batch::new().spans(&ours, &theirs, []), None).wait().unwrap();
     side.twin.stop();
+    let ids: Vec<_> = (0..100_000).map(|id| id % SIZE).collect();
+    side.peer.get(&Batch::new().blocks(&ours, &ids, &theirs, &ids, 1), None).wait().unwrap();
     (0..5000).for_each(|_| drop(side.peer.get(&batch, None).wait().unwrap()));
     assert_bytes(&peek(&ours, 0), &pattern(0, SIZE));
     side.peer.notify(b"there is room").wait().unwrap();
@@ -116,30 +121,55 @@ fn a_stopped_peer_holds_up_no_get(side: &mut Side) {
 }
 
 fn one_busy_sender_does_not_starve_another(side: &mut Side) {
+    const COUNT: u64 = 1000;
     let address = side.twin.exchange(side.worker.address());
     if !side.first {
         let other = Worker::new().unwrap();
         let quiet = other.connect(address).unwrap();
         quiet.flush().wait().unwrap();
-        let done = side.worker.recv(Vec::<u8>::new(), DONE);
-        for count in 0u64.. {
-            side.peer.send(vec![count], 1).wait().unwrap();
-            if count == 10_000 {
-                quiet.send(vec![u64::MAX], 1).wait().unwrap();
-            } else if count.is_multiple_of(1000) && done.is_finished() {
-                break;
-            }
-        }
+        side.twin.meet();
+        side.peer.send(vec![0u64], 1).wait().unwrap();
+        side.twin.meet();
+        (1..COUNT).for_each(|count| drop(side.peer.send(vec![count], 1).wait().unwrap()));
+        quiet.send(vec![u64::MAX], 1).wait().unwrap();
+        side.twin.meet();
         return side.twin.meet();
     }
-    for expected in 0u64.. {
-        let got = side.worker.recv(vec![0u64], Filter::tag(1)).wait().unwrap();
-        if got.peer != side.peer {
-            assert_eq!(got.buffer, [u64::MAX]);
-            break;
-        }
-        assert_eq!(got.buffer, [expected]);
-    }
-    side.peer.send(&b""[..], DONE).wait().unwrap();
+    let receive = || side.worker.recv(vec![0u64], Filter::tag(1));
+    let first = receive();
     side.twin.meet();
+    first.wait().unwrap();
+    side.twin.meet();
+    side.twin.meet();
+    let turn = (1..=COUNT).find(|&expected| receive().wait().unwrap().buffer != [expected]).unwrap();
+    assert!(turn < 200, "the other sender's message came as number {turn}");
+    side.twin.meet();
+}
+
+/// Whether the peer is stopped within its share is up to chance, so they try a few times.
+fn a_dropped_worker_leaves_no_peer_writing(side: &mut Side) {
+    const SIZE: usize = 64 * MIB;
+    let (source, mut destination) = (std::sync::Arc::new(vec![1u8; SIZE]), vec![0u8; SIZE]);
+    for _ in 0..2 {
+        side.reconnect(Worker::builder());
+        if !side.first {
+            let _ = side.peer.send(source.clone(), 1).wait();
+            continue;
+        }
+        destination.fill(0);
+        let receive = side.worker.recv(raw(destination.as_mut_ptr() as u64, SIZE), 1);
+        while unsafe { destination.as_ptr().add(SIZE / 2).read_volatile() } == 0 && !receive.is_finished() {}
+        side.twin.stop();
+        let worker = std::mem::replace(&mut side.worker, Worker::new().unwrap());
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                drop((receive, worker));
+                destination.fill(POISON);
+            });
+            std::thread::sleep(Duration::from_millis(1300));
+            side.twin.resume();
+        });
+        std::thread::sleep(A_WHILE);
+        assert!(destination.iter().all(|&byte| byte == POISON));
+    }
 }
