@@ -107,7 +107,7 @@ fn a_stopped_peer_holds_up_no_get(side: &mut Side) {
     side.twin.stop();
     let ids: Vec<_> = (0..100_000).map(|id| id % SIZE).collect();
     side.peer.get(&Batch::new().blocks(&ours, &ids, &theirs, &ids, 1), None).wait().unwrap();
-    (0..5000).for_each(|_| drop(side.peer.get(&batch, None).wait().unwrap()));
+    (0..5000).for_each(|_| _ = side.peer.get(&batch, None).wait().unwrap());
     assert_bytes(&peek(&ours, 0), &pattern(0, SIZE));
     side.peer.notify(b"there is room").wait().unwrap();
 
@@ -158,6 +158,7 @@ fn a_dropped_worker_leaves_no_peer_writing(side: &mut Side) {
         }
         destination.fill(0);
         let receive = side.worker.recv(raw(destination.as_mut_ptr() as u64, SIZE), 1);
+        // SAFETY: the byte is within the buffer. It is the peer's share that writes it.
         while unsafe { destination.as_ptr().add(SIZE / 2).read_volatile() } == 0 && !receive.is_finished() {}
         side.twin.stop();
         let worker = std::mem::replace(&mut side.worker, Worker::new().unwrap());
