@@ -192,8 +192,12 @@ def layout_of(buffer: Any) -> Layout:
 
 def describe(
     buffer: Any, exact: bool, writes: bool
-) -> tuple[int, int, bool, bool, object, _streams.Source | None]:
-    """The span beneath a buffer. With `exact`, that must be its elements, in order, and nothing else."""
+) -> tuple[int, int, bool, bool, object, _streams.Source | None, list[tuple[int, int]] | None]:
+    """The span of memory that a buffer covers. With `exact`, the buffer must be C-contiguous.
+
+    The last item is `None` for a C-contiguous buffer. Otherwise it has the size and stride of each axis, the fastest
+    first, starting with the bytes of one element.
+    """
     layout = layout_of(buffer)
     if writes and not layout.writable:
         raise AccessDeniedError(
@@ -201,6 +205,7 @@ def describe(
             "use a bytearray, or a writable NumPy, PyTorch or CuPy array"
         )
     address, length = layout.address, layout.item_size * math.prod(layout.shape)
+    axes = None
     if layout.strides is not None and length and not layout.is_packed(steps := layout.steps()):
         if exact:
             cure = "receive into a contiguous one and copy from it" if writes else "pass a contiguous copy"
@@ -210,7 +215,8 @@ def describe(
             )
         address += sum(stride * (size - 1) for stride, size in steps if stride < 0)
         length = layout.item_size + sum(abs(stride) * (size - 1) for stride, size in steps)
-    return address, length, layout.writable, layout.is_host, layout.owner, layout.stream_source
+        axes = [(layout.item_size, 1), *((size, stride) for stride, size in reversed(steps))]
+    return address, length, layout.writable, layout.is_host, layout.owner, layout.stream_source, axes
 
 
 def integers_on_host(values: Any) -> Any:

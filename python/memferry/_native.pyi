@@ -196,14 +196,14 @@ class Region:
         self,
         *,
         part: int = 0,
-        offset: int = 0,
+        offset: int | None = None,
         block_stride: int | None = None,
         row_size: int | None = None,
         row_stride: int | None = None,
     ) -> View: ...
     def lease(self, access: _Access = "read") -> Lease: ...
     def read(self, offset: int = 0, length: int | None = None, *, part: int = 0) -> bytes: ...
-    def write(self, data: _Bytes, offset: int = 0, *, part: int = 0) -> None: ...
+    def write(self, data: _Bytes, offset: int | None = None, *, part: int = 0) -> None: ...
     def revoke(self) -> Request[Done]: ...
 
 @final
@@ -219,7 +219,7 @@ class RemoteRegion:
         self,
         *,
         part: int = 0,
-        offset: int = 0,
+        offset: int | None = None,
         block_stride: int | None = None,
         row_size: int | None = None,
         row_stride: int | None = None,

@@ -76,7 +76,7 @@ impl Batch {
             (View::split::<Region>(local, OURS)?, View::split::<RemoteRegion>(remote, THEIRS)?);
         let (our_ids, their_ids, region) = (integers(local_ids)?, integers(remote_ids)?, ours.get().live()?);
         this.get().add(&ours, |batch| {
-            batch.blocks(here.of(&*region), &our_ids, there.of(&*theirs.get().0), &their_ids, block_size)
+            batch.blocks(here.of(&*region), &our_ids, there.of(&*theirs.get().inner), &their_ids, block_size)
         });
         Ok(this)
     }
@@ -107,19 +107,28 @@ impl Batch {
         };
         let region = ours.get().live()?;
         this.get().add(&ours, |batch| {
-            batch.spans(here.of(&*region), there.of(&*theirs.get().0), (0..count).map(span))
+            batch.spans(here.of(&*region), there.of(&*theirs.get().inner), (0..count).map(span))
         });
         Ok(this)
     }
 
-    /// Adds every part of one region, paired with the same part of the other. Their lengths must agree.
+    /// Adds every part of one region, paired with the same part of the other. Their sizes must agree.
+    ///
+    /// Of strided arrays it copies the elements and leaves the gaps alone. It does not transpose or reverse: both
+    /// arrays must keep their elements in the same order in memory.
     fn whole<'py>(
         this: Bound<'py, Self>,
         local: &Bound<'_, Region>,
         remote: &RemoteRegion,
     ) -> PyResult<Bound<'py, Self>> {
         let region = local.get().live()?;
-        this.get().add(local, |batch| batch.whole(&region, &remote.0));
+        let copies = local.get().element_copies(remote)?;
+        this.get().add(local, |batch| match copies {
+            None => batch.whole(&region, &remote.inner),
+            Some(copies) => {
+                copies.iter().fold(batch, |batch, copy| copy.add_to(batch, &region, &remote.inner))
+            }
+        });
         Ok(this)
     }
 }

@@ -10,6 +10,7 @@ use pyo3::types::{PyBytes, PyDict};
 use crate::errors::{OrRaise, raise};
 use crate::fork::Uninherited;
 use crate::python;
+use crate::strides::{Axis, Strides};
 
 /// The memory of a Python object, which it keeps alive.
 pub(crate) struct Held {
@@ -19,6 +20,8 @@ pub(crate) struct Held {
     _owner: Py<PyAny>,
     /// Called, it gives the stream that is current for this memory.
     pub(crate) stream_source: Option<Py<PyAny>>,
+    /// `None` if the object is C-contiguous, as all but regions must be.
+    pub(crate) strides: Option<Strides>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,10 +39,11 @@ impl Held {
             purpose != Use::Region,
             purpose == Use::Destination,
         ))?;
-        let (address, length, writable, is_host, _owner, stream_source): (usize, _, _, bool, _, _) =
+        let (address, length, writable, is_host, _owner, stream_source, axes): (usize, _, _, bool, _, _, _) =
             described.extract()?;
         let memory = if is_host { Memory::host } else { Memory::new }(address as *const u8, length);
-        Ok(Self { memory, writable, _owner, stream_source })
+        let strides = Option::<Vec<Axis>>::map(axes, Strides::new);
+        Ok(Self { memory, writable, _owner, stream_source, strides })
     }
 }
 

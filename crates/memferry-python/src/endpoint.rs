@@ -3,13 +3,13 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
+use memferry::Buffer;
 use pyo3::prelude::*;
 
 use crate::atomics::atomic;
 use crate::batch::Batch;
 use crate::buffers::{Held, Use, bytes_of};
 use crate::errors::{OrRaise, invalid};
-use crate::fork::Uninherited;
 use crate::home::Home;
 use crate::region::{RemoteRegion, THEIRS, View};
 use crate::request::Request;
@@ -82,7 +82,15 @@ impl Endpoint {
         stream: StreamChoice,
         operation: impl FnOnce(&memferry::Endpoint, Held) -> memferry::Request<memferry::Done<Held>> + Send,
     ) -> PyResult<Request> {
-        let mut held = Held::new(buffer, purpose)?;
+        self.with_held((buffer, Held::new(buffer, purpose)?), stream, operation)
+    }
+
+    fn with_held(
+        &self,
+        (buffer, mut held): (Any, Held),
+        stream: StreamChoice,
+        operation: impl FnOnce(&memferry::Endpoint, Held) -> memferry::Request<memferry::Done<Held>> + Send,
+    ) -> PyResult<Request> {
         let source = held.stream_source.take();
         let request = self.start(buffer.py(), (stream, &source), |peer| operation(peer, held))?;
         Ok(Request::new(&self.home, request, Some(buffer.clone().unbind())))
@@ -175,7 +183,7 @@ impl Endpoint {
     ) -> PyResult<Request> {
         let (theirs, place) = View::split::<RemoteRegion>(remote, THEIRS)?;
         let (py, view, streams) =
-            (remote.py(), place.of(&*theirs.get().0), (StreamChoice::exactly(stream)?, None));
+            (remote.py(), theirs.get().view_for_word(place, size)?, (StreamChoice::exactly(stream)?, None));
         Ok(match size {
             4 => {
                 let atomic = atomic::<u32>(operation, value, expected)?;
@@ -191,8 +199,7 @@ impl Endpoint {
 
     /// Opens one of the peer's regions by its key. This never blocks: a stale key fails the requests that use it.
     fn open(&self, key: Any) -> PyResult<RemoteRegion> {
-        let bytes = bytes_of(key)?;
-        key.py().detach(|| self.inner.open(&bytes)).map(Uninherited::new).map(RemoteRegion).or_raise()
+        RemoteRegion::open(key.py(), &self.inner, &bytes_of(key)?)
     }
 
     /// Copies the batch from the peer's regions into ours and then, only if all of it has landed, gives the peer the
@@ -208,7 +215,7 @@ impl Endpoint {
         self.with_batch(batch, notify, stream, memferry::Endpoint::put)
     }
 
-    /// A get that fills one buffer, which need not be registered.
+    /// A get that fills one buffer, which need not be registered. See `View` for a strided remote array.
     #[pyo3(signature = (buffer, remote, notify = None, *, stream = StreamChoice::Current))]
     fn get_into(
         &self,
@@ -219,13 +226,12 @@ impl Endpoint {
     ) -> PyResult<Request> {
         let ((theirs, place), notify) =
             (View::split::<RemoteRegion>(remote, THEIRS)?, notify.map(bytes_of).transpose()?);
-        let view = place.of(&*theirs.get().0);
-        self.with_buffer((buffer, Use::Destination), stream, |peer, held| {
-            peer.get_into(held, view, notify.as_deref())
-        })
+        let held = Held::new(buffer, Use::Destination)?;
+        let view = theirs.get().view_for(place, held.memory().len() as u64)?;
+        self.with_held((buffer, held), stream, |peer, held| peer.get_into(held, view, notify.as_deref()))
     }
 
-    /// A put of one buffer, which need not be registered.
+    /// A put of one buffer, which need not be registered. See `View` for a strided remote array.
     #[pyo3(signature = (buffer, remote, notify = None, *, stream = StreamChoice::Current))]
     fn put_from(
         &self,
@@ -236,10 +242,9 @@ impl Endpoint {
     ) -> PyResult<Request> {
         let ((theirs, place), notify) =
             (View::split::<RemoteRegion>(remote, THEIRS)?, notify.map(bytes_of).transpose()?);
-        let view = place.of(&*theirs.get().0);
-        self.with_buffer((buffer, Use::Source), stream, |peer, held| {
-            peer.put_from(held, view, notify.as_deref())
-        })
+        let held = Held::new(buffer, Use::Source)?;
+        let view = theirs.get().view_for(place, held.memory().len() as u64)?;
+        self.with_held((buffer, held), stream, |peer, held| peer.put_from(held, view, notify.as_deref()))
     }
 
     /// Gives the peer a notification of at most 1 MiB, after the work that is queued on `stream` if one is named.

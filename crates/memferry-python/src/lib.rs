@@ -13,12 +13,14 @@ mod fork;
 mod home;
 mod inbox;
 mod integers;
+mod key;
 mod logs;
 mod memory;
 mod message;
 mod region;
 mod request;
 mod streams;
+mod strides;
 mod tools;
 mod worker;
 

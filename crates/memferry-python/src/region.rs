@@ -11,7 +11,9 @@ use crate::buffers::{Held, Use, bytes_of, length_to_read};
 use crate::errors::{OrRaise, invalid, raise};
 use crate::fork::Uninherited;
 use crate::home::Home;
+use crate::key;
 use crate::request::Request;
+use crate::strides::{ElementCopy, PartStrides, Strides};
 
 pub(crate) type Registered = memferry::Region<Vec<Held>>;
 
@@ -33,6 +35,7 @@ pub(crate) struct Region {
     pub(crate) stream_sources: Vec<Py<PyAny>>,
     key: Vec<u8>,
     lengths: Vec<u64>,
+    strides: PartStrides,
     home: Arc<Home>,
 }
 
@@ -44,7 +47,8 @@ impl Region {
         access: Option<&str>,
     ) -> PyResult<Self> {
         let (py, worker) = (object.py(), home.worker()?);
-        let parts: Vec<_> = buffers.map(|buffer| Held::new(&buffer, Use::Region)).collect::<PyResult<_>>()?;
+        let mut parts: Vec<_> =
+            buffers.map(|buffer| Held::new(&buffer, Use::Region)).collect::<PyResult<_>>()?;
         let natural = if parts.iter().all(|part| part.writable) { Access::ReadWrite } else { Access::Read };
         let access = access.map_or(Ok(natural), access_named)?;
         if access != Access::Read && natural == Access::Read {
@@ -59,15 +63,24 @@ impl Region {
             &mut stream_sources,
             parts.iter().filter_map(|part| part.stream_source.as_ref()),
         );
+        let strides: PartStrides = parts
+            .iter_mut()
+            .enumerate()
+            .filter_map(|(index, part)| Some((index, part.strides.take()?)))
+            .collect();
         let inner = py.detach(|| worker.register_all(parts, access)).or_raise()?;
-        let (key, lengths, object) =
-            (inner.key().to_vec(), inner.lengths().to_vec(), Some(object.clone().unbind()).into());
+        let (key, lengths, object) = (
+            key::encode(inner.key(), &strides),
+            inner.lengths().to_vec(),
+            Some(object.clone().unbind()).into(),
+        );
         Ok(Self {
             inner: Uninherited::new(Some(Arc::new(inner)).into()),
             object,
             stream_sources,
             key,
             lengths,
+            strides,
             home: home.clone(),
         })
     }
@@ -75,6 +88,28 @@ impl Region {
     pub(crate) fn live(&self) -> PyResult<Arc<Registered>> {
         let inner = self.inner.ours()?.read().clone();
         inner.ok_or_else(revoked)
+    }
+
+    /// The copies that pair each element with the peer's, or `None` if both regions are contiguous throughout.
+    pub(crate) fn element_copies(&self, remote: &RemoteRegion) -> PyResult<Option<Vec<ElementCopy>>> {
+        if self.strides.is_empty() && remote.strides.is_empty() {
+            return Ok(None);
+        }
+        let (ours, theirs) = (&self.lengths, remote.inner.lengths());
+        if ours.len() != theirs.len() {
+            return Err(invalid(format!(
+                "the local region has {} parts but the remote one {}",
+                ours.len(),
+                theirs.len()
+            )));
+        }
+        let copy = |part: usize| {
+            let strides_in = |strides: &PartStrides, lengths: &[u64]| {
+                strides.get(&part).cloned().unwrap_or_else(|| Strides::contiguous(lengths[part]))
+            };
+            ElementCopy::new(part, &strides_in(&self.strides, ours), &strides_in(&remote.strides, theirs))
+        };
+        (0..ours.len()).map(copy).collect::<PyResult<_>>().map(Some)
     }
 }
 
@@ -96,11 +131,11 @@ impl Region {
     }
 
     /// A place in the region, and how blocks lie from there, all in bytes. See `View`.
-    #[pyo3(signature = (*, part = 0, offset = 0, block_stride = None, row_size = None, row_stride = None))]
+    #[pyo3(signature = (*, part = 0, offset = None, block_stride = None, row_size = None, row_stride = None))]
     fn view(
         this: Bound<'_, Self>,
         part: usize,
-        offset: u64,
+        offset: Option<u64>,
         block_stride: Option<u64>,
         row_size: Option<u64>,
         row_stride: Option<u64>,
@@ -113,7 +148,7 @@ impl Region {
     fn lease(this: Bound<'_, Self>, access: &str) -> PyResult<Lease> {
         let inner = this.get().live()?.lease(access_named(access)?).or_raise()?;
         Ok(Lease {
-            key: inner.key().to_vec(),
+            key: key::encode(inner.key(), &this.get().strides),
             inner: Uninherited::new(Some(inner).into()),
             region: this.unbind(),
         })
@@ -136,10 +171,28 @@ impl Region {
     }
 
     /// Copies bytes into a part, and waits for it. It follows no stream.
-    #[pyo3(signature = (data, offset = 0, *, part = 0))]
-    fn write(&self, py: Python<'_>, data: &Bound<'_, PyAny>, offset: u64, part: usize) -> PyResult<()> {
+    ///
+    /// Like `read`, it takes the bytes as they lie in memory. It writes over the gaps of a strided array only if
+    /// `offset` is given.
+    #[pyo3(signature = (data, offset = None, *, part = 0))]
+    fn write(
+        &self,
+        py: Python<'_>,
+        data: &Bound<'_, PyAny>,
+        offset: Option<u64>,
+        part: usize,
+    ) -> PyResult<()> {
         let (bytes, inner) = (bytes_of(data)?, self.live()?);
-        py.detach(move || inner.write(part, offset, &bytes)).or_raise()
+        if offset.is_none()
+            && let Some(first_gap) = self.strides.get(&part).map(Strides::bytes_before_gap)
+            && first_gap < self.lengths[part].min(bytes.len() as u64)
+        {
+            return Err(invalid(format!(
+                "part {part} is a strided array, so these bytes would overwrite its gaps; assign to the array itself, \
+                 or pass offset=0 to write the gaps too"
+            )));
+        }
+        py.detach(move || inner.write(part, offset.unwrap_or(0), &bytes)).or_raise()
     }
 
     /// Withdraws the key and every lease. The request finishes when our own batches on the region have, and every
@@ -187,22 +240,65 @@ impl Lease {
 
 /// A peer's region, from `Endpoint.open`.
 #[pyclass(frozen, module = "memferry")]
-pub(crate) struct RemoteRegion(pub(crate) Uninherited<memferry::RemoteRegion>);
+pub(crate) struct RemoteRegion {
+    pub(crate) inner: Uninherited<memferry::RemoteRegion>,
+    strides: PartStrides,
+}
+
+impl RemoteRegion {
+    pub(crate) fn open(py: Python<'_>, peer: &memferry::Endpoint, key: &[u8]) -> PyResult<Self> {
+        let (inner, strides) = key::open(py, peer, key)?;
+        Ok(Self { inner: Uninherited::new(inner), strides })
+    }
+
+    /// Where a single buffer of `length` bytes goes. A place with no offset and no strides means the part's first
+    /// elements, and any other means bytes as they lie in memory.
+    pub(crate) fn view_for(
+        &self,
+        place: Place,
+        length: u64,
+    ) -> PyResult<memferry::View<'_, memferry::RemoteRegion>> {
+        let rows = match self.strides.get(&place.part) {
+            Some(strides) if place.names_only_a_part() => strides.rows_for(place.part, length)?,
+            _ => place.rows,
+        };
+        Ok(Place { rows, ..place }.of(&*self.inner))
+    }
+
+    /// Like `view_for`, for the word of an atomic, which must be contiguous.
+    pub(crate) fn view_for_word(
+        &self,
+        place: Place,
+        size: u64,
+    ) -> PyResult<memferry::View<'_, memferry::RemoteRegion>> {
+        let part = place.part;
+        if let Some(strides) = self.strides.get(&part)
+            && place.names_only_a_part()
+            && !matches!(strides.rows_for(part, size), Ok(None))
+        {
+            return Err(invalid(format!(
+                "part {part} of the remote region is a strided array that does not start with a word of {size} bytes; \
+                 name the word with view(part={part}, offset=...)"
+            )));
+        }
+        Ok(place.of(&*self.inner))
+    }
+}
 
 #[pymethods]
 impl RemoteRegion {
     /// The length of each part in bytes.
     #[getter]
     fn lengths(&self) -> Vec<u64> {
-        self.0.lengths().to_vec()
+        self.inner.lengths().to_vec()
     }
 
     /// A place in the region, and how blocks lie from there, all in bytes. See `View`.
-    #[pyo3(signature = (*, part = 0, offset = 0, block_stride = None, row_size = None, row_stride = None))]
+    #[pyo3(signature = (*, part = 0, offset = None, block_stride = None, row_size = None, row_stride = None))]
     fn view(
         this: Bound<'_, Self>,
         part: usize,
-        offset: u64,
+        offset: Option<u64>,
         block_stride: Option<u64>,
         row_size: Option<u64>,
         row_stride: Option<u64>,
@@ -214,7 +310,8 @@ impl RemoteRegion {
 /// A place in a region. A region itself stands for the start of its first part.
 ///
 /// Byte `b` of the block with id `i` is at `offset + i * block_stride + b // row_size * row_stride + b % row_size`.
-/// By default a block is one row, and blocks follow each other without a gap.
+/// By default a block is one row, and blocks follow each other without a gap. Offsets count from the part's lowest
+/// address. If a view names only a part, `get_into`, `put_from` and `atomic` mean the first elements of its array.
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct View {
     region: Py<PyAny>,
@@ -224,14 +321,18 @@ pub(crate) struct View {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Place {
     part: usize,
-    offset: u64,
+    offset: Option<u64>,
     block_stride: Option<u64>,
     rows: Option<(u64, u64)>,
 }
 
 impl Place {
+    fn names_only_a_part(self) -> bool {
+        self.offset.is_none() && self.block_stride.is_none() && self.rows.is_none()
+    }
+
     pub(crate) fn of<'a, R>(self, region: &'a R) -> memferry::View<'a, R> {
-        let view = memferry::View::from(region).part(self.part).offset(self.offset);
+        let view = memferry::View::from(region).part(self.part).offset(self.offset.unwrap_or(0));
         let view = self.block_stride.map_or(view, |stride| view.block_stride(stride));
         self.rows.map_or(view, |(size, stride)| view.rows(size, stride))
     }
@@ -241,7 +342,7 @@ impl View {
     fn new(
         region: Bound<'_, PyAny>,
         part: usize,
-        offset: u64,
+        offset: Option<u64>,
         block_stride: Option<u64>,
         (size, stride): (Option<u64>, Option<u64>),
     ) -> PyResult<Self> {
