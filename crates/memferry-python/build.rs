@@ -1,4 +1,5 @@
-//! maturin builds one crate, and takes other files from its output directory. So the libraries are built from here.
+//! Builds libucp and the allocation hooks for the wheel. maturin builds only one crate, and takes other files
+//! from that crate's output directory.
 
 use std::env::var_os;
 use std::path::PathBuf;
@@ -21,7 +22,7 @@ fn main() {
         build
             .args(["build", "--release", "--manifest-path", &format!("../{package}/Cargo.toml"), "--target"])
             .arg(&target);
-        // The outer build has locked its own directory.
+        // A separate target directory, because the outer build holds the lock on its own.
         build.arg("--target-dir").arg(out.join("libraries"));
         assert!(build.status().expect("cargo runs").success(), "{package} did not build");
         std::fs::copy(out.join("libraries").join(&target).join("release").join(built), out.join(shipped))

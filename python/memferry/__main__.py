@@ -8,7 +8,8 @@ from memferry import _native
 
 
 def main() -> int:
-    # Python's handlers would never run, and its ignored signals would pass to the program of `memferry run`.
+    # Restore the default signal actions. Python's handlers cannot run during the native call, and a signal that
+    # Python ignores would stay ignored in the program that `memferry run` starts.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 
 from memferry._native import Inbox, Request, Worker
 
-# How long a cancelled task waits for its request to let go of the buffer. Only a stalled peer takes longer.
-_PATIENCE = 1.0
+# Seconds that a cancelled task waits for its request to release the buffer. Only a stalled peer takes longer.
+_CANCEL_TIMEOUT = 1.0
 
 
 class _Waiters:
@@ -52,7 +52,7 @@ async def await_request(request: Request[Any]) -> Any:
     except asyncio.CancelledError:
         request.cancel()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_CANCEL_TIMEOUT):
                 await _until_finished(request)
         raise
     return request.wait()
@@ -61,7 +61,7 @@ async def await_request(request: Request[Any]) -> Any:
 async def await_news(worker: Worker) -> None:
     loop = asyncio.get_running_loop()
     if worker.arm():
-        # A copy, which stays valid if the worker is closed meanwhile.
+        # Duplicate the descriptor, so that it stays valid if the worker is closed meanwhile.
         descriptor, readable = os.dup(worker.fileno()), asyncio.Event()
         loop.add_reader(descriptor, readable.set)
         try:

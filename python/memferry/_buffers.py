@@ -1,4 +1,4 @@
-"""Finding the memory beneath an array, with no copy and without importing any framework."""
+"""Finds the memory of an array, without copying it or importing any framework."""
 
 import array
 import math
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from memferry import _native, _streams
 from memferry._errors import AccessDeniedError, InvalidArgumentError
 
-# DLDeviceType.
+# Values of DLPack's DLDeviceType.
 _DLPACK_HOST = (1, 3)
 _DLPACK_CUDA = (2, 13)
 _MASKED = "the array has a mask; move its data and its mask apart"
@@ -36,12 +36,12 @@ class Layout(NamedTuple):
 
     address: int
     shape: Sequence[int]
-    # In bytes, or `None` if it is contiguous.
+    # Strides in bytes, or `None` if the array is C-contiguous.
     strides: Sequence[int] | None
     item_size: int
     writable: bool
     is_host: bool
-    # What keeps the memory in place.
+    # The object that keeps the memory allocated and at this address.
     owner: object
     stream_source: _streams.Source | None = None
 
@@ -79,7 +79,7 @@ def _of_torch(torch: Any, tensor: Any) -> Layout:
     if tensor.is_cuda:
         source = _streams.of_torch(tensor.get_device())
     elif torch.cuda.is_initialized() and tensor.is_pinned():
-        # A copy with non_blocking=True may still be filling it, or reading it.
+        # A copy with non_blocking=True may still be writing or reading the pinned tensor.
         source = _streams.of_torch(None)
     size = tensor.element_size()
     strides = None if tensor.is_contiguous() else [stride * size for stride in tensor.stride()]
@@ -89,7 +89,7 @@ def _of_torch(torch: Any, tensor: Any) -> Layout:
 
 
 def _of_memoryview(view: memoryview) -> Layout:
-    # The names of fields stand between colons.
+    # In a struct format, field names stand between colons. Skip them, since they may contain an "O".
     if any("O" in types for types in view.format.split(":")[::2]):
         raise InvalidArgumentError(
             "the array holds Python objects, which mean nothing elsewhere; serialise them"
@@ -130,7 +130,7 @@ def _of_dlpack(buffer: Any) -> Layout:
             return buffer.__dlpack__(**stream)
 
     def source() -> _streams.Stream:
-        # Exporting makes the stream that we name wait for the producer's.
+        # Under DLPack, each export makes the stream that we name wait for the producer's stream.
         export()
         return _streams.LEGACY, gpu
 
@@ -220,7 +220,7 @@ def describe(
 
 
 def integers_on_host(values: Any) -> Any:
-    """Something with the buffer protocol. An array on a GPU is copied, which waits for its stream."""
+    """Converts integers to a host buffer. An array on a GPU is copied, which waits for its stream."""
     if getattr(values, "ndim", 1) == 0 or isinstance(values, int):
         raise InvalidArgumentError("ids, offsets and lengths are lists or arrays, not single numbers")
     if (torch := sys.modules.get("torch")) and isinstance(values, torch.Tensor):

@@ -1,4 +1,4 @@
-"""How operations fail."""
+"""The exceptions that memferry raises."""
 
 
 class Error(Exception):

@@ -34,7 +34,7 @@ def _listen(descriptor: int) -> None:
 
 
 def start(settings: Mapping[str, object] | None) -> None:
-    """Called for each new worker, so that importing the package starts no thread."""
+    """Starts the log thread and sets the level. Each new worker calls this, so importing starts no thread."""
     global _is_listening
     with _lock:
         if not _is_listening:
@@ -48,9 +48,9 @@ def start(settings: Mapping[str, object] | None) -> None:
             _logger.addHandler(logging.StreamHandler())
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     global _lock, _is_listening
     _lock, _is_listening = threading.RLock(), False
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -309,7 +309,7 @@ def explain(
     **settings: object,
 ) -> list[dict[str, Any]]: ...
 
-# The rest serves the package's Python half.
+# The rest is for the package's own Python modules.
 
 @final
 class Inbox:

@@ -29,7 +29,7 @@ def connect_ranks(worker: Worker, group: Any = None) -> list[Endpoint]:
             flush.wait()
     except Error as error:
         failure = error
-    # No rank may go on, and perhaps exit, while another still connects to it.
+    # This gather is also a barrier: no rank may continue, and perhaps exit, while another still connects to it.
     for rank, error_there in enumerate(_gather(group, failure)):
         if error_there is not None:
             raise type(error_there)(f"rank {rank} could not connect to every other: {error_there}")

@@ -15,7 +15,7 @@ _VERSION = 1
 
 
 def _describe(name: str, tensor: Any) -> tuple[list[Any], tuple[int, int]]:
-    """What must agree for a copy of the bytes to be a copy of the tensor (type, shape and strides), and its span."""
+    """The tensor's type, shape and strides, which must agree for a byte copy, and its address and length."""
     try:
         layout = layout_of(tensor)
     except (InvalidArgumentError, TypeError) as error:
@@ -30,7 +30,7 @@ def _describe(name: str, tensor: Any) -> tuple[list[Any], tuple[int, int]]:
     return signature, (layout.address, count * layout.item_size)
 
 
-def _some(names: set[str]) -> str:
+def _abbreviate(names: set[str]) -> str:
     return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
@@ -50,7 +50,7 @@ class StateDict:
         if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
             raise TypeError("expected a mapping from strings to tensors, such as model.state_dict()")
         self._signatures: dict[str, list[Any]] = {}
-        # For each name, the first part with its memory. Tied weights have the same.
+        # For each name, the first part that has the tensor's memory. Tied weights share one part.
         self._parts: dict[str, int] = {}
         spans: dict[tuple[int, int], int] = {}
         for part, (name, tensor) in enumerate(tensors.items()):
@@ -72,15 +72,17 @@ class StateDict:
         region_key, signatures, parts = _open(key)
         if self._signatures and signatures and self._signatures.keys().isdisjoint(signatures):
             raise InvalidArgumentError(
-                f"no name is on both sides: we have {_some(set(self._signatures))}, "
-                f"and the peer has {_some(set(signatures))}"
+                f"no name is on both sides: we have {_abbreviate(set(self._signatures))}, "
+                f"and the peer has {_abbreviate(set(signatures))}"
             )
         for side, lacking in [
             ("the peer lacks", self._signatures.keys() - signatures.keys()),
             ("only the peer has", signatures.keys() - self._signatures.keys()),
         ]:
             if lacking and strict:
-                raise InvalidArgumentError(f"{side} {_some(lacking)}; pass strict=False to move the rest")
+                raise InvalidArgumentError(
+                    f"{side} {_abbreviate(lacking)}; pass strict=False to move the rest"
+                )
         theirs, batch, lengths = peer.open(region_key), Batch(), self.region.lengths
         # The first name that was paired with each of our parts, and with each of theirs.
         names_here: dict[int, str] = {}

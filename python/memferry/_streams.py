@@ -1,4 +1,4 @@
-"""Finding CUDA streams. Each is a handle and, if that is known, its GPU, which a default stream needs."""
+"""Finds CUDA streams. Each is a handle and, if known, its GPU, which a default stream needs to be unique."""
 
 import functools
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 Stream: TypeAlias = tuple[int, int | None]
-# Gives the stream that is current for some memory. Equal sources are the same object.
+# Returns the current stream for some memory. Equal sources are one object, so batches compare them by identity.
 Source: TypeAlias = Callable[[], Stream | None]
 
 LEGACY = 1
@@ -14,9 +14,9 @@ LEGACY = 1
 
 @functools.cache
 def of_torch(gpu: int | None) -> Source:
-    """With `None`, on whichever GPU is current."""
+    """The source of PyTorch's current stream on this GPU, or with `None` on whichever GPU is current."""
     torch = sys.modules["torch"]
-    # The public call builds a Stream object, which takes as long as submitting a batch.
+    # Prefer the private call: the public one builds a Stream object, which takes as long as submitting a batch.
     if gpu is not None and (raw := getattr(torch._C, "_cuda_getCurrentRawStream", None)):
         return lambda: (raw(gpu), gpu)
 

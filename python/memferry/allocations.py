@@ -1,7 +1,7 @@
-"""Allocation events: hearing of them, and reporting an allocator's own.
+"""Subscribing to allocation events, and reporting those of your own allocator.
 
-They come from memferry's own buffers, from `report` and `report_free`, and from the hooks that
-`memferry run --hooks` preloads. They spare questions to the CUDA driver. Nothing depends on them.
+Events come from memferry's own buffers, from `report` and `report_free`, and from the hooks that
+`memferry run --hooks` preloads. They save queries to the CUDA driver. Correctness never depends on them.
 """
 
 from memferry._native import Subscription, report, report_free

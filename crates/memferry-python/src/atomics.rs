@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use crate::errors::invalid;
 use crate::named;
 
-/// A negative number stands for its two's complement.
+/// Converts an operand to the atomic's word type. A negative number stands for its two's complement.
 fn word<W: TryFrom<i128>>(name: &str, value: i128) -> PyResult<W> {
     let bits = 8 * size_of::<W>();
     let unsigned = if (-(1 << (bits - 1))..0).contains(&value) { value + (1 << bits) } else { value };

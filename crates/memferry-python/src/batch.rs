@@ -1,4 +1,4 @@
-//! Batches.
+//! The `Batch` class, which collects copies for one get or put.
 
 use std::collections::HashSet;
 
@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::errors::{invalid, raise};
-use crate::fork::Uninherited;
+use crate::fork::ProcessLocal;
 use crate::integers::integers;
-use crate::region::{OURS, Region, RemoteRegion, THEIRS, View};
+use crate::region::{EXPECTED_LOCAL, EXPECTED_REMOTE, Region, RemoteRegion, View};
 
-/// Adds those that are not there yet.
-pub(crate) fn gather<'a>(
+/// Appends the objects that `known` does not contain yet, compared by identity.
+pub(crate) fn extend_unique<'a>(
     py: Python<'_>,
     known: &mut Vec<Py<PyAny>>,
     new: impl Iterator<Item = &'a Py<PyAny>>,
@@ -24,7 +24,7 @@ pub(crate) fn gather<'a>(
 #[derive(Default)]
 struct Contents {
     inner: memferry::Batch,
-    /// A region that was collected would be revoked.
+    /// Keeps the local regions alive, because garbage-collecting a region revokes it.
     regions: Vec<Py<Region>>,
     stream_sources: Vec<Py<PyAny>>,
 }
@@ -35,7 +35,7 @@ struct Contents {
 /// outside its region fails the request before any byte moves. Arrays are read during the call, and must not change then.
 #[pyclass(frozen, module = "memferry")]
 #[derive(Default)]
-pub(crate) struct Batch(Uninherited<Mutex<Contents>>);
+pub(crate) struct Batch(ProcessLocal<Mutex<Contents>>);
 
 impl Batch {
     fn add(&self, local: &Bound<'_, Region>, add: impl FnOnce(memferry::Batch) -> memferry::Batch) {
@@ -43,11 +43,11 @@ impl Batch {
         contents.inner = add(std::mem::take(&mut contents.inner));
         if contents.regions.last().is_none_or(|last| !last.is(local)) {
             contents.regions.push(local.clone().unbind());
-            gather(local.py(), &mut contents.stream_sources, local.get().stream_sources.iter());
+            extend_unique(local.py(), &mut contents.stream_sources, local.get().stream_sources.iter());
         }
     }
 
-    /// As it is now, with what tells its current streams.
+    /// A copy of the batch, and the callables that return the current streams of its regions.
     pub(crate) fn snapshot(&self, py: Python<'_>) -> (memferry::Batch, Vec<Py<PyAny>>) {
         let contents = self.0.lock();
         (contents.inner.clone(), contents.stream_sources.iter().map(|source| source.clone_ref(py)).collect())
@@ -72,8 +72,10 @@ impl Batch {
         remote_ids: Any,
         block_size: u64,
     ) -> PyResult<Bound<'py, Self>> {
-        let ((ours, here), (theirs, there)) =
-            (View::split::<Region>(local, OURS)?, View::split::<RemoteRegion>(remote, THEIRS)?);
+        let ((ours, here), (theirs, there)) = (
+            View::split::<Region>(local, EXPECTED_LOCAL)?,
+            View::split::<RemoteRegion>(remote, EXPECTED_REMOTE)?,
+        );
         let (our_ids, their_ids, region) = (integers(local_ids)?, integers(remote_ids)?, ours.get().live()?);
         this.get().add(&ours, |batch| {
             batch.blocks(here.of(&*region), &our_ids, there.of(&*theirs.get().inner), &their_ids, block_size)
@@ -90,8 +92,10 @@ impl Batch {
         remote_offsets: Any,
         lengths: Any,
     ) -> PyResult<Bound<'py, Self>> {
-        let ((ours, here), (theirs, there)) =
-            (View::split::<Region>(local, OURS)?, View::split::<RemoteRegion>(remote, THEIRS)?);
+        let ((ours, here), (theirs, there)) = (
+            View::split::<Region>(local, EXPECTED_LOCAL)?,
+            View::split::<RemoteRegion>(remote, EXPECTED_REMOTE)?,
+        );
         let columns = [integers(local_offsets)?, integers(remote_offsets)?, integers(lengths)?];
         let [count, remote_count, length_count] = columns.each_ref().map(|column| column.len());
         if count != remote_count || count != length_count {

@@ -1,4 +1,4 @@
-//! Python objects as buffers, and the two that memferry allocates.
+//! Python objects as memferry buffers, and the `SharedBuffer` and `DeviceBuffer` classes.
 
 use std::ffi::c_int;
 
@@ -8,19 +8,19 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 
 use crate::errors::{OrRaise, raise};
-use crate::fork::Uninherited;
+use crate::fork::ProcessLocal;
 use crate::python;
 use crate::strides::{Axis, Strides};
 
 /// The memory of a Python object, which it keeps alive.
-pub(crate) struct Held {
+pub(crate) struct BorrowedBuffer {
     memory: Memory,
     pub(crate) writable: bool,
     /// The export or storage that keeps the memory in place, whatever is done to the object.
     _owner: Py<PyAny>,
-    /// Called, it gives the stream that is current for this memory.
+    /// A callable that returns the framework's current stream for this memory.
     pub(crate) stream_source: Option<Py<PyAny>>,
-    /// `None` if the object is C-contiguous, as all but regions must be.
+    /// `None` if the object is C-contiguous. Only a region may be strided.
     pub(crate) strides: Option<Strides>,
 }
 
@@ -28,11 +28,11 @@ pub(crate) struct Held {
 pub(crate) enum Use {
     Source,
     Destination,
-    /// The span beneath it, which may have gaps.
+    /// The object may be strided. The buffer is then the span from its lowest address to its highest.
     Region,
 }
 
-impl Held {
+impl BorrowedBuffer {
     pub(crate) fn new(object: &Bound<'_, PyAny>, purpose: Use) -> PyResult<Self> {
         let described = python!(object.py(), "_buffers", "describe")?.call1((
             object,
@@ -48,7 +48,7 @@ impl Held {
 }
 
 // SAFETY: the owner keeps the memory in place. That Python code leaves it alone meanwhile is the documented rule.
-unsafe impl Buffer for Held {
+unsafe impl Buffer for BorrowedBuffer {
     fn memory(&self) -> Memory {
         self.memory
     }
@@ -58,7 +58,7 @@ unsafe impl Buffer for Held {
     }
 }
 
-/// Copies of a bytes-like object are fine here: notifications and headers are small.
+/// Copies a bytes-like object. This is for small values, such as notifications and headers.
 pub(crate) fn bytes_of(object: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
     match object.cast::<PyBytes>() {
         Ok(bytes) => Ok(bytes.as_bytes().to_vec()),
@@ -66,13 +66,13 @@ pub(crate) fn bytes_of(object: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
     }
 }
 
-/// Checked before the bytes are allocated. `rest` is how many lie after the offset.
+/// Checks a read's length before its result is allocated. `rest` is the number of bytes after the offset.
 pub(crate) fn length_to_read(length: Option<usize>, rest: u64) -> PyResult<usize> {
     match length.unwrap_or(rest as usize) {
         length if length as u64 <= rest => Ok(length),
         length => Err(raise(
             "OutOfBoundsError",
-            format!("{length} bytes were asked for, but only {rest} lie there"),
+            format!("{length} bytes were asked for, but only {rest} lie after the offset"),
         )),
     }
 }
@@ -81,13 +81,13 @@ pub(crate) fn length_to_read(length: Option<usize>, rest: u64) -> PyResult<usize
 ///
 /// It has the buffer protocol, so `numpy.frombuffer` and `torch.frombuffer` make arrays in it.
 #[pyclass(frozen, module = "memferry")]
-pub(crate) struct SharedBuffer(Uninherited<memferry::SharedBuffer>);
+pub(crate) struct SharedBuffer(ProcessLocal<memferry::SharedBuffer>);
 
 #[pymethods]
 impl SharedBuffer {
     #[new]
     fn new(length: usize) -> PyResult<Self> {
-        memferry::SharedBuffer::new(length).map(Uninherited::new).map(Self).or_raise()
+        memferry::SharedBuffer::new(length).map(ProcessLocal::new).map(Self).or_raise()
     }
 
     fn __len__(&self) -> usize {
@@ -121,7 +121,7 @@ impl SharedBuffer {
 ///
 /// It has `__cuda_array_interface__`, so `torch.as_tensor` and `cupy.asarray` make arrays in it.
 #[pyclass(frozen, module = "memferry")]
-pub(crate) struct DeviceBuffer(Uninherited<RwLock<memferry::DeviceBuffer>>);
+pub(crate) struct DeviceBuffer(ProcessLocal<RwLock<memferry::DeviceBuffer>>);
 
 #[pymethods]
 impl DeviceBuffer {
@@ -129,7 +129,7 @@ impl DeviceBuffer {
     #[pyo3(signature = (length, gpu = 0))]
     fn new(py: Python<'_>, length: usize, gpu: u32) -> PyResult<Self> {
         py.detach(|| memferry::DeviceBuffer::new(gpu, length))
-            .map(|buffer| Self(Uninherited::new(buffer.into())))
+            .map(|buffer| Self(ProcessLocal::new(buffer.into())))
             .or_raise()
     }
 
@@ -147,7 +147,7 @@ impl DeviceBuffer {
         Ok(interface)
     }
 
-    /// Copies bytes to the host, and waits for it. By default they are all from `offset` on.
+    /// Copies bytes to the host, and waits for the copy. By default it reads from `offset` to the end.
     #[pyo3(signature = (offset = 0, length = None))]
     fn read<'py>(
         &self,
@@ -159,7 +159,7 @@ impl DeviceBuffer {
         PyBytes::new_with(py, length, |out| py.detach(|| self.0.read().read(offset, out)).or_raise())
     }
 
-    /// Copies bytes from the host, and waits for it.
+    /// Copies bytes from the host, and waits for the copy.
     #[pyo3(signature = (data, offset = 0))]
     fn write(&self, py: Python<'_>, data: &Bound<'_, PyAny>, offset: u64) -> PyResult<()> {
         let bytes = bytes_of(data)?;

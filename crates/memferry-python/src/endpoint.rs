@@ -1,4 +1,4 @@
-//! Endpoints.
+//! The `Endpoint` class, which is a connection to one peer, and its counters.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -8,27 +8,27 @@ use pyo3::prelude::*;
 
 use crate::atomics::atomic;
 use crate::batch::Batch;
-use crate::buffers::{Held, Use, bytes_of};
+use crate::buffers::{BorrowedBuffer, Use, bytes_of};
 use crate::errors::{OrRaise, invalid};
-use crate::home::Home;
-use crate::region::{RemoteRegion, THEIRS, View};
+use crate::region::{EXPECTED_REMOTE, RemoteRegion, View};
 use crate::request::Request;
 use crate::streams::StreamChoice;
+use crate::worker_handle::WorkerHandle;
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// What an endpoint has moved by one path. The peer's own gets and puts count on its side alone.
 #[pyclass(frozen, get_all, module = "memferry")]
 pub(crate) struct Counters {
-    /// The path.
+    /// The name of the path, such as `"cuda-ipc"`.
     path: String,
-    /// Our messages and puts.
+    /// The number of messages sent and puts made.
     sent: u64,
-    /// Their payload.
+    /// The payload of those messages and puts, in bytes.
     sent_bytes: u64,
-    /// The peer's messages, and our gets.
+    /// The number of messages received and gets made.
     received: u64,
-    /// Their payload.
+    /// The payload of those messages and gets, in bytes.
     received_bytes: u64,
 }
 
@@ -49,15 +49,15 @@ impl Counters {
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct Endpoint {
     pub(crate) inner: memferry::Endpoint,
-    home: Arc<Home>,
+    handle: Arc<WorkerHandle>,
 }
 
 impl Endpoint {
-    pub(crate) fn new(home: &Arc<Home>, inner: memferry::Endpoint) -> Self {
-        Self { inner, home: home.clone() }
+    pub(crate) fn new(handle: &Arc<WorkerHandle>, inner: memferry::Endpoint) -> Self {
+        Self { inner, handle: handle.clone() }
     }
 
-    /// Starts an operation after its streams.
+    /// Starts an operation, ordered after the work that is queued on the chosen streams.
     fn start<'a, T: Send>(
         &self,
         py: Python<'_>,
@@ -69,7 +69,8 @@ impl Endpoint {
             let Some((&last, others)) = streams.split_last() else {
                 return Ok::<_, memferry::Error>(operation(&self.inner));
             };
-            // An operation follows one stream. A batch on several GPUs waits for the rest behind fences.
+            // The core orders an operation after one stream only. A batch on several GPUs has more, so each of
+            // the others gets a fence.
             others.iter().try_for_each(|&other| self.inner.after(other).fence())?;
             Ok(operation(&self.inner.after(last)))
         })
@@ -80,20 +81,28 @@ impl Endpoint {
         &self,
         (buffer, purpose): (Any, Use),
         stream: StreamChoice,
-        operation: impl FnOnce(&memferry::Endpoint, Held) -> memferry::Request<memferry::Done<Held>> + Send,
+        operation: impl FnOnce(
+            &memferry::Endpoint,
+            BorrowedBuffer,
+        ) -> memferry::Request<memferry::Done<BorrowedBuffer>>
+        + Send,
     ) -> PyResult<Request> {
-        self.with_held((buffer, Held::new(buffer, purpose)?), stream, operation)
+        self.with_held((buffer, BorrowedBuffer::new(buffer, purpose)?), stream, operation)
     }
 
     fn with_held(
         &self,
-        (buffer, mut held): (Any, Held),
+        (buffer, mut held): (Any, BorrowedBuffer),
         stream: StreamChoice,
-        operation: impl FnOnce(&memferry::Endpoint, Held) -> memferry::Request<memferry::Done<Held>> + Send,
+        operation: impl FnOnce(
+            &memferry::Endpoint,
+            BorrowedBuffer,
+        ) -> memferry::Request<memferry::Done<BorrowedBuffer>>
+        + Send,
     ) -> PyResult<Request> {
         let source = held.stream_source.take();
         let request = self.start(buffer.py(), (stream, &source), |peer| operation(peer, held))?;
-        Ok(Request::new(&self.home, request, Some(buffer.clone().unbind())))
+        Ok(Request::new(&self.handle, request, Some(buffer.clone().unbind())))
     }
 
     fn with_batch(
@@ -107,7 +116,7 @@ impl Endpoint {
             (notify.map(bytes_of).transpose()?, batch.get().snapshot(batch.py()));
         let request =
             self.start(batch.py(), (stream, &sources), |peer| operation(peer, &inner, notify.as_deref()))?;
-        Ok(Request::new(&self.home, request, None))
+        Ok(Request::new(&self.handle, request, None))
     }
 }
 
@@ -115,8 +124,8 @@ impl Endpoint {
 impl Endpoint {
     /// Sends a tagged message. Messages from one sender match receives in the order they were sent.
     ///
-    /// A small one from host memory finishes once it is on its way, until the peer holds its `receive_budget` of them; any
-    /// other once it has been received. Leave the buffer unchanged until then.
+    /// A small message from host memory finishes once it is on its way, unless the peer's `receive_budget` is
+    /// full. Any other finishes once it has been received. Leave the buffer unchanged until then.
     #[pyo3(signature = (buffer, tag = 0, *, stream = StreamChoice::Current))]
     fn send(&self, buffer: Any, tag: u64, stream: StreamChoice) -> PyResult<Request> {
         self.with_buffer((buffer, Use::Source), stream, |peer, held| peer.send(held, tag))
@@ -167,7 +176,8 @@ impl Endpoint {
         py.detach(|| self.inner.readable())
     }
 
-    /// Updates the aligned word of `size` bytes, 4 or 8, at the start of a remote view, and gives what it was.
+    /// Updates the aligned word of `size` bytes, 4 or 8, at the start of a remote view, and gives its previous
+    /// value.
     ///
     /// The operation is `"add"`, `"and"`, `"or"`, `"xor"`, `"swap"`, or `"compare_swap"`, which writes `value` only if
     /// the word is `expected`. It is ordered like a put.
@@ -181,17 +191,17 @@ impl Endpoint {
         size: u64,
         stream: Option<Any>,
     ) -> PyResult<Request> {
-        let (theirs, place) = View::split::<RemoteRegion>(remote, THEIRS)?;
+        let (theirs, layout) = View::split::<RemoteRegion>(remote, EXPECTED_REMOTE)?;
         let (py, view, streams) =
-            (remote.py(), theirs.get().view_for_word(place, size)?, (StreamChoice::exactly(stream)?, None));
+            (remote.py(), theirs.get().view_for_word(layout, size)?, (StreamChoice::exactly(stream)?, None));
         Ok(match size {
             4 => {
                 let atomic = atomic::<u32>(operation, value, expected)?;
-                Request::new(&self.home, self.start(py, streams, |peer| peer.atomic(view, atomic))?, None)
+                Request::new(&self.handle, self.start(py, streams, |peer| peer.atomic(view, atomic))?, None)
             }
             8 => {
                 let atomic = atomic::<u64>(operation, value, expected)?;
-                Request::new(&self.home, self.start(py, streams, |peer| peer.atomic(view, atomic))?, None)
+                Request::new(&self.handle, self.start(py, streams, |peer| peer.atomic(view, atomic))?, None)
             }
             _ => return Err(invalid(format!("an atomic's size is 4 or 8 bytes, not {size}"))),
         })
@@ -224,10 +234,10 @@ impl Endpoint {
         notify: Option<Any>,
         stream: StreamChoice,
     ) -> PyResult<Request> {
-        let ((theirs, place), notify) =
-            (View::split::<RemoteRegion>(remote, THEIRS)?, notify.map(bytes_of).transpose()?);
-        let held = Held::new(buffer, Use::Destination)?;
-        let view = theirs.get().view_for(place, held.memory().len() as u64)?;
+        let ((theirs, layout), notify) =
+            (View::split::<RemoteRegion>(remote, EXPECTED_REMOTE)?, notify.map(bytes_of).transpose()?);
+        let held = BorrowedBuffer::new(buffer, Use::Destination)?;
+        let view = theirs.get().view_for(layout, held.memory().len() as u64)?;
         self.with_held((buffer, held), stream, |peer, held| peer.get_into(held, view, notify.as_deref()))
     }
 
@@ -240,10 +250,10 @@ impl Endpoint {
         notify: Option<Any>,
         stream: StreamChoice,
     ) -> PyResult<Request> {
-        let ((theirs, place), notify) =
-            (View::split::<RemoteRegion>(remote, THEIRS)?, notify.map(bytes_of).transpose()?);
-        let held = Held::new(buffer, Use::Source)?;
-        let view = theirs.get().view_for(place, held.memory().len() as u64)?;
+        let ((theirs, layout), notify) =
+            (View::split::<RemoteRegion>(remote, EXPECTED_REMOTE)?, notify.map(bytes_of).transpose()?);
+        let held = BorrowedBuffer::new(buffer, Use::Source)?;
+        let view = theirs.get().view_for(layout, held.memory().len() as u64)?;
         self.with_held((buffer, held), stream, |peer, held| peer.put_from(held, view, notify.as_deref()))
     }
 
@@ -253,7 +263,7 @@ impl Endpoint {
         let bytes = bytes_of(data)?;
         let request =
             self.start(data.py(), (StreamChoice::exactly(stream)?, None), |peer| peer.notify(&bytes))?;
-        Ok(Request::new(&self.home, request, None))
+        Ok(Request::new(&self.handle, request, None))
     }
 
     /// Makes later gets, puts, atomics and notifications start only after the earlier ones, and the work on `stream`, have finished.
@@ -267,12 +277,13 @@ impl Endpoint {
     #[pyo3(signature = (*, stream = None))]
     fn flush(&self, py: Python<'_>, stream: Option<Any>) -> PyResult<Request> {
         let request = self.start(py, (StreamChoice::exactly(stream)?, None), memferry::Endpoint::flush)?;
-        Ok(Request::new(&self.home, request, None))
+        Ok(Request::new(&self.handle, request, None))
     }
 
-    /// Ends the connection for both sides. The request finishes when the peer has let go of all our memory, or died.
+    /// Ends the connection for both sides. The request finishes when the peer has released all our memory, or
+    /// died.
     fn close(&self, py: Python<'_>) -> Request {
-        Request::new(&self.home, py.detach(|| self.inner.close()), None)
+        Request::new(&self.handle, py.detach(|| self.inner.close()), None)
     }
 
     /// What this connection has moved so far, for each path that it has used.

@@ -8,7 +8,7 @@ use pyo3::types::PyCapsule;
 
 use crate::errors::invalid;
 
-/// Of its first element.
+/// The address of the first element of an object that has the buffer protocol.
 #[pyfunction]
 pub(crate) fn address_of(view: &Bound<'_, PyAny>) -> PyResult<usize> {
     Ok(PyUntypedBuffer::get(view)?.buf_ptr() as usize)
@@ -46,7 +46,7 @@ const IS_COPIED: u64 = 2;
 /// The address, the shape, the strides in elements, the bits of an element, and whether it may be written.
 type Layout = (usize, Vec<i64>, Option<Vec<i64>>, u32, bool);
 
-/// It leaves the capsule unconsumed, so that its memory lives as long as it does.
+/// Reads a DLPack capsule without consuming it, so that the memory lives as long as the capsule.
 #[pyfunction]
 pub(crate) fn read_capsule(capsule: &Bound<'_, PyCapsule>) -> PyResult<Layout> {
     // SAFETY: by DLPack's rules a capsule of either name holds that structure, whose arrays have those lengths, and
@@ -66,7 +66,7 @@ pub(crate) fn read_capsule(capsule: &Bound<'_, PyCapsule>) -> PyResult<Layout> {
             (!tensor.strides.is_null()).then(|| list(tensor.strides)),
             u32::from(tensor.bits) * u32::from(tensor.lanes),
         );
-        // Writing a copy would not reach the original.
+        // A tensor that was exported as a copy counts as read-only, since writes would not reach the original.
         Ok((
             tensor.data + tensor.byte_offset,
             list(tensor.shape),

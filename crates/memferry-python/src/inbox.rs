@@ -1,4 +1,4 @@
-//! Handing things from any thread to Python without the GIL: a queue, and a descriptor that says when it has any.
+//! A queue from any thread to Python that needs no GIL. Its eventfd is readable while the queue is not empty.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
@@ -7,23 +7,23 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rustix::event::{EventfdFlags, eventfd};
 
-pub(crate) struct Mailbox<T> {
+pub(crate) struct EventQueue<T> {
     items: Mutex<Vec<T>>,
-    flag: OwnedFd,
+    eventfd: OwnedFd,
 }
 
-impl<T> Mailbox<T> {
+impl<T> EventQueue<T> {
     pub(crate) fn new() -> std::io::Result<Self> {
         Ok(Self {
             items: Mutex::new(Vec::new()),
-            flag: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            eventfd: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
         })
     }
 
     pub(crate) fn post(&self, item: T) {
         let mut items = self.items.lock();
         if items.is_empty() {
-            let _ = rustix::io::write(&self.flag, &1u64.to_ne_bytes());
+            let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
         }
         items.push(item);
     }
@@ -34,24 +34,24 @@ impl<T> Mailbox<T> {
 
     pub(crate) fn take(&self) -> Vec<T> {
         let mut items = self.items.lock();
-        let _ = rustix::io::read(&self.flag, &mut [0; 8]);
+        let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
         std::mem::take(&mut items)
     }
 
     pub(crate) fn descriptor(&self) -> i32 {
-        self.flag.as_raw_fd()
+        self.eventfd.as_raw_fd()
     }
 }
 
-/// Where an event loop learns which requests have finished.
+/// The queue in which an event loop finds the tokens of finished requests.
 #[pyclass(frozen, module = "memferry._native")]
-pub(crate) struct Inbox(pub(crate) Arc<Mailbox<u64>>);
+pub(crate) struct Inbox(pub(crate) Arc<EventQueue<u64>>);
 
 #[pymethods]
 impl Inbox {
     #[new]
     fn new() -> PyResult<Self> {
-        Ok(Self(Arc::new(Mailbox::new()?)))
+        Ok(Self(Arc::new(EventQueue::new()?)))
     }
 
     fn fileno(&self) -> i32 {

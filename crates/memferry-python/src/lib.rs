@@ -1,7 +1,7 @@
 //! `memferry._native`: the classes of the Python package, on the public Rust API alone.
 //!
-//! What knows about frameworks, asyncio and `logging` is in Python, beside this module. No thread of memferry's
-//! takes the GIL, and no lock here is held while the GIL is waited for.
+//! The code that knows about frameworks, asyncio and `logging` is in the Python files of the package. None of
+//! memferry's threads takes the GIL, and no lock here is held while waiting for the GIL.
 
 mod atomics;
 mod batch;
@@ -10,7 +10,6 @@ mod endpoint;
 mod errors;
 mod exchange;
 mod fork;
-mod home;
 mod inbox;
 mod integers;
 mod key;
@@ -23,6 +22,7 @@ mod streams;
 mod strides;
 mod tools;
 mod worker;
+mod worker_handle;
 
 use pyo3::prelude::*;
 
@@ -36,7 +36,6 @@ mod _native {
         buffers::{DeviceBuffer, SharedBuffer},
         endpoint::{Counters, Endpoint},
         exchange::{address_of, read_capsule},
-        home::close_all,
         inbox::Inbox,
         logs::{log_descriptor, take_logs},
         memory::{Attributes, Subscription, advise, report, report_free},
@@ -45,16 +44,17 @@ mod _native {
         request::{Done, Fetched, Received, Request},
         tools::{explain, info, main},
         worker::{Listener, Worker},
+        worker_handle::close_all,
     };
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        crate::fork::watch()?;
+        crate::fork::count_forks()?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }
 
-/// A function of the package's Python half.
+/// Looks up a function or class in one of the package's Python modules, and caches it.
 macro_rules! python {
     ($py:expr, $module:literal, $name:literal) => {{
         static FOUND: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
@@ -63,7 +63,7 @@ macro_rules! python {
 }
 pub(crate) use python;
 
-/// Finds the value with this name, or says which there are.
+/// Finds the choice with this name. The error lists the valid names.
 pub(crate) fn named<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> PyResult<T> {
     choices.iter().find(|(known, _)| *known == name).map(|(_, value)| *value).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|(known, _)| format!("'{known}'")).collect();

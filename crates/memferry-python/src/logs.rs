@@ -1,4 +1,5 @@
-//! Queues the library's logs for `logging`. They arise under its lock and on its threads, where Python must not run.
+//! Queues the library's logs for `logging`. They arise under the worker's lock and on its threads, where Python
+//! code must not run.
 
 use std::fmt;
 use std::sync::atomic::AtomicPtr;
@@ -9,19 +10,19 @@ use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
-use crate::fork::Uninherited;
-use crate::inbox::Mailbox;
+use crate::fork::ProcessLocal;
+use crate::inbox::EventQueue;
 use crate::python;
 
-/// Each with its level in `logging`.
-type Logs = Mailbox<(u8, String)>;
+/// Log messages, each with its level in `logging`.
+type Logs = EventQueue<(u8, String)>;
 
-/// A child of `fork` replaces it, or it would take its parent's wake-ups.
-static LOGS: AtomicPtr<Uninherited<Logs>> = AtomicPtr::new(std::ptr::null_mut());
+/// This process's log queue. A child of `fork` makes a new one, or it would consume its parent's wake-ups.
+static LOGS: AtomicPtr<ProcessLocal<Logs>> = AtomicPtr::new(std::ptr::null_mut());
 
 fn logs() -> Option<&'static Logs> {
-    // SAFETY: whatever it has pointed to was leaked.
-    unsafe { LOGS.load(Acquire).as_ref() }.filter(|logs| logs.is_ours()).map(|logs| &**logs)
+    // SAFETY: `LOGS` is null or points to a leaked queue.
+    unsafe { LOGS.load(Acquire).as_ref() }.filter(|logs| logs.is_from_this_process()).map(|logs| &**logs)
 }
 
 struct Collector;
@@ -33,7 +34,7 @@ impl Subscriber for Collector {
 
     fn event(&self, event: &Event<'_>) {
         let level = match *event.metadata().level() {
-            // The user asked for these, and by default `logging` shows nothing below a warning.
+            // The user asked for explanations, and by default `logging` shows nothing below a warning.
             _ if event.metadata().target() == "memferry::explain" => 30,
             Level::ERROR => 40,
             Level::WARN => 30,
@@ -54,10 +55,10 @@ impl Subscriber for Collector {
     fn exit(&self, _: &Id) {}
 }
 
-/// Starts collecting logs, once in each process. The descriptor is readable while there are any.
+/// Starts collecting logs. Call it once in each process. The descriptor is readable while logs are queued.
 #[pyfunction]
 pub(crate) fn log_descriptor() -> PyResult<i32> {
-    let logs = Box::leak(Box::new(Uninherited::new(Mailbox::new()?)));
+    let logs = Box::leak(Box::new(ProcessLocal::new(EventQueue::new()?)));
     let descriptor = logs.descriptor();
     LOGS.store(logs, Release);
     let _ = tracing::subscriber::set_global_default(Collector);
@@ -66,10 +67,10 @@ pub(crate) fn log_descriptor() -> PyResult<i32> {
 
 #[pyfunction]
 pub(crate) fn take_logs() -> Vec<(u8, String)> {
-    logs().map(Mailbox::take).unwrap_or_default()
+    logs().map(EventQueue::take).unwrap_or_default()
 }
 
-/// So that a call's warnings are out when it returns.
+/// Passes queued logs to `logging` now, so that a call's warnings appear before it returns.
 pub(crate) fn deliver(py: Python<'_>) -> PyResult<()> {
     if logs().is_some_and(|logs| !logs.is_empty()) {
         python!(py, "_logging", "deliver")?.call0()?;

@@ -1,4 +1,4 @@
-//! What is known about memory, hints for it, and allocation events.
+//! Memory attributes, hints for managed memory, and allocation events.
 
 use std::sync::mpsc::Receiver;
 
@@ -7,7 +7,7 @@ use memferry::{Advised, Export, Hint, Location, Memory, MemoryKind};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::buffers::{Held, Use};
+use crate::buffers::{BorrowedBuffer, Use};
 use crate::errors::{OrRaise, invalid};
 use crate::streams::StreamChoice;
 use crate::{logs, named};
@@ -52,7 +52,7 @@ impl Attributes {
     fn of(buffer: &Bound<'_, PyAny>) -> PyResult<Self> {
         let address = match buffer.is_exact_instance_of::<pyo3::types::PyInt>() {
             true => buffer.extract::<usize>()? as *const u8,
-            false => memferry::Buffer::memory(&Held::new(buffer, Use::Region)?).as_ptr(),
+            false => memferry::Buffer::memory(&BorrowedBuffer::new(buffer, Use::Region)?).as_ptr(),
         };
         memferry::Attributes::of(address).map(Self).or_raise()
     }
@@ -63,25 +63,25 @@ impl Attributes {
         name_of(self.0.kind, &KINDS)
     }
 
-    /// The ordinal of its GPU.
+    /// The ordinal of the GPU that holds the allocation, if any.
     #[getter]
     fn gpu(&self) -> Option<u32> {
         self.0.gpu
     }
 
-    /// Its first address. For VMM memory the allocation is one chunk.
+    /// The allocation's first address. For VMM memory the allocation is one chunk.
     #[getter]
     fn address(&self) -> usize {
         self.0.range.start
     }
 
-    /// Its length in bytes. Nobody knows that of heap memory, so there it is 0.
+    /// The allocation's length in bytes, or 0 for heap memory, whose extent is unknown.
     #[getter]
     fn length(&self) -> usize {
         self.0.range.len()
     }
 
-    /// Whether a network card can register it.
+    /// Whether a NIC can register the memory for RDMA.
     #[getter]
     fn registrable(&self) -> bool {
         self.0.registrable
@@ -111,7 +111,7 @@ pub(crate) fn advise(
     stream: StreamChoice,
 ) -> PyResult<Option<String>> {
     let (py, held, location) =
-        (buffer.py(), Held::new(buffer, Use::Region)?, gpu.map_or(Location::Host, Location::Gpu));
+        (buffer.py(), BorrowedBuffer::new(buffer, Use::Region)?, gpu.map_or(Location::Host, Location::Gpu));
     let prefetch =
         stream.resolve(py, &held.stream_source)?.pop().map(|stream| Hint::Prefetch(location, stream));
     let hints = [
@@ -130,7 +130,7 @@ pub(crate) fn advise(
     Ok(if let [Advised::Skipped(reason)] = advised[..] { Some(reason.to_string()) } else { None })
 }
 
-/// The allocations and frees of this process from now on. Those that are not taken pile up.
+/// Records the allocations and frees of this process from now on. Events accumulate until they are taken.
 #[pyclass(frozen, module = "memferry.allocations")]
 pub(crate) struct Subscription(Mutex<Receiver<Event>>);
 
@@ -152,11 +152,12 @@ impl Subscription {
     }
 }
 
-/// Reports memory that was just allocated. It must stay so until `report_free`, and any attributes must be true.
+/// Reports memory that was just allocated. It must stay allocated until `report_free`, and any attributes must
+/// be true.
 #[pyfunction]
 #[pyo3(signature = (address, length, attributes = None))]
 pub(crate) fn report(address: usize, length: usize, attributes: Option<&Attributes>) {
-    // SAFETY: the docstring passes the duty on.
+    // SAFETY: the docstring requires of the Python caller what `report` requires.
     unsafe {
         allocations::report(
             Memory::new(address as *const u8, length),

@@ -6,29 +6,33 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::buffers::{Held, Use};
+use crate::buffers::{BorrowedBuffer, Use};
 use crate::endpoint::Endpoint;
 use crate::errors::invalid;
-use crate::fork::Uninherited;
-use crate::home::Home;
+use crate::fork::ProcessLocal;
 use crate::request::Request;
 use crate::streams::StreamChoice;
+use crate::worker_handle::WorkerHandle;
 
 /// What is known of a message before it is received.
 #[pyclass(frozen, subclass, get_all, module = "memferry")]
 pub(crate) struct Envelope {
     /// The sender.
     peer: Py<Endpoint>,
-    /// The tag that it was sent with, or the id of an active message.
+    /// The message's tag, or the id of an active message.
     tag: u64,
     /// The length of its payload in bytes.
     length: u64,
 }
 
 impl Envelope {
-    pub(crate) fn new(py: Python<'_>, home: &Arc<Home>, envelope: &memferry::Envelope) -> PyResult<Self> {
+    pub(crate) fn new(
+        py: Python<'_>,
+        handle: &Arc<WorkerHandle>,
+        envelope: &memferry::Envelope,
+    ) -> PyResult<Self> {
         Ok(Self {
-            peer: Py::new(py, Endpoint::new(home, envelope.peer.clone()))?,
+            peer: Py::new(py, Endpoint::new(handle, envelope.peer.clone()))?,
             tag: envelope.tag,
             length: envelope.length,
         })
@@ -46,28 +50,32 @@ impl Envelope {
 /// A claimed or active message, which no other receive can take. If it is garbage-collected, its payload is discarded.
 #[pyclass(frozen, extends = Envelope, module = "memferry")]
 pub(crate) struct Message {
-    inner: Uninherited<Mutex<Option<memferry::Message>>>,
+    inner: ProcessLocal<Mutex<Option<memferry::Message>>>,
     /// The header of an active message. It is empty for a tagged one.
     #[pyo3(get)]
     header: Py<PyBytes>,
-    /// The payload if it came with the message, as small ones from host memory do, and otherwise `None`.
+    /// The payload if it arrived eagerly, as small ones from host memory do, and otherwise `None`.
     #[pyo3(get)]
     payload: Option<Py<PyBytes>>,
-    home: Arc<Home>,
+    handle: Arc<WorkerHandle>,
 }
 
 impl Message {
-    pub(crate) fn wrap(py: Python<'_>, home: &Arc<Home>, inner: memferry::Message) -> PyResult<Py<Self>> {
+    pub(crate) fn wrap(
+        py: Python<'_>,
+        handle: &Arc<WorkerHandle>,
+        inner: memferry::Message,
+    ) -> PyResult<Py<Self>> {
         let (envelope, bytes) =
-            (Envelope::new(py, home, inner.envelope())?, |bytes| PyBytes::new(py, bytes).unbind());
+            (Envelope::new(py, handle, inner.envelope())?, |bytes| PyBytes::new(py, bytes).unbind());
         let (header, payload) = (bytes(inner.header()), inner.payload().map(bytes));
         Py::new(
             py,
             PyClassInitializer::from(envelope).add_subclass(Self {
-                inner: Uninherited::new(Some(inner).into()),
+                inner: ProcessLocal::new(Some(inner).into()),
                 header,
                 payload,
-                home: home.clone(),
+                handle: handle.clone(),
             }),
         )
     }
@@ -78,13 +86,17 @@ impl Message {
     /// Receives the payload, once.
     #[pyo3(signature = (buffer, *, stream = StreamChoice::Current))]
     fn recv(&self, buffer: &Bound<'_, PyAny>, stream: StreamChoice) -> PyResult<Request> {
-        let held = Held::new(buffer, Use::Destination)?;
+        let held = BorrowedBuffer::new(buffer, Use::Destination)?;
         let streams = stream.resolve(buffer.py(), &held.stream_source)?;
         let inner = self.inner.lock().take();
         let message = streams.into_iter().fold(
             inner.ok_or_else(|| invalid("the message was already received"))?,
             memferry::Message::after,
         );
-        Ok(Request::new(&self.home, buffer.py().detach(|| message.recv(held)), Some(buffer.clone().unbind())))
+        Ok(Request::new(
+            &self.handle,
+            buffer.py().detach(|| message.recv(held)),
+            Some(buffer.clone().unbind()),
+        ))
     }
 }

@@ -1,4 +1,4 @@
-//! Regions, ours and peers', and views of them.
+//! Local and remote regions, leases and views.
 
 use std::sync::Arc;
 
@@ -7,15 +7,15 @@ use parking_lot::{Mutex, RwLock};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::buffers::{Held, Use, bytes_of, length_to_read};
+use crate::buffers::{BorrowedBuffer, Use, bytes_of, length_to_read};
 use crate::errors::{OrRaise, invalid, raise};
-use crate::fork::Uninherited;
-use crate::home::Home;
+use crate::fork::ProcessLocal;
 use crate::key;
 use crate::request::Request;
 use crate::strides::{ElementCopy, PartStrides, Strides};
+use crate::worker_handle::WorkerHandle;
 
-pub(crate) type Registered = memferry::Region<Vec<Held>>;
+pub(crate) type Registered = memferry::Region<Vec<BorrowedBuffer>>;
 
 fn access_named(name: &str) -> PyResult<Access> {
     crate::named(
@@ -29,26 +29,26 @@ fn access_named(name: &str) -> PyResult<Access> {
 /// garbage-collected.
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct Region {
-    inner: Uninherited<RwLock<Option<Arc<Registered>>>>,
-    /// What `register` or `register_all` was given.
+    inner: ProcessLocal<RwLock<Option<Arc<Registered>>>>,
+    /// The object that was passed to `register` or `register_all`, which `revoke` returns.
     object: Mutex<Option<Py<PyAny>>>,
     pub(crate) stream_sources: Vec<Py<PyAny>>,
     key: Vec<u8>,
     lengths: Vec<u64>,
     strides: PartStrides,
-    home: Arc<Home>,
+    handle: Arc<WorkerHandle>,
 }
 
 impl Region {
     pub(crate) fn register<'py>(
-        home: &Arc<Home>,
+        handle: &Arc<WorkerHandle>,
         object: &Bound<'py, PyAny>,
         buffers: impl Iterator<Item = Bound<'py, PyAny>>,
         access: Option<&str>,
     ) -> PyResult<Self> {
-        let (py, worker) = (object.py(), home.worker()?);
+        let (py, worker) = (object.py(), handle.worker()?);
         let mut parts: Vec<_> =
-            buffers.map(|buffer| Held::new(&buffer, Use::Region)).collect::<PyResult<_>>()?;
+            buffers.map(|buffer| BorrowedBuffer::new(&buffer, Use::Region)).collect::<PyResult<_>>()?;
         let natural = if parts.iter().all(|part| part.writable) { Access::ReadWrite } else { Access::Read };
         let access = access.map_or(Ok(natural), access_named)?;
         if access != Access::Read && natural == Access::Read {
@@ -58,7 +58,7 @@ impl Region {
             ));
         }
         let mut stream_sources = Vec::new();
-        crate::batch::gather(
+        crate::batch::extend_unique(
             py,
             &mut stream_sources,
             parts.iter().filter_map(|part| part.stream_source.as_ref()),
@@ -75,18 +75,18 @@ impl Region {
             Some(object.clone().unbind()).into(),
         );
         Ok(Self {
-            inner: Uninherited::new(Some(Arc::new(inner)).into()),
+            inner: ProcessLocal::new(Some(Arc::new(inner)).into()),
             object,
             stream_sources,
             key,
             lengths,
             strides,
-            home: home.clone(),
+            handle: handle.clone(),
         })
     }
 
     pub(crate) fn live(&self) -> PyResult<Arc<Registered>> {
-        let inner = self.inner.ours()?.read().clone();
+        let inner = self.inner.checked()?.read().clone();
         inner.ok_or_else(revoked)
     }
 
@@ -149,12 +149,13 @@ impl Region {
         let inner = this.get().live()?.lease(access_named(access)?).or_raise()?;
         Ok(Lease {
             key: key::encode(inner.key(), &this.get().strides),
-            inner: Uninherited::new(Some(inner).into()),
+            inner: ProcessLocal::new(Some(inner).into()),
             region: this.unbind(),
         })
     }
 
-    /// Copies bytes out of a part, and waits for it. By default they are all from `offset` on. It follows no stream.
+    /// Copies bytes out of a part, and waits for the copy. By default it reads from `offset` to the end. It
+    /// waits for no CUDA stream.
     #[pyo3(signature = (offset = 0, length = None, *, part = 0))]
     fn read<'py>(
         &self,
@@ -170,7 +171,7 @@ impl Region {
         })
     }
 
-    /// Copies bytes into a part, and waits for it. It follows no stream.
+    /// Copies bytes into a part, and waits for the copy. It waits for no CUDA stream.
     ///
     /// Like `read`, it takes the bytes as they lie in memory. It writes over the gaps of a strided array only if
     /// `offset` is given.
@@ -196,11 +197,11 @@ impl Region {
     }
 
     /// Withdraws the key and every lease. The request finishes when our own batches on the region have, and every
-    /// peer has let go of it or died.
+    /// peer has released it or died.
     fn revoke(&self, py: Python<'_>) -> PyResult<Request> {
-        let inner = self.inner.ours()?.write().take();
+        let inner = self.inner.checked()?.write().take();
         let mut shared = inner.ok_or_else(revoked)?;
-        // Another thread may be in the middle of a call on it.
+        // Revoking needs sole ownership, and another thread may be in the middle of a call on the region.
         let request = py.detach(|| {
             loop {
                 match Arc::try_unwrap(shared) {
@@ -210,14 +211,14 @@ impl Region {
                 std::thread::yield_now();
             }
         });
-        Ok(Request::new(&self.home, request, self.object.lock().take()))
+        Ok(Request::new(&self.handle, request, self.object.lock().take()))
     }
 }
 
 /// A second key to a region. It is revoked when it is garbage-collected, and with its region.
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct Lease {
-    inner: Uninherited<Mutex<Option<memferry::Lease>>>,
+    inner: ProcessLocal<Mutex<Option<memferry::Lease>>>,
     key: Vec<u8>,
     region: Py<Region>,
 }
@@ -229,51 +230,51 @@ impl Lease {
         &self.key
     }
 
-    /// Withdraws the key. The bytes may be overwritten at once: a get that could have seen that fails. A put may go on
-    /// writing until the request has finished.
+    /// Withdraws the key. The owner may overwrite the bytes at once: a get that could have seen the change
+    /// fails. A put may go on writing until the request has finished.
     fn revoke(&self, py: Python<'_>) -> PyResult<Request> {
         let inner = self.inner.lock().take();
         let inner = inner.ok_or_else(|| raise("RevokedError", "the lease was revoked"))?;
-        Ok(Request::new(&self.region.get().home, py.detach(|| inner.revoke()), None))
+        Ok(Request::new(&self.region.get().handle, py.detach(|| inner.revoke()), None))
     }
 }
 
 /// A peer's region, from `Endpoint.open`.
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct RemoteRegion {
-    pub(crate) inner: Uninherited<memferry::RemoteRegion>,
+    pub(crate) inner: ProcessLocal<memferry::RemoteRegion>,
     strides: PartStrides,
 }
 
 impl RemoteRegion {
     pub(crate) fn open(py: Python<'_>, peer: &memferry::Endpoint, key: &[u8]) -> PyResult<Self> {
         let (inner, strides) = key::open(py, peer, key)?;
-        Ok(Self { inner: Uninherited::new(inner), strides })
+        Ok(Self { inner: ProcessLocal::new(inner), strides })
     }
 
-    /// Where a single buffer of `length` bytes goes. A place with no offset and no strides means the part's first
+    /// Where a single buffer of `length` bytes goes. A view with no offset and no strides means the part's first
     /// elements, and any other means bytes as they lie in memory.
     pub(crate) fn view_for(
         &self,
-        place: Place,
+        layout: ViewLayout,
         length: u64,
     ) -> PyResult<memferry::View<'_, memferry::RemoteRegion>> {
-        let rows = match self.strides.get(&place.part) {
-            Some(strides) if place.names_only_a_part() => strides.rows_for(place.part, length)?,
-            _ => place.rows,
+        let rows = match self.strides.get(&layout.part) {
+            Some(strides) if layout.names_only_a_part() => strides.rows_for(layout.part, length)?,
+            _ => layout.rows,
         };
-        Ok(Place { rows, ..place }.of(&*self.inner))
+        Ok(ViewLayout { rows, ..layout }.of(&*self.inner))
     }
 
     /// Like `view_for`, for the word of an atomic, which must be contiguous.
     pub(crate) fn view_for_word(
         &self,
-        place: Place,
+        layout: ViewLayout,
         size: u64,
     ) -> PyResult<memferry::View<'_, memferry::RemoteRegion>> {
-        let part = place.part;
+        let part = layout.part;
         if let Some(strides) = self.strides.get(&part)
-            && place.names_only_a_part()
+            && layout.names_only_a_part()
             && !matches!(strides.rows_for(part, size), Ok(None))
         {
             return Err(invalid(format!(
@@ -281,7 +282,7 @@ impl RemoteRegion {
                  name the word with view(part={part}, offset=...)"
             )));
         }
-        Ok(place.of(&*self.inner))
+        Ok(layout.of(&*self.inner))
     }
 }
 
@@ -315,18 +316,18 @@ impl RemoteRegion {
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct View {
     region: Py<PyAny>,
-    place: Place,
+    layout: ViewLayout,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Place {
+pub(crate) struct ViewLayout {
     part: usize,
     offset: Option<u64>,
     block_stride: Option<u64>,
     rows: Option<(u64, u64)>,
 }
 
-impl Place {
+impl ViewLayout {
     fn names_only_a_part(self) -> bool {
         self.offset.is_none() && self.block_stride.is_none() && self.rows.is_none()
     }
@@ -351,18 +352,18 @@ impl View {
         }
         Ok(Self {
             region: region.unbind(),
-            place: Place { part, offset, block_stride, rows: size.zip(stride) },
+            layout: ViewLayout { part, offset, block_stride, rows: size.zip(stride) },
         })
     }
 
-    /// Takes a region of this class, or a view of one.
+    /// Splits a region of the class `R`, or a view of one, into the region and the view's layout.
     pub(crate) fn split<'py, R: pyo3::PyTypeCheck>(
         object: &Bound<'py, PyAny>,
         expected: &str,
-    ) -> PyResult<(Bound<'py, R>, Place)> {
-        let (region, place) = match object.cast::<Self>() {
-            Ok(view) => (view.get().region.bind(object.py()), view.get().place),
-            Err(_) => (object, Place::default()),
+    ) -> PyResult<(Bound<'py, R>, ViewLayout)> {
+        let (region, layout) = match object.cast::<Self>() {
+            Ok(view) => (view.get().region.bind(object.py()), view.get().layout),
+            Err(_) => (object, ViewLayout::default()),
         };
         let wrong = |_| {
             pyo3::exceptions::PyTypeError::new_err(format!(
@@ -370,9 +371,9 @@ impl View {
                 region.get_type()
             ))
         };
-        Ok((region.cast::<R>().map_err(wrong)?.clone(), place))
+        Ok((region.cast::<R>().map_err(wrong)?.clone(), layout))
     }
 }
 
-pub(crate) const OURS: &str = "a Region from Worker.register";
-pub(crate) const THEIRS: &str = "a RemoteRegion from Endpoint.open";
+pub(crate) const EXPECTED_LOCAL: &str = "a Region from Worker.register";
+pub(crate) const EXPECTED_REMOTE: &str = "a RemoteRegion from Endpoint.open";

@@ -1,4 +1,4 @@
-//! Requests, and what they end with.
+//! The `Request` class, and the results that it gives.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,22 +10,22 @@ use parking_lot::{Mutex, RwLock};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyType};
 
-use crate::buffers::Held;
+use crate::buffers::BorrowedBuffer;
 use crate::endpoint::Endpoint;
 use crate::errors::{OrRaise, from_error, raise};
-use crate::fork::Uninherited;
-use crate::home::{Home, duration, wait_in_slices};
-use crate::inbox::{Inbox, Mailbox};
+use crate::fork::ProcessLocal;
+use crate::inbox::{EventQueue, Inbox};
+use crate::worker_handle::{WorkerHandle, duration, wait_in_slices};
 use crate::{python, streams};
 
 /// A request that succeeded.
 #[pyclass(frozen, subclass, get_all, module = "memferry")]
 pub(crate) struct Done {
-    /// The object that the request was given, the region's after a revocation, and otherwise `None`.
+    /// The request's buffer, or the registered object after a revocation, and otherwise `None`.
     buffer: Py<PyAny>,
     /// How many bytes moved.
     length: u64,
-    /// How they travelled, such as `"cuda-ipc"`.
+    /// The path that the bytes took, such as `"cuda-ipc"`.
     path: String,
 }
 
@@ -41,7 +41,7 @@ impl Done {
 pub(crate) struct Received {
     /// The sender.
     peer: Py<Endpoint>,
-    /// The tag that it was sent with, or the id of an active message.
+    /// The message's tag, or the id of an active message.
     tag: u64,
 }
 
@@ -56,7 +56,7 @@ impl Received {
 /// An atomic that succeeded.
 #[pyclass(frozen, extends = Done, get_all, module = "memferry")]
 pub(crate) struct Fetched {
-    /// What the word was before, as an unsigned number.
+    /// The word's previous value, as an unsigned number.
     previous: u64,
 }
 
@@ -73,7 +73,7 @@ enum Detail {
     Previous(u64),
 }
 
-/// An outcome that has let go of its buffer's memory.
+/// A request's outcome without its buffer, so that keeping the result does not pin the memory.
 pub(crate) struct Summary {
     length: u64,
     path: Path,
@@ -90,7 +90,7 @@ impl<B: Send + Sync + 'static> Summarise for memferry::Done<B> {
     }
 }
 
-impl Summarise for memferry::Received<Held> {
+impl Summarise for memferry::Received<BorrowedBuffer> {
     fn summary(&self) -> Summary {
         Summary { length: self.length, path: self.path, detail: Detail::Origin(self.peer.clone(), self.tag) }
     }
@@ -106,7 +106,7 @@ impl<W: memferry::Word + Sync> Summarise for memferry::Fetched<W> {
     }
 }
 
-/// A `memferry::Request` of any outcome.
+/// A `memferry::Request` with its outcome type erased.
 trait Pending: Send + Sync {
     fn wait(&self, timeout: Duration) -> bool;
     fn poll(&mut self, waker: &Waker) -> Poll<Result<Summary, Error>>;
@@ -143,14 +143,14 @@ impl<T: Summarise<Buffer: Sync>> Pending for memferry::Request<T> {
 }
 
 struct State {
-    /// It stays after it has finished, and then says so.
+    /// Kept after it has finished, so that later calls still have a request to ask.
     request: Box<dyn Pending>,
     result: Option<Arc<Result<Summary, Error>>>,
 }
 
 /// The event loops that await a request, each with its token.
 #[derive(Default)]
-struct Awaiters(Mutex<Vec<(Arc<Mailbox<u64>>, u64)>>);
+struct Awaiters(Mutex<Vec<(Arc<EventQueue<u64>>, u64)>>);
 
 impl Wake for Awaiters {
     fn wake(self: Arc<Self>) {
@@ -160,31 +160,33 @@ impl Wake for Awaiters {
 
 /// An operation in flight. Wait for it, poll it or `await` it, from any thread and as often as you like.
 ///
-/// It keeps its buffer alive. Once it has finished, also by failing or being cancelled, nothing touches that any more.
-/// A receive or read that is garbage-collected is cancelled; anything else runs to its end.
+/// It keeps its buffer alive. Once it has finished, also by failing or being cancelled, nothing touches the
+/// buffer any more. A receive or read that is garbage-collected is cancelled; any other operation runs to its
+/// end.
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct Request {
-    state: Uninherited<RwLock<State>>,
+    state: ProcessLocal<RwLock<State>>,
     awaiters: Arc<Awaiters>,
     buffer: Option<Py<PyAny>>,
-    home: Arc<Home>,
+    handle: Arc<WorkerHandle>,
 }
 
 impl Request {
     pub(crate) fn new<T: Summarise<Buffer: Sync>>(
-        home: &Arc<Home>,
+        handle: &Arc<WorkerHandle>,
         request: memferry::Request<T>,
         buffer: Option<Py<PyAny>>,
     ) -> Self {
-        let state = Uninherited::new(RwLock::new(State { request: Box::new(request), result: None }));
-        Self { state, awaiters: Arc::default(), buffer, home: home.clone() }
+        let state = ProcessLocal::new(RwLock::new(State { request: Box::new(request), result: None }));
+        Self { state, awaiters: Arc::default(), buffer, handle: handle.clone() }
     }
 
     pub(crate) fn watch(&self, worker: &memferry::Worker, token: u64) -> Result<(), Error> {
         self.state.read().request.watch(worker, token)
     }
 
-    /// Unless it has finished, its awaiters are woken when it does.
+    /// The result, if the request has finished. Otherwise this arranges for the awaiters to be woken when it
+    /// does.
     fn result(&self) -> Option<Arc<Result<Summary, Error>>> {
         let mut state = self.state.write();
         if state.result.is_none()
@@ -203,7 +205,7 @@ impl Request {
     /// After `timeout` seconds it raises `WaitTimeoutError`, and the request stays pending.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
-        let (state, mut result) = (self.state.ours()?, None);
+        let (state, mut result) = (self.state.checked()?, None);
         wait_in_slices(py, timeout, |slice| {
             result = py.detach(|| {
                 let is_finished = state.read().request.wait(slice);
@@ -225,7 +227,7 @@ impl Request {
             Detail::None => Py::new(py, done)?.into_any(),
             Detail::Previous(previous) => Py::new(py, done.add_subclass(Fetched { previous }))?.into_any(),
             Detail::Origin(ref peer, tag) => {
-                let peer = Py::new(py, Endpoint::new(&self.home, peer.clone()))?;
+                let peer = Py::new(py, Endpoint::new(&self.handle, peer.clone()))?;
                 Py::new(py, done.add_subclass(Received { peer, tag }))?.into_any()
             }
         })
@@ -233,19 +235,19 @@ impl Request {
 
     /// Makes progress without blocking, and says whether `wait` would return at once.
     fn is_finished(&self, py: Python<'_>) -> bool {
-        !self.state.is_ours() || py.detach(|| self.state.read().request.wait(Duration::ZERO))
+        !self.state.is_from_this_process() || py.detach(|| self.state.read().request.wait(Duration::ZERO))
     }
 
-    /// Asks for the operation to stop. It has only once the request has finished: with `CancelledError`, or as usual
-    /// if it was too late.
+    /// Asks for the operation to stop. It has stopped only once the request has finished: with
+    /// `CancelledError`, or as usual if it was too late.
     fn cancel(&self, py: Python<'_>) -> PyResult<()> {
-        self.state.ours().map(|state| py.detach(|| state.read().request.cancel()))
+        self.state.checked().map(|state| py.detach(|| state.read().request.cancel()))
     }
 
     /// The peers that a revocation still waits for.
     fn held_up_by<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        let peers = self.state.ours().map(|state| py.detach(|| state.read().request.held_up_by()))?;
-        PyList::new(py, peers.into_iter().map(|peer| Endpoint::new(&self.home, peer)))
+        let peers = self.state.checked().map(|state| py.detach(|| state.read().request.held_up_by()))?;
+        PyList::new(py, peers.into_iter().map(|peer| Endpoint::new(&self.handle, peer)))
     }
 
     /// Makes the work that is queued on a CUDA stream from now on wait until the request has finished, whether or
@@ -255,13 +257,13 @@ impl Request {
     /// a call that waits for the whole device, such as `cudaFree`, blocks the transfer.
     fn hold_stream(&self, py: Python<'_>, stream: &Bound<'_, PyAny>, timeout: f64) -> PyResult<()> {
         let (stream, timeout) = (streams::named(stream)?, duration(timeout)?);
-        let state = self.state.ours()?;
+        let state = self.state.checked()?;
         py.detach(|| state.read().request.hold(stream, timeout)).or_raise()
     }
 
-    /// Says whether it has finished. If not, the inbox gets the token when it has.
+    /// Returns whether the request has finished. If not, `inbox` receives `token` when it does.
     fn _notify(&self, py: Python<'_>, inbox: &Inbox, token: u64) -> bool {
-        if !self.state.is_ours() {
+        if !self.state.is_from_this_process() {
             return true;
         }
         self.awaiters.0.lock().push((inbox.0.clone(), token));

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use crate::python;
 
 pub(crate) enum StreamChoice {
-    /// That of the framework whose memory it is.
+    /// The current stream of the framework that owns the memory.
     Current,
     Named(Option<CudaStream>),
 }
@@ -24,12 +24,12 @@ impl FromPyObject<'_, '_> for StreamChoice {
 }
 
 impl StreamChoice {
-    /// For an operation with no memory, whose framework could say what is current.
+    /// The named stream or none, for an operation that has no buffer and so no current stream.
     pub(crate) fn exactly(stream: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
         stream.map(named).transpose().map(Self::Named)
     }
 
-    /// Empty where nothing is to be followed.
+    /// The streams that the operation must wait for, without duplicates.
     pub(crate) fn resolve<'a>(
         &self,
         py: Python<'_>,
@@ -51,13 +51,13 @@ impl StreamChoice {
 
 pub(crate) fn named(object: &Bound<'_, PyAny>) -> PyResult<CudaStream> {
     let found = python!(object.py(), "_streams", "describe")?.call1((object,))?;
-    wrap(&found)?.ok_or_else(|| crate::errors::invalid("that is no stream"))
+    wrap(&found)?.ok_or_else(|| crate::errors::invalid("the object is not a CUDA stream"))
 }
 
-/// From `None`, or a handle and its GPU if that is known.
+/// Converts `None`, or a tuple of a stream handle and its GPU if that is known.
 fn wrap(found: &Bound<'_, PyAny>) -> PyResult<Option<CudaStream>> {
     Ok(found.extract::<Option<(usize, Option<u32>)>>()?.map(|(handle, gpu)| {
-        // SAFETY: it is used only within the call that was given the stream, or for which it is current.
+        // SAFETY: the stream is used only during the Python call that named it, or for which it is current.
         let stream = unsafe { CudaStream::from_raw(handle as _) };
         gpu.map_or(stream, |gpu| stream.on_gpu(gpu))
     }))

@@ -1,4 +1,4 @@
-//! The command, and what its `info` and `explain` print.
+//! The entry point of the `memferry` command, and its `info` and `explain` as Python functions.
 
 use std::ffi::OsString;
 use std::path::PathBuf;

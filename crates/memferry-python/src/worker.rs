@@ -10,15 +10,15 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyMapping, PyString, PyTuple};
 
-use crate::buffers::{Held, Use, bytes_of};
+use crate::buffers::{BorrowedBuffer, Use, bytes_of};
 use crate::endpoint::Endpoint;
 use crate::errors::{OrRaise, from_error};
-use crate::fork::Uninherited;
-use crate::home::{Home, wait_in_slices};
+use crate::fork::ProcessLocal;
 use crate::message::{Envelope, Message};
 use crate::region::Region;
 use crate::request::Request;
 use crate::streams::StreamChoice;
+use crate::worker_handle::{WorkerHandle, wait_in_slices};
 use crate::{logs, python};
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
@@ -28,7 +28,7 @@ thread_local! {
     static HANDLER_ERROR: RefCell<Option<PyErr>> = const { RefCell::new(None) };
 }
 
-/// A value of `None` leaves the setting to the environment.
+/// Makes a worker builder from keyword settings. A setting whose value is `None` is left to the environment.
 pub(crate) fn builder_with(settings: Option<&Bound<'_, PyDict>>) -> PyResult<WorkerBuilder> {
     let mut given = settings.into_iter().flatten().filter(|(_, value)| !value.is_none());
     given.try_fold(memferry::Worker::builder(), |builder, (name, value)| {
@@ -44,18 +44,18 @@ fn filter<'a>(tag: Option<u64>, mask: Option<u64>, peer: Option<&'a Endpoint>) -
 /// A port at which workers that have the token can connect. It is open until it or its worker is closed.
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct Listener {
-    inner: Uninherited<Mutex<Option<memferry::Listener>>>,
+    inner: ProcessLocal<Mutex<Option<memferry::Listener>>>,
     /// Where it listens, as `"host:port"`, with the port that the system chose if 0 was asked for.
     #[pyo3(get)]
     address: String,
-    /// That port.
+    /// The port at which it listens.
     #[pyo3(get)]
     port: u16,
 }
 
 #[pymethods]
 impl Listener {
-    /// Closes the port, and leaves the connections.
+    /// Closes the port. Connections that were made through it stay open.
     fn close(&self, py: Python<'_>) {
         py.detach(|| drop(self.inner.lock().take()));
     }
@@ -76,13 +76,13 @@ impl Listener {
 /// initialise CUDA. It is closed by `close`, at the end of a `with` block, or when the interpreter exits.
 #[pyclass(frozen, module = "memferry")]
 pub(crate) struct Worker {
-    home: Arc<Home>,
+    handle: Arc<WorkerHandle>,
     listeners: Mutex<Vec<Py<Listener>>>,
 }
 
 impl Worker {
     fn call<T: Send>(&self, py: Python<'_>, call: impl FnOnce(&memferry::Worker) -> T + Send) -> PyResult<T> {
-        let worker = self.home.worker()?;
+        let worker = self.handle.worker()?;
         let result = py.detach(move || call(&worker));
         HANDLER_ERROR.take().map_or(Ok(result), Err)
     }
@@ -97,12 +97,12 @@ impl Worker {
         python!(py, "_logging", "start")?.call1((settings,))?;
         let worker = py.detach(|| builder.build()).or_raise()?;
         logs::deliver(py)?;
-        Ok(Self { home: Home::new(worker), listeners: Mutex::default() })
+        Ok(Self { handle: WorkerHandle::new(worker), listeners: Mutex::default() })
     }
 
     /// The bytes with which others connect, from any host. They hold a secret: whoever has them is trusted.
     fn address(&self) -> PyResult<Vec<u8>> {
-        Ok(self.home.worker()?.address().to_vec())
+        Ok(self.handle.worker()?.address().to_vec())
     }
 
     /// Connects to a worker by its address, or by the `"host:port"` of its listener. This never blocks, and the
@@ -112,7 +112,7 @@ impl Worker {
             Ok(name) => name.to_str()?.into(),
             Err(_) => bytes_of(address)?,
         };
-        Ok(Endpoint::new(&self.home, self.call(address.py(), |worker| worker.connect(bytes))?.or_raise()?))
+        Ok(Endpoint::new(&self.handle, self.call(address.py(), |worker| worker.connect(bytes))?.or_raise()?))
     }
 
     /// Lets workers that have this one's `token` connect at `"host:port"`, until the listener or the worker is closed.
@@ -123,7 +123,7 @@ impl Worker {
         let listener = Py::new(
             py,
             Listener {
-                inner: Uninherited::new(Some(inner).into()),
+                inner: ProcessLocal::new(Some(inner).into()),
                 address: local.to_string(),
                 port: local.port(),
             },
@@ -147,13 +147,13 @@ impl Worker {
         peer: Option<&Endpoint>,
         stream: StreamChoice,
     ) -> PyResult<Request> {
-        let held = Held::new(buffer, Use::Destination)?;
+        let held = BorrowedBuffer::new(buffer, Use::Destination)?;
         let filter = stream
             .resolve(buffer.py(), &held.stream_source)?
             .into_iter()
             .fold(filter(tag, mask, peer), Filter::after);
         let request = self.call(buffer.py(), |worker| worker.recv(held, filter))?;
-        Ok(Request::new(&self.home, request, Some(buffer.clone().unbind())))
+        Ok(Request::new(&self.handle, request, Some(buffer.clone().unbind())))
     }
 
     /// Describes the message that a receive would take now, and leaves it in place.
@@ -166,7 +166,7 @@ impl Worker {
         peer: Option<&Endpoint>,
     ) -> PyResult<Option<Envelope>> {
         let envelope = self.call(py, |worker| worker.probe(filter(tag, mask, peer)))?;
-        envelope.map(|envelope| Envelope::new(py, &self.home, &envelope)).transpose()
+        envelope.map(|envelope| Envelope::new(py, &self.handle, &envelope)).transpose()
     }
 
     /// Takes the message that a receive would take now, to receive it once its length is known.
@@ -179,7 +179,7 @@ impl Worker {
         peer: Option<&Endpoint>,
     ) -> PyResult<Option<Py<Message>>> {
         let message = self.call(py, |worker| worker.claim(filter(tag, mask, peer)))?;
-        message.map(|message| Message::wrap(py, &self.home, message)).transpose()
+        message.map(|message| Message::wrap(py, &self.handle, message)).transpose()
     }
 
     /// Sets the function that is given each active message for `id`. Handlers run only inside `progress`, `wait` and
@@ -189,21 +189,23 @@ impl Worker {
         if !handler.bind(py).is_callable() {
             return Err(PyTypeError::new_err(format!("the handler must be callable, and {handler} is not")));
         }
-        let home = Arc::downgrade(&self.home);
-        let handle = move |message| {
+        let handle = Arc::downgrade(&self.handle);
+        let on_message = move |message| {
             Python::attach(|py| {
-                let Some(home) = home.upgrade() else { return };
-                // Set aside, or a call that this handler makes would raise it.
+                let Some(handle) = handle.upgrade() else { return };
+                // Take an earlier handler's exception out first, or a call that this handler makes would raise
+                // it.
                 let earlier = HANDLER_ERROR.take();
-                let error =
-                    Message::wrap(py, &home, message).and_then(|message| handler.call1(py, (message,))).err();
+                let error = Message::wrap(py, &handle, message)
+                    .and_then(|message| handler.call1(py, (message,)))
+                    .err();
                 if let (Some(_), Some(later)) = (&earlier, &error) {
                     later.clone_ref(py).write_unraisable(py, Some(handler.bind(py)));
                 }
                 HANDLER_ERROR.set(earlier.or(error));
             })
         };
-        self.call(py, |worker| worker.set_handler(id, handle))
+        self.call(py, |worker| worker.set_handler(id, on_message))
     }
 
     /// Registers a buffer, so that batches can name it and peers that are given its key can reach it. Of a strided
@@ -212,7 +214,7 @@ impl Worker {
     /// `access` is what peers may do: `"read"`, `"write"` or `"read_write"`. By default it is all that the buffer allows.
     #[pyo3(signature = (buffer, access = None))]
     fn register(&self, buffer: Any, access: Option<&str>) -> PyResult<Region> {
-        Region::register(&self.home, buffer, std::iter::once(buffer.clone()), access)
+        Region::register(&self.handle, buffer, std::iter::once(buffer.clone()), access)
     }
 
     /// Registers many buffers under one key, as the parts of one region.
@@ -222,7 +224,7 @@ impl Worker {
             return Err(PyTypeError::new_err("this is a mapping: pass its values(), or use a StateDict"));
         }
         let list = PyList::new(buffers.py(), buffers.try_iter()?.collect::<PyResult<Vec<_>>>()?)?;
-        Region::register(&self.home, &list, list.iter(), access)
+        Region::register(&self.handle, &list, list.iter(), access)
     }
 
     /// Takes the notifications that have arrived, each as `(peer, bytes)`.
@@ -230,7 +232,7 @@ impl Worker {
         let arrived = self.call(py, memferry::Worker::notifications)?;
         Ok(arrived
             .into_iter()
-            .map(|one| (Endpoint::new(&self.home, one.peer), PyBytes::new(py, &one.bytes)))
+            .map(|one| (Endpoint::new(&self.handle, one.peer), PyBytes::new(py, &one.bytes)))
             .collect())
     }
 
@@ -239,10 +241,10 @@ impl Worker {
         let convert = |event| match event {
             Event::Joined(peer) => Some(
                 python!(py, "_events", "Joined")
-                    .and_then(|class| class.call1((Endpoint::new(&self.home, peer),))),
+                    .and_then(|class| class.call1((Endpoint::new(&self.handle, peer),))),
             ),
             Event::Left(peer, why) => Some(python!(py, "_events", "Left").and_then(|class| {
-                class.call1((Endpoint::new(&self.home, peer), from_error(&why).into_value(py)))
+                class.call1((Endpoint::new(&self.handle, peer), from_error(&why).into_value(py)))
             })),
             _ => None,
         };
@@ -254,12 +256,12 @@ impl Worker {
         self.call(py, |worker| request.watch(worker, token))?.or_raise()
     }
 
-    /// Takes the tokens of the watched requests that have finished, in that order.
+    /// Takes the tokens of the watched requests that have finished, in the order in which they finished.
     fn finished(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
         self.call(py, memferry::Worker::finished)
     }
 
-    /// Does a bounded amount of work without blocking, and runs handlers. It says whether there was any.
+    /// Does a bounded amount of work without blocking, and runs handlers. Returns whether there was any work.
     fn progress(&self, py: Python<'_>) -> PyResult<bool> {
         self.call(py, memferry::Worker::progress)
     }
@@ -286,12 +288,13 @@ impl Worker {
 
     /// The descriptor to poll after `arm`. Do not read from it.
     fn fileno(&self) -> PyResult<i32> {
-        Ok(self.home.worker()?.as_fd().as_raw_fd())
+        Ok(self.handle.worker()?.as_fd().as_raw_fd())
     }
 
-    /// Closes the connections and listeners, and fails the pending requests. It waits up to a second for peers to let go.
+    /// Closes the connections and listeners, and fails the pending requests. It waits up to a second for peers
+    /// to release our memory.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.home.close());
+        py.detach(|| self.handle.close());
         logs::deliver(py)
     }
 
