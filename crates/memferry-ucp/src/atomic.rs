@@ -10,6 +10,7 @@ use crate::endpoint::Ep;
 use crate::ffi::{Handle, Out, guard};
 use crate::key::RemoteKey;
 use crate::operation::Work;
+use crate::order::RemoteAccess;
 use crate::rma::Target;
 use crate::status::{Result, Status, StatusPointer};
 
@@ -52,12 +53,16 @@ pub(crate) unsafe fn start(
             4 => {
                 // SAFETY: the caller vouches for the words.
                 let (atomic, out) = unsafe { decode(code, operand, reply)? };
-                ep.reach(at, origin, move |endpoint, word| Work::Narrow(endpoint.atomic(word, atomic), out))
+                ep.reach(at, RemoteAccess::Atomic(target.key()?.serial), origin, move |endpoint, word| {
+                    Work::Narrow(endpoint.atomic(word, atomic), out)
+                })
             }
             8 => {
                 // SAFETY: the caller vouches for the words.
                 let (atomic, out) = unsafe { decode(code, operand, reply)? };
-                ep.reach(at, origin, move |endpoint, word| Work::Wide(endpoint.atomic(word, atomic), out))
+                ep.reach(at, RemoteAccess::Atomic(target.key()?.serial), origin, move |endpoint, word| {
+                    Work::Wide(endpoint.atomic(word, atomic), out)
+                })
             }
             _ => Err(Status::invalid("an atomic works on one contiguous item of 4 or 8 bytes")),
         }

@@ -13,6 +13,7 @@ use crate::context::PRODUCT;
 use crate::ffi::{File, Handle, Out, Text, guard, name_of, quietly, status_of};
 use crate::gather::Gathers;
 use crate::operation::{Role, Then, Token, Work};
+use crate::order::TransferOrder;
 use crate::sealed::ADDRESS;
 use crate::sockaddr;
 use crate::status::{Result, Status, StatusPointer};
@@ -40,6 +41,7 @@ pub(crate) struct Ep {
     pub(crate) is_closed: Cell<bool>,
 
     pub(crate) gathers: RefCell<Gathers>,
+    pub(crate) order: TransferOrder,
     /// Something was sent since the last flush began.
     pub(crate) is_unflushed: Cell<bool>,
     /// How many operations a flush would wait for.
@@ -68,6 +70,7 @@ impl Ep {
             failure: Cell::default(),
             is_closed: Cell::default(),
             gathers: RefCell::default(),
+            order: TransferOrder::default(),
             is_unflushed: Cell::default(),
             owed: Cell::default(),
             unreported: Cell::default(),

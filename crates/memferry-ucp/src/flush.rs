@@ -178,12 +178,7 @@ extern "C" fn ucp_worker_fence(worker: Handle<Worker>) -> Status {
         worker.submit_gathered();
         for ep in worker.eps.borrow().values().filter(|ep| ep.owed.get() > 0) {
             ep.is_fenced.set(true);
-            // A fence fails only after a CUDA stream.
-            let fence =
-                ep.work(|endpoint| Work::Ended(endpoint.fence().map_or_else(Status::from, |()| Status::OK)));
-            if !fence.has_ended() {
-                worker.track(fence, Then::Nothing, Some((ep, Role::Flush)));
-            }
+            ep.fence_transfers();
         }
         Ok(())
     })

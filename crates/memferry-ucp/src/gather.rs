@@ -52,6 +52,13 @@ struct Gather {
 #[derive(Default)]
 pub(crate) struct Gathers([Gather; 2]);
 
+impl Gathers {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.iter().all(|gather| gather.requests.is_empty())
+    }
+}
+
 impl Gather {
     #[inline]
     fn add(&mut self, ep: &Ep, Piece { local, mapped, key, offset }: Piece<'_>) -> Result<()> {
@@ -113,7 +120,7 @@ impl Ep {
             return Err(status);
         }
         let mut gathers = self.gathers.borrow_mut();
-        if gathers.0.iter().all(|gather| gather.requests.is_empty()) {
+        if gathers.is_empty() {
             self.worker.gathering.borrow_mut().push(self.shared());
         }
         let gather = &mut gathers.0[direction as usize];
@@ -156,9 +163,11 @@ impl Ep {
         for (Gather { groups, loose, requests, .. }, direction) in
             gathers.into_iter().zip([Direction::Get, Direction::Put])
         {
-            if let Some(endpoint) = (!requests.is_empty()).then(|| self.endpoint()).flatten() {
-                let work = start(self.worker.core(), &endpoint, direction, groups, loose)
-                    .unwrap_or_else(Work::Ended);
+            if !requests.is_empty() {
+                let member = self.worker.member.clone();
+                let work = self.work(move |endpoint| {
+                    start(&member.core, endpoint, direction, groups, loose).unwrap_or_else(Work::Ended)
+                });
                 self.worker.track(work, Then::CompleteAll(requests), Some((self, Role::Owed)));
             }
         }

@@ -31,6 +31,7 @@ mod legacy;
 mod listener;
 mod memory;
 mod operation;
+mod order;
 mod overdue;
 mod posted;
 mod progress;

@@ -9,13 +9,24 @@ use crate::ffi::{Handle, guard};
 use crate::gather::Piece;
 use crate::key::RemoteKey;
 use crate::memory::Mapped;
-use crate::operation::{Role, Work};
+use crate::operation::{Role, Then, Work};
+use crate::order::{Constraints, Extent, RemoteAccess};
 use crate::status::{Result, Status, StatusPointer};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Direction {
     Get,
     Put,
+}
+
+impl Direction {
+    #[inline]
+    fn access(self, extent: Extent) -> RemoteAccess {
+        match self {
+            Self::Get => RemoteAccess::Get(extent),
+            Self::Put => RemoteAccess::Put(extent),
+        }
+    }
 }
 
 /// An address of the peer's, and the key to it.
@@ -35,11 +46,33 @@ impl Target {
 }
 
 impl Ep {
+    /// Makes later puts, gets and atomics start only once the earlier ones have finished.
+    pub(crate) fn fence_transfers(&self) {
+        self.submit_gathered();
+        // A fence fails only after a CUDA stream.
+        let fence =
+            self.work(|endpoint| Work::Ended(endpoint.fence().map_or_else(Status::from, |()| Status::OK)));
+        if !fence.has_ended() {
+            self.worker.track(fence, Then::Nothing, Some((self, Role::Flush)));
+        }
+    }
+
+    /// Issues a fence if this access must follow a pending one.
+    #[inline]
+    fn keep_order(&self, access: RemoteAccess) -> Constraints {
+        let constraints = self.order.admit(access, self.owed.get() == 0 && self.gathers.borrow().is_empty());
+        if constraints.needs_fence {
+            self.fence_transfers();
+        }
+        constraints
+    }
+
     /// Starts a put, get or atomic, once it is known to lie within its key.
     #[inline]
     pub(crate) fn reach(
         &self,
         (target, length): (Target, usize),
+        access: RemoteAccess,
         (call, buffer): (&Call, Pointer),
         start: impl FnOnce(&memferry::Endpoint, memferry::View<'_, memferry::RemoteRegion>) -> Work + 'static,
     ) -> Result<StatusPointer> {
@@ -47,6 +80,7 @@ impl Ep {
             return Ok(self.worker.conclude(call, Status::OK.into()));
         }
         let offset = target.offset(length)?;
+        let constraints = self.keep_order(access);
         self.is_unflushed.set(true);
         // The program may destroy its key while the operation is held back.
         let copy = (!self.is_up()).then(|| Box::new(RemoteKey::clone(&target.1)));
@@ -54,6 +88,9 @@ impl Ep {
             let region = copy.as_deref().unwrap_or_else(|| &target.1).region_on(endpoint);
             region.map_or_else(Work::Ended, |region| start(endpoint, region.view().offset(offset)))
         });
+        if constraints.completes_in_progress && !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            return Ok(self.worker.defer(call, work, Some((self, Role::Owed)), buffer));
+        }
         Ok(self.worker.start(call, work, Some((self, Role::Owed)), buffer))
     }
 }
@@ -73,27 +110,33 @@ pub(crate) fn transfer(
             let is_worth_it = key.is_on_gpu()
                 || mapped.is_some_and(|mapped| expects_more || mapped.memory_type != UCS_MEMORY_TYPE_HOST);
             if is_worth_it && !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-                return ep.gather(
-                    direction,
-                    call,
-                    [Piece { local, mapped, key, offset: target.offset(local.len())? }],
-                );
+                let offset = target.offset(local.len())?;
+                ep.keep_order(direction.access(Extent::new(target.0, local.len())));
+                return ep.gather(direction, call, [Piece { local, mapped, key, offset }]);
             }
         }
         let origin = (call, items.0.pointer());
         match direction {
             Direction::Put => {
                 let data = place.source(ep.worker.core())?;
-                ep.reach((target, data.memory().len()), origin, |endpoint, to| {
-                    Work::Send(endpoint.put_from(data, to, None))
-                })
+                let length = data.memory().len();
+                ep.reach(
+                    (target, length),
+                    direction.access(Extent::new(target.0, length)),
+                    origin,
+                    |endpoint, to| Work::Send(endpoint.put_from(data, to, None)),
+                )
             }
             Direction::Get => {
                 let spread = place.destination()?;
                 let data = spread.buffer()?;
-                ep.reach((target, spread.size()), origin, |endpoint, from| {
-                    Work::Fill(endpoint.get_into(data, from, None), spread)
-                })
+                let length = spread.size();
+                ep.reach(
+                    (target, length),
+                    direction.access(Extent::new(target.0, length)),
+                    origin,
+                    |endpoint, from| Work::Fill(endpoint.get_into(data, from, None), spread),
+                )
             }
         }
     })
@@ -147,6 +190,7 @@ fn transfer_lists(
             )
         };
         let ((buffers, lengths), (addresses, keys)) = required.ok_or_else(malformed)?;
+        let mut extent = Extent::EMPTY;
         let mut pieces = Vec::with_capacity(count);
         for (index, &length) in lengths.iter().enumerate().filter(|(_, length)| **length > 0) {
             let (repeats, stride) =
@@ -164,6 +208,7 @@ fn transfer_lists(
             };
             let key = key.ok_or_else(malformed)?;
             let start = key.offset_of(addresses[index], total)?;
+            extent = extent.merge(Extent::new(addresses[index], total));
             pieces.extend((0..repeats).map(|repeat| Piece {
                 local: Memory::new(
                     buffers[index].wrapping_byte_add(repeat.wrapping_mul(stride)).cast(),
@@ -174,6 +219,7 @@ fn transfer_lists(
                 offset: start + (repeat * length) as u64,
             }));
         }
+        ep.keep_order(direction.access(extent));
         ep.gather(direction, call, pieces).inspect(|_| ep.submit_gathered())
     })
 }

@@ -4,10 +4,11 @@ use memferry_testkit::{Case, Gpu};
 
 use crate::{IN_USE, compile, in_folder, succeeded};
 
-const SOURCES: [(&str, &str); 5] = [
+const SOURCES: [(&str, &str); 6] = [
     ("tags.c", include_str!("tags.c")),
     ("active.c", include_str!("active.c")),
     ("one_sided.c", include_str!("one_sided.c")),
+    ("order.c", include_str!("order.c")),
     ("connections.c", include_str!("connections.c")),
     ("gpu.c", include_str!("gpu.c")),
 ];
