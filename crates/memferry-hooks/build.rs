@@ -1,6 +1,7 @@
 //! Binds the library's own references to its own functions.
 
 fn main() {
-    // The hooks that it hands out must be these, whoever else defines the driver's names.
+    // `dlsym` and `cuGetProcAddress` must return our own wrappers, even if another library defines the same
+    // names.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic");
 }

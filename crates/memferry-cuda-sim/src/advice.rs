@@ -1,4 +1,4 @@
-//! Advice and prefetch. They are remembered for a whole allocation, and move nothing.
+//! Memory advice and prefetch. The simulator records them for a whole allocation, and moves no data.
 
 use crate::Out;
 use crate::contexts::{has_concurrent_managed_access, has_pageable_access};

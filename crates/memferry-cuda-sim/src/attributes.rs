@@ -1,4 +1,4 @@
-//! Pointer attributes. None needs a context.
+//! Pointer attribute queries, which need no context.
 
 use std::ffi::c_void;
 
@@ -8,12 +8,12 @@ use crate::memory::{Kind, Range};
 use crate::status::{INVALID_VALUE, Status};
 
 impl Machine {
-    fn write_attribute(&self, attribute: i32, address: u64, place: *mut c_void) -> Status {
+    fn write_attribute(&self, attribute: i32, address: u64, output: *mut c_void) -> Status {
         let (found, reserved) = (self.memory.containing(address), self.memory.reservation_around(address));
         let (base, size) = found.map_or((0, 0), |(base, range)| (base, range.size));
         let of = |read: &dyn Fn(&Range) -> u64| found.map_or(0, |(_, range)| read(range));
-        let word = |value: u64| Out(place.cast()).set(value as u32);
-        let long = |value: u64| Out(place.cast()).set(value);
+        let word = |value: u64| Out(output.cast()).set(value as u32);
+        let long = |value: u64| Out(output.cast()).set(value);
         let handle_types = |range: &Range| match range.kind {
             Kind::Pool { pool } => self.pools.get(&pool).map_or(0, |pool| pool.handle_types),
             Kind::Chunk { chunk, .. } => self.chunks.handle_types(chunk),
@@ -38,16 +38,16 @@ impl Machine {
 }
 
 entry_points! {
-    fn cuPointerGetAttribute(machine, place: *mut c_void, attribute: i32, address: u64) {
+    fn cuPointerGetAttribute(machine, output: *mut c_void, attribute: i32, address: u64) {
         machine.memory.containing(address).ok_or(INVALID_VALUE)?;
-        machine.write_attribute(attribute, address, place)
+        machine.write_attribute(attribute, address, output)
     }
 
     fn cuPointerGetAttributes(machine, count: u32, attributes: *const i32, values: *const *mut c_void, address: u64) {
         (0..count as usize).try_for_each(|index| {
-            // SAFETY: the caller passes `count` attributes, and as many places for their values.
-            let (attribute, place) = unsafe { (*attributes.add(index), *values.add(index)) };
-            machine.write_attribute(attribute, address, place)
+            // SAFETY: the caller passes `count` attributes, and as many outputs for their values.
+            let (attribute, output) = unsafe { (*attributes.add(index), *values.add(index)) };
+            machine.write_attribute(attribute, address, output)
         })
     }
 }

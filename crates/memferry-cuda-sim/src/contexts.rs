@@ -11,11 +11,11 @@ use crate::status::{
 };
 
 const NAME: &[u8] = b"memferry simulated GPU\0";
-/// A primary context has this handle plus its ordinal, for good.
+/// A primary context's handle is this plus its ordinal, and stays the same after a reset.
 const FIRST_PRIMARY: u64 = 0x100;
 
 pub(crate) struct Device {
-    /// Its number before `CUDA_VISIBLE_DEVICES` applies.
+    /// The GPU's number before `CUDA_VISIBLE_DEVICES` applies.
     pub(crate) physical: u64,
     retains: u32,
 }
@@ -24,7 +24,7 @@ pub(crate) struct Context {
     id: u64,
     pub(crate) ordinal: usize,
     pub(crate) default_stream: u64,
-    /// After a fault, everything in the context fails with it.
+    /// The status of a kernel fault, with which every later call in the context fails.
     pub(crate) sticky_error: Option<i32>,
 }
 
@@ -50,7 +50,7 @@ impl Machine {
         self.devices.get_mut(ordinal as usize).ok_or(INVALID_DEVICE)
     }
 
-    /// Whether one of our GPUs can map memory that lies on a physical one.
+    /// Whether the GPU with this ordinal can map memory of the GPU with this physical number.
     pub(crate) fn reaches(&self, ordinal: usize, physical: u64) -> bool {
         self.devices[ordinal].physical == physical || setting("MEMFERRY_SIM_PEER_ACCESS", 1) == 1
     }
@@ -60,7 +60,7 @@ impl Machine {
         self.contexts.get(&handle).ok_or(CONTEXT_IS_DESTROYED)
     }
 
-    /// The real driver would read freed memory.
+    /// Panics on a destroyed context's handle, for which the real driver would read freed memory.
     fn refuse_dangling(&self, handle: u64) {
         let is_primary = (FIRST_PRIMARY..FIRST_PRIMARY + self.devices.len() as u64).contains(&handle);
         assert!(is_primary || self.contexts.contains_key(&handle), "a destroyed context's handle was used");
@@ -70,7 +70,7 @@ impl Machine {
         Ok(self.context(context)?.ordinal)
     }
 
-    /// The calling thread's context, if it has one that works.
+    /// The calling thread's context. Fails if there is none, or it was destroyed or has faulted.
     pub(crate) fn current(&self) -> Status<u64> {
         let context = top_of_stack();
         self.context(context)?.sticky_error.map_or(Ok(context), Err)
@@ -82,7 +82,8 @@ impl Machine {
             .insert(handle, Context { id, ordinal: ordinal as usize, default_stream, sticky_error: None });
     }
 
-    /// Pool and VMM memory belong to no context, and stay.
+    /// Destroys a context with its modules, streams and memory. Pool and VMM memory belong to no context, and
+    /// survive.
     fn destroy_context(&mut self, handle: u64) {
         self.contexts.remove(&handle);
         self.modules.retain(|_, module| module.context != handle);

@@ -1,10 +1,10 @@
-//! What tests can ask of the simulated driver beyond the CUDA API.
+//! Controls by which tests inspect and steer the simulated driver, beyond the CUDA API.
 
 use std::ffi::{CStr, c_char};
 
 use crate::machine::MACHINE;
 
-/// A number from the environment.
+/// Reads a numeric setting from an environment variable.
 pub(crate) fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
 }
@@ -25,7 +25,7 @@ unsafe extern "C" fn memferry_sim_fail(function: *const c_char, status: i32, tim
     MACHINE.lock().faults.insert(function, (status, times));
 }
 
-/// While held, queued work runs only for a call that blocks on it.
+/// Holds or releases all streams. While they are held, queued work runs only for a call that blocks on it.
 #[unsafe(no_mangle)]
 extern "C" fn memferry_sim_hold_streams(held: bool) {
     MACHINE.lock().streams.held = held;

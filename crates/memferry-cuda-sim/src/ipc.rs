@@ -1,4 +1,4 @@
-//! IPC handles. One names the owner's memfd, which the importer opens through `/proc`.
+//! CUDA IPC. A handle names the owner's memfd, which the importer opens through `/proc`.
 
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 
@@ -13,13 +13,14 @@ use crate::status::{
     INVALID_CONTEXT, INVALID_HANDLE, INVALID_VALUE, OUT_OF_MEMORY, PEER_ACCESS_UNSUPPORTED, Status, require,
 };
 
-/// It also stands for a pool's pointer and, inside a descriptor, for a chunk or a pool.
+/// An IPC handle. The same 64 bytes serve as an exported pool pointer, as a fabric handle, and as the contents
+/// of a chunk's or pool's descriptor.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 pub(crate) struct Handle {
     pub(crate) process: u64,
     descriptor: u64,
-    /// Tells the file from a later one that has the same descriptor.
+    /// The inode distinguishes the file from a later one that reuses the descriptor number.
     inode: u64,
     pub(crate) offset: u64,
     pub(crate) size: u64,
@@ -29,13 +30,13 @@ pub(crate) struct Handle {
     pub(crate) fabric: [u32; 2],
 }
 
-/// As `/proc` knows it, which differs from `getpid` in a PID namespace.
+/// This process's id as `/proc` knows it, which differs from `getpid` in a PID namespace.
 fn own_process() -> u64 {
     std::fs::read_link("/proc/self").ok().and_then(|name| name.to_str()?.parse().ok()).unwrap_or(0)
 }
 
 impl Handle {
-    /// Of nothing yet, on a physical GPU.
+    /// A handle for this process and a physical GPU, which names no memory yet.
     pub(crate) fn on(gpu: u64) -> Self {
         Self { process: own_process(), gpu, ..Self::new_zeroed() }
     }
@@ -92,9 +93,9 @@ entry_points! {
         require(is_on_this_host(handle.gpu), INVALID_HANDLE)?;
         require(machine.reaches(ordinal, handle.gpu), PEER_ACCESS_UNSUPPORTED)?;
         let exporter = Some((handle.process, handle.gpu));
-        let is_neighbour = |range: &Range| range.exporter == exporter && range.ordinal == ordinal;
-        for (&base, range) in machine.memory.ranges.iter_mut().filter(|(_, range)| is_neighbour(range)) {
-            // One context on a GPU has the handles of another process's GPU.
+        let has_same_exporter = |range: &Range| range.exporter == exporter && range.ordinal == ordinal;
+        for (&base, range) in machine.memory.ranges.iter_mut().filter(|(_, range)| has_same_exporter(range)) {
+            // As in CUDA, only one context on a GPU may hold the IPC mappings of another process's GPU.
             require(range.context == context, INVALID_HANDLE)?;
             if range.backing.as_ref().is_some_and(|backing| fstat(&backing.file).is_ok_and(|file| file.st_ino == handle.inode)) {
                 range.opens += 1;
@@ -106,7 +107,7 @@ entry_points! {
         address.set(base)
     }
 
-    // This does not wait for work that can run, so closing a mapping that is in use faults.
+    // Closing does not wait for runnable work, so a kernel that still uses the mapping faults.
     fn cuIpcCloseMemHandle(machine, address: u64) {
         let context = machine.current()?;
         machine.block_while_streams_wait();

@@ -14,7 +14,7 @@ static int simulate_tile(Tile tile, Translate *translate, const void *machine) {
   return 1;
 }
 
-// Both go last tile first: a GPU promises no order, so nothing may rely on the natural one.
+// Both kernels run their tiles in reverse: a GPU promises no order, so nothing may rely on the natural one.
 int simulate_copy(const u8 *table, u64 run_count, u64 tile_count, Translate *translate, const void *machine) {
   for (u64 number = tile_count; number-- > 0;)
     if (!simulate_tile(locate_tile(table, run_count, number), translate, machine)) return 0;

@@ -6,7 +6,7 @@
 
 #![allow(non_snake_case, reason = "the driver's names")]
 
-/// Defines driver entry points. Each body runs with the machine locked and returns a `Status`.
+/// Defines driver entry points. Each body runs with the simulator's state locked, and returns a `Status`.
 macro_rules! entry_points {
     ($(fn $name:ident($machine:pat $(, $argument:ident: $type:ty)*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
@@ -32,7 +32,7 @@ mod status;
 mod streams;
 mod vmm;
 
-/// An argument through which the driver answers. Null is refused.
+/// An output argument of a driver function. A null pointer is refused.
 #[repr(transparent)]
 pub(crate) struct Out<T>(*mut T);
 

@@ -1,4 +1,5 @@
-//! `cuGetProcAddress`, through which the CUDA runtime finds every function. It knows those that tests look up.
+//! `cuGetProcAddress`, through which the CUDA runtime finds every function. It knows only the functions that
+//! tests look up.
 
 use std::ffi::{CStr, c_char, c_void};
 

@@ -9,15 +9,15 @@ use crate::contexts::{Context, Device};
 use crate::memory::AddressSpace;
 use crate::modules::Module;
 use crate::pools::Pool;
-use crate::status::{NOT_INITIALIZED, NOT_YET, Status};
+use crate::status::{NOT_INITIALIZED, Status, WOULD_BLOCK};
 use crate::streams::{self, Streams};
 use crate::vmm::Chunks;
 
 #[derive(Default)]
 pub(crate) struct Machine {
-    /// Empty until `cuInit`.
+    /// The visible GPUs. Empty until `cuInit`.
     pub(crate) devices: Vec<Device>,
-    /// These three are by handle.
+    /// Contexts, modules and pools are keyed by their handles.
     pub(crate) contexts: HashMap<u64, Context>,
     pub(crate) modules: HashMap<u64, Module>,
     pub(crate) pools: HashMap<u64, Pool>,
@@ -25,7 +25,7 @@ pub(crate) struct Machine {
     pub(crate) chunks: Chunks,
     pub(crate) streams: Streams,
     pub(crate) calls: HashMap<&'static str, u64>,
-    /// For a function: the status to fail with, and how many more times.
+    /// Injected failures by function name: the status to fail with, and how many more times.
     pub(crate) faults: HashMap<String, (i32, u32)>,
     last_id: u64,
 }
@@ -33,7 +33,7 @@ pub(crate) struct Machine {
 pub(crate) static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(Mutex::default);
 
 impl Machine {
-    /// A number for a context, buffer, stream or event that is never used again.
+    /// A new id for a context, buffer, stream or event. Ids are never reused.
     pub(crate) fn fresh_id(&mut self) -> u64 {
         self.last_id += 1;
         0x1000 + self.last_id
@@ -60,7 +60,7 @@ pub(crate) fn call(name: &'static str, mut body: impl FnMut(&mut Machine) -> Sta
     }
     loop {
         match body(&mut machine) {
-            Err(NOT_YET) => MutexGuard::unlocked(&mut machine, streams::pause),
+            Err(WOULD_BLOCK) => MutexGuard::unlocked(&mut machine, streams::pause),
             result => return result.err().unwrap_or(0),
         }
     }

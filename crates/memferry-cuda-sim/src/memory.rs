@@ -1,4 +1,4 @@
-//! The unified address space: plain, managed and page-locked memory, and who may touch what.
+//! The unified address space: plain, managed and page-locked memory, and which context may access what.
 //!
 //! Device memory is a memfd that the simulator maps for itself. The address that the application sees is
 //! in a reservation with no access rights, so touching it from the CPU faults.
@@ -29,7 +29,7 @@ pub(crate) enum Kind {
     Pool {
         pool: u64,
     },
-    /// The GPUs that have access, a bit for each.
+    /// A VMM chunk. `access` has a bit for each GPU that was given access.
     Chunk {
         chunk: u64,
         access: u64,
@@ -45,7 +45,7 @@ impl Kind {
     }
 }
 
-/// The bytes behind an allocation.
+/// The memfd that holds an allocation's bytes, and the simulator's own mapping of it.
 pub(crate) struct Backing {
     pub(crate) file: OwnedFd,
     address: u64,
@@ -79,11 +79,11 @@ impl Drop for Backing {
 pub(crate) struct Range {
     pub(crate) kind: Kind,
     pub(crate) size: u64,
-    /// 0 for pool and VMM memory.
+    /// The owning context, or 0 for pool and VMM memory.
     pub(crate) context: u64,
     pub(crate) ordinal: usize,
     pub(crate) buffer_id: u64,
-    /// 0 unless it is another process's.
+    /// How often the range has been imported from another process. 0 for this process's own memory.
     pub(crate) opens: u32,
     /// For an IPC mapping, the process and the physical GPU that it came from.
     pub(crate) exporter: Option<(u64, u64)>,
@@ -91,15 +91,17 @@ pub(crate) struct Range {
     pub(crate) backing: Option<Backing>,
 }
 
-/// Kernels of a context on a GPU. The driver's own copies, which have none, reach every GPU's memory.
-pub(crate) type Toucher = Option<(u64, usize)>;
+/// Who accesses memory: a kernel, given by its context and GPU ordinal, or with `None` the driver's own copy,
+/// which reaches every GPU's memory.
+pub(crate) type Accessor = Option<(u64, usize)>;
 
 #[derive(Default)]
 pub(crate) struct AddressSpace {
-    /// Twice `ARENA_SIZE`. The second half mirrors the first, and is where the simulator maps VMM chunks.
+    /// The start of a reservation of twice `ARENA_SIZE`. The second half mirrors the first, and is where the
+    /// simulator maps VMM chunks.
     arena: u64,
     pub(crate) ranges: BTreeMap<u64, Range>,
-    /// The sizes of VMM reservations.
+    /// The size of each VMM reservation, by its first address.
     pub(crate) reservations: BTreeMap<u64, u64>,
 }
 
@@ -114,12 +116,12 @@ impl AddressSpace {
         (address - base < size).then_some((base, size))
     }
 
-    /// Where the CPU finds a range, if the GPU can reach it.
-    pub(crate) fn translate(&self, address: u64, length: u64, toucher: Toucher) -> Option<*mut u8> {
+    /// The host address behind a range of device addresses, or `None` if the accessor would fault on it.
+    pub(crate) fn translate(&self, address: u64, length: u64, accessor: Accessor) -> Option<*mut u8> {
         let (base, range) = self.containing(address)?;
-        let may_touch = match (range.kind, toucher) {
+        let may_access = match (range.kind, accessor) {
             (Kind::Chunk { access, .. }, _) => {
-                access & toucher.map_or(u64::MAX, |(_, ordinal)| 1 << ordinal) != 0
+                access & accessor.map_or(u64::MAX, |(_, ordinal)| 1 << ordinal) != 0
             }
             (Kind::Plain | Kind::Global, Some((context, _))) => range.context == context,
             (Kind::Pool { .. }, Some((_, ordinal))) => range.ordinal == ordinal,
@@ -128,20 +130,20 @@ impl AddressSpace {
         let (beyond, end) = (length.saturating_sub(range.size - (address - base)), base + range.size);
         let (start, is_whole) = match range.kind {
             Kind::Chunk { .. } => {
-                (base + ARENA_SIZE, beyond == 0 || self.translate(end, beyond, toucher).is_some())
+                (base + ARENA_SIZE, beyond == 0 || self.translate(end, beyond, accessor).is_some())
             }
             _ => (range.backing.as_ref().map_or(base, |backing| backing.address), beyond == 0),
         };
-        (may_touch && is_whole).then_some((start + (address - base)) as *mut u8)
+        (may_access && is_whole).then_some((start + (address - base)) as *mut u8)
     }
 
-    /// Whether the driver takes this for ordinary host memory.
+    /// Whether the driver treats this address as pageable host memory.
     pub(crate) fn is_pageable(&self, address: u64) -> bool {
         let in_arena = self.arena != 0 && (self.arena..self.arena + ARENA_SIZE).contains(&address);
         !in_arena && self.containing(address).is_none()
     }
 
-    /// The lowest free address, so that one just freed comes back.
+    /// Finds the lowest free address, so that an address that was just freed is reused at once.
     pub(crate) fn first_fit(&mut self, size: u64, alignment: u64) -> Status<u64> {
         if self.arena == 0 {
             let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
@@ -166,7 +168,7 @@ impl AddressSpace {
 }
 
 impl Machine {
-    /// A range in the current context, with nothing behind it.
+    /// A new range in the current context, with no backing yet.
     pub(crate) fn new_range(&mut self, kind: Kind, size: u64) -> Status<Range> {
         let (context, buffer_id, advice) = (self.current()?, self.fresh_id(), Advice::default());
         let ordinal = self.ordinal_of(context)?;
@@ -188,7 +190,7 @@ impl Machine {
         address.set(self.place(kind, 0, Backing::create(size)?)?)
     }
 
-    /// Like the real calls, this waits for all work on the device.
+    /// Frees or unregisters a range. Like the real calls, this first waits for all work on the device.
     fn release(&mut self, address: u64, is_right_kind: fn(Kind) -> bool, otherwise: i32) -> Status {
         self.current()?;
         require(self.memory.ranges.get(&address).is_some_and(|range| is_right_kind(range.kind)), otherwise)?;

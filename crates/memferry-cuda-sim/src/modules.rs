@@ -1,4 +1,4 @@
-//! The two modules that the simulator can run: memferry's copy kernels, and the tests' slow one.
+//! The two modules that the simulator can run: memferry's copy kernels, and the tests' `slow_fill`.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::time::{Duration, Instant};
@@ -12,10 +12,10 @@ use crate::streams::{Spans, Work};
 /// The size of the one global variable, `table`, of the tests' module.
 const GLOBAL_SIZE: u64 = 65536;
 
-/// Set in the handle of the one function that is not its module's `entry`.
+/// This bit marks the handle of `memferry_copy_spans`, the only function that is not its module's `entry`.
 const SPANS_KERNEL: u64 = 1 << 62;
 
-/// Its `entry` has the same handle.
+/// A loaded module. Its `entry` function has the same handle as the module.
 pub(crate) struct Module {
     pub(crate) context: u64,
     entry: &'static CStr,
@@ -35,7 +35,7 @@ entry_points! {
         machine.block_while_streams_wait();
         // SAFETY: PTX is a C string.
         let ptx = unsafe { CStr::from_ptr(image) }.to_string_lossy();
-        // Driver 12.0 takes nothing newer than PTX 8.0.
+        // Driver 12.0 accepts nothing newer than PTX 8.0.
         require(ptx.contains(".version 8.0\n"), INVALID_PTX)?;
         let has = |entry: &&CStr| ptx.contains(&format!(".entry {}(", entry.to_string_lossy()));
         let entry = [c"memferry_copy", c"slow_fill"].into_iter().find(has).ok_or(INVALID_PTX)?;

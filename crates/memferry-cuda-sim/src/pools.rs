@@ -3,17 +3,17 @@
 use std::ffi::c_void;
 
 use crate::Out;
-use crate::fabric::permit;
+use crate::fabric::require_imex_for;
 use crate::ipc::Handle;
 use crate::memory::{Backing, Kind};
 use crate::status::{INVALID_DEVICE, INVALID_VALUE, require};
 use crate::vmm::{Access, Properties};
 
-/// It has no entry, and cannot be exported.
+/// The default pool's handle. That pool has no entry in `Machine::pools`, and cannot be exported.
 const DEFAULT_POOL: u64 = 1;
 
 pub(crate) struct Pool {
-    /// Its owner's process, its handle there, and its GPU.
+    /// The process that created the pool, the pool's handle there, and its GPU.
     origin: Handle,
     pub(crate) handle_types: i32,
     was_exported: bool,
@@ -21,7 +21,7 @@ pub(crate) struct Pool {
 
 entry_points! {
     fn cuMemPoolCreate(machine, pool: Out<u64>, properties: &Properties) {
-        permit(properties.handle_types)?;
+        require_imex_for(properties.handle_types)?;
         let (mut origin, id) = (Handle::on(machine.device(properties.ordinal)?.physical), machine.fresh_id());
         origin.pool = id;
         machine.pools.insert(id, Pool { origin, handle_types: properties.handle_types, was_exported: false });
@@ -51,12 +51,12 @@ entry_points! {
         Ok(())
     }
 
-    fn cuMemPoolExportToShareableHandle(machine, place: *mut c_void, pool: u64, kind: i32, _flags: u64) {
+    fn cuMemPoolExportToShareableHandle(machine, output: *mut c_void, pool: u64, kind: i32, _flags: u64) {
         let pool = machine.pools.get_mut(&pool).ok_or(INVALID_VALUE)?;
-        pool.origin.share(pool.handle_types, kind, place).map(|()| pool.was_exported = true)
+        pool.origin.share(pool.handle_types, kind, output).map(|()| pool.was_exported = true)
     }
 
-    // A pool that is already imported comes back with the handle that it has.
+    // As in CUDA, importing a pool again returns the handle that it already has.
     fn cuMemPoolImportFromShareableHandle(machine, pool: Out<u64>, shareable: usize, kind: i32, _flags: u64) {
         let (origin, fresh) = (Handle::from_shareable(shareable, kind)?, machine.fresh_id());
         machine.ordinal_of_physical(origin.gpu)?;

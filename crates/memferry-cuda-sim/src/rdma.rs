@@ -1,4 +1,4 @@
-//! What serves network cards. None can reach simulated memory, so there is no dma-buf and nothing to order.
+//! The GPUDirect RDMA calls. No NIC can reach simulated memory, so there is no dma-buf and nothing to flush.
 
 use crate::status::{INVALID_VALUE, NOT_SUPPORTED, require};
 

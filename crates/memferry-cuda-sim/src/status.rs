@@ -6,8 +6,9 @@ use crate::Out;
 
 pub(crate) type Status<T = ()> = Result<T, i32>;
 
-/// No status of the driver's: the call blocks, with the machine unlocked, and is made again.
-pub(crate) const NOT_YET: i32 = -1;
+/// An internal status, never returned to the caller: the call sleeps with the state unlocked, and is then
+/// retried.
+pub(crate) const WOULD_BLOCK: i32 = -1;
 
 pub(crate) fn require(condition: bool, otherwise: i32) -> Status {
     if condition { Ok(()) } else { Err(otherwise) }

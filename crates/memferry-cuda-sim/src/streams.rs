@@ -1,4 +1,5 @@
-//! Streams and events. Work runs only when somebody asks after it, and not before a delay.
+//! Streams and events. Queued work runs only when a call queries or waits for it, and a query runs it only
+//! after a delay.
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::c_void;
@@ -7,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use crate::Out;
 use crate::machine::Machine;
-use crate::memory::{AddressSpace, Toucher};
+use crate::memory::{Accessor, AddressSpace};
 use crate::status::{
-    ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_VALUE, NOT_READY, NOT_SUPPORTED, NOT_YET, Status, require,
+    ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_VALUE, NOT_READY, NOT_SUPPORTED, Status, WOULD_BLOCK, require,
 };
 
 const DELAY: Duration = Duration::from_micros(100);
@@ -31,13 +32,13 @@ unsafe extern "C" {
     ) -> i32;
 }
 
-/// As in `tiles.h`.
+/// The `Spans` struct of `tiles.h`.
 pub(crate) type Spans = [[u64; 3]; 64];
 
 unsafe extern "C" fn translate(view: *const c_void, address: u64, length: u64) -> *mut u8 {
     // SAFETY: `simulate_copy` passes back the pair that it was given.
-    let (memory, toucher) = unsafe { *view.cast::<(&AddressSpace, Toucher)>() };
-    memory.translate(address, length, toucher).unwrap_or_default()
+    let (memory, accessor) = unsafe { *view.cast::<(&AddressSpace, Accessor)>() };
+    memory.translate(address, length, accessor).unwrap_or_default()
 }
 
 pub(crate) fn pause() {
@@ -66,8 +67,8 @@ impl Work {
         }
     }
 
-    /// `None` is a fault.
-    fn run(&self, memory: &AddressSpace, toucher: Toucher) -> Option<()> {
+    /// Runs the work. Returns `None` if it faults.
+    fn run(&self, memory: &AddressSpace, accessor: Accessor) -> Option<()> {
         let any_memory = |address, length| match memory.is_pageable(address) {
             true => Some(address as *mut u8),
             false => memory.translate(address, length, None),
@@ -79,16 +80,16 @@ impl Work {
                     any_memory(destination, length)?.copy_from(any_memory(source, length)?, length as usize);
                 }
                 Self::Fill { address, value, length } => {
-                    memory.translate(address, length, toucher)?.write_bytes(value, length as usize);
+                    memory.translate(address, length, accessor)?.write_bytes(value, length as usize);
                 }
                 Self::Kernel { table, run_count, tile_count } => {
-                    let (table, view) = (memory.translate(table, 1, toucher)?, (memory, toucher));
+                    let (table, view) = (memory.translate(table, 1, accessor)?, (memory, accessor));
                     let finished =
                         simulate_copy(table, run_count, tile_count, translate, (&raw const view).cast());
                     return (finished == 1).then_some(());
                 }
                 Self::SpansKernel { ref spans, tiles_each, tile_count } => {
-                    let view = (memory, toucher);
+                    let view = (memory, accessor);
                     let finished = simulate_copy_spans(
                         spans,
                         tiles_each,
@@ -114,7 +115,7 @@ pub(crate) struct Stream {
 
 struct Event {
     context: u64,
-    /// A stream, and how much of its work precedes the event.
+    /// The stream that recorded the event, and how many of its work items precede the event.
     after: Option<(u64, u64)>,
 }
 
@@ -142,7 +143,8 @@ impl Machine {
         id
     }
 
-    /// The null, legacy and per-thread streams are all one stream of the current context.
+    /// Resolves a stream handle. The null, legacy and per-thread streams are all one stream of the current
+    /// context.
     fn resolve(&self, stream: u64) -> Status<u64> {
         Ok(if stream <= 2 { self.contexts[&self.current()?].default_stream } else { stream })
     }
@@ -170,7 +172,7 @@ impl Machine {
         self.enqueue(stream, Work::Copy { source, destination, length })
     }
 
-    /// Says whether nothing is left.
+    /// Runs the stream's work as far as it can go. Returns whether the stream is then empty.
     fn run_stream(&mut self, handle: u64, blocking: bool) -> bool {
         let (held, now) = (self.streams.held, Instant::now());
         let Some(stream) = self.streams.streams.get_mut(&handle) else { return true };
@@ -189,14 +191,14 @@ impl Machine {
         stream.queued.is_empty()
     }
 
-    /// Other threads' calls go on meanwhile.
+    /// Waits for one stream. Other threads' calls proceed meanwhile.
     pub(crate) fn finish_stream(&mut self, stream: u64) -> Status {
         self.stream(stream)?;
-        require(self.run_stream(self.resolve(stream)?, true), NOT_YET)?;
+        require(self.run_stream(self.resolve(stream)?, true), WOULD_BLOCK)?;
         self.current().map(drop)
     }
 
-    /// As on the real driver, no other thread's call goes on meanwhile.
+    /// Waits for every stream. As on the real driver, other threads' calls block meanwhile.
     pub(crate) fn finish_all_streams(&mut self) {
         for stream in self.streams.streams.keys().copied().collect::<Vec<_>>() {
             while !self.run_stream(stream, true) {
@@ -205,7 +207,7 @@ impl Machine {
         }
     }
 
-    /// Nor does any during this.
+    /// Blocks, and blocks other threads' calls too, while any stream waits on a value in memory.
     pub(crate) fn block_while_streams_wait(&self) {
         let waits =
             |(_, work): &(_, Work)| matches!(work, Work::Wait { .. }) && work.is_blocked(&self.memory);
@@ -275,7 +277,7 @@ entry_points! {
         Ok(())
     }
 
-    // Only for an event of the same stream, which is all that cudarc asks for here.
+    // Supports only an event of the same stream, which is all that the cudarc example needs.
     fn cuStreamWaitEvent(machine, stream: u64, event: u64, _flags: u32) {
         let stream = machine.resolve(stream)?;
         require(machine.event(event)?.after.is_none_or(|(recorded_on, _)| recorded_on == stream), NOT_SUPPORTED)
@@ -300,7 +302,7 @@ entry_points! {
 
     fn cuMemcpyHtoDAsync_v2(machine, destination: u64, source: u64, length: u64, stream: u64) {
         machine.copy(source, destination, length, stream)?;
-        // The caller may free pageable memory at once.
+        // Finish the copy now, because the caller may free a pageable source as soon as this returns.
         machine.run_stream(machine.resolve(stream)?, true);
         Ok(())
     }

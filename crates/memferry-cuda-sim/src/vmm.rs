@@ -8,7 +8,7 @@ use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use crate::Out;
-use crate::fabric::{is_on_this_host, permit};
+use crate::fabric::{is_on_this_host, require_imex_for};
 use crate::ipc::Handle;
 use crate::machine::Machine;
 use crate::memory::{ARENA_SIZE, Kind, Range};
@@ -16,7 +16,7 @@ use crate::status::{INVALID_DEVICE, INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY,
 
 const GRANULARITY: u64 = 2 << 20;
 
-/// How both `CUmemAllocationProp` and `CUmemPoolProps` begin.
+/// The fields with which both `CUmemAllocationProp` and `CUmemPoolProps` begin.
 #[repr(C)]
 pub(crate) struct Properties {
     kind: i32,
@@ -25,7 +25,7 @@ pub(crate) struct Properties {
     pub(crate) ordinal: i32,
 }
 
-/// `CUmemAccessDesc`, and how `CUmemLocation` begins.
+/// `CUmemLocation`, with which `CUmemAccessDesc` also begins.
 #[repr(C)]
 pub(crate) struct Access {
     location_kind: i32,
@@ -36,7 +36,7 @@ pub(crate) struct Access {
 pub(crate) struct Chunks {
     file: Option<OwnedFd>,
     length: u64,
-    /// Each with the types of handle that it can be exported by.
+    /// The chunks by handle, each with the handle types by which it can be exported.
     handles: HashMap<u64, (Handle, i32)>,
 }
 
@@ -62,7 +62,7 @@ impl Machine {
         }
     }
 
-    /// Another host's memory counts as the first GPU's.
+    /// The ordinal of a physical GPU. Another host's GPU counts as this process's first.
     pub(crate) fn ordinal_of_physical(&self, gpu: u64) -> Status<usize> {
         self.devices
             .iter()
@@ -89,7 +89,7 @@ entry_points! {
 
     fn cuMemCreate(machine, chunk: Out<u64>, size: u64, properties: &Properties, _flags: u64) {
         require(size > 0 && size.is_multiple_of(GRANULARITY), INVALID_VALUE)?;
-        permit(properties.handle_types)?;
+        require_imex_for(properties.handle_types)?;
         let (gpu, id) = (machine.device(properties.ordinal)?.physical, machine.fresh_id());
         let Chunks { file, length, handles } = &mut machine.chunks;
         let file = match file {
@@ -110,12 +110,12 @@ entry_points! {
         require(machine.chunks.handles.contains_key(&chunk), INVALID_VALUE)
     }
 
-    fn cuMemExportToShareableHandle(machine, place: *mut c_void, chunk: u64, kind: i32, _flags: u64) {
+    fn cuMemExportToShareableHandle(machine, output: *mut c_void, chunk: u64, kind: i32, _flags: u64) {
         let (handle, handle_types) = machine.chunks.handles.get(&chunk).ok_or(INVALID_VALUE)?;
-        handle.share(*handle_types, kind, place)
+        handle.share(*handle_types, kind, output)
     }
 
-    // Unlike an IPC handle, this takes a GPU that the process can see.
+    // Unlike opening an IPC handle, importing a chunk needs its GPU to be visible to this process.
     fn cuMemImportFromShareableHandle(machine, chunk: Out<u64>, shareable: usize, kind: i32) {
         let (handle, id) = (Handle::from_shareable(shareable, kind)?, machine.fresh_id());
         machine.ordinal_of_physical(handle.gpu)?;

@@ -4,12 +4,12 @@ use crate::driver::HANDLE_FABRIC;
 use crate::fabric::CHUNK_GRANULARITY;
 use crate::{Allocator, Chunk, Context, Reservation, Result};
 
-/// As PyTorch's expandable segments use.
+/// The size of a VMM chunk, the same as in PyTorch's expandable segments.
 const VMM_CHUNK: usize = 20 << 20;
 
-/// Another process maps a plain allocation with pages of this size only if it is a whole number of them.
+/// A `cuMemAlloc` allocation gets pages of this size in another process only if its size is a multiple of it.
 pub const LARGE_PAGE: usize = 64 << 10;
-/// The driver packs smaller plain allocations together, and gives larger ones whole blocks of this size.
+/// The driver packs smaller `cuMemAlloc` allocations together, and gives larger ones whole blocks of this size.
 const BLOCK: usize = 2 << 20;
 
 const ATTACH_GLOBAL: u32 = 1;
@@ -20,13 +20,13 @@ pub struct Allocation {
     context: &'static Context,
     address: u64,
     size: usize,
-    /// Empty unless it is VMM memory.
+    /// The mapped chunks of a VMM allocation. Empty for other allocators.
     chunks: Vec<Chunk>,
 }
 
 impl Allocation {
-    /// Allocates at least one byte, and leaves it as the driver gave it. A plain allocation of over 2 MiB
-    /// is rounded up to whole [`LARGE_PAGE`]s, which it would occupy anyway.
+    /// Allocates at least one byte, without initialising it. A plain allocation of over 2 MiB is rounded up to
+    /// whole [`LARGE_PAGE`]s, which it would occupy anyway.
     pub fn new(context: &'static Context, allocator: Allocator, size: usize) -> Result<Self> {
         let (driver, _entered) = (context.driver, context.enter()?);
         let (mut address, mut size, mut chunks) = (0, size.max(1), Vec::new());
@@ -56,7 +56,7 @@ impl Allocation {
         Ok(Self { context, address, size, chunks })
     }
 
-    /// One chunk that is exported by a fabric handle. Its size is rounded up to 2 MiB.
+    /// Allocates one VMM chunk that can be exported by a fabric handle. Its size is rounded up to 2 MiB.
     pub fn on_fabric(context: &'static Context, size: usize) -> Result<Self> {
         let size = size.max(1).next_multiple_of(CHUNK_GRANULARITY);
         let chunk = Reservation::new(context, size)?.create_for(0, size, HANDLE_FABRIC)?;
@@ -73,12 +73,12 @@ impl Allocation {
         Ok(allocation)
     }
 
-    /// Its first address.
+    /// The allocation's first address.
     pub fn address(&self) -> u64 {
         self.address
     }
 
-    /// The context that it was allocated in.
+    /// The context in which the memory was allocated.
     pub fn context(&self) -> &'static Context {
         self.context
     }

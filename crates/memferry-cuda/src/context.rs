@@ -1,4 +1,5 @@
-//! The contexts that we work in. They are the application's, which may destroy or reset them at any time.
+//! The CUDA contexts that memferry works in. They belong to the application, which may destroy or reset them at
+//! any time.
 
 use std::ffi::c_int;
 use std::marker::PhantomData;
@@ -12,15 +13,16 @@ const CAPTURE_MODE_RELAXED: c_int = 2;
 const STREAM_NON_BLOCKING: u32 = 1;
 const PTX: &str = concat!(include_str!("../kernel/copy.ptx"), "\0");
 
-/// A CUDA context that memferry has met. There is one record for each, and it is never freed.
+/// A CUDA context that memferry has used. There is one record for each context, and it is never freed.
 pub struct Context {
     pub(crate) driver: &'static Driver,
     handle: Handle,
     id: u64,
     gpu: Gpu,
-    /// Unlike a primary context's, the handle of one that the application created dangles once it is
-    /// destroyed. So we allocate a page in it, and ask after that: this is its address and buffer id.
-    witness: Option<(u64, u64)>,
+    /// The address and buffer id of a pinned page that we allocate in a non-primary context. Such a context's
+    /// handle dangles once it is destroyed, so `is_alive` queries the page instead. `None` for a primary
+    /// context.
+    probe_page: Option<(u64, u64)>,
     kernels: Mutex<Option<Kernels>>,
     blocking_stream: Mutex<Option<Handle>>,
 }
@@ -33,20 +35,20 @@ pub(crate) struct Kernels {
 }
 
 static CONTEXTS: RwLock<Vec<&'static Context>> = RwLock::new(Vec::new());
-static ADOPTING: ReentrantMutex<()> = ReentrantMutex::new(());
+static CREATING_RECORD: ReentrantMutex<()> = ReentrantMutex::new(());
 
 impl Context {
     /// The primary context of a GPU, which this creates if need be.
     pub fn primary(ordinal: i32) -> Result<&'static Self> {
-        let is_it = |context: &Self| context.witness.is_none() && context.gpu.ordinal == ordinal;
-        let latest = CONTEXTS.read().iter().copied().rfind(|context| is_it(context));
+        let is_primary = |context: &Self| context.probe_page.is_none() && context.gpu.ordinal == ordinal;
+        let latest = CONTEXTS.read().iter().copied().rfind(|context| is_primary(context));
         if let Some(context) = latest.filter(|context| context.is_alive()) {
             return Ok(context);
         }
         let driver = driver()?;
         // SAFETY: cuInit takes no pointer.
         unsafe { driver.cuInit(0)? };
-        with_primary(driver, ordinal, |handle| Self::adopt(driver, handle))
+        with_primary(driver, ordinal, |handle| Self::from_handle(driver, handle))
     }
 
     /// The primary context of a GPU, if the application has created it.
@@ -61,12 +63,13 @@ impl Context {
         unsafe { driver.cuCtxGetCurrent(&mut current).and(driver.cuDeviceGetCount(&mut count)).ok()? };
         match current {
             0 => (0..count).find_map(Self::active_primary),
-            handle => Self::adopt(driver, handle).ok(),
+            handle => Self::from_handle(driver, handle).ok(),
         }
     }
 
-    /// The record of a context that the driver has just named. Handles are reused, so records go by id.
-    pub(crate) fn adopt(driver: &'static Driver, handle: Handle) -> Result<&'static Self> {
+    /// Finds or creates the record for a handle that the driver has just returned. The driver reuses handles,
+    /// so records are keyed by context id.
+    pub(crate) fn from_handle(driver: &'static Driver, handle: Handle) -> Result<&'static Self> {
         let mut id = 0;
         // SAFETY: the driver has just reported this handle.
         unsafe { driver.cuCtxGetId(handle, &mut id)? };
@@ -74,20 +77,20 @@ impl Context {
         if let Some(context) = find() {
             return Ok(context);
         }
-        // The allocation hooks hear of the witness, and ask after its context.
-        if ADOPTING.is_owned_by_current_thread() {
+        // Allocating the probe page below calls the allocation hooks, whose listener re-enters this function.
+        if CREATING_RECORD.is_owned_by_current_thread() {
             return Err(Error::NoContext);
         }
-        let _adopting = ADOPTING.lock();
+        let _creating = CREATING_RECORD.lock();
         if let Some(context) = find() {
             return Ok(context);
         }
         let (_entered, mut ordinal, mut page) = (Entered::push(driver, handle)?, 0, 0);
         // SAFETY: the pointers are to locals and a temporary.
-        let witness = unsafe {
+        let probe_page = unsafe {
             driver.cuCtxGetDevice(&mut ordinal)?;
             if primary_is_active(driver, ordinal)? && with_primary(driver, ordinal, Ok)? == handle {
-                // Our streams live in it, so it must outlast the application's last release.
+                // Our streams live in the primary context, so it must outlast the application's last release.
                 driver.cuDevicePrimaryCtxRetain(&mut 0, ordinal)?;
                 None
             } else {
@@ -97,27 +100,27 @@ impl Context {
         };
         let (gpu, (kernels, blocking_stream)) = (Gpu::with_ordinal(ordinal)?, Default::default());
         let context =
-            Box::leak(Box::new(Self { driver, handle, id, gpu, witness, kernels, blocking_stream }));
+            Box::leak(Box::new(Self { driver, handle, id, gpu, probe_page, kernels, blocking_stream }));
         CONTEXTS.write().push(context);
         Ok(context)
     }
 
-    /// False once it has been destroyed or reset.
+    /// False once the context has been destroyed or reset.
     pub fn is_alive(&self) -> bool {
         let mut id = 0;
-        match self.witness {
+        match self.probe_page {
             Some((page, buffer_id)) => buffer_id_at(page) == Some(buffer_id),
             // SAFETY: a primary context's handle stays valid, and `id` is writable.
             None => unsafe { self.driver.cuCtxGetId(self.handle, &mut id) }.is_ok() && id == self.id,
         }
     }
 
-    /// Unique for the life of the process.
+    /// The context's id, which is unique for the life of the process.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// The GPU that it is on.
+    /// The GPU that the context is on.
     pub fn gpu(&self) -> &Gpu {
         &self.gpu
     }
@@ -159,7 +162,7 @@ impl Context {
         Ok(stream)
     }
 
-    /// Queues work on a stream of ours and waits for it, which stalls none of the application's streams.
+    /// Queues work on a private stream and waits for it, so that none of the application's streams stalls.
     pub(crate) fn run_blocking(&self, work: impl FnOnce(Handle) -> Result<()>) -> Result<()> {
         let entered = self.enter()?;
         let stream = match &mut *self.blocking_stream.lock() {
@@ -171,20 +174,21 @@ impl Context {
         queued.and(unsafe { self.driver.cuStreamSynchronize(stream) })
     }
 
-    /// Makes a call that waits for all work in the context, now or when no stream waits for us any more.
-    /// If the context has gone by then, it has taken with it whatever the call would release.
+    /// Makes a driver call that synchronises the context, such as a free. The call is postponed while any
+    /// stream waits for a request. It is skipped if the context is gone by then, since that released the
+    /// resource too.
     pub(crate) fn release(&'static self, call: impl FnOnce(&Driver) -> Result<()> + Send + 'static) {
         crate::when_no_stream_waits(move || drop(self.enter().and_then(|_entered| call(self.driver))));
     }
 
-    /// `cuMemAdvise`, about a GPU or with `None` the host.
+    /// Calls `cuMemAdvise`. The advice is about a GPU, or about the host if `gpu` is `None`.
     pub fn advise(&self, address: u64, size: usize, advice: i32, gpu: Option<i32>) -> Result<()> {
         let _entered = self.enter()?;
         // SAFETY: the driver validates the range, whose bytes do not change.
         unsafe { self.driver.cuMemAdvise(address, size, advice, gpu.unwrap_or(-1)) }
     }
 
-    /// Copies between any two kinds of memory, and waits for it.
+    /// Copies between any two kinds of memory, and waits for the copy.
     ///
     /// # Safety
     ///
@@ -206,7 +210,7 @@ impl std::fmt::Debug for Context {
     }
 }
 
-/// Proof that a context is current. Dropping it restores the thread's own.
+/// A guard that keeps a context current. Dropping it restores the thread's previous context and capture mode.
 pub struct Entered {
     driver: &'static Driver,
     capture_mode: Option<c_int>,
@@ -218,7 +222,8 @@ impl Entered {
         // SAFETY: the callers know that the context exists.
         unsafe { driver.cuCtxPushCurrent_v2(context)? };
         let mut entered = Self { driver, capture_mode: None, _on_this_thread: PhantomData };
-        // In the default mode, our calls would invalidate a graph that any thread is capturing.
+        // Relax the capture mode: in the default one, our calls would invalidate a graph that any thread is
+        // capturing.
         let mut mode = CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is to a local.
         unsafe { driver.cuThreadExchangeStreamCaptureMode(&mut mode)? };

@@ -1,7 +1,7 @@
 //! The table of driver functions.
 //!
-//! Names carry their version suffix, because the meaning of a bare name changes between releases. All
-//! of them exist in drivers 12.0 to 13. Status codes stay integers: a newer driver may add more.
+//! Names carry their version suffix, because the meaning of a bare name changes between releases. Every
+//! function exists in drivers 12.0 to 13. Status codes stay integers, because a newer driver may add more.
 
 use std::ffi::{CStr, OsString, c_char, c_int, c_uint, c_void};
 use std::ptr;
@@ -222,7 +222,7 @@ impl Driver {
         self.is_done("cuStreamQuery", unsafe { (self.cuStreamQuery)(stream) })
     }
 
-    /// Spares the cost of an error value for work that is merely still running.
+    /// Interprets a query's status, without building an error value for work that is merely still running.
     fn is_done(&self, call: &'static str, status: c_int) -> Result<bool> {
         match status {
             status::SUCCESS => Ok(true),
@@ -231,7 +231,8 @@ impl Driver {
         }
     }
 
-    /// `cuPointerGetAttributes`; false if nobody has initialised CUDA, so that no GPU memory exists.
+    /// Calls `cuPointerGetAttributes`. Returns false if CUDA is not initialised, in which case no GPU memory
+    /// exists.
     pub(crate) unsafe fn query_pointer<const N: usize>(
         &self,
         attributes: [c_int; N],

@@ -30,7 +30,7 @@ pub enum Error {
     /// The application's stream is capturing a graph, so nothing queued on it runs.
     #[error("the CUDA stream is capturing a graph, which a transfer cannot be part of")]
     Capturing,
-    /// So many streams wait for us that one more could block our own.
+    /// So many streams wait for requests that one more could block memferry's own copy stream.
     #[error(
         "{0} CUDA streams already wait for requests, and one more could block the copies that they wait for; \
          let one stream wait, or raise CUDA_DEVICE_MAX_CONNECTIONS"
@@ -41,9 +41,9 @@ pub enum Error {
     Call {
         /// The driver function.
         call: &'static str,
-        /// Its `CUresult`.
+        /// The `CUresult` that the function returned.
         status: i32,
-        /// The driver's name for that.
+        /// The driver's name for the status.
         name: String,
     },
 }

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use crate::driver::{ChunkProperties, HANDLE_DESCRIPTOR, HANDLE_FABRIC};
 use crate::{Gpu, Result, driver};
 
-/// The size in which chunks come.
+/// The size of a VMM chunk must be a multiple of this.
 pub const CHUNK_GRANULARITY: usize = 2 << 20;
 
 /// `CUmemFabricHandle`. It is valid for as long as its memory is.
@@ -17,9 +17,9 @@ pub struct FabricHandle(pub [u8; 64]);
 /// What a chunk or a pool is imported from.
 #[derive(Clone, Copy, Debug)]
 pub enum Shareable<'a> {
-    /// It can only have come over a Unix socket.
+    /// A POSIX descriptor, which only a Unix socket can carry between processes.
     Descriptor(BorrowedFd<'a>),
-    /// It takes an IMEX channel on both sides.
+    /// A fabric handle, which needs an IMEX channel on both sides.
     Fabric(&'a FabricHandle),
 }
 
@@ -33,7 +33,8 @@ impl Shareable<'_> {
     }
 }
 
-/// Creates and exports a chunk. A GPU claims to support fabric handles even where that is not permitted.
+/// Tests whether IMEX works, by creating and exporting a chunk. The device attribute cannot tell: a GPU claims
+/// to support fabric handles even where they are not permitted.
 pub fn try_imex(gpu: &Gpu) -> Result<()> {
     let (driver, mut chunk, mut handle) = (driver()?, 0, FabricHandle([0; 64]));
     // SAFETY: the pointers are to locals of the types that the calls fill, and the chunk is ours.

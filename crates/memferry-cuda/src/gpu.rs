@@ -14,17 +14,17 @@ pub type Uuid = [u8; 16];
 /// A GPU that this process can see.
 #[derive(Clone, Debug)]
 pub struct Gpu {
-    /// Its number in this process.
+    /// The GPU's number in this process.
     pub ordinal: i32,
-    /// Its name everywhere.
+    /// The GPU's identity, which is the same in every process.
     pub uuid: Uuid,
-    /// Its model.
+    /// The model name.
     pub name: String,
-    /// How many multiprocessors it has.
+    /// The number of streaming multiprocessors.
     pub multiprocessors: u32,
-    /// Whether it and the CPU can use managed memory at once.
+    /// Whether the GPU and the CPU can use managed memory at the same time.
     pub concurrent_managed_access: bool,
-    /// Whether it can reach ordinary host memory.
+    /// Whether the GPU can access pageable host memory.
     pub pageable_access: bool,
 }
 
@@ -53,7 +53,7 @@ impl Gpu {
         })
     }
 
-    /// Its PCI address, as sysfs names it.
+    /// The GPU's PCI address, as sysfs names it.
     pub fn pci_address(&self) -> Result<String> {
         let mut name = [0u8; 32];
         // SAFETY: the buffer is longer than the capacity.
@@ -63,7 +63,7 @@ impl Gpu {
         Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().to_lowercase())
     }
 
-    /// Whether it can map the memory of another.
+    /// Whether this GPU has peer access to the memory of `other`.
     pub fn reaches(&self, other: &Self) -> Result<bool> {
         let mut can = 0;
         // SAFETY: `can` is writable.
@@ -72,13 +72,13 @@ impl Gpu {
     }
 }
 
-/// In the groups that `nvidia-smi` prints.
+/// Formats a UUID as `nvidia-smi` does, without the `GPU-` prefix.
 pub fn uuid_text(uuid: &Uuid) -> String {
     let digits = format!("{:032x}", u128::from_be_bytes(*uuid));
     [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &digits[group]).join("-")
 }
 
-/// The newest CUDA that the driver supports, major and minor.
+/// The newest CUDA version that the driver supports, as major and minor.
 pub fn driver_version() -> Result<(i32, i32)> {
     let mut version = 0;
     // SAFETY: `version` is writable.

@@ -1,4 +1,4 @@
-//! Mapping another process's plain allocations.
+//! Mapping another process's `cuMemAlloc` allocations by CUDA IPC.
 
 use crate::{Context, Result};
 
@@ -44,7 +44,8 @@ impl IpcMapping {
 impl Drop for IpcMapping {
     fn drop(&mut self) {
         let address = self.address;
-        // SAFETY: we opened this mapping. The driver counts opens, so one of the application's stays.
+        // SAFETY: we opened this mapping. The driver counts opens, so the application's own mapping of the same
+        // handle survives.
         self.context.release(move |driver| unsafe { driver.cuIpcCloseMemHandle(address) });
     }
 }

@@ -1,4 +1,4 @@
-//! Asking NVML, which is loaded at run time, which NVLink domain a GPU is in.
+//! Finds a GPU's NVLink domain through NVML, which is loaded at run time.
 
 use std::ffi::{CString, c_char, c_int};
 use std::sync::LazyLock;
@@ -11,10 +11,10 @@ const STATE_NOT_SUPPORTED: u8 = 0;
 const STATE_COMPLETED: u8 = 3;
 const ERROR_NOT_SUPPORTED: c_int = 3;
 
-/// GPUs on different hosts reach each other over NVLink only if both of these are equal.
+/// An NVLink partition. GPUs on different hosts reach each other only if both fields are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Clique {
-    /// Never all zeros.
+    /// The cluster's UUID, which is never all zeros.
     pub cluster: Uuid,
     /// The partition of the cluster.
     pub id: u32,
@@ -39,7 +39,8 @@ struct VersionedFabricInfo {
     health: u32,
 }
 
-/// A driver that stands in for CUDA's stands in for NVML too.
+/// The library that provides NVML. If the CUDA driver exports NVML's functions, as the simulated one does, it
+/// is used instead.
 fn library() -> Result<&'static Library, String> {
     static NVML: LazyLock<Result<Library, String>> = LazyLock::new(|| {
         // SAFETY: loading NVML runs only its own constructors.
@@ -57,13 +58,13 @@ fn library() -> Result<&'static Library, String> {
 /// Why a GPU is in no clique.
 #[derive(Clone, Debug)]
 pub struct NoClique {
-    /// In words.
+    /// The reason, as text for the user.
     pub cause: String,
-    /// It is on a fabric, and may yet join it.
+    /// True if the GPU is on a fabric and may still join it, so that asking again is worthwhile.
     pub may_change: bool,
 }
 
-/// Starts NVML for the question, which takes milliseconds.
+/// Asks NVML for the GPU's clique. This initialises NVML and shuts it down again, which takes milliseconds.
 pub fn clique_of(gpu: &Gpu) -> Result<Clique, NoClique> {
     let info = library().and_then(|nvml| fabric_info(nvml, gpu));
     let FabricInfo { cluster, status, clique, state } =
@@ -112,7 +113,7 @@ fn fabric_info(nvml: &Library, gpu: &Gpu) -> Result<FabricInfo, String> {
         if status == ERROR_NOT_SUPPORTED { Ok(()) } else { check("read the fabric's state", status) }
     };
     let asked = ask();
-    // NVML counts its users, so the application's own use goes on.
+    // NVML counts initialisations, so this shutdown does not disturb the application's own use.
     let _ = call!(nvmlShutdown());
     asked.map(|()| answer.info)
 }

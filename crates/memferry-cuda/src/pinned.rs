@@ -17,23 +17,25 @@ impl Registration {
     ///
     /// # Safety
     ///
-    /// The range must stay mapped until the registration has been dropped and no stream waits for us.
+    /// The range must stay mapped until the registration has been dropped and no stream waits for a request,
+    /// because unregistering is postponed until then.
     pub unsafe fn new(context: &'static Context, address: u64, size: usize) -> Result<Self> {
-        // The registration serves every context but dies with one, so that should be the most lasting.
+        // The registration serves every context but dies with the one that made it, so prefer the primary
+        // context, which lasts longest.
         let context = Context::active_primary(context.gpu().ordinal).unwrap_or(context);
         // SAFETY: the caller vouches for the range.
-        unsafe { Self::within(context, address, size) }
+        unsafe { Self::in_context(context, address, size) }
     }
 
-    /// Like `new`, but it lives exactly as long as this context.
-    pub(crate) unsafe fn within(context: &'static Context, address: u64, size: usize) -> Result<Self> {
+    /// Like `new`, but registers in exactly this context, and so dies with it.
+    pub(crate) unsafe fn in_context(context: &'static Context, address: u64, size: usize) -> Result<Self> {
         let _entered = context.enter()?;
         // SAFETY: the caller vouches for the range.
         unsafe { context.driver.cuMemHostRegister_v2(address, size, PORTABLE | DEVICE_MAP)? };
         Ok(Self { context, address })
     }
 
-    /// False once its context has gone, and the range is pageable again.
+    /// False once the registering context is gone, which makes the range pageable again.
     pub fn is_alive(&self) -> bool {
         self.context.is_alive()
     }

@@ -26,9 +26,9 @@ const MEMORY_TYPE_DEVICE: u64 = 2;
 /// What an address points to.
 #[derive(Clone, Debug)]
 pub enum Pointee {
-    /// Nothing that the driver knows, so ordinary host memory if anything.
+    /// An address that the driver does not know. If it is valid, it is pageable host memory.
     Pageable,
-    /// A VMM reservation, where nothing is mapped.
+    /// A part of a VMM reservation where nothing is mapped.
     Hole,
     /// Page-locked host memory.
     Pinned(Range<u64>, Owner),
@@ -41,9 +41,10 @@ pub enum Pointee {
 pub struct Owner(Handle);
 
 impl Owner {
-    /// The driver must have named it just now.
+    /// The owning context. Call this right after the pointer query, because the handle dangles once the context
+    /// is destroyed.
     pub fn context(self) -> Result<Option<&'static Context>> {
-        (self.0 != 0).then(|| Context::adopt(driver()?, self.0)).transpose()
+        (self.0 != 0).then(|| Context::from_handle(driver()?, self.0)).transpose()
     }
 }
 
@@ -74,33 +75,34 @@ impl std::fmt::Display for Allocator {
 /// An allocation in GPU memory. Each chunk of a VMM range is one.
 #[derive(Clone, Debug)]
 pub struct DeviceMemory {
-    /// Where it came from.
+    /// The allocator that made it.
     pub allocator: Allocator,
-    /// Of its GPU.
+    /// The ordinal of the GPU that holds it.
     pub ordinal: i32,
-    /// Its addresses.
+    /// The allocation's address range.
     pub range: Range<u64>,
-    /// The addresses reserved around a VMM chunk. For the rest it is `range`.
+    /// The reservation that contains a VMM chunk. For other allocators it equals `range`.
     pub reservation: Range<u64>,
-    /// Never reused in this process, unlike the address.
+    /// The driver's id for the allocation. Unlike the address, it is never reused in this process.
     pub buffer_id: u64,
-    /// Whether another process can map it: plain memory by a handle, the rest by a descriptor.
+    /// Whether another process can map it: plain memory by an IPC handle, pool and VMM memory by a descriptor.
     pub exportable: bool,
     /// Whether it was created for export by a fabric handle.
     pub on_fabric: bool,
-    /// Whether a network card can register it.
+    /// Whether a NIC can register it for GPUDirect RDMA.
     pub registrable: bool,
     /// False for a VMM chunk that its GPU has not been given access to.
     pub accessible: bool,
-    /// Pool and VMM memory have none.
+    /// The owning context. Pool and VMM memory have none.
     pub owner: Owner,
     pool: Handle,
 }
 
 impl Pointee {
-    /// Asks the driver, if there is one and the application has initialised it.
+    /// Classifies an address. Without a driver, or before the application has initialised CUDA, every address
+    /// is pageable.
     pub fn at(address: u64) -> Result<Self> {
-        const ASKED: [c_int; 13] = [
+        const ATTRIBUTES: [c_int; 13] = [
             CONTEXT,
             MEMORY_TYPE,
             BUFFER_ID,
@@ -116,10 +118,11 @@ impl Pointee {
             MAPPING_BASE,
         ];
         let Ok(driver) = loaded() else { return Ok(Self::Pageable) };
-        let mut values = [0u64; ASKED.len()];
-        let places = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
-        // SAFETY: no attribute is wider than its value. CUDA is little-endian, so a narrower one reads right.
-        if !unsafe { driver.query_pointer(ASKED, places, address)? } {
+        let mut values = [0u64; ATTRIBUTES.len()];
+        let outputs = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
+        // SAFETY: no attribute is wider than 64 bits. CUDA is little-endian, so a narrower one reads correctly
+        // from a zeroed value.
+        if !unsafe { driver.query_pointer(ATTRIBUTES, outputs, address)? } {
             return Ok(Self::Pageable);
         }
         let [
@@ -156,7 +159,8 @@ impl Pointee {
             let asked = unsafe { driver.cuMemGetAccess(&mut flags, &Location::gpu(ordinal), address) };
             (range, accessible) = (chunk..chunk + chunk_size, asked.is_err() || flags != 0);
         }
-        // The CPU may have no access to a chunk that lies on the host, so a GPU that has works on it.
+        // A VMM chunk in host memory may be inaccessible to the CPU. If a GPU has access to it, treat it as
+        // device memory.
         let is_for_gpu = allocator == Allocator::Managed || (allocator == Allocator::Vmm && accessible);
         if kind != MEMORY_TYPE_DEVICE && !is_for_gpu {
             return Ok(Self::Pinned(range, owner));
@@ -178,7 +182,8 @@ impl Pointee {
     }
 }
 
-/// The buffer id of the allocation at an address, which is the cheapest thing to ask about it.
+/// The buffer id of the allocation at an address. This is the cheapest query that the driver has about a
+/// pointer.
 pub fn buffer_id_at(address: u64) -> Option<u64> {
     let mut id = 0u64;
     // SAFETY: a buffer id has 64 bits.
@@ -192,12 +197,12 @@ impl DeviceMemory {
         Ok(if let Pointee::Device(memory) = Pointee::at(address)? { Some(memory) } else { None })
     }
 
-    /// The context in which to work on it: its owner, or else its GPU's primary one.
+    /// The context in which to work on this memory: its owner, or else its GPU's primary context.
     pub fn context(&self) -> Result<&'static Context> {
         self.owner.context()?.map_or_else(|| Context::primary(self.ordinal), Ok)
     }
 
-    /// What another process needs to map this chunk, or this allocation's pool.
+    /// Exports this chunk, or this allocation's pool, as a descriptor that another process can import.
     pub fn descriptor(&self) -> Result<OwnedFd> {
         let mut descriptor: c_int = -1;
         // SAFETY: a descriptor is an int, and this one is new.
@@ -207,23 +212,23 @@ impl DeviceMemory {
         }
     }
 
-    /// The same, for a process that may be on another host.
+    /// Exports this chunk or pool as a fabric handle, which a process on another host can import too.
     pub fn fabric_handle(&self) -> Result<FabricHandle> {
         let mut handle = FabricHandle([0; 64]);
-        // SAFETY: the place has the type for that kind.
+        // SAFETY: the output has the type that this kind of handle needs.
         unsafe { self.export((&raw mut handle).cast(), HANDLE_FABRIC)? };
         Ok(handle)
     }
 
-    unsafe fn export(&self, place: *mut c_void, kind: c_int) -> Result<()> {
+    unsafe fn export(&self, output: *mut c_void, kind: c_int) -> Result<()> {
         let (driver, mut chunk) = (driver()?, 0);
-        // SAFETY: the caller vouches for the place, `chunk` is writable, and the driver validates the rest.
+        // SAFETY: the caller vouches for `output`, `chunk` is writable, and the driver validates the rest.
         unsafe {
             if self.allocator == Allocator::Pool {
-                return driver.cuMemPoolExportToShareableHandle(place, self.pool, kind, 0);
+                return driver.cuMemPoolExportToShareableHandle(output, self.pool, kind, 0);
             }
             driver.cuMemRetainAllocationHandle(&mut chunk, self.range.start)?;
-            let exported = driver.cuMemExportToShareableHandle(place, chunk, kind, 0);
+            let exported = driver.cuMemExportToShareableHandle(output, chunk, kind, 0);
             let _ = driver.cuMemRelease(chunk);
             exported
         }

@@ -7,30 +7,31 @@ use parking_lot::Mutex;
 use crate::driver::{AccessRights, Handle};
 use crate::{Context, DeviceMemory, Result, Shareable};
 
-/// How many mappings use each imported pool. Importing a pool again gives the same handle, uncounted.
+/// The number of mappings that use each imported pool. We count them because the driver does not: importing a
+/// pool again returns the same handle.
 static USERS: Mutex<BTreeMap<Handle, usize>> = Mutex::new(BTreeMap::new());
 
-/// `CUmemPoolPtrExportData`: finds an allocation in its pool.
+/// `CUmemPoolPtrExportData`, which identifies an allocation within its pool.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct PoolPointer(pub [u8; 64]);
 
 impl PoolPointer {
-    /// Of a whole allocation.
+    /// Exports the pointer of a whole pool allocation.
     pub fn of(context: &Context, memory: &DeviceMemory) -> Result<Self> {
         let (_entered, mut pointer) = (context.enter()?, Self([0; 64]));
         // SAFETY: `pointer` is writable, and the driver validates the address.
         let mut export =
             || unsafe { context.driver.cuMemPoolExportPointer(&mut pointer, memory.range.start) };
-        // The driver refuses until the pool itself has been exported once.
+        // The driver refuses to export a pointer until the pool itself has been exported once.
         let export_pool = || memory.descriptor().map(drop).or_else(|_| memory.fabric_handle().map(drop));
         export().or_else(|_| export_pool().and_then(|()| export()))?;
         Ok(pointer)
     }
 }
 
-/// Another process's pool allocation, mapped until this is dropped. It must be, before whatever comes to
-/// lie at the same place in the pool is mapped.
+/// Another process's pool allocation, mapped until this is dropped. Drop it before mapping a later allocation
+/// at the same place in the pool.
 #[derive(Debug)]
 pub struct PoolMapping {
     context: &'static Context,
@@ -65,7 +66,7 @@ impl PoolMapping {
 impl Drop for PoolMapping {
     fn drop(&mut self) {
         let (driver, ordinal) = (self.context.driver, self.context.gpu().ordinal);
-        // Pool memory outlives its context, but freeing it takes one.
+        // Pool memory outlives its context, but freeing it needs a live context.
         let context =
             if self.context.is_alive() { Some(self.context) } else { Context::active_primary(ordinal) };
         if let Some(context) = context.filter(|_| self.address != 0) {

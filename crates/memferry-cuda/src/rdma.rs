@@ -1,4 +1,4 @@
-//! What a network card needs to reach GPU memory directly.
+//! The driver calls that GPUDirect RDMA needs, by which a NIC reaches GPU memory directly.
 
 use std::ffi::c_int;
 use std::ops::Range;
@@ -13,7 +13,7 @@ const CURRENT_CONTEXT: c_int = 0;
 const TO_OWNER: c_int = 100;
 
 impl Gpu {
-    /// Whether its memory can be exported as a dma-buf.
+    /// Whether this GPU's memory can be exported as a dma-buf.
     pub fn has_dma_buf(&self) -> bool {
         let mut value = 0;
         // SAFETY: `value` is writable.
@@ -27,7 +27,7 @@ impl Gpu {
 }
 
 impl Context {
-    /// A dma-buf of these addresses, which must be whole pages of the host's.
+    /// Exports a range as a dma-buf. The range must be aligned to the host's page size.
     pub fn dma_buf(&self, pages: &Range<u64>) -> Result<OwnedFd> {
         let (_entered, mut descriptor, size) = (self.enter()?, -1, (pages.end - pages.start) as usize);
         // SAFETY: the driver checks the range, and gives a descriptor that is ours.
@@ -43,14 +43,15 @@ impl Context {
         }
     }
 
-    /// Makes synchronous copies into a `cudaMalloc` allocation end before they return, so that a card finds their bytes.
+    /// Makes synchronous copies into a `cudaMalloc` allocation complete before they return, so that a NIC reads
+    /// their bytes.
     pub fn keep_copies_synchronous(&self, address: u64) -> Result<()> {
         let _entered = self.enter()?;
         // SAFETY: the value is of the attribute's type, and the driver checks the address.
         unsafe { driver()?.cuPointerSetAttribute(&1, SYNC_MEMOPS, address) }
     }
 
-    /// Returns once its kernels can see what a card has written.
+    /// Returns once this context's kernels can see what a NIC has written.
     pub fn flush_remote_writes(&self) -> Result<()> {
         let _entered = self.enter()?;
         // SAFETY: it takes no pointer.

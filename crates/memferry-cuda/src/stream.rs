@@ -7,27 +7,29 @@ use crate::{Context, Error, Result, driver};
 /// `CUDA_ERROR_STREAM_CAPTURE_IMPLICIT`: the legacy stream would join another stream's capture.
 const CAPTURE_IMPLICIT: i32 = 906;
 
-/// A stream of the application's that is not capturing a graph, for the length of one call.
+/// An application stream that is not capturing a graph. It is valid for the duration of one memferry call.
 #[derive(Debug)]
 pub struct Stream {
     pub(crate) handle: Handle,
     pub(crate) id: u64,
-    /// The context that it is in.
+    /// The stream's context.
     pub context: &'static Context,
 }
 
 impl Stream {
-    /// Looks at a stream. A default one is that of the calling thread's context.
+    /// Finds a stream's context and id, and refuses one that is capturing. A default stream is that of the
+    /// calling thread's context.
     ///
     /// # Safety
     ///
-    /// The handle must be a `CUstream` that stays valid while the result lives, and that stays on this thread.
+    /// The handle must be a `CUstream` that stays valid while the result lives, and the result must stay on
+    /// this thread.
     pub unsafe fn inspect(handle: usize) -> Result<Self> {
         let (driver, mut context, mut capture, mut id) = (driver()?, 0, 0, 0);
         // SAFETY: the caller vouches for the handle, and the pointers are to locals.
         unsafe {
             driver.cuStreamGetCtx(handle, &mut context)?;
-            let context = Context::adopt(driver, context)?;
+            let context = Context::from_handle(driver, context)?;
             let _entered = context.enter()?;
             match driver.cuStreamIsCapturing(handle, &mut capture) {
                 Ok(()) if capture == 0 => {}
@@ -39,7 +41,7 @@ impl Stream {
         }
     }
 
-    /// Marks the end of the work that is queued now, unless there is none.
+    /// Records an event after the work that is queued now. Returns `None` if the stream is idle.
     pub fn mark(&self) -> Result<Option<Mark>> {
         let (driver, _entered, mut event) = (self.context.driver, self.context.enter()?, 0);
         // SAFETY: the stream is valid, and its context current.
@@ -62,7 +64,7 @@ impl Stream {
     }
 }
 
-/// A place in a stream's work. It outlives the stream.
+/// A CUDA event that was recorded on an application stream. It stays valid after the stream is destroyed.
 #[derive(Debug)]
 pub struct Mark {
     context: &'static Context,
@@ -71,12 +73,13 @@ pub struct Mark {
 }
 
 impl Mark {
-    /// The same for marks that are passed in the order they were made.
+    /// The id of the stream that recorded the event. Events with equal ids complete in the order in which they
+    /// were recorded.
     pub fn stream_id(&self) -> u64 {
         self.stream
     }
 
-    /// Whether the work before it has finished.
+    /// Whether the work that was queued before the event has finished.
     pub fn has_passed(&self) -> Result<bool> {
         let _entered = self.context.enter()?;
         // SAFETY: the event is ours, and its context still exists.

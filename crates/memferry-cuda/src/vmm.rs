@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::driver::{AccessRights, ChunkProperties, HANDLE_DESCRIPTOR, HANDLE_FABRIC};
 use crate::{Context, Result, Shareable};
 
-/// Addresses with nothing behind them. They, and the chunks in them, outlive their context.
+/// A reserved range of virtual addresses. The range and the chunks in it outlive their context.
 #[derive(Debug)]
 pub struct Reservation {
     context: &'static Context,
@@ -23,7 +23,7 @@ impl Reservation {
         Ok(Arc::new(Self { context, address, size }))
     }
 
-    /// Its first address.
+    /// The reservation's first address.
     pub fn address(&self) -> u64 {
         self.address
     }
@@ -81,12 +81,13 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         let _entered = self.context.enter();
-        // SAFETY: the addresses are ours, and every chunk in them held us.
+        // SAFETY: the addresses are ours, and no chunk is left in them, since each chunk keeps its reservation
+        // alive.
         let _ = unsafe { self.context.driver.cuMemAddressFree(self.address, self.size) };
     }
 }
 
-/// Memory that is mapped until this is dropped.
+/// A VMM chunk, mapped until this is dropped.
 #[derive(Debug)]
 pub struct Chunk {
     reservation: Arc<Reservation>,
@@ -95,12 +96,12 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    /// Its first address.
+    /// The chunk's first address.
     pub fn address(&self) -> u64 {
         self.address
     }
 
-    /// The addresses around it.
+    /// The reservation that contains the chunk.
     pub fn reservation(&self) -> &Arc<Reservation> {
         &self.reservation
     }

@@ -1,8 +1,8 @@
-//! Making the application's streams wait for us.
+//! Making the application's streams wait for memferry's requests.
 //!
-//! A stream waits on a counter in host memory, so letting it go is a plain store that no driver lock can hold
-//! up. While it waits, any call that waits for the whole context, as freeing and unmapping do, would block
-//! for good, and every other thread's calls with it. Ours are postponed until no stream waits.
+//! A stream waits on a counter in host memory, so resuming it is a plain store that no driver lock can delay.
+//! While a stream waits, any call that synchronises the context, such as a free or an unmap, would deadlock and
+//! block every other thread's CUDA calls too. memferry postpones its own such calls until no stream waits.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -18,20 +18,22 @@ const WAIT_GREATER_OR_EQUAL: u32 = 0;
 /// Calls that have been postponed for this long are worth a warning.
 const LONG_POSTPONED: Duration = Duration::from_secs(5);
 
-/// What [`keep_watch`] has to tell.
+/// A condition that [`keep_watch`] reports.
 #[derive(Clone, Copy, Debug)]
 pub enum Alarm {
-    /// A stream's time was up, and it has gone on.
+    /// A wait timed out, and its stream was resumed.
     TimedOut,
-    /// For seconds, there has been no moment to make the postponed calls.
+    /// Some stream has been waiting at every moment for several seconds, so the postponed calls could not run.
     NoRespite,
 }
 
-/// It is ours and never freed, so writing it is safe even after its context has gone.
+/// A page of counters. We allocate it ourselves and never free it, so writing to it is safe even after its
+/// context is gone.
 #[repr(align(4096))]
 struct Page([AtomicU32; 1024]);
 
-/// It only grows, so it can serve the next wait before the GPU has seen the last one end.
+/// A word that streams wait on. It only increases, so it can serve the next wait before the GPU has seen the
+/// last one end.
 #[derive(Clone, Copy)]
 struct Counter {
     word: &'static AtomicU32,
@@ -50,12 +52,12 @@ struct State {
     last_id: u64,
     spare: Vec<Counter>,
     postponed: Vec<Box<dyn FnOnce() + Send>>,
-    /// When to raise the alarm about them, unless that has been done.
+    /// When to report that the postponed calls are overdue. `None` if there are none, or that was reported.
     overdue: Option<Instant>,
-    /// Threads in a call that waits for a whole context. No wait begins meanwhile.
-    releasing: usize,
-    /// The warden has taken the postponed calls, and not finished them.
-    catching_up: bool,
+    /// The number of threads in a call that synchronises a context. No wait may begin while it is above zero.
+    synchronising: usize,
+    /// True while the [`keep_watch`] thread is running calls that it took from `postponed`.
+    running_postponed: bool,
 }
 
 static STATE: Mutex<State> = Mutex::new(State {
@@ -64,20 +66,21 @@ static STATE: Mutex<State> = Mutex::new(State {
     spare: Vec::new(),
     postponed: Vec::new(),
     overdue: None,
-    releasing: 0,
-    catching_up: false,
+    synchronising: 0,
+    running_postponed: false,
 });
 static CHANGED: Condvar = Condvar::new();
 
-/// A waiting stream blocks a hardware queue, and our own stream needs one that is free.
+/// How many streams of a context may wait at once. Each blocks a hardware queue, and our copy stream needs a
+/// free one.
 static MAX_WAITING_STREAMS: LazyLock<usize> = LazyLock::new(|| {
     let queues = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok().and_then(|count| count.parse().ok());
     queues.unwrap_or(8usize).clamp(1, 32) - 1
 });
 
 impl State {
-    /// Says whether it was still waiting.
-    fn let_go(&mut self, id: u64) -> bool {
+    /// Ends a wait and resumes its stream. Returns false if the wait had already ended.
+    fn resume_stream(&mut self, id: u64) -> bool {
         let Some(Waiting { counter, .. }) = self.waiting.remove(&id) else { return false };
         counter.word.fetch_add(1, Ordering::Release);
         self.spare.push(counter);
@@ -88,20 +91,21 @@ impl State {
     }
 }
 
-/// Holds a stream up until it is dropped or its time is up. [`keep_watch`] must be running.
+/// Blocks a stream until this is dropped or times out. [`keep_watch`] must be running.
 #[derive(Debug)]
 pub struct Wait(u64);
 
 impl Wait {
-    /// Work queued on the stream from now on waits.
+    /// Makes the work that is queued on the stream from now on wait.
     pub fn begin(stream: &Stream, timeout: Duration) -> Result<Self> {
         let context = stream.context;
-        // Loading waits for the whole context too.
+        // Load the copy kernel first: loading synchronises the context, so it would deadlock once the stream
+        // waits.
         context.load_kernel()?;
         let _entered = context.enter()?;
         let mut state = STATE.lock();
         let counter = loop {
-            if state.releasing > 0 {
+            if state.synchronising > 0 {
                 CHANGED.wait(&mut state);
                 continue;
             }
@@ -139,32 +143,34 @@ impl Wait {
         Ok(wait)
     }
 
-    /// Lets the stream go on. It returns false if its time was up first.
+    /// Resumes the stream. Returns false if the wait had already timed out.
     pub fn end(self) -> bool {
-        STATE.lock().let_go(std::mem::ManuallyDrop::new(self).0)
+        STATE.lock().resume_stream(std::mem::ManuallyDrop::new(self).0)
     }
 }
 
 impl Drop for Wait {
     fn drop(&mut self) {
-        STATE.lock().let_go(self.0);
+        STATE.lock().resume_stream(self.0);
     }
 }
 
 fn new_counters(context: &'static Context) -> Result<Vec<Counter>> {
     let page: &Page = Box::leak(Box::new(Page([const { AtomicU32::new(0) }; 1024])));
     // SAFETY: the page is never freed.
-    let registration = unsafe { Registration::within(context, page.0.as_ptr() as u64, size_of::<Page>())? };
+    let registration =
+        unsafe { Registration::in_context(context, page.0.as_ptr() as u64, size_of::<Page>())? };
     let start = std::mem::ManuallyDrop::new(registration).device_address(context)?;
     let counter = |(device_address, word)| Counter { word, device_address, context: context.id() };
     Ok((start..).step_by(size_of::<u32>()).zip(&page.0).map(counter).collect())
 }
 
-/// Runs calls that wait for a whole context: now, or when no stream waits for us any more.
+/// Runs calls that synchronise a context: at once if no stream waits for a request, and otherwise as soon as
+/// none does.
 pub fn when_no_stream_waits(calls: impl FnOnce() + Send + 'static) {
     let mut state = STATE.lock();
     if state.waiting.is_empty() {
-        release(&mut state, calls);
+        run_synchronising(&mut state, calls);
     } else {
         if state.postponed.is_empty() {
             state.overdue = Some(Instant::now() + LONG_POSTPONED);
@@ -179,29 +185,29 @@ pub fn any_stream_waits() -> bool {
     !STATE.lock().waiting.is_empty()
 }
 
-/// Whether anything given to [`when_no_stream_waits`] has had to wait, and is not done yet.
+/// Whether any call that [`when_no_stream_waits`] postponed has yet to finish.
 pub fn has_postponed_calls() -> bool {
     let state = STATE.lock();
-    state.catching_up || !state.postponed.is_empty()
+    state.running_postponed || !state.postponed.is_empty()
 }
 
-fn release(state: &mut MutexGuard<'_, State>, calls: impl FnOnce()) {
-    state.releasing += 1;
+fn run_synchronising(state: &mut MutexGuard<'_, State>, calls: impl FnOnce()) {
+    state.synchronising += 1;
     MutexGuard::unlocked(state, calls);
-    state.releasing -= 1;
+    state.synchronising -= 1;
     CHANGED.notify_all();
 }
 
-/// The body of a thread that ends waits whose time is up, and makes the postponed calls. It calls the driver only
-/// while no stream waits, so a blocked driver cannot stop it.
+/// The body of the watchdog thread, which times out waits and runs the postponed calls. It calls the driver
+/// only while no stream waits, so a blocked driver cannot keep it from timing one out.
 pub fn keep_watch(raise: impl Fn(Alarm)) -> ! {
     let mut state = STATE.lock();
     loop {
         if state.waiting.is_empty() && !state.postponed.is_empty() {
             let postponed = std::mem::take(&mut state.postponed);
-            (state.catching_up, state.overdue) = (true, None);
-            release(&mut state, || postponed.into_iter().for_each(|calls| calls()));
-            state.catching_up = false;
+            (state.running_postponed, state.overdue) = (true, None);
+            run_synchronising(&mut state, || postponed.into_iter().for_each(|calls| calls()));
+            state.running_postponed = false;
             continue;
         }
         let deadlines = state.waiting.iter().filter_map(|(&id, waiting)| Some((waiting.deadline?, Some(id))));
@@ -209,7 +215,7 @@ pub fn keep_watch(raise: impl Fn(Alarm)) -> ! {
             None => CHANGED.wait(&mut state),
             Some((deadline, _)) if Instant::now() < deadline => _ = CHANGED.wait_until(&mut state, deadline),
             Some((_, Some(id))) => {
-                state.let_go(id);
+                state.resume_stream(id);
                 MutexGuard::unlocked(&mut state, || raise(Alarm::TimedOut));
             }
             Some((_, None)) => {

@@ -1,7 +1,8 @@
-//! `libmemferry_hooks.so`, which `memferry run --hooks` preloads to hear of a program's CUDA allocations.
+//! `libmemferry_hooks.so`, which `memferry run --hooks` preloads to observe a program's CUDA allocations.
 //!
-//! A program reaches the driver by linking to it, by `dlsym` or by `cuGetProcAddress`, and a CUDA runtime, static
-//! or not, by the last two. We define all three, and hand out wrappers. No machine code is patched.
+//! A program reaches the driver by linking to it, by `dlsym` or by `cuGetProcAddress`. A CUDA runtime, static
+//! or not, uses the last two. This library interposes on all three and returns wrappers. No machine code is
+//! patched.
 
 #![allow(non_snake_case, reason = "the driver's names")]
 

@@ -1,4 +1,4 @@
-//! Handing out wrappers where a program asks for the driver's functions.
+//! Returns wrappers when a program looks up the driver's functions.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::AtomicPtr;
@@ -14,7 +14,7 @@ type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 
 /// A wrapper, and the driver's function behind it.
 pub(crate) struct Hook {
-    /// The symbol, with a NUL.
+    /// The symbol's name, with a terminating NUL.
     name: &'static str,
     wrapper: fn() -> *mut c_void,
     real: AtomicPtr<c_void>,
@@ -29,10 +29,11 @@ impl Hook {
         self.name.trim_end_matches('\0')
     }
 
-    /// Null if no driver is loaded.
+    /// The driver's function, or null if no driver is loaded.
     pub(crate) fn real(&self) -> *mut c_void {
         if self.real.load(Acquire).is_null() {
-            // The program was linked to the driver. If a plug-in was, the driver is not in the global scope.
+            // No lookup has given us the function, so the caller was linked to the driver. If the caller is a
+            // plug-in, the driver is loaded but not in the global scope.
             // SAFETY: the names are C strings, and nothing new is loaded.
             unsafe {
                 let (name, next) = (self.name.as_ptr().cast(), real_dlsym());
@@ -47,7 +48,8 @@ impl Hook {
         self.real.load(Acquire)
     }
 
-    /// The first function that we learn of stays, so a library that wraps our wrapper makes no loop.
+    /// Remembers `real` and returns the wrapper. Only the first function is kept, so a library that wraps our
+    /// wrapper cannot cause endless recursion.
     fn wrap(&self, real: *mut c_void) -> *mut c_void {
         let wrapper = (self.wrapper)();
         if real.is_null() || real == wrapper {
@@ -58,10 +60,11 @@ impl Hook {
     }
 }
 
-/// What to hand out for `found`, which `cuGetProcAddress` gave for `name`. `look_up` asks it again.
+/// The function to return in place of `found`, which `cuGetProcAddress` gave for `name`. `look_up` repeats that
+/// query with another version and flags.
 ///
 /// The function behind a name depends on the version asked for. Only the one that driver 12.0 would give has
-/// the signature that we know, so any older or newer one goes out unwrapped.
+/// the signature that we know, so an older or newer one is returned unwrapped.
 pub(crate) fn substitute(
     name: &CStr,
     found: *mut c_void,
@@ -78,15 +81,15 @@ pub(crate) fn substitute(
         (hook(""), if name == c"cuGetProcAddress" { 11030 } else { 12000 }, LEGACY_STREAM),
         (hook("_ptsz"), 12000, PER_THREAD_STREAM),
     ];
-    let is_it = |(hook, version, flags): (Option<&&'static Hook>, _, _)| {
+    let if_same_function = |(hook, version, flags): (Option<&&'static Hook>, _, _)| {
         hook.copied().filter(|_| look_up(version, flags) == found)
     };
-    candidates.into_iter().find_map(is_it).map_or(found, |hook| hook.wrap(found))
+    candidates.into_iter().find_map(if_same_function).map_or(found, |hook| hook.wrap(found))
 }
 
 fn real_dlsym() -> Dlsym {
     static REAL: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
-    // No lock: two threads would find the same function.
+    // A race needs no lock here, since both threads would store the same function.
     for version in [c"GLIBC_2.34", c"GLIBC_2.17", c"GLIBC_2.2.5"] {
         if REAL.load(Acquire).is_null() {
             // SAFETY: the names are C strings.
@@ -96,7 +99,7 @@ fn real_dlsym() -> Dlsym {
             );
         }
     }
-    // SAFETY: null or `dlsym`.
+    // SAFETY: the pointer is null, or glibc's `dlsym`.
     unsafe { std::mem::transmute::<*mut c_void, Option<Dlsym>>(REAL.load(Acquire)) }.unwrap_or(nothing_found)
 }
 
@@ -121,14 +124,16 @@ unsafe extern "C" fn wrapping_dlsym(library: *mut c_void, name: *const c_char) -
     }
 }
 
-/// A search of the global scope finds our wrappers by itself.
+/// Picks the `dlsym` to jump to. Only a lookup in a named library needs wrapping, since a search of the global
+/// scope finds our wrappers anyway.
 unsafe extern "C" fn choose_dlsym(library: *mut c_void, name: *const c_char) -> Dlsym {
     let names_a_library = library != libc::RTLD_DEFAULT && library != libc::RTLD_NEXT;
     // SAFETY: the arguments are those of a call to `dlsym`.
     if names_a_library && unsafe { hook_named(name) }.is_some() { wrapping_dlsym } else { real_dlsym() }
 }
 
-/// What `dlsym` finds depends on who calls it, which it reads from its return address. So this jumps to it.
+/// Interposes on `dlsym`. The real one reads its caller from the return address, and its result depends on the
+/// caller, so this jumps to it instead of calling it.
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void {

@@ -1,6 +1,7 @@
-//! The driver's functions that allocate and free, each wrapped to tell of it.
+//! Wrappers that report each call of the driver's allocation and free functions.
 //!
-//! A module's globals are left out: nothing announces their end, so nothing may trust their beginning.
+//! A module's globals are not reported: no call announces when they are freed, so a cached record of one could
+//! go stale.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -25,7 +26,7 @@ macro_rules! wrappers {
             #[unsafe(no_mangle)]
             unsafe extern "C" fn $name($($argument: $type),*) -> c_int {
                 // SAFETY: the real function has this signature, and the caller's arguments suit it. After a
-                // success, those that it answers through can be read.
+                // success, its output arguments can be read.
                 unsafe {
                     type Real = Option<unsafe extern "C" fn($($type),*) -> c_int>;
                     let Some(real) = std::mem::transmute::<*mut c_void, Real>($name::HOOK.real()) else {
@@ -79,17 +80,19 @@ wrappers! {
 ///
 /// The arguments must be those of a `cuGetProcAddress` that has just succeeded.
 unsafe fn substitute_with(wrapper: &str, name: *const c_char, function: *mut *mut c_void, flags: u64) {
-    type First = unsafe extern "C" fn(*const c_char, *mut *mut c_void, c_int, u64) -> c_int;
-    type Second = unsafe extern "C" fn(*const c_char, *mut *mut c_void, c_int, u64, *mut c_int) -> c_int;
+    type GetProcAddress = unsafe extern "C" fn(*const c_char, *mut *mut c_void, c_int, u64) -> c_int;
+    type GetProcAddressV2 =
+        unsafe extern "C" fn(*const c_char, *mut *mut c_void, c_int, u64, *mut c_int) -> c_int;
     let look_up = |version, flags| {
         let mut found = std::ptr::null_mut();
         // SAFETY: the real function of this wrapper has just been called, and has this signature.
         unsafe {
             if wrapper.ends_with("_v2") {
-                let real = std::mem::transmute::<*mut c_void, Second>(cuGetProcAddress_v2::HOOK.real());
+                let real =
+                    std::mem::transmute::<*mut c_void, GetProcAddressV2>(cuGetProcAddress_v2::HOOK.real());
                 real(name, &mut found, version, flags, std::ptr::null_mut());
             } else {
-                std::mem::transmute::<*mut c_void, First>(cuGetProcAddress::HOOK.real())(
+                std::mem::transmute::<*mut c_void, GetProcAddress>(cuGetProcAddress::HOOK.real())(
                     name, &mut found, version, flags,
                 );
             }

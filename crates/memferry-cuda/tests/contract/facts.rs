@@ -163,7 +163,8 @@ fn small_neighbours_map_and_close_separately() {
     }
 }
 
-/// CUDA calls freeing before the importer closes undefined. Any cache of mappings relies on it.
+/// CUDA leaves it undefined to free memory before the importer closes it, but any cache of mappings relies on
+/// that working.
 fn a_mapping_outlives_its_allocation_and_a_new_handle_gives_new_bytes() {
     let twin = Twin::start();
     for (size, seed) in [(2 * MIB, 1), (1000, 3)] {

@@ -33,7 +33,7 @@ impl Trial {
         self.expected[to..][..length].copy_from_slice(&self.source[from..][..length]);
     }
 
-    /// The bases of the sides are offsets.
+    /// Adds blocks. The base of each side is an offset into its buffer.
     fn blocks(&mut self, mut from: BlockSide, mut to: BlockSide, size: u64, piece: u64) {
         let offset = |side: &BlockSide, block: usize, byte: u64| {
             let start = side.base + u64::from((*side.ids).as_ref()[block]) * side.block_stride;

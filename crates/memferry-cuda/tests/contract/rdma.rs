@@ -1,4 +1,4 @@
-//! The calls that prepare GPU memory for a network card. No card takes part.
+//! The calls that prepare GPU memory for a NIC. No NIC takes part.
 
 use memferry_cuda::{Allocation, Allocator, DeviceMemory};
 
