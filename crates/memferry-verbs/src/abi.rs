@@ -1,7 +1,8 @@
 //! The layouts and constants of `verbs.h`, under their C names. `tests/verbs_layouts.rs` checks them against it.
 //!
-//! A field whose name starts with `_` stands for some that we do not use. A struct that we allocate is at least as
-//! long as C's, and of the others only the start is declared.
+//! A field whose name starts with `_` is padding for fields that we do not use. Each struct is marked with how
+//! it relates to C's: `exact` has the same size, `padded` is at least as long because we allocate it, and
+//! `prefix` declares only the start.
 
 #![allow(non_camel_case_types, dead_code, reason = "it mirrors C, and the test of layouts uses all of it")]
 
@@ -25,13 +26,13 @@ macro_rules! structs {
             $(pub(crate) $field: $type),*
         })*
 
-        /// What must be true in C.
+        /// C expressions that are true if these layouts match the header.
         pub(crate) fn layouts() -> Vec<String> {
             let mut facts = Vec::new();
             $(let name = concat!("struct ", stringify!($name));
             match stringify!($extent) {
                 "exact" => facts.push(format!("sizeof({name}) == {}", size_of::<$name>())),
-                "roomy" => facts.push(format!("sizeof({name}) <= {}", size_of::<$name>())),
+                "padded" => facts.push(format!("sizeof({name}) <= {}", size_of::<$name>())),
                 _ => {}
             }
             $(let field = [$($path,)? stringify!($field)][0];
@@ -61,7 +62,7 @@ constants! {
 }
 
 structs! {
-    start ibv_context {
+    prefix ibv_context {
         _device: Pointer,
         _before_poll: [Pointer; 11],
         poll_cq ("ops.poll_cq"): unsafe extern "C" fn(Pointer, c_int, *mut ibv_wc) -> c_int,
@@ -70,10 +71,10 @@ structs! {
         post_send ("ops.post_send"): unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut Pointer) -> c_int,
         post_recv ("ops.post_recv"): unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut Pointer) -> c_int,
     }
-    start ibv_comp_channel { _context: Pointer, fd: c_int }
-    start ibv_mr { _before: [Pointer; 4], _handle: u32, lkey: u32, rkey: u32 }
-    start ibv_qp { _before: [Pointer; 6], _handle: u32, qp_num: u32 }
-    roomy ibv_device_attr {
+    prefix ibv_comp_channel { _context: Pointer, fd: c_int }
+    prefix ibv_mr { _before: [Pointer; 4], _handle: u32, lkey: u32, rkey: u32 }
+    prefix ibv_qp { _before: [Pointer; 6], _handle: u32, qp_num: u32 }
+    padded ibv_device_attr {
         _before: [u64; 14],
         max_qp_wr: u32,
         _between: [u32; 7],
@@ -82,7 +83,7 @@ structs! {
         max_qp_init_rd_atom: u32,
         _after: [u32; 24],
     }
-    roomy ibv_port_attr {
+    padded ibv_port_attr {
         _before: [u32; 2], active_mtu: u32, _between: [u32; 2], max_msg_sz: u32, _counters: [u16; 5], lid: u16,
         _after: [u32; 15],
     }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use crate::abi::*;
 use crate::device::Device;
-use crate::library::{Error, Result, made};
+use crate::library::{Error, Result, check_pointer};
 
-/// A key works only through the queue pairs of its own domain.
+/// A protection domain. A memory key works only through the queue pairs of its own domain.
 pub struct Domain {
     pub(crate) device: Arc<Device>,
     pub(crate) handle: Pointer,
@@ -16,17 +16,17 @@ pub struct Domain {
 
 // SAFETY: libibverbs is thread-safe.
 unsafe impl Send for Domain {}
-// SAFETY: as above.
+// SAFETY: libibverbs is thread-safe.
 unsafe impl Sync for Domain {}
 
-/// What may be done to registered memory, beyond our own card reading it.
+/// Access rights to registered memory. The local NIC may always read it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Access {
-    /// Our own reads and receives may land in it.
+    /// Local RDMA reads and receives may write to the memory.
     pub local_write: bool,
-    /// The peer may read it.
+    /// The peer may read the memory.
     pub remote_read: bool,
-    /// The peer may write it.
+    /// The peer may write the memory.
     pub remote_write: bool,
 }
 
@@ -39,7 +39,7 @@ impl Access {
     }
 }
 
-/// Pinned memory. Once this is dropped, the card does not touch it.
+/// A memory region, which pins its pages. Once this is dropped, the NIC does not touch them.
 pub struct Registration {
     domain: Arc<Domain>,
     handle: *mut ibv_mr,
@@ -47,33 +47,34 @@ pub struct Registration {
 
 // SAFETY: libibverbs is thread-safe.
 unsafe impl Send for Registration {}
-// SAFETY: as above.
+// SAFETY: libibverbs is thread-safe.
 unsafe impl Sync for Registration {}
 
 impl Domain {
-    /// A new one, with nothing in it.
+    /// Allocates an empty protection domain.
     pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
         // SAFETY: the context is open.
-        let handle =
-            made("allocate a protection domain", unsafe { (device.verbs.ibv_alloc_pd)(device.context) })?;
+        let handle = check_pointer("allocate a protection domain", unsafe {
+            (device.verbs.ibv_alloc_pd)(device.context)
+        })?;
         Ok(Arc::new(Self { device: device.clone(), handle }))
     }
 
-    /// Registers these addresses, to the byte.
+    /// Registers exactly this range, without rounding it to pages.
     ///
     /// # Safety
     ///
-    /// They must stay mapped as they are, and be open to that access, until the registration is dropped.
+    /// The range must keep its mapping, and allow the given access, until the registration is dropped.
     pub unsafe fn register(self: &Arc<Self>, range: &Range<u64>, access: Access) -> Result<Registration> {
         let length = (range.end - range.start) as usize;
         let doing = format!("register {length} bytes");
         // SAFETY: the caller vouches for the range.
         let handle =
             unsafe { (self.device.verbs.ibv_reg_mr)(self.handle, range.start, length, access.flags()) };
-        made(&doing, handle).map(|handle| Registration { domain: self.clone(), handle })
+        check_pointer(&doing, handle).map(|handle| Registration { domain: self.clone(), handle })
     }
 
-    /// The same, for addresses that lie `offset` bytes into a dma-buf.
+    /// Registers a range that lies `offset` bytes into a dma-buf.
     ///
     /// # Safety
     ///
@@ -91,34 +92,35 @@ impl Domain {
         let handle = unsafe {
             register(self.handle, offset, length as usize, range.start, buffer.as_raw_fd(), access.flags())
         };
-        made("register a dma-buf", handle).map(|handle| Registration { domain: self.clone(), handle })
+        check_pointer("register a dma-buf", handle)
+            .map(|handle| Registration { domain: self.clone(), handle })
     }
 }
 
 impl Drop for Domain {
     fn drop(&mut self) {
-        // SAFETY: all that was made in it has gone.
+        // SAFETY: every registration and queue pair keeps its domain alive, so none is left.
         unsafe { (self.device.verbs.ibv_dealloc_pd)(self.handle) };
     }
 }
 
 impl Registration {
-    /// For our own work requests.
+    /// The `lkey`, for local work requests.
     pub fn local_key(&self) -> u32 {
-        // SAFETY: it is alive.
+        // SAFETY: the memory region lives until `self` is dropped.
         unsafe { (*self.handle).lkey }
     }
 
-    /// For the peer's.
+    /// The `rkey`, for the peer's work requests.
     pub fn remote_key(&self) -> u32 {
-        // SAFETY: it is alive.
+        // SAFETY: the memory region lives until `self` is dropped.
         unsafe { (*self.handle).rkey }
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // SAFETY: it is alive, and is not used again.
+        // SAFETY: the memory region is still registered, and is not used again.
         unsafe { (self.domain.device.verbs.ibv_dereg_mr)(self.handle) };
     }
 }

@@ -1,4 +1,4 @@
-//! As much of libibverbs as reliable connections take, loaded when a card is first opened.
+//! The part of libibverbs that reliable connections need. The library is loaded when a NIC is first opened.
 //!
 //! This crate is internal to memferry and has no stable API. Each object keeps alive those that it was made from.
 

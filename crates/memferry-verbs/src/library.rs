@@ -1,4 +1,4 @@
-//! The table of functions, and their failures.
+//! Loading libibverbs, and turning its failures into errors.
 
 use std::ffi::{c_char, c_int, c_uint};
 use std::sync::OnceLock;
@@ -14,21 +14,22 @@ use crate::abi::*;
 #[error("{0}")]
 pub struct Error(pub(crate) String);
 
-/// With an [`Error`].
+/// The result of a libibverbs call.
 pub type Result<T> = std::result::Result<T, Error>;
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         pub(crate) struct Verbs {
             $(pub(crate) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            /// rdma-core has it from release 34.
+            /// `None` before rdma-core 34, which added the function.
             pub(crate) ibv_reg_dmabuf_mr: Option<RegisterDmaBuf>,
             _library: Library,
         }
 
         impl Verbs {
             fn open() -> std::result::Result<Self, libloading::Error> {
-                // SAFETY: its constructors only set itself up, and the signatures are those of verbs.h.
+                // SAFETY: the library's constructors only initialise the library, and the signatures are those
+                // of verbs.h.
                 unsafe {
                     let library = Library::new("libibverbs.so.1")?;
                     Ok(Self {
@@ -77,28 +78,29 @@ pub(crate) fn verbs() -> Result<&'static Verbs> {
     VERBS.get_or_init(|| Verbs::open().map_err(unusable)).as_ref().map_err(Clone::clone)
 }
 
-/// Loads the library, unless that has been tried.
+/// Loads libibverbs. The first call's result is kept, even if it failed.
 pub fn load() -> Result<()> {
     verbs().map(drop)
 }
 
 #[cold]
 fn failure(doing: &str, code: c_int) -> Error {
-    let is_short = [Errno::NOMEM, Errno::PERM].iter().any(|errno| errno.raw_os_error() == code);
-    let limit = getrlimit(Resource::Memlock).current.filter(|_| is_short);
+    let may_be_memlock = [Errno::NOMEM, Errno::PERM].iter().any(|errno| errno.raw_os_error() == code);
+    let limit = getrlimit(Resource::Memlock).current.filter(|_| may_be_memlock);
     let cure =
         limit.map(|bytes| format!("; the locked-memory limit is {} KiB: raise `ulimit -l`", bytes >> 10));
     Error(format!("cannot {doing}: {}{}", std::io::Error::from_raw_os_error(code), cure.unwrap_or_default()))
 }
 
-/// For a function that returns an error number.
+/// Checks the result of a function that returns an error number.
 #[inline]
 pub(crate) fn check(doing: &str, code: c_int) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(failure(doing, code.abs())) }
 }
 
-/// For one that has just returned null, or not.
-pub(crate) fn made<T>(doing: &str, pointer: *mut T) -> Result<*mut T> {
+/// Checks the result of a function that returns null and sets `errno` on failure. Call it before `errno` can
+/// change.
+pub(crate) fn check_pointer<T>(doing: &str, pointer: *mut T) -> Result<*mut T> {
     let code = std::io::Error::last_os_error().raw_os_error().unwrap_or(0);
     if pointer.is_null() { Err(failure(doing, code)) } else { Ok(pointer) }
 }

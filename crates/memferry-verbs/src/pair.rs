@@ -8,76 +8,78 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::abi::*;
 use crate::domain::{Access, Domain};
-use crate::library::{Error, Result, check, made};
+use crate::library::{Error, Result, check, check_pointer};
 
-/// A packet is sent again after 4.096 µs × 2 to this power, about a second, and at most seven times.
+/// The exponent of the retransmission timeout: 4.096 µs × 2¹⁸ is about a second.
 const TIMEOUT: u8 = 18;
-const MOST_RETRIES: u8 = 7;
-/// 0.64 ms.
-const NOT_READY_PAUSE: u8 = 12;
-const INLINE_WISH: u32 = 64;
+/// The highest retry count that verbs allows.
+const MAX_RETRIES: u8 = 7;
+/// The receiver-not-ready timer, in the encoding of verbs: 12 is 0.64 ms.
+const MIN_RNR_TIMER: u8 = 12;
+const PREFERRED_MAX_INLINE: u32 = 64;
 
 /// Where a queue pair's packets go, and what its two ends have agreed.
 pub struct Destination {
-    /// The other end's number.
+    /// The remote queue pair's number.
     pub number: u32,
-    /// The first sequence number, both ways.
+    /// The first packet sequence number, in both directions.
     pub sequence: u32,
-    /// On InfiniBand.
+    /// The remote port's LID, on InfiniBand.
     pub lid: u16,
-    /// On Ethernet: its GID, and the index of ours.
+    /// The remote port's GID and the index of the local one, on RoCE.
     pub gid: Option<([u8; 16], u8)>,
-    /// On Ethernet.
+    /// The traffic class, on RoCE.
     pub traffic_class: u8,
-    /// As in [`Limits`](crate::Limits).
+    /// The path MTU, encoded as in [`Limits`](crate::Limits).
     pub mtu: u8,
-    /// As in [`Limits`](crate::Limits).
+    /// The most RDMA reads that may be outstanding in each direction.
     pub max_reads: u8,
 }
 
 /// What a work request does with its local bytes.
 #[derive(Clone, Copy)]
 pub enum Operation {
-    /// Into the peer's next receive, with this word.
+    /// Sends the bytes to the peer's next posted receive, with this immediate value.
     Send(u32),
-    /// To this address, under this key.
+    /// RDMA-writes the bytes to this remote address, with this `rkey`.
     Write(u64, u32),
-    /// From there.
+    /// RDMA-reads the bytes from this remote address, with this `rkey`.
     Read(u64, u32),
 }
 
 /// A work request.
 #[derive(Clone, Copy)]
 pub struct Work {
-    /// What it does.
+    /// The operation, with its remote address if it has one.
     pub operation: Operation,
-    /// Of the local bytes.
+    /// The address of the local bytes.
     pub address: u64,
-    /// It may be 0.
+    /// The number of bytes, which may be 0.
     pub length: u32,
-    /// Their local key.
+    /// The `lkey` of the local bytes.
     pub key: u32,
 }
 
-/// The end of a chain, or of a receive.
+/// The completion of a chain of work requests, or of a receive.
 #[derive(Clone, Copy)]
 pub struct Completion {
-    /// As it was posted.
+    /// The id with which the work was posted.
     pub id: u64,
-    /// Of what was received.
+    /// The number of bytes received, for a receive.
     pub length: u32,
-    /// The word that came with it.
+    /// The sender's immediate value, for a receive.
     pub word: u32,
 }
 
-/// Once it is dropped, neither its own work nor the peer's touches memory through it.
+/// A reliable-connected queue pair. Once it is dropped, neither local work nor the peer's touches memory
+/// through it.
 pub struct QueuePair {
     domain: Arc<Domain>,
     queue: Pointer,
     handle: *mut ibv_qp,
     port: u8,
     max_inline: u32,
-    /// The device's count of events when it was last armed.
+    /// The device's event count when the completion queue was last armed.
     armed_at: u64,
     chain: Vec<(ibv_send_wr, ibv_sge)>,
 }
@@ -86,14 +88,14 @@ pub struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// With room for this many work requests, and this many receives.
+    /// Creates a queue pair with room for `sends` work requests and `receives` receives.
     pub fn new(domain: &Arc<Domain>, port: u8, sends: u32, receives: u32) -> Result<Self> {
         let (device, verbs) = (&domain.device, domain.device.verbs);
         // SAFETY: the context and the channel are open.
         let queue = unsafe {
             (verbs.ibv_create_cq)(device.context, (sends + receives) as _, null_mut(), device.channel, 0)
         };
-        let queue = made("create a completion queue", queue)?;
+        let queue = check_pointer("create a completion queue", queue)?;
         let mut pair = Self {
             domain: domain.clone(),
             queue,
@@ -103,12 +105,12 @@ impl QueuePair {
             armed_at: 0,
             chain: Vec::new(),
         };
-        // Only asking shows how much a card takes inline.
+        // No query gives a NIC's inline limit, so try the preferred size and fall back to none.
         let mut create = |max_inline_data| {
             pair.max_inline = max_inline_data;
             // SAFETY: zero is valid for every field, and the queue is of the domain's device.
-            made("create a queue pair", unsafe {
-                let mut wishes = ibv_qp_init_attr {
+            check_pointer("create a queue pair", unsafe {
+                let mut attributes = ibv_qp_init_attr {
                     send_cq: queue,
                     recv_cq: queue,
                     max_send_wr: sends,
@@ -119,12 +121,13 @@ impl QueuePair {
                     qp_type: IBV_QPT_RC,
                     ..zeroed()
                 };
-                (verbs.ibv_create_qp)(domain.handle, &mut wishes)
+                (verbs.ibv_create_qp)(domain.handle, &mut attributes)
             })
         };
-        pair.handle = create(INLINE_WISH).or_else(|_| create(0))?;
+        pair.handle = create(PREFERRED_MAX_INLINE).or_else(|_| create(0))?;
         let qp_access_flags = Access { local_write: true, remote_read: true, remote_write: true }.flags();
-        let attributes = ibv_qp_attr { qp_state: IBV_QPS_INIT, qp_access_flags, port_num: port, ..blank() };
+        let attributes =
+            ibv_qp_attr { qp_state: IBV_QPS_INIT, qp_access_flags, port_num: port, ..zeroed_attributes() };
         pair.modify(attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS).map(|()| pair)
     }
 
@@ -136,13 +139,13 @@ impl QueuePair {
         check("set up a queue pair", code)
     }
 
-    /// What the other end knows it by.
+    /// The queue pair's number, which the peer needs to connect to it.
     pub fn number(&self) -> u32 {
-        // SAFETY: it is alive.
+        // SAFETY: the queue pair lives until `self` is dropped.
         unsafe { (*self.handle).qp_num }
     }
 
-    /// After this it can send and receive.
+    /// Connects to the remote queue pair and moves to the ready-to-send state.
     pub fn connect(&mut self, to: &Destination) -> Result<()> {
         let (dgid, sgid_index) = to.gid.unwrap_or_default();
         let attributes = ibv_qp_attr {
@@ -158,16 +161,16 @@ impl QueuePair {
                 dlid: to.lid,
                 is_global: to.gid.is_some().into(),
                 port_num: self.port,
-                ..blank().ah_attr
+                ..zeroed_attributes().ah_attr
             },
             max_rd_atomic: to.max_reads,
             max_dest_rd_atomic: to.max_reads,
-            min_rnr_timer: NOT_READY_PAUSE,
+            min_rnr_timer: MIN_RNR_TIMER,
             timeout: TIMEOUT,
-            retry_cnt: MOST_RETRIES,
-            // Seven would mean for ever.
-            rnr_retry: MOST_RETRIES - 1,
-            ..blank()
+            retry_cnt: MAX_RETRIES,
+            // An RNR retry count of seven would mean retrying for ever.
+            rnr_retry: MAX_RETRIES - 1,
+            ..zeroed_attributes()
         };
         self.modify(
             ibv_qp_attr { qp_state: IBV_QPS_RTR, ..attributes },
@@ -185,15 +188,16 @@ impl QueuePair {
     }
 
     fn context(&self) -> &ibv_context {
-        // SAFETY: it is open, and its table of functions never changes.
+        // SAFETY: the device context is open, and its table of functions never changes.
         unsafe { &*self.domain.device.context }
     }
 
-    /// Posts a chain with one call. Only its last request is signalled, so it has one completion.
+    /// Posts a chain of work requests with one call. Only the last is signalled, so the chain has one
+    /// completion.
     ///
     /// # Safety
     ///
-    /// The local bytes must be held until that, or until this is dropped.
+    /// The local bytes must stay valid until the chain's completion, or until the queue pair is dropped.
     pub unsafe fn post(&mut self, id: u64, works: &[Work]) -> Result<()> {
         self.chain.clear();
         self.chain.extend(works.iter().map(|&Work { operation, address, length, key }| {
@@ -202,7 +206,7 @@ impl QueuePair {
                 Operation::Write(address, key) => (IBV_WR_RDMA_WRITE, 0, address, key),
                 Operation::Read(address, key) => (IBV_WR_RDMA_READ, 0, address, key),
             };
-            // The processor copies what is inline, so a write, which may be of GPU memory, never is.
+            // The CPU copies inline data. An RDMA write may come from GPU memory, so only sends are inlined.
             let is_inline = opcode == IBV_WR_SEND_WITH_IMM && (1..=self.max_inline).contains(&length);
             let request = ibv_send_wr {
                 wr_id: id,
@@ -232,7 +236,7 @@ impl QueuePair {
     ///
     /// # Safety
     ///
-    /// The bytes must be left to the card until its completion, or until this is dropped.
+    /// Nothing else may use the bytes until the receive's completion, or until the queue pair is dropped.
     pub unsafe fn post_receive(&mut self, id: u64, address: u64, length: u32, key: u32) -> Result<()> {
         let mut local = ibv_sge { addr: address, length, lkey: key };
         let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: &mut local, num_sge: 1 };
@@ -242,18 +246,18 @@ impl QueuePair {
         })
     }
 
-    /// The oldest completion. After an error the queue pair does nothing more.
+    /// Takes the oldest completion. After an error the queue pair does no more work.
     #[inline]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         let mut entry = MaybeUninit::<ibv_wc>::zeroed();
-        // SAFETY: there is room for one, and zero is valid for every field.
+        // SAFETY: `entry` has room for one completion, and zero is valid for every field.
         match unsafe { ((self.context().poll_cq)(self.queue, 1, entry.as_mut_ptr()), entry.assume_init()) } {
             (0, _) => Ok(None),
             (1, ibv_wc { status: IBV_WC_SUCCESS, wr_id, byte_len, imm_data, .. }) => {
                 Ok(Some(Completion { id: wr_id, length: byte_len, word: u32::from_be(imm_data) }))
             }
             (1, ibv_wc { status, .. }) => {
-                // SAFETY: it gives a static C string for any number.
+                // SAFETY: `ibv_wc_status_str` returns a static C string for any number.
                 let name = unsafe { CStr::from_ptr((self.domain.device.verbs.ibv_wc_status_str)(status)) };
                 Err(Error(format!("a queue pair failed: {}", name.to_string_lossy())))
             }
@@ -261,7 +265,7 @@ impl QueuePair {
         }
     }
 
-    /// Makes the next completion wake the device's descriptor. One that came before this does not.
+    /// Makes the next completion wake the device's descriptor. A completion that is already queued does not.
     pub fn arm(&mut self) -> Result<()> {
         let events = self.domain.device.events.load(Relaxed);
         if std::mem::replace(&mut self.armed_at, events) == events {
@@ -272,7 +276,7 @@ impl QueuePair {
     }
 }
 
-fn blank() -> ibv_qp_attr {
+fn zeroed_attributes() -> ibv_qp_attr {
     // SAFETY: zero is valid for every field.
     unsafe { zeroed() }
 }
@@ -280,7 +284,7 @@ fn blank() -> ibv_qp_attr {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         let verbs = self.domain.device.verbs;
-        // SAFETY: they are not used again, and every event that was taken has been acknowledged.
+        // SAFETY: neither queue is used again, and every event that was taken has been acknowledged.
         unsafe {
             if !self.handle.is_null() {
                 (verbs.ibv_destroy_qp)(self.handle);
