@@ -98,7 +98,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let ([source, destination], placement) = (options.memory.each_ref().map(name), name(&options.placement));
     print(&format!("From {source} to {destination} memory, with the placement `{placement}`:"))?;
-    // Operations that go the same way for the same reasons share one account.
+    // Operations that take the same path for the same reasons are printed as one group.
     let is_alike =
         |one: &Explanation, other: &Explanation| (one.path, &one.rejected) == (other.path, &other.rejected);
     for group in explanations.chunk_by(is_alike) {
@@ -106,9 +106,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         let cases: Vec<_> = group.iter().map(case).collect();
         let warning = if *is_slow { " (slow: it warns, and strict mode refuses it)" } else { "" };
         print(&format!("\n{}: {path}{warning}", cases.join(", ")))?;
-        for losers in rejected.chunk_by(|(_, one), (_, other)| one == other) {
+        for same_cause in rejected.chunk_by(|(_, one), (_, other)| one == other) {
             let (paths, hindrance) =
-                (losers.iter().map(|(path, _)| path.to_string()).collect::<Vec<_>>(), &losers[0].1);
+                (same_cause.iter().map(|(path, _)| path.to_string()).collect::<Vec<_>>(), &same_cause[0].1);
             print(&format!("  not {}: {}", paths.join(" or "), hindrance.cause))?;
             hindrance.cure.iter().try_for_each(|cure| print(&format!("    cure: {cure}")))?;
         }
@@ -131,7 +131,7 @@ fn case(Explanation { operation, sizes, .. }: &Explanation) -> String {
     format!("{operation}{from}{to}")
 }
 
-/// As `memferry explain --json` prints it.
+/// An explanation as `memferry explain --json` prints it.
 pub fn explanation_as_json(explanation: &Explanation) -> Value {
     let rejected = (explanation.rejected.iter())
         .map(|(path, hindrance)| json!({ "path": path.to_string(), "cause": hindrance.cause, "cure": hindrance.cure }));

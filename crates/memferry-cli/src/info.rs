@@ -37,13 +37,13 @@ fn joined(parts: impl IntoIterator<Item = Option<String>>) -> String {
 }
 
 fn gpu_lines(gpu: &Gpu) -> Vec<String> {
-    let place = joined([
+    let location = joined([
         gpu.pci_address.as_ref().map(|address| format!("PCI {address}")),
         gpu.numa_node.map(|node| format!("NUMA node {node}")),
         (!gpu.peers.is_empty()).then(|| format!("maps GPUs {:?}", gpu.peers)),
         gpu.clique.map(|clique| format!("NVLink clique {clique}")),
     ]);
-    let mut lines = vec![format!("  {}  {}  {}", gpu.ordinal, gpu.name, gpu.uuid), format!("    {place}")];
+    let mut lines = vec![format!("  {}  {}  {}", gpu.ordinal, gpu.name, gpu.uuid), format!("    {location}")];
     lines.extend(hindrance_lines("no NVLink to other hosts", gpu.not_inter_node.as_ref()));
     lines
 }
@@ -92,7 +92,7 @@ fn hindrance_json(hindrance: Option<&Hindrance>) -> Value {
     json!(hindrance.map(|hindrance| json!({ "cause": hindrance.cause, "cure": hindrance.cure })))
 }
 
-/// As `memferry info --json` prints it.
+/// The inventory as `memferry info --json` prints it.
 pub fn inventory_as_json(inventory: &Inventory) -> Value {
     let gpus = inventory.gpus.iter().flatten().map(|gpu| {
         json!({

@@ -20,11 +20,11 @@ pub use info::inventory_as_json;
 
 /// Where the command is installed.
 pub struct Installation {
-    /// The program that starts it.
+    /// The executable that starts the command.
     pub program: PathBuf,
-    /// What that takes before the command's own arguments.
+    /// The arguments that `program` needs before the command's own, such as `-m memferry`.
     pub arguments: Vec<OsString>,
-    /// Where its shared libraries may be.
+    /// The directories in which to look for libucp and the allocation hooks.
     pub libraries: Vec<PathBuf>,
 }
 
@@ -40,7 +40,7 @@ struct Arguments {
 enum Command {
     /// Measures transfers between two processes, and checks their bytes.
     Bench(bench::Options),
-    /// Measures the same, with the flags and the columns of ucx_perftest.
+    /// Measures transfers like `bench`, with the flags and the columns of ucx_perftest.
     Perftest(bench::perftest::Options),
     /// Shows the GPUs, links, devices and settings, and why any is unavailable.
     Info(info::Options),

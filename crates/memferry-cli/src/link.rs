@@ -1,4 +1,4 @@
-//! The links that `--link` names, and workers that keep to them.
+//! The links that `--link` names, and workers that are restricted to them.
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
@@ -32,7 +32,8 @@ pub(crate) fn settings(link: Option<Link>) -> WorkerBuilder {
     }
 }
 
-/// Processes on one host need no port that others can reach.
+/// A worker for a peer on this host. Unless the user chose devices, it listens on loopback only, so that it
+/// opens no port to other hosts.
 pub(crate) fn local_worker(link: Option<Link>) -> Result<Worker> {
     let is_chosen =
         ["MEMFERRY_NET_DEVICES", "UCX_NET_DEVICES"].iter().any(|name| std::env::var_os(name).is_some());

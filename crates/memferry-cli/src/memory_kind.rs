@@ -23,7 +23,7 @@ pub(crate) fn name(value: &impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
-/// The source's kind, and the destination's.
+/// Parses the source's kind and the destination's. A single kind stands for both.
 pub(crate) fn parse_kinds(text: &str) -> Result<[Kind; 2], String> {
     let kind = |text: &str| {
         Kind::from_str(text.trim(), true).map_err(|_| {

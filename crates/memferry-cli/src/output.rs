@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 
 use anyhow::Result;
 
-/// Whoever reads the results, such as `head`, has seen enough.
+/// The reader of standard output, such as `head`, closed the pipe. The command then exits with success.
 #[derive(Debug)]
 pub(crate) struct OutputClosed;
 
@@ -22,7 +22,7 @@ pub(crate) fn print(text: &str) -> Result<()> {
     }
 }
 
-/// In the largest unit that divides it.
+/// Formats a size in the largest unit that divides it.
 pub(crate) fn size(bytes: u64) -> String {
     let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
     let unit = units.into_iter().find(|(shift, _)| bytes > 0 && bytes.is_multiple_of(1 << shift));

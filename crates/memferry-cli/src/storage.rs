@@ -1,4 +1,4 @@
-//! Memory of each kind, and bytes for it that another process can work out from a seed.
+//! Buffers of each memory kind, and test data that another process can reproduce from a seed.
 
 use anyhow::{Context as _, Result, ensure};
 use memferry::{Buffer, Memory, SharedBuffer};
@@ -82,7 +82,8 @@ unsafe impl Buffer for Storage {
     }
 }
 
-/// The bytes from `start` on of an endless random stream: SplitMix64, which can start anywhere.
+/// Fills `bytes` from offset `start` of a seeded random stream. It uses SplitMix64, which can start at any
+/// offset.
 pub(crate) fn generate(seed: u64, start: u64, bytes: &mut [u8]) {
     let word = |index: u64| {
         let mut bits = seed.wrapping_add(index.wrapping_mul(0x9e37_79b9_7f4a_7c15));
@@ -98,7 +99,8 @@ pub(crate) fn generate(seed: u64, start: u64, bytes: &mut [u8]) {
     (first..).zip(words).for_each(|(index, bytes)| *bytes = word(index));
 }
 
-/// Linux promises more memory than it has, and kills whoever then uses it.
+/// Refuses a buffer that does not fit in free memory. Linux overcommits, so the allocation would succeed and
+/// the OOM killer would end the run.
 fn ensure_host_has(bytes: u64) -> Result<()> {
     let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.trim().strip_suffix(" kB"));

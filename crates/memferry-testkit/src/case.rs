@@ -14,7 +14,8 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use crate::namespaces;
 
 const CASE_VARIABLE: &str = "MEMFERRY_TEST_CASE";
-/// A case that hangs fails. None comes near this otherwise, except on an emulated processor.
+/// A case that runs longer than this counts as hung. No healthy case comes near it, except on an emulated
+/// processor.
 const TIME_LIMIT: Duration = Duration::from_secs(90);
 
 fn is_in_guest() -> bool {
@@ -24,11 +25,11 @@ fn is_in_guest() -> bool {
 /// The CUDA driver that a case runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gpu {
-    /// None can be loaded.
+    /// No driver can be loaded.
     Absent,
     /// The simulated driver.
     Simulated,
-    /// The machine's own. The case is skipped where there is none.
+    /// The machine's own driver. The case is skipped where there is no GPU.
     Real,
 }
 
@@ -62,41 +63,43 @@ impl Case {
         }
     }
 
-    /// Sets a variable in the case's processes.
+    /// Sets an environment variable in the case's processes.
     pub fn env(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
         self.environment.push((name, value.into()));
         self
     }
 
-    /// Keeps other cases off the real GPU meanwhile, for one that looks at the whole card.
+    /// Keeps other cases off the real GPU while this one runs, for a case that measures the whole GPU.
     pub fn alone(self) -> Self {
         Self { alone: self.gpu == Gpu::Real, ..self }
     }
 
-    /// Runs it in namespaces of its own, within which it may make more. It is skipped where that cannot be done.
+    /// Runs the case in its own user and network namespaces, within which it may create more. The case is
+    /// skipped where that is not possible.
     pub fn isolated(self) -> Self {
         Self { isolated: true, ..self }
     }
 
-    /// It is skipped unless the file exists.
+    /// Skips the case unless the file exists. `package` names what provides it.
     pub fn needs(self, file: impl AsRef<Path>, package: &str) -> Self {
         let file = file.as_ref();
         self.only_if(file.exists(), &format!("it needs {}, from {package}", file.display()))
     }
 
-    /// Otherwise it is skipped, for this reason.
+    /// Skips the case, with this reason, unless `can_run` is true.
     pub fn only_if(self, can_run: bool, reason: &str) -> Self {
         Self { missing: self.missing.or((!can_run).then(|| reason.to_owned())), ..self }
     }
 
-    /// It uses the RDMA devices that `MEMFERRY_TEST_RDMA` lists, and is skipped without any.
+    /// Runs the case on the RDMA devices that `MEMFERRY_TEST_RDMA` lists, and skips it if there are none.
     pub fn on_rdma(self) -> Self {
         let devices = std::env::var("MEMFERRY_TEST_RDMA").unwrap_or_default();
         let case = self.only_if(!devices.is_empty(), "it needs MEMFERRY_TEST_RDMA, or scripts/test_rdma.sh");
         case.env("MEMFERRY_NET_DEVICES", format!("lo,{devices}"))
     }
 
-    /// It needs Soft-RoCE, or changes the machine's devices, so it runs only in the guest of `scripts/test_rdma.sh`.
+    /// Runs the case only in the guest of `scripts/test_rdma.sh`, because it needs Soft-RoCE or changes the
+    /// machine's devices.
     pub fn in_guest(self) -> Self {
         self.only_if(is_in_guest(), "it runs in the guest of scripts/test_rdma.sh").on_rdma()
     }
@@ -105,8 +108,8 @@ impl Case {
         if let Some(reason) = &self.missing {
             return Ok(Completion::ignored_with(reason));
         }
-        static CARD: RwLock<()> = RwLock::new(());
-        let _turn = if self.alone { (Some(CARD.write()), None) } else { (None, Some(CARD.read())) };
+        static GPU_LOCK: RwLock<()> = RwLock::new(());
+        let _turn = if self.alone { (Some(GPU_LOCK.write()), None) } else { (None, Some(GPU_LOCK.read())) };
         let mut command = Command::new(std::env::current_exe()?);
         if self.isolated {
             if let Some(obstacle) = namespaces::obstacle() {
@@ -117,7 +120,7 @@ impl Case {
         }
         crate::clear_settings(&mut command);
         if self.isolated {
-            // The host's RDMA cards are visible from any network namespace.
+            // Turn RDMA off, because the host's RDMA NICs are visible from any network namespace.
             command.env_remove("MEMFERRY_NET_DEVICES").env("UCX_TLS", "^rc");
         }
         match self.gpu {

@@ -1,4 +1,5 @@
-//! Runs each test case in a fresh process, which can start a twin that runs the same case.
+//! Runs each test case in a fresh process. A case can start a second process, its `Twin`, that runs the same
+//! case.
 
 mod case;
 pub mod cuda;
@@ -17,17 +18,17 @@ macro_rules! cases {
     };
 }
 
-/// The allocation hooks, which cargo puts beside the test binaries.
+/// The path of the allocation hooks, which cargo puts beside the test binaries.
 pub fn hooks_library() -> std::path::PathBuf {
     sim::library().with_file_name("libmemferry_hooks.so")
 }
 
-/// libucp, which it puts there for a crate that depends on `memferry-ucp`.
+/// The path of libucp, which cargo puts beside the test binaries of a crate that depends on `memferry-ucp`.
 pub fn ucp_library() -> std::path::PathBuf {
     sim::library().with_file_name("libucp.so")
 }
 
-/// Keeps the user's settings from a program under test, and keeps its workers on loopback.
+/// Removes the user's memferry and UCX variables from a program under test, and keeps its workers on loopback.
 pub fn clear_settings(command: &mut std::process::Command) {
     let is_setting = |name: &str| ["MEMFERRY_", "UCX_"].iter().any(|prefix| name.starts_with(prefix));
     for (name, _) in std::env::vars_os().filter(|(name, _)| is_setting(&name.to_string_lossy())) {

@@ -1,4 +1,4 @@
-//! Hosts and containers, made of namespaces that belong to the case. None of it needs root.
+//! Simulates hosts and containers with namespaces that belong to the case. None of it needs root.
 
 use std::process::Command;
 use std::sync::LazyLock;
@@ -6,28 +6,29 @@ use std::time::Duration;
 
 use crate::Twin;
 
-/// Of the first process and of the second.
+/// The IPv4 addresses of the first process and of the second.
 pub const ADDRESSES: [&str; 2] = ["10.77.0.1", "10.77.0.2"];
-/// The same in IPv6.
+/// The IPv6 addresses of the first process and of the second.
 pub const ADDRESSES_V6: [&str; 2] = ["fd77::1", "fd77::2"];
-/// The name of each end of the cable.
+/// The name of the veth interface, which is the same in both namespaces.
 pub const INTERFACE: &str = "cable";
 
-/// A program, which may be one of root's.
+/// A command for a program that may be in `/usr/sbin` or `/sbin`.
 pub fn tool(name: &str) -> Command {
     let mut command = Command::new(name);
     command.env("PATH", std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin");
     command
 }
 
-/// Runs the program that is added to it as the root of a user namespace, with a network of its own.
+/// An `unshare` command. The program that is appended to it runs as root of a new user namespace, with its own
+/// network.
 pub(crate) fn isolating_command() -> Command {
     let mut command = tool("unshare");
     command.args(["--user", "--map-root-user", "--net"]);
     command
 }
 
-/// Why this machine cannot run such cases.
+/// Why this machine cannot run cases in namespaces, or `None` if it can.
 pub(crate) fn obstacle() -> Option<&'static str> {
     static OBSTACLE: LazyLock<Option<String>> = LazyLock::new(|| {
         let cause =

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use libloading::Library;
 
-/// The shared library, which cargo puts beside the test binaries.
+/// The path of the simulated driver, which cargo puts beside the test binaries.
 pub fn library() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("libmemferry_cuda_sim.so")
 }
@@ -29,13 +29,13 @@ unsafe fn control<F: Copy>(name: &str) -> F {
 
 /// How often this process has called a driver function.
 pub fn calls(function: &CStr) -> u64 {
-    // SAFETY: the type is that of the control.
+    // SAFETY: the type matches the function's definition in `memferry-cuda-sim`.
     unsafe { control::<extern "C" fn(*const c_char) -> u64>("memferry_sim_calls")(function.as_ptr()) }
 }
 
 /// Fails the next `times` calls of a driver function with `status`.
 pub fn fail(function: &CStr, status: i32, times: u32) {
-    // SAFETY: the type is that of the control.
+    // SAFETY: the type matches the function's definition in `memferry-cuda-sim`.
     unsafe {
         control::<extern "C" fn(*const c_char, i32, u32)>("memferry_sim_fail")(
             function.as_ptr(),
@@ -45,26 +45,26 @@ pub fn fail(function: &CStr, status: i32, times: u32) {
     }
 }
 
-/// While held, queued work runs only for a call that blocks on it.
+/// Holds or releases all streams. While they are held, queued work runs only for a call that blocks on it.
 pub fn hold_streams(held: bool) {
-    // SAFETY: the type is that of the control.
+    // SAFETY: the type matches the function's definition in `memferry-cuda-sim`.
     unsafe { control::<extern "C" fn(bool)>("memferry_sim_hold_streams")(held) }
 }
 
 /// The grid of the latest launch, in blocks.
 pub fn last_grid() -> u32 {
-    // SAFETY: the type is that of the control.
+    // SAFETY: the type matches the function's definition in `memferry-cuda-sim`.
     unsafe { control::<extern "C" fn() -> u32>("memferry_sim_last_grid")() }
 }
 
 /// How many of other processes' allocations and chunks this one has mapped.
 pub fn imports() -> usize {
-    // SAFETY: the type is that of the control.
+    // SAFETY: the type matches the function's definition in `memferry-cuda-sim`.
     unsafe { control::<extern "C" fn() -> usize>("memferry_sim_imports")() }
 }
 
 /// How many bytes of GPU memory this process has allocated.
 pub fn allocated() -> u64 {
-    // SAFETY: the type is that of the control.
+    // SAFETY: the type matches the function's definition in `memferry-cuda-sim`.
     unsafe { control::<extern "C" fn() -> u64>("memferry_sim_allocated")() }
 }

@@ -13,14 +13,14 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 const SECOND_VARIABLE: &str = "MEMFERRY_TEST_SECOND";
 
-/// The namespaces in which the second process is apart from the first. The case must be isolated.
+/// The namespaces that the second process does not share with the first. The case must be isolated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs, reason = "named as Linux names them")]
 pub struct Apart {
     pub pid: bool,
     pub ipc: bool,
     pub mount: bool,
-    /// The two are then joined by veth.
+    /// Separate network namespaces are joined by a veth pair.
     pub network: bool,
 }
 
@@ -33,12 +33,12 @@ pub struct Twin {
 }
 
 impl Twin {
-    /// Starts the second process or, in that one, joins the first.
+    /// In the first process, starts the second. In the second, connects to the first.
     pub fn start() -> Self {
         Self::start_apart(Apart::default(), &[])
     }
 
-    /// The same, with namespaces and variables of its own for the second process.
+    /// Like `start`, but gives the second process its own namespaces and environment variables.
     pub fn start_apart(apart: Apart, environment: &[(&str, &str)]) -> Self {
         let twin = if std::env::var_os(SECOND_VARIABLE).is_some() {
             set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
@@ -56,7 +56,7 @@ impl Twin {
         twin
     }
 
-    /// Two ends in this process, for two threads.
+    /// Both ends of a channel within this process, for two threads.
     pub fn pair() -> [Self; 2] {
         let (first, second) = UnixStream::pair().unwrap();
         [(true, first), (false, second)].map(|(first, channel)| Self { first, channel, child: None })
@@ -76,7 +76,7 @@ impl Twin {
         bytes
     }
 
-    /// Gives a few bytes, and takes the other's.
+    /// Sends a few bytes to the other process, and receives what it sent.
     pub fn exchange(&self, bytes: &[u8]) -> Vec<u8> {
         self.send(bytes);
         self.recv()
@@ -94,7 +94,7 @@ impl Twin {
         child.wait().unwrap();
     }
 
-    /// For the second process: does nothing until it is killed.
+    /// Blocks the second process until it is killed.
     pub fn await_death(&self) -> ! {
         loop {
             std::thread::park();
@@ -107,7 +107,7 @@ impl Twin {
         waitpid(Some(self.pid()), WaitOptions::UNTRACED).unwrap();
     }
 
-    /// Lets a stopped process go on.
+    /// Resumes the second process after `stop`.
     pub fn resume(&self) {
         kill_process(self.pid(), Signal::CONT).unwrap();
     }
@@ -120,7 +120,8 @@ impl Twin {
 fn spawn_apart(mut command: Command, apart: Apart) -> Child {
     let mut flags = UnshareFlags::empty();
     flags.set(UnshareFlags::NEWIPC, apart.ipc);
-    // The real driver needs a `/proc` that goes with its PID namespace. The simulated one needs the same as its peer.
+    // The real driver needs a `/proc` that matches its PID namespace. The simulated one needs the same `/proc`
+    // as its peer.
     let has_own_proc = apart.pid && std::env::var_os("MEMFERRY_CUDA_LIBRARY").is_none();
     flags.set(UnshareFlags::NEWNS, apart.mount || has_own_proc);
     flags.set(UnshareFlags::NEWNET, apart.network);
@@ -145,7 +146,8 @@ fn spawn_apart(mut command: Command, apart: Apart) -> Child {
     if !apart.pid {
         return command.spawn().unwrap();
     }
-    // A thread whose children go to a new PID namespace can start no threads, and its end would kill the twin.
+    // Spawn from a dedicated thread that never exits. A thread that has unshared its PID namespace cannot start
+    // threads, and its exit would send the second process the parent-death signal.
     let (sender, child) = mpsc::channel();
     std::thread::spawn(move || {
         // SAFETY: this does not unshare the table of descriptors.

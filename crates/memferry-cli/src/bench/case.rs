@@ -1,4 +1,4 @@
-//! One thing to measure.
+//! A benchmark case: the operation, size and memory to measure.
 
 use std::fmt;
 
@@ -7,10 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::memory_kind::{Kind, name};
 
-/// Blocks are drawn from a pool this many times their total, up to this size, so that caches do not flatter.
+/// Blocks are drawn from a pool this many times their total size, so that caches do not inflate the result. The
+/// factor drops as far as 2 to keep the pool within `TARGET_POOL_SIZE`.
 const POOL_FACTOR: u64 = 16;
-const ROOMY_POOL: u64 = 1 << 30;
-/// As in `ucx_perftest -t tag_bw`, which also uses one buffer for all of them.
+const TARGET_POOL_SIZE: u64 = 1 << 30;
+/// The default number of messages in flight, as in `ucx_perftest -t tag_bw`, which also uses one buffer for all
+/// of them.
 pub(super) const WINDOW: u64 = 32;
 pub(super) const MAX_BYTES: u64 = 1 << 40;
 
@@ -22,11 +24,11 @@ pub(super) enum Test {
     Stream,
     /// One batch of blocks at random offsets, from the peer.
     Get,
-    /// The same, to the peer.
+    /// One batch of blocks at random offsets, to the peer.
     Put,
 }
 
-/// What carries each message of `Latency` or `Stream`.
+/// The operation that carries each message of `Latency` or `Stream`.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Means {
     Tag,
@@ -51,7 +53,7 @@ pub(super) struct Case {
     pub(super) count: u64,
     /// The source's kind, and the destination's.
     pub(super) memory: [Kind; 2],
-    /// How far past a page boundary each of the two starts.
+    /// How many bytes past a page boundary the source and the destination start.
     pub(super) offsets: [u64; 2],
 }
 
@@ -76,7 +78,7 @@ impl Case {
         Self { test, means: Means::Tag, window: WINDOW, size, count, memory, offsets: [0; 2] }
     }
 
-    /// The bytes go from the follower to the leader.
+    /// Whether the bytes go from the follower to the leader.
     pub(super) fn is_pulled(&self) -> bool {
         self.test == Test::Get || self.means == Means::Get
     }
@@ -92,7 +94,7 @@ impl Case {
     /// How many blocks each side's buffer has room for.
     pub(super) fn slots(&self) -> u64 {
         match self.test.is_batch() {
-            true => (ROOMY_POOL / self.size.max(1)).clamp(2 * self.count, POOL_FACTOR * self.count),
+            true => (TARGET_POOL_SIZE / self.size.max(1)).clamp(2 * self.count, POOL_FACTOR * self.count),
             false => 1,
         }
     }

@@ -1,26 +1,29 @@
-//! What one process holds for one case.
+//! The buffers and regions that one process holds for one case.
 
 use anyhow::{Context, Result};
 use memferry::{Access, RawBuffer, Region, RemoteRegion, Worker};
 
 use super::case::{Case, Test};
-use super::memory::Area;
+use super::memory::GuardedBuffer;
 
 pub(super) struct Fixture {
     pub(super) case: Case,
-    /// For anything one-sided: the destination, or else the source.
+    /// The registered buffer of a one-sided case: the destination if this side has one, and otherwise the
+    /// source.
     pub(super) pool: Option<Region<RawBuffer>>,
     pub(super) theirs: Option<RemoteRegion>,
-    pub(super) source: Option<Area>,
-    pub(super) destination: Option<Area>,
+    pub(super) source: Option<GuardedBuffer>,
+    pub(super) destination: Option<GuardedBuffer>,
 }
 
 impl Fixture {
     pub(super) fn new(worker: &Worker, case: Case, leads: bool, seed: u64) -> Result<Self> {
         let sends_first = leads != case.is_pulled();
         let (kind, both_ways) = (case.memory[usize::from(!sends_first)], case.test == Test::Latency);
-        let source = (sends_first || both_ways).then(|| Area::source(&case, kind, seed)).transpose()?;
-        let destination = (!sends_first || both_ways).then(|| Area::destination(&case, kind)).transpose()?;
+        let source =
+            (sends_first || both_ways).then(|| GuardedBuffer::source(&case, kind, seed)).transpose()?;
+        let destination =
+            (!sends_first || both_ways).then(|| GuardedBuffer::destination(&case, kind)).transpose()?;
         let mut fixture = Self { case, pool: None, theirs: None, source, destination };
         if case.test.is_batch() || case.means.is_one_sided() {
             let buffer = fixture.destination().or_else(|_| fixture.source())?;

@@ -1,4 +1,5 @@
-//! The first process, which times each case between two checked repetitions.
+//! The first process of a benchmark. It times each case, and verifies the bytes in one repetition before and
+//! one after.
 
 use std::time::{Duration, Instant};
 
@@ -6,10 +7,10 @@ use anyhow::Result;
 use memferry::{Batch, Path};
 
 use super::case::{Case, Test, WINDOW};
-use super::control::{Control, Order};
+use super::control::{Control, Instruction};
 use super::fixture::Fixture;
 use super::memory::{Expectation, fresh_seed};
-use super::messages::Player;
+use super::messages::MessageLoop;
 
 const MIN_SAMPLES: usize = 5;
 /// Messages are timed in rounds of at least this long, so that reading the clock and filling the window
@@ -21,9 +22,9 @@ pub(super) struct Measurement {
     pub(super) path: Path,
     /// For each round or batch, the seconds that one message or batch took. Sorted.
     pub(super) samples: Vec<f64>,
-    /// The first message or batch, which pays for whatever is set up once.
+    /// The time of the first message or batch, which includes any one-time set-up.
     pub(super) first: Duration,
-    /// For each batch, how long its call held the caller. Sorted.
+    /// For each batch, how long the submitting call took. Sorted.
     pub(super) submissions: Vec<Duration>,
     pub(super) verified: bool,
 }
@@ -33,9 +34,9 @@ pub(super) struct Leader {
 }
 
 /// Draws distinct block ids.
-struct Deck(Vec<u32>);
+struct IdSampler(Vec<u32>);
 
-impl Deck {
+impl IdSampler {
     fn draw(&mut self, count: usize) -> &[u32] {
         for index in 0..count {
             let other = fastrand::usize(index..self.0.len());
@@ -49,9 +50,9 @@ impl Deck {
 pub(super) struct Trial<'a> {
     leader: &'a mut Leader,
     fixture: Fixture,
-    /// Ours, and the peer's.
+    /// The seeds of our source data and of the peer's.
     seeds: [u64; 2],
-    decks: [Deck; 2],
+    samplers: [IdSampler; 2],
     pub(super) path: Path,
     first: Option<Duration>,
     submissions: Vec<Duration>,
@@ -59,7 +60,7 @@ pub(super) struct Trial<'a> {
 
 impl Leader {
     pub(super) fn start(mut control: Control, [ours, theirs]: [Option<usize>; 2]) -> Result<Self> {
-        control.ask::<()>(&Order::Pin { cpu: theirs })?;
+        control.ask::<()>(&Instruction::Pin { cpu: theirs })?;
         super::pin(ours)?;
         Ok(Self { control })
     }
@@ -67,15 +68,15 @@ impl Leader {
     pub(super) fn prepare(&mut self, case: &Case) -> Result<Trial<'_>> {
         let seeds = [fresh_seed(case), fresh_seed(case)];
         let mut fixture = Fixture::new(&self.control.worker, *case, true, seeds[0])?;
-        let order = Order::Prepare { case: *case, seed: seeds[1], key: fixture.key() };
-        let key: Option<Vec<u8>> = self.control.ask(&order)?;
+        let instruction = Instruction::Prepare { case: *case, seed: seeds[1], key: fixture.key() };
+        let key: Option<Vec<u8>> = self.control.ask(&instruction)?;
         fixture.theirs = key.map(|key| self.control.peer.open(&key)).transpose()?;
-        let decks = [(); 2].map(|()| Deck((0..case.slots() as u32).collect()));
+        let samplers = [(); 2].map(|()| IdSampler((0..case.slots() as u32).collect()));
         Ok(Trial {
             leader: self,
             fixture,
             seeds,
-            decks,
+            samplers,
             path: Path::Inline,
             first: None,
             submissions: Vec::new(),
@@ -101,19 +102,20 @@ impl Leader {
 impl Trial<'_> {
     pub(super) fn checked_repetition(&mut self) -> Result<bool> {
         let Case { test, count, .. } = self.fixture.case;
-        self.leader.control.ask::<()>(&Order::Poison)?;
+        self.leader.control.ask::<()>(&Instruction::Poison)?;
         self.fixture.destination.as_ref().map(|area| area.poison()).transpose()?;
         let time = if test.is_batch() { self.batch()? } else { self.rounds(1, 1)?[0] };
         self.first.get_or_insert(time);
-        let [ours, theirs] = self.decks.each_ref().map(|deck| deck.0[..count as usize].iter().copied());
+        let [ours, theirs] =
+            self.samplers.each_ref().map(|sampler| sampler.0[..count as usize].iter().copied());
         let mut right = true;
-        // The peer first: once it has answered, its puts have landed.
+        // Check the peer's side first: once it has answered, its puts to us have landed.
         if !self.fixture.case.is_pulled() {
             let blocks = theirs.clone().zip(ours.clone()).collect();
             right &= self
                 .leader
                 .control
-                .ask::<bool>(&Order::Check(Expectation { seed: self.seeds[0], blocks }))?;
+                .ask::<bool>(&Instruction::Check(Expectation { seed: self.seeds[0], blocks }))?;
         }
         if let Some(area) = &self.fixture.destination {
             right &= area.holds(Expectation { seed: self.seeds[1], blocks: ours.zip(theirs).collect() })?;
@@ -133,7 +135,7 @@ impl Trial<'_> {
     fn batch(&mut self) -> Result<Duration> {
         let (Case { test, size, count, .. }, peer) = (self.fixture.case, &self.leader.control.peer);
         let (pool, theirs) = self.fixture.pools()?;
-        let [our_ids, their_ids] = self.decks.each_mut().map(|deck| deck.draw(count as usize));
+        let [our_ids, their_ids] = self.samplers.each_mut().map(|sampler| sampler.draw(count as usize));
 
         let start = Instant::now();
         let batch = Batch::new().blocks(pool, our_ids, theirs, their_ids, size);
@@ -148,7 +150,8 @@ impl Trial<'_> {
             Test::Latency => (1, LATENCY_ROUND, 2.0),
             _ => (WINDOW, STREAM_ROUND, 1.0),
         };
-        // The first of the two pays for waking the peer.
+        // Double the round until it is long enough. Take the faster of two rounds, since the first includes
+        // waking the peer.
         let round = loop {
             match self.rounds(2, messages)?.into_iter().min().unwrap_or(long_enough) {
                 round if round >= long_enough => break round,
@@ -164,20 +167,20 @@ impl Trial<'_> {
     }
 
     fn rounds(&mut self, rounds: u64, messages: u64) -> Result<Vec<Duration>> {
-        self.leader.control.ask::<()>(&Order::Play { rounds, messages })?;
-        let player = Player::new(&self.leader.control, &self.fixture);
+        self.leader.control.ask::<()>(&Instruction::Play { rounds, messages })?;
+        let message_loop = MessageLoop::new(&self.leader.control, &self.fixture);
         let round = |_| {
             let start = Instant::now();
-            self.path = player.lead(messages, || Ok(()))?;
+            self.path = message_loop.lead(messages, || Ok(()))?;
             Ok(start.elapsed())
         };
         (0..rounds).map(round).collect()
     }
 
-    /// One round, with a call as each message, or round trip, finishes.
-    pub(super) fn play(&mut self, messages: u64, tick: impl FnMut() -> Result<()>) -> Result<()> {
-        self.leader.control.ask::<()>(&Order::Play { rounds: 1, messages })?;
-        self.path = Player::new(&self.leader.control, &self.fixture).lead(messages, tick)?;
+    /// Runs one round, and calls `tick` as each message or round trip finishes.
+    pub(super) fn run_round(&mut self, messages: u64, tick: impl FnMut() -> Result<()>) -> Result<()> {
+        self.leader.control.ask::<()>(&Instruction::Play { rounds: 1, messages })?;
+        self.path = MessageLoop::new(&self.leader.control, &self.fixture).lead(messages, tick)?;
         Ok(())
     }
 }

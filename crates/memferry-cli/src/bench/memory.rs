@@ -1,4 +1,4 @@
-//! A case's buffers, between guards, and checking what they hold.
+//! A case's buffers, with guard bytes on both sides, and the check of their contents.
 
 use anyhow::Result;
 use memferry::RawBuffer;
@@ -9,7 +9,7 @@ use crate::memory_kind::Kind;
 use crate::storage::{Storage, generate};
 
 pub(super) const PAGE: u64 = 4096;
-/// Poison before and after the buffer, which no transfer may change.
+/// The number of poisoned bytes before and after the buffer, which no transfer may change.
 const GUARD: u64 = PAGE;
 pub(super) const POISON: u8 = 0xa5;
 /// Filling and checking go through the host in pieces of this size.
@@ -19,19 +19,19 @@ const WINDOW: u64 = 4 << 20;
 #[derive(Serialize, Deserialize)]
 pub(super) struct Expectation {
     pub(super) seed: u64,
-    /// The id in the destination, and the id in the source.
+    /// Each block's id in the destination, and its id in the source.
     pub(super) blocks: Vec<(u32, u32)>,
 }
 
-pub(super) struct Area {
+pub(super) struct GuardedBuffer {
     storage: Storage,
-    /// Where in it the first guard starts.
+    /// The offset of the first guard in `storage`.
     start: u64,
     length: u64,
     block_size: u64,
 }
 
-impl Area {
+impl GuardedBuffer {
     fn new(case: &Case, kind: Kind, offset: u64) -> Result<Self> {
         let length = case.slots() * case.size;
         let storage = Storage::new(kind, (length + 2 * GUARD + PAGE) as usize)?;
@@ -55,9 +55,9 @@ impl Area {
     ///
     /// # Safety
     ///
-    /// The area must outlive every request and region that is given this.
+    /// `self` must outlive every request and region that is given the result.
     pub(super) unsafe fn buffer(&self) -> RawBuffer {
-        // SAFETY: the caller keeps the area. Receives that overlap in it all write the same bytes.
+        // SAFETY: the caller keeps `self` alive. Receives that overlap in the buffer all write the same bytes.
         unsafe { RawBuffer::new(self.storage.part(self.start + GUARD, self.length as usize)) }
     }
 
@@ -113,7 +113,7 @@ impl Area {
     }
 }
 
-/// One whose message does not end in poison, so that a receiver can watch for its last byte.
+/// A random seed whose message does not end in the poison byte, so that a receiver can poll its last byte.
 pub(super) fn fresh_seed(case: &Case) -> u64 {
     loop {
         let (seed, mut last) = (fastrand::u64(..), [0]);

@@ -17,17 +17,17 @@ const DATA: u64 = 1;
 const ROUND_OVER: u64 = 2;
 const NEVER_SENT: u64 = 3;
 
-pub(super) struct Player<'a> {
+pub(super) struct MessageLoop<'a> {
     worker: &'a Worker,
     peer: &'a Endpoint,
     fixture: &'a Fixture,
     case: Case,
     active_messages: Option<Receiver<Message>>,
-    /// For waits that no request stands for: it fails when the peer dies.
-    vigil: Option<Request<Received<Vec<u8>>>>,
+    /// A receive that never matches, and fails when the peer dies. Loops that poll without a request check it.
+    liveness_receive: Option<Request<Received<Vec<u8>>>>,
 }
 
-impl<'a> Player<'a> {
+impl<'a> MessageLoop<'a> {
     pub(super) fn new(Control { worker, peer, .. }: &'a Control, fixture: &'a Fixture) -> Self {
         let case = fixture.case;
         let active_messages = (case.means == Means::Active).then(|| {
@@ -35,26 +35,27 @@ impl<'a> Player<'a> {
             worker.set_handler(DATA, move |message| drop(sender.send(message)));
             receiver
         });
-        let vigil = matches!(case.means, Means::Active | Means::Put)
+        let liveness_receive = matches!(case.means, Means::Active | Means::Put)
             .then(|| worker.recv(Vec::new(), Filter::tag(NEVER_SENT).peer(peer)));
-        Self { worker, peer, fixture, case, active_messages, vigil }
+        Self { worker, peer, fixture, case, active_messages, liveness_receive }
     }
 
-    /// A put is noticed by its last byte, so the receiver poisons that before the next can come.
-    pub(super) fn get_ready(&self) -> Result<()> {
+    /// In a put ping-pong, the receiver detects a put by polling its last byte. This resets that byte before
+    /// the next put can come.
+    pub(super) fn poison_last_byte(&self) -> Result<()> {
         if (self.case.test, self.case.means) == (Test::Latency, Means::Put) {
             self.fixture.pools()?.0.write(0, self.case.size - 1, &[POISON])?;
         }
         Ok(())
     }
 
-    /// A `Stream` is over when the peer has received all of it.
+    /// Runs the leader's side of one round. A `Stream` round ends when the peer has received all of it.
     pub(super) fn lead(&self, messages: u64, mut tick: impl FnMut() -> Result<()>) -> Result<Path> {
         let (peer, fixture, mut path) = (self.peer, self.fixture, Path::Inline);
         if self.case.test == Test::Latency {
             let (source, destination) = (fixture.source()?, fixture.destination()?);
             for _ in 0..messages {
-                self.get_ready()?;
+                self.poison_last_byte()?;
                 path = self.send(source).wait()?.path;
                 self.receive(destination)?;
                 tick()?;
@@ -88,7 +89,7 @@ impl<'a> Player<'a> {
             for left in (0..messages).rev() {
                 self.receive(destination)?;
                 if left > 0 {
-                    self.get_ready()?;
+                    self.poison_last_byte()?;
                 }
                 self.send(source).wait()?;
             }
@@ -109,7 +110,7 @@ impl<'a> Player<'a> {
         Ok(())
     }
 
-    /// A receive that names its sender fails if that dies.
+    /// A filter that names the peer, so that the receive fails if the peer dies.
     fn tagged(&self, tag: u64) -> Filter<'_> {
         Filter::tag(tag).peer(self.peer)
     }
@@ -145,7 +146,7 @@ impl<'a> Player<'a> {
         loop {
             match self.active_messages.as_ref().and_then(|arrivals| arrivals.try_recv().ok()) {
                 Some(message) => return message.recv(destination),
-                // This fails, and tells how the peer went.
+                // The peer is gone, so this receive fails with the reason.
                 None if self.progress().is_err() => {
                     return self.worker.recv(destination, self.tagged(NEVER_SENT));
                 }
@@ -155,12 +156,16 @@ impl<'a> Player<'a> {
     }
 
     fn progress(&self) -> Result<()> {
-        anyhow::ensure!(!self.vigil.as_ref().is_some_and(Request::peek), "the peer process has gone");
+        anyhow::ensure!(
+            !self.liveness_receive.as_ref().is_some_and(Request::peek),
+            "the peer process has gone"
+        );
         self.worker.progress();
         Ok(())
     }
 
-    /// The first of these atomics turns a word of poison into the source's, which the check then expects.
+    /// Runs `count` atomics. The first turns the poisoned remote word into the source's first word, which the
+    /// check expects.
     fn update(&self, count: u64, tick: impl FnMut() -> Result<()>) -> Result<Path> {
         let word = self.fixture.source.as_ref().context("this side sends nothing")?.first_word()?;
         if self.case.size == 4 {
@@ -187,7 +192,8 @@ impl<'a> Player<'a> {
         self.windowed(count, tick, || self.peer.atomic(theirs, atomic), |fetched| fetched.path)
     }
 
-    /// Even after a failure it waits for every request, because they do not own their memory.
+    /// Runs `count` requests with up to `window` in flight. Even after a failure it waits for every request,
+    /// because they do not own their memory.
     #[inline(never)]
     fn windowed<T: Outcome>(
         &self,
@@ -224,8 +230,8 @@ impl<'a> Player<'a> {
     }
 }
 
-impl Drop for Player<'_> {
+impl Drop for MessageLoop<'_> {
     fn drop(&mut self) {
-        self.vigil.iter().for_each(Request::cancel);
+        self.liveness_receive.iter().for_each(Request::cancel);
     }
 }

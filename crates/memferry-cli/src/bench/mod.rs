@@ -59,7 +59,7 @@ pub(crate) fn serve_parent(link: Option<Link>) -> Result<()> {
     follower::serve(Control::of_parent(link)?)
 }
 
-/// Every thread, the worker's too.
+/// Pins every thread of this process to a processor, including the worker's own.
 fn pin(cpu: Option<usize>) -> Result<()> {
     let Some(cpu) = cpu else { return Ok(()) };
     ensure!(cpu < CpuSet::MAX_CPU, "there is no processor {cpu}");

@@ -37,7 +37,7 @@ pub(super) struct Report {
     json: bool,
     gpu: Option<Gpu>,
     connecting: Duration,
-    /// It is drawn only between cases, and only on a terminal.
+    /// The progress bar is drawn only between cases, and only on a terminal.
     progress: ProgressBar,
 }
 
@@ -128,7 +128,8 @@ fn row([case, size, memory, path, median, bandwidth, rate, verdict]: [&str; 8]) 
     format!("{case:<8}{size:>15}  {memory:<14} {path:<10}{median:>10}{bandwidth:>8}{rate:>12}  {verdict}")
 }
 
-/// Three significant digits, in the largest of these units, each a thousand times the last, that fits.
+/// Formats a value to three significant digits, in the largest unit that fits. Each unit is a thousand times
+/// the one before.
 fn scaled(mut value: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value >= 999.5 && unit + 1 < units.len() {

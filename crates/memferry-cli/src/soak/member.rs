@@ -1,4 +1,5 @@
-//! One process of a soak. One thread starts operations, one takes what peers send, and one hears who they are.
+//! One process of a soak. One thread starts operations, one receives what peers send, and one reads new peers'
+//! addresses from standard input.
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::channel;
@@ -8,7 +9,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 
 use super::operations::{Member, Peer, is_loss};
-use super::talk::{Card, Loss, Report, Usage, now};
+use super::protocol::{Loss, MemberInfo, Report, Usage, now};
 use crate::link::{Link, local_worker};
 use crate::memory_kind::Kind;
 use crate::output;
@@ -17,8 +18,8 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 pub(crate) struct Options {
-    seat: usize,
-    life: u64,
+    rank: usize,
+    incarnation: u64,
     seed: u64,
     #[arg(required = true)]
     memory: Vec<Kind>,
@@ -40,17 +41,18 @@ fn usage() -> Result<Usage> {
     })
 }
 
-pub(crate) fn run(&Options { seat, life, seed, ref memory, link }: &Options) -> Result<()> {
-    let mut rng = fastrand::Rng::with_seed(seed << 32 ^ life);
-    let member = &*Box::leak(Box::new(Member::new(local_worker(link)?, seat, life, memory.clone())?));
-    report(&Report::Hello(member.card()))?;
+pub(crate) fn run(&Options { rank, incarnation, seed, ref memory, link }: &Options) -> Result<()> {
+    let mut rng = fastrand::Rng::with_seed(seed << 32 ^ incarnation);
+    let member = &*Box::leak(Box::new(Member::new(local_worker(link)?, rank, incarnation, memory.clone())?));
+    report(&Report::Hello(member.info()))?;
 
-    let (sender, cards) = channel();
+    let (sender, new_peers) = channel();
     std::thread::spawn(move || {
         let mut lines =
-            std::io::stdin().lines().map_while(|line| serde_json::from_str::<Card>(&line.ok()?).ok());
-        // The end of its input is the end of the soak. A failure to pass a card on is that of the main thread.
-        if lines.try_for_each(|card| sender.send(card)).is_ok() {
+            std::io::stdin().lines().map_while(|line| serde_json::from_str::<MemberInfo>(&line.ok()?).ok());
+        // The end of standard input ends the soak. If the channel closes instead, the main thread has failed
+        // and reports why.
+        if lines.try_for_each(|info| sender.send(info)).is_ok() {
             std::process::exit(0);
         }
     });
@@ -58,7 +60,7 @@ pub(crate) fn run(&Options { seat, life, seed, ref memory, link }: &Options) -> 
     std::thread::spawn(move || {
         loop {
             if let Err(error) = server.serve() {
-                eprintln!("memferry: process {seat}: {error:#}");
+                eprintln!("memferry: process {rank}: {error:#}");
                 std::process::exit(1);
             }
         }
@@ -66,8 +68,9 @@ pub(crate) fn run(&Options { seat, life, seed, ref memory, link }: &Options) -> 
 
     let (mut peers, mut operations, mut bytes, mut last_report) = (BTreeMap::new(), 0, 0, now());
     loop {
-        let awaited = peers.is_empty().then(|| cards.recv()).transpose()?;
-        peers.extend(awaited.into_iter().chain(cards.try_iter()).map(|card| (card.seat, Peer::new(card))));
+        let awaited = peers.is_empty().then(|| new_peers.recv()).transpose()?;
+        peers
+            .extend(awaited.into_iter().chain(new_peers.try_iter()).map(|info| (info.rank, Peer::new(info))));
         let index = rng.usize(..peers.len());
         let (&other, peer) = peers.iter_mut().nth(index).context("it has no peer")?;
         let began = now();
@@ -75,14 +78,14 @@ pub(crate) fn run(&Options { seat, life, seed, ref memory, link }: &Options) -> 
             Ok(checked) => (operations, bytes) = (operations + 1, bytes + checked),
             Err(error) if is_loss(&error) => {
                 report(&Report::Lost(Loss {
-                    life: peer.card.life,
+                    incarnation: peer.info.incarnation,
                     began,
                     ended: now(),
                     error: error.to_string(),
                 }))?;
                 peers.remove(&other);
             }
-            Err(error) => return Err(error.context(format!("process {seat}, with process {other}"))),
+            Err(error) => return Err(error.context(format!("process {rank}, with process {other}"))),
         }
         if now() - last_report > REPORT_INTERVAL {
             report(&Report::Progress { operations, bytes, usage: usage()? })?;

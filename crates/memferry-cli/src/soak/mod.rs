@@ -1,9 +1,9 @@
-//! `memferry soak`. This process starts the members, introduces them, kills them, and keeps the score.
+//! `memferry soak`. This process starts the members, exchanges their addresses, kills them and keeps statistics.
 
 pub(crate) mod member;
 mod operations;
-mod score;
-mod talk;
+mod protocol;
+mod statistics;
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
@@ -13,15 +13,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
-use self::score::Score;
-use self::talk::{Card, PATIENCE, Report, now};
+use self::protocol::{HANG_TIMEOUT, MemberInfo, Report, now};
+use self::statistics::Statistics;
 use crate::bench::parse_seconds;
 use crate::link::{self, Link};
 use crate::memory_kind::{Kind, name};
 use crate::{Installation, output};
 
 /// The first members are never killed, so that a leak has time to show.
-const VETERANS: usize = 2;
+const SURVIVORS: usize = 2;
 const MAX_MEMBERS: usize = 64;
 
 #[derive(Args)]
@@ -57,18 +57,18 @@ pub(crate) struct Options {
     seed: u64,
 }
 
-/// One life of a member. Dropping it kills it.
-struct Life {
+/// One process in a member's rank. Dropping it kills the process.
+struct MemberProcess {
     child: Child,
-    number: u64,
-    card: Option<Card>,
+    incarnation: u64,
+    info: Option<MemberInfo>,
     last_heard: Duration,
 }
 
-impl Life {
-    fn introduce(&mut self, card: &Card) {
-        // Its reader reports it if it has died.
-        let line = serde_json::to_string(card).unwrap_or_default() + "\n";
+impl MemberProcess {
+    fn introduce(&mut self, info: &MemberInfo) {
+        // A failed write is ignored: if the process has died, the thread that reads its output reports that.
+        let line = serde_json::to_string(info).unwrap_or_default() + "\n";
         let _ = self.child.stdin.as_mut().map(|input| input.write_all(line.as_bytes()));
     }
 
@@ -78,7 +78,7 @@ impl Life {
     }
 }
 
-impl Drop for Life {
+impl Drop for MemberProcess {
     fn drop(&mut self) {
         self.kill();
     }
@@ -87,20 +87,20 @@ impl Drop for Life {
 struct Soak<'a> {
     installation: &'a Installation,
     options: &'a Options,
-    /// Each with the number of its life. `None` is the end of its output.
+    /// Members' reports, each with the sender's incarnation. `None` means that its output has ended.
     reports: Sender<(u64, Option<Report>)>,
-    members: Vec<Life>,
-    lives: u64,
-    score: Score,
+    members: Vec<MemberProcess>,
+    incarnations: u64,
+    statistics: Statistics,
 }
 
 impl Soak<'_> {
-    fn start(&mut self, seat: usize) -> Result<Life> {
-        let (number, options) = (self.lives, self.options);
-        self.lives += 1;
+    fn start(&mut self, rank: usize) -> Result<MemberProcess> {
+        let (incarnation, options) = (self.incarnations, self.options);
+        self.incarnations += 1;
         let mut command = Command::new(&self.installation.program);
         command.args(&self.installation.arguments).arg("soak-member");
-        command.args([seat as u64, number, options.seed].map(|argument| argument.to_string()));
+        command.args([rank as u64, incarnation, options.seed].map(|argument| argument.to_string()));
         command
             .args(options.memory.iter().map(name))
             .args(options.link.map(|link| format!("--link={}", name(&link))));
@@ -110,35 +110,37 @@ impl Soak<'_> {
         std::thread::spawn(move || {
             let lines =
                 BufReader::new(output).lines().map_while(|line| serde_json::from_str(&line.ok()?).ok());
-            let _ = lines.map(Some).chain([None]).try_for_each(|report| reports.send((number, report)));
+            let _ = lines.map(Some).chain([None]).try_for_each(|report| reports.send((incarnation, report)));
         });
-        Ok(Life { child, number, card: None, last_heard: now() })
+        Ok(MemberProcess { child, incarnation, info: None, last_heard: now() })
     }
 
-    fn replace(&mut self, seat: usize) -> Result<()> {
-        self.score.note_kill(self.members[seat].number);
-        // Its successor takes over its slots at the others.
-        self.members[seat].kill();
-        self.members[seat] = self.start(seat)?;
+    fn replace(&mut self, rank: usize) -> Result<()> {
+        self.statistics.note_kill(self.members[rank].incarnation);
+        // Kill the old process first, because its successor uses the same slots in the other members' regions.
+        self.members[rank].kill();
+        self.members[rank] = self.start(rank)?;
         Ok(())
     }
 
-    fn take(&mut self, life: u64, report: Option<Report>) -> Result<()> {
-        let Some(seat) = self.members.iter().position(|member| member.number == life) else { return Ok(()) };
-        self.members[seat].last_heard = now();
+    fn take(&mut self, incarnation: u64, report: Option<Report>) -> Result<()> {
+        let Some(rank) = self.members.iter().position(|member| member.incarnation == incarnation) else {
+            return Ok(());
+        };
+        self.members[rank].last_heard = now();
         match report {
-            None => bail!("process {seat} ended by itself: {}", self.members[seat].child.wait()?),
-            Some(Report::Hello(card)) => {
-                let others: Vec<_> = self.members.iter().filter_map(|member| member.card.clone()).collect();
-                others.iter().for_each(|other| self.members[seat].introduce(other));
-                self.members.iter_mut().filter(|it| it.card.is_some()).for_each(|it| it.introduce(&card));
-                self.members[seat].card = Some(card);
+            None => bail!("process {rank} ended by itself: {}", self.members[rank].child.wait()?),
+            Some(Report::Hello(info)) => {
+                let others: Vec<_> = self.members.iter().filter_map(|member| member.info.clone()).collect();
+                others.iter().for_each(|other| self.members[rank].introduce(other));
+                self.members.iter_mut().filter(|it| it.info.is_some()).for_each(|it| it.introduce(&info));
+                self.members[rank].info = Some(info);
             }
             Some(Report::Progress { operations, bytes, usage }) => {
-                self.score.note_progress(operations, bytes, (seat < VETERANS).then_some((seat, usage)))
+                self.statistics.note_progress(operations, bytes, (rank < SURVIVORS).then_some((rank, usage)))
             }
             Some(Report::Lost(loss)) => {
-                self.score.note_loss(&loss).with_context(|| format!("process {seat}"))?
+                self.statistics.note_loss(&loss).with_context(|| format!("process {rank}"))?
             }
         }
         Ok(())
@@ -154,27 +156,30 @@ pub(crate) fn run(installation: &Installation, options: &Options) -> Result<()> 
         );
     }
     let ((sender, reports), mut rng) = (channel(), fastrand::Rng::with_seed(options.seed));
-    let score = Score::new(options.seconds);
-    let mut soak = Soak { installation, options, reports: sender, members: Vec::new(), lives: 0, score };
-    soak.members = (0..options.processes.into()).map(|seat| soak.start(seat)).collect::<Result<_>>()?;
+    let statistics = Statistics::new(options.seconds);
+    let mut soak =
+        Soak { installation, options, reports: sender, members: Vec::new(), incarnations: 0, statistics };
+    soak.members = (0..options.processes.into()).map(|rank| soak.start(rank)).collect::<Result<_>>()?;
 
-    output::print(score::HEADINGS)?;
+    output::print(statistics::HEADINGS)?;
     let mut next_kill = now() + options.kill_every;
-    while !soak.score.is_over() {
-        if let Ok((life, report)) =
+    while !soak.statistics.is_over() {
+        if let Ok((incarnation, report)) =
             reports.recv_timeout(next_kill.saturating_sub(now()).min(Duration::from_millis(100)))
         {
-            soak.take(life, report)?;
+            soak.take(incarnation, report)?;
         }
-        if let Some(seat) = soak.members.iter().position(|member| now() - member.last_heard > 2 * PATIENCE) {
-            bail!("process {seat} hangs: it has finished nothing in {:?}", 2 * PATIENCE);
+        if let Some(rank) =
+            soak.members.iter().position(|member| now() - member.last_heard > 2 * HANG_TIMEOUT)
+        {
+            bail!("process {rank} hangs: it has finished nothing in {:?}", 2 * HANG_TIMEOUT);
         }
         if now() >= next_kill {
-            soak.replace(rng.usize(VETERANS..soak.members.len()))?;
+            soak.replace(rng.usize(SURVIVORS..soak.members.len()))?;
             next_kill = now() + options.kill_every.mul_f64(2.0 * rng.f64());
         }
-        soak.score.row_if_due().map_or(Ok(()), |row| output::print(&row))?;
+        soak.statistics.row_if_due().map_or(Ok(()), |row| output::print(&row))?;
     }
     soak.members.iter_mut().for_each(|member| drop(member.child.kill()));
-    output::print(&soak.score.verdict()?)
+    output::print(&soak.statistics.verdict()?)
 }

@@ -11,43 +11,45 @@ use memferry::{
 };
 
 use super::MAX_MEMBERS;
-use super::talk::{Card, PATIENCE};
+use super::protocol::{HANG_TIMEOUT, MemberInfo};
 use crate::memory_kind::Kind;
 use crate::storage::{Storage, generate};
 
-/// The parts of a member's region. The first holds the bytes of its life's number, and the others have a slot for each seat.
-const KNOWN: usize = 0;
+/// The parts of a member's region. The first holds a pattern that is seeded by its incarnation. The others have
+/// a slot for each rank.
+const PATTERN: usize = 0;
 const MAILBOXES: usize = 1;
 const COUNTERS: usize = 2;
-const KNOWN_SIZE: usize = 2 << 20;
+const PATTERN_SIZE: usize = 2 << 20;
 const MAILBOX_SIZE: usize = 128 << 10;
 
-/// A message's tag is its number on its connection, which is also its seed, above one of these.
+/// The kinds of message, in the low two bits of the tag. The higher bits number the messages of a connection,
+/// and the whole tag seeds the payload.
 const DATA: u64 = 0;
-/// It holds the length of the next write.
+/// The payload is the length of the next write to the byte stream.
 const WRITE: u64 = 1;
-/// It holds the key of a region that is about to be revoked.
+/// The payload is the key of a region that is about to be revoked.
 const KEY: u64 = 2;
 
 pub(super) struct Member {
     worker: Worker,
-    seat: usize,
-    life: u64,
+    rank: usize,
+    incarnation: u64,
     kinds: Vec<Kind>,
     region: Region<Vec<Storage>>,
 }
 
 pub(super) struct Peer {
-    pub(super) card: Card,
+    pub(super) info: MemberInfo,
     opened: Option<(Endpoint, RemoteRegion)>,
     messages: u64,
-    /// What our counter there holds, once we have added to it.
+    /// The expected value of our counter in the peer's region, once we have added to it.
     counter: Option<u64>,
 }
 
 impl Peer {
-    pub(super) fn new(card: Card) -> Self {
-        Self { card, opened: None, messages: 0, counter: None }
+    pub(super) fn new(info: MemberInfo) -> Self {
+        Self { info, opened: None, messages: 0, counter: None }
     }
 
     fn next_tag(&mut self, kind: u64) -> u64 {
@@ -73,7 +75,7 @@ fn check(what: &str, storage: &Storage, expected: &[u8]) -> Result<u64> {
 }
 
 fn in_time<T: Outcome>(request: Request<T>) -> Result<Request<T>> {
-    ensure!(request.wait_timeout(PATIENCE), "a request hangs: it has not finished in {PATIENCE:?}");
+    ensure!(request.wait_timeout(HANG_TIMEOUT), "a request hangs: it has not finished in {HANG_TIMEOUT:?}");
     Ok(request)
 }
 
@@ -81,33 +83,33 @@ fn finish<T: Outcome>(request: Request<T>) -> Result<T> {
     Ok(in_time(request)?.wait().map_err(memferry::Error::from)?)
 }
 
-/// What a death may cause. Nothing else may fail.
+/// Whether a peer's death can explain this error. Any other error fails the soak.
 pub(super) fn is_loss(error: &anyhow::Error) -> bool {
     let kind = error.downcast_ref().map(memferry::Error::kind);
     matches!(kind, Some(ErrorKind::PeerLost | ErrorKind::Unreachable))
 }
 
-/// As many are small as large.
+/// A random length, roughly uniform on a logarithmic scale, so that small and large ones are equally common.
 fn length_up_to(most: usize, rng: &mut Rng) -> usize {
     let limit = most >> rng.u32(..most.ilog2());
     rng.usize(1..=limit)
 }
 
 impl Member {
-    pub(super) fn new(worker: Worker, seat: usize, life: u64, kinds: Vec<Kind>) -> Result<Self> {
-        let sizes = [KNOWN_SIZE, MAX_MEMBERS * MAILBOX_SIZE, MAX_MEMBERS * size_of::<u64>()];
-        let kind = |part: usize| kinds[(life as usize + part) % kinds.len()];
+    pub(super) fn new(worker: Worker, rank: usize, incarnation: u64, kinds: Vec<Kind>) -> Result<Self> {
+        let sizes = [PATTERN_SIZE, MAX_MEMBERS * MAILBOX_SIZE, MAX_MEMBERS * size_of::<u64>()];
+        let kind = |part: usize| kinds[(incarnation as usize + part) % kinds.len()];
         let parts: Vec<_> =
             (0..3).map(|part| Storage::new(kind(part), sizes[part])).collect::<Result<_>>()?;
-        parts[KNOWN].write(0, &generated(life, 0, KNOWN_SIZE))?;
+        parts[PATTERN].write(0, &generated(incarnation, 0, PATTERN_SIZE))?;
         let region = worker.register_all(parts, Access::ReadWrite).map_err(memferry::Error::from)?;
-        Ok(Self { worker, seat, life, kinds, region })
+        Ok(Self { worker, rank, incarnation, kinds, region })
     }
 
-    pub(super) fn card(&self) -> Card {
-        Card {
-            seat: self.seat,
-            life: self.life,
+    pub(super) fn info(&self) -> MemberInfo {
+        MemberInfo {
+            rank: self.rank,
+            incarnation: self.incarnation,
             address: self.worker.address().into(),
             key: self.region.key().into(),
         }
@@ -132,19 +134,19 @@ impl Member {
     /// Runs one operation to its end, and gives the number of bytes that it checked or sent to be checked.
     pub(super) fn operate(&self, peer: &mut Peer, rng: &mut Rng) -> Result<u64> {
         if peer.opened.is_none() {
-            let endpoint = self.worker.connect(&peer.card.address)?;
-            peer.opened = Some((endpoint.clone(), endpoint.open(&peer.card.key)?));
+            let endpoint = self.worker.connect(&peer.info.address)?;
+            peer.opened = Some((endpoint.clone(), endpoint.open(&peer.info.key)?));
         }
         let Some((endpoint, theirs)) = &peer.opened.clone() else { return Ok(0) };
         match rng.u32(..8) {
             0 | 1 => self.send_some(endpoint, peer, rng),
             2 => self.write(endpoint, peer, rng),
-            3 => self.get_blocks(endpoint, theirs, peer.card.life, rng),
+            3 => self.get_blocks(endpoint, theirs, peer.info.incarnation, rng),
             4 => self.put_and_get_back(endpoint, theirs, rng),
             5 => self.cancel_and_reuse(endpoint, theirs, rng),
-            6 => self.lend_and_revoke(endpoint, peer, rng),
+            6 => self.share_and_revoke(endpoint, peer, rng),
             _ => {
-                let counter = theirs.view().part(COUNTERS).offset(8 * self.seat as u64);
+                let counter = theirs.view().part(COUNTERS).offset(8 * self.rank as u64);
                 let previous = finish(endpoint.atomic(counter, Atomic::Add(1u64)))?.previous;
                 let expected = peer.counter.replace(previous.wrapping_add(1));
                 ensure!(expected.is_none_or(|expected| expected == previous), "an atomic's counter is wrong");
@@ -157,19 +159,19 @@ impl Member {
         let mut sends = Vec::new();
         for _ in 0..rng.u32(1..6) {
             let tag = peer.next_tag(DATA);
-            let buffer = self.filled(&generated(tag, 0, length_up_to(KNOWN_SIZE, rng)), rng)?;
+            let buffer = self.filled(&generated(tag, 0, length_up_to(PATTERN_SIZE, rng)), rng)?;
             sends.push(if rng.u32(..4) == 0 {
                 endpoint.send_sync(buffer, tag)
             } else {
                 endpoint.send(buffer, tag)
             });
         }
-        let endings: Vec<_> = sends.into_iter().map(finish).collect();
-        endings.into_iter().map(|ending| Ok(ending?.length)).sum()
+        let results: Vec<_> = sends.into_iter().map(finish).collect();
+        results.into_iter().map(|result| Ok(result?.length)).sum()
     }
 
     fn write(&self, endpoint: &Endpoint, peer: &mut Peer, rng: &mut Rng) -> Result<u64> {
-        let (tag, length) = (peer.next_tag(WRITE), length_up_to(KNOWN_SIZE, rng));
+        let (tag, length) = (peer.next_tag(WRITE), length_up_to(PATTERN_SIZE, rng));
         let write = endpoint.write(self.filled(&generated(tag, 0, length), rng)?);
         Ok(finish(endpoint.send(vec![length as u64], tag)).and(finish(write))?.length)
     }
@@ -178,21 +180,22 @@ impl Member {
         &self,
         endpoint: &Endpoint,
         theirs: &RemoteRegion,
-        life: u64,
+        incarnation: u64,
         rng: &mut Rng,
     ) -> Result<u64> {
         let size = length_up_to(8 << 10, rng);
         let ours: Vec<_> = (0..length_up_to(256, rng)).collect();
-        let ids: Vec<_> = ours.iter().map(|_| rng.usize(..KNOWN_SIZE / size)).collect();
+        let ids: Vec<_> = ours.iter().map(|_| rng.usize(..PATTERN_SIZE / size)).collect();
         let pool = self.register(self.empty(ids.len() * size, rng)?)?;
         finish(endpoint.get(&Batch::new().blocks(&pool, &ours, theirs, &ids, size as u64), None))?;
-        let expected: Vec<_> = ids.iter().flat_map(|id| generated(life, (id * size) as u64, size)).collect();
+        let expected: Vec<_> =
+            ids.iter().flat_map(|id| generated(incarnation, (id * size) as u64, size)).collect();
         check("a batch of blocks", &finish(pool.revoke())?.buffer, &expected)
     }
 
     fn put_and_get_back(&self, endpoint: &Endpoint, theirs: &RemoteRegion, rng: &mut Rng) -> Result<u64> {
         let bytes = generated(rng.u64(..), 0, length_up_to(MAILBOX_SIZE, rng));
-        let mailbox = || theirs.view().part(MAILBOXES).offset((self.seat * MAILBOX_SIZE) as u64);
+        let mailbox = || theirs.view().part(MAILBOXES).offset((self.rank * MAILBOX_SIZE) as u64);
         let put = endpoint.put_from(self.filled(&bytes, rng)?, mailbox(), Some(b"put"));
         endpoint.fence()?;
         let get = endpoint.get_into(self.empty(bytes.len(), rng)?, mailbox(), None);
@@ -200,7 +203,7 @@ impl Member {
     }
 
     fn cancel_and_reuse(&self, endpoint: &Endpoint, theirs: &RemoteRegion, rng: &mut Rng) -> Result<u64> {
-        let get = endpoint.get_into(self.empty(KNOWN_SIZE, rng)?, theirs, None);
+        let get = endpoint.get_into(self.empty(PATTERN_SIZE, rng)?, theirs, None);
         let _ = get.wait_timeout(Duration::from_micros(rng.u64(..300)));
         get.cancel();
         let buffer = in_time(get)?.wait().map_or_else(|failure| failure.buffer, |done| done.buffer);
@@ -210,8 +213,8 @@ impl Member {
         check("memory that was reused after a cancellation", &buffer, &reused)
     }
 
-    fn lend_and_revoke(&self, endpoint: &Endpoint, peer: &mut Peer, rng: &mut Rng) -> Result<u64> {
-        let (tag, length) = (peer.next_tag(KEY), length_up_to(KNOWN_SIZE, rng));
+    fn share_and_revoke(&self, endpoint: &Endpoint, peer: &mut Peer, rng: &mut Rng) -> Result<u64> {
+        let (tag, length) = (peer.next_tag(KEY), length_up_to(PATTERN_SIZE, rng));
         let region = self.register(self.filled(&generated(tag, 0, length), rng)?)?;
         finish(endpoint.send_sync(region.key().to_vec(), tag))?;
         std::thread::sleep(Duration::from_micros(rng.u64(..500)));
@@ -237,7 +240,7 @@ impl Server<'_> {
         for event in events {
             if let Event::Left(peer, _) = event {
                 self.received.remove(&peer);
-                // That drops the writes of its that were never announced.
+                // Closing discards the peer's stream writes whose announcing message never arrived.
                 drop(peer.close());
             }
         }

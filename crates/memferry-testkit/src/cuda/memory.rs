@@ -11,8 +11,8 @@ fn current_gpu() -> i32 {
     gpu
 }
 
-/// `CUmemAllocationProp` or `CUmemPoolProps`, which begin alike, for the current GPU. Like PyTorch, it asks for a
-/// fabric handle in place of a descriptor where there is IMEX.
+/// A `CUmemAllocationProp` or `CUmemPoolProps`, which begin alike, for the current GPU. Like PyTorch, it asks
+/// for a fabric handle instead of a descriptor where IMEX is available.
 fn properties(exportable: bool) -> [u64; 11] {
     let handle_type = if std::env::var("MEMFERRY_SIM_IMEX").is_ok_and(|imex| imex == "1") { 8 } else { 1 };
     let mut properties = [0; 11];
@@ -23,9 +23,9 @@ fn properties(exportable: bool) -> [u64; 11] {
     properties
 }
 
-/// A VMM reservation, as PyTorch's expandable segments are.
+/// A VMM reservation, like one of PyTorch's expandable segments.
 pub struct Segment {
-    /// Its first address.
+    /// The reservation's first address.
     pub address: u64,
     chunks: Vec<bool>,
 }
@@ -55,7 +55,7 @@ impl Segment {
         self.chunks[chunk] = true;
     }
 
-    /// Gives the current GPU access.
+    /// Gives the current GPU access to a chunk.
     pub fn allow(&self, chunk: usize) {
         cu!(cuMemSetAccess(self.at(chunk), Self::CHUNK, &[1, current_gpu(), 3], 1usize));
     }
@@ -92,16 +92,16 @@ pub enum Source {
     Global,
     DefaultPool,
     ExportablePool,
-    /// The block starts just before the end of a chunk.
+    /// VMM memory. The block starts just before the end of a chunk, so that it spans chunks.
     Vmm,
     UnexportableVmm,
     Managed,
     Pinned,
 }
 
-/// An allocation in the current context, freed on drop. Forget one whose context has gone.
+/// An allocation in the current context, freed on drop. If its context is destroyed first, `mem::forget` it.
 pub struct Block {
-    /// Its first address.
+    /// The allocation's first address.
     pub address: u64,
     /// The size that was asked for, and any padding of a pitched row.
     pub size: usize,
@@ -111,7 +111,7 @@ pub struct Block {
 }
 
 impl Block {
-    /// Leaves the bytes as the driver gave them.
+    /// Allocates without initialising the bytes.
     pub fn new(source: Source, mut size: usize) -> Self {
         static POOLS: Mutex<BTreeMap<i32, usize>> = Mutex::new(BTreeMap::new());
         let (mut address, mut segment, bytes) = (0u64, None, size.max(1));

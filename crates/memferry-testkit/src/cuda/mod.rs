@@ -1,4 +1,5 @@
-//! CUDA as an application uses it, with none of memferry's code between. Any failure panics.
+//! Direct driver calls, as an application makes them, with none of memferry's code in between. Any failure
+//! panics.
 
 use std::ffi::c_void;
 use std::sync::LazyLock;
@@ -28,7 +29,7 @@ fn symbol(name: &str) -> *mut c_void {
         unsafe { Library::new(std::env::var_os("MEMFERRY_CUDA_LIBRARY").unwrap_or("libcuda.so.1".into())) }
             .unwrap()
     });
-    // SAFETY: it is only an address so far.
+    // SAFETY: the symbol is only read as an address, and not called here.
     *unsafe { DRIVER.get(name) }.unwrap()
 }
 
@@ -55,7 +56,7 @@ pub fn primary(gpu: i32) -> usize {
     context
 }
 
-/// A context of the application's own, which is not current yet.
+/// Creates a non-primary context, and does not make it current.
 pub fn create_context(gpu: i32) -> usize {
     let mut context = 0usize;
     cu!(cuInit(0u32));
@@ -69,7 +70,7 @@ pub fn destroy_context(context: usize) {
     cu!(cuCtxDestroy_v2(context));
 }
 
-/// As `cudaDeviceReset` does.
+/// Resets a GPU's primary context, as `cudaDeviceReset` does.
 pub fn reset(gpu: i32) {
     cu!(cuDevicePrimaryCtxReset_v2(gpu));
 }
@@ -81,15 +82,15 @@ pub fn current() -> usize {
     context
 }
 
-/// The free bytes of the current context's card, which must be a real one.
+/// The free memory of the current context's GPU, in bytes. The simulated driver lacks this call.
 pub fn free_memory() -> usize {
     let mut free = 0usize;
     cu!(cuMemGetInfo_v2(&mut free, &mut 0usize));
     free
 }
 
-/// Of managed memory: read-mostly, the preferred location, who accesses it, and where it was last prefetched
-/// to. The host is -1, and nowhere -2.
+/// The advice on managed memory: read-mostly, the preferred location, who accesses it, and where it was last
+/// prefetched to. The host is -1, and no location is -2.
 pub fn advice_on(address: u64, size: usize) -> [i32; 4] {
     [1, 2, 3, 4].map(|attribute: i32| {
         let mut value = 0i32;

@@ -12,7 +12,7 @@ pub struct Stream {
     kernel: usize,
 }
 
-/// Holds a stream up until it is dropped. Meanwhile, freeing or loading anything in the context blocks.
+/// Blocks a stream until this is dropped. Meanwhile, freeing or loading anything in the context blocks too.
 pub struct Gate(&'static AtomicU32);
 
 impl Drop for Gate {
@@ -22,7 +22,7 @@ impl Drop for Gate {
 }
 
 impl Stream {
-    /// Creates one, and loads the kernel that it may run.
+    /// Creates a stream, and loads the kernel that `fill_after` launches.
     pub fn create() -> Self {
         let mut handle = 0usize;
         cu!(cuStreamCreate(&mut handle, 1u32));
@@ -58,7 +58,7 @@ impl Stream {
         cu!(cuMemcpyAsync(destination, source, length, self.handle));
     }
 
-    /// Keeps later work from running.
+    /// Keeps work that is queued later from running until the result is dropped.
     pub fn hold(&self) -> Gate {
         let word = Box::leak(Box::new(Block::new(Source::Pinned, 4))).address;
         // SAFETY: the word is aligned, ours, and never freed.
@@ -68,26 +68,26 @@ impl Stream {
         gate
     }
 
-    /// Whether all its work has finished.
+    /// Whether all the stream's work has finished.
     pub fn is_done(&self) -> bool {
         let status = self.status_of("cuStreamQuery");
         assert!(status == 0 || status == 600, "cuStreamQuery failed with {status}");
         status == 0
     }
 
-    /// Runs a kernel that writes where nothing is mapped. Its context then fails everything.
+    /// Runs a kernel that writes to an unmapped address. Every later call in its context then fails.
     pub fn fault(&self) {
         self.fill_after(Duration::ZERO, 0x1000, 8, 0);
         assert_eq!(self.status_of("cuStreamSynchronize"), 700);
     }
 
     fn status_of(&self, call: &str) -> i32 {
-        // SAFETY: cuda.h declares both calls so.
+        // SAFETY: `cuStreamQuery` and `cuStreamSynchronize` both have this signature.
         let call = unsafe { std::mem::transmute::<*mut c_void, extern "C" fn(usize) -> i32>(symbol(call)) };
         call(self.handle)
     }
 
-    /// Waits for all its work.
+    /// Waits for all the stream's work.
     pub fn synchronize(&self) {
         cu!(cuStreamSynchronize(self.handle));
     }

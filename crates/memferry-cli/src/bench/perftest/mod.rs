@@ -40,7 +40,8 @@ pub(crate) fn run(installation: &Installation, options: &Options) -> Result<()> 
     Ok(())
 }
 
-/// Whoever connects can make a server allocate, so other hosts need the token, as for any listener.
+/// The server's address. A client can make the server allocate memory, so it listens beyond loopback only with
+/// a token or `listen_without_token`.
 fn listening_address(options: &Options) -> Result<String> {
     let opens = |setting: &diagnostics::Setting| {
         matches!(setting.name, "token" | "listen_without_token") && setting.origin != "default"
@@ -57,9 +58,9 @@ fn measure(leader: &mut Leader, run: &Run, table: &Table<'_>, is_first: bool) ->
     let mut trial = leader.prepare(&run.case)?;
     ensure!(trial.checked_repetition()?, "some bytes arrived wrong");
     table.begin(run, trial.path, is_first)?;
-    trial.play(run.warm_up, || Ok(()))?;
+    trial.run_round(run.warm_up, || Ok(()))?;
     let mut timing = Timing::start(run);
-    trial.play(run.iterations, || timing.tick().map_or(Ok(()), |row| table.add_interim(run, &row)))?;
+    trial.run_round(run.iterations, || timing.tick().map_or(Ok(()), |row| table.add_interim(run, &row)))?;
     let row = timing.finish();
     ensure!(trial.checked_repetition()?, "some bytes arrived wrong");
     table.add_final(run, &row)

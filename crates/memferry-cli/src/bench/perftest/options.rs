@@ -65,7 +65,7 @@ pub(crate) struct Options {
     pub(super) separators: bool,
 }
 
-/// What a line of a batch file can say too.
+/// The flags that may also appear on a line of a batch file.
 #[derive(Parser)]
 #[command(name = "NAME", about = None, long_about = None, args_override_self = true)]
 struct Flags {
@@ -81,7 +81,7 @@ struct Flags {
     /// Iterations to time [default: 1000000]
     #[arg(short = 'n', value_parser = clap::value_parser!(u64).range(1..))]
     iterations: Option<u64>,
-    /// Iterations before those, and at most a tenth as many [default: 10000]
+    /// Warm-up iterations, at most a tenth of the timed ones [default: 10000]
     #[arg(short = 'w')]
     warm_up: Option<u64>,
     /// Operations in flight, outside ping-pong tests [default: 32 for tag, put and active-message bandwidth, else 1]
@@ -93,8 +93,8 @@ struct Flags {
 
     /// -e, -I, -z and -B change nothing: errors are always handled, a worker can always sleep, and nothing is pinned.
     #[arg(short = 'e', short_aliases = ['I', 'z', 'B'], action = clap::ArgAction::Count)]
-    always_so: u8,
-    /// It changes nothing: every worker can be shared between threads.
+    ignored_flags: u8,
+    /// Ignored, because every worker can be shared between threads.
     #[arg(short = 'M', value_parser = ["single", "serialized", "multi"])]
     thread_mode: Option<String>,
     #[arg(short = 'T', value_parser = ["1"], hide = true)]
@@ -104,7 +104,7 @@ struct Flags {
 }
 
 pub(super) struct Run {
-    /// From a batch file.
+    /// The name of the run's line in a batch file.
     pub(super) name: Option<String>,
     test: Name,
     pub(super) case: Case,
@@ -114,7 +114,7 @@ pub(super) struct Run {
 }
 
 impl Options {
-    /// Ours, and the peer's.
+    /// The processors to pin this process and the peer to.
     pub(super) fn cpus(&self) -> Result<[Option<usize>; 2]> {
         ensure!(self.cpus.len() <= 1 + usize::from(self.loopback), "-c takes one processor, or two with -l");
         Ok([0, 1].map(|side| self.cpus.get(side).copied()))
@@ -178,7 +178,7 @@ impl Run {
         })
     }
 
-    /// Its time is what one more operation costs, not how long one takes.
+    /// Whether the reported time is the cost of one more operation in a pipeline, and not the latency of one.
     pub(super) fn is_overhead(&self) -> bool {
         matches!(self.test, Name::UcpAdd) || name(&self.test).ends_with("_bw")
     }

@@ -18,7 +18,8 @@ impl<'a> Table<'a> {
         Self(options)
     }
 
-    /// What is not a column goes to standard error.
+    /// Prints the headings. The run's description goes to standard error, so that standard output has only the
+    /// table.
     pub(super) fn begin(&self, run: &Run, path: Path, is_first: bool) -> Result<()> {
         let (Options { csv, final_only, batch, .. }, rank) = (self.0, run.rank);
         eprintln!("{run}, by {path}");

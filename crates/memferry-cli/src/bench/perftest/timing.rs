@@ -1,11 +1,11 @@
-//! From the moments at which iterations finish to the figures of a row.
+//! Turns the times at which iterations finish into the figures of a row.
 
 use std::time::{Duration, Instant};
 
 use super::options::Run;
 use crate::bench::case::Test;
 
-/// The percentile is of this many latest iterations, as in `ucx_perftest`.
+/// The percentile covers this many of the latest iterations, as in `ucx_perftest`.
 const KEPT: usize = 2048;
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -13,7 +13,7 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct Row {
     pub(super) iterations: u64,
     pub(super) percentile: f64,
-    /// Since the previous row.
+    /// The mean since the previous row.
     pub(super) average: f64,
     pub(super) overall: f64,
 }
@@ -24,7 +24,7 @@ pub(super) struct Timing {
     start: Instant,
     latest: Instant,
     iterations: u64,
-    /// When, and after how many iterations.
+    /// The time and the iteration count of the previous row.
     reported: (Instant, u64),
     total: u64,
     kept: Vec<Duration>,
@@ -45,7 +45,7 @@ impl Timing {
         }
     }
 
-    /// An iteration has finished. Gives a row if one is due.
+    /// Records that an iteration has finished. Returns a row if one is due.
     #[inline]
     pub(super) fn tick(&mut self) -> Option<Row> {
         let now = Instant::now();

@@ -1,22 +1,24 @@
-//! What the members and the first process tell each other, as a line of JSON each.
+//! The messages between the members and the process that starts them, one line of JSON each.
 
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-/// A request that takes longer hangs.
-pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+/// A request that takes longer than this counts as hung.
+pub(super) const HANG_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The same in every process.
+/// The monotonic clock, which is comparable between processes.
 pub(super) fn now() -> Duration {
     clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Card {
-    pub(super) seat: usize,
-    pub(super) life: u64,
+pub(super) struct MemberInfo {
+    /// The member's position, which a replacement takes over.
+    pub(super) rank: usize,
+    /// Counts the processes that the soak has started, so it differs for a replacement.
+    pub(super) incarnation: u64,
     pub(super) address: Vec<u8>,
     pub(super) key: Vec<u8>,
 }
@@ -31,7 +33,7 @@ pub(super) struct Usage {
 /// An operation that failed because its peer had gone.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Loss {
-    pub(super) life: u64,
+    pub(super) incarnation: u64,
     pub(super) began: Duration,
     pub(super) ended: Duration,
     pub(super) error: String,
@@ -39,8 +41,8 @@ pub(super) struct Loss {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Report {
-    Hello(Card),
-    /// Since the last one.
+    Hello(MemberInfo),
+    /// The work done since the previous report, and the current resource usage.
     Progress {
         operations: u64,
         bytes: u64,

@@ -1,52 +1,53 @@
-//! What a soak has done, and whether the processes that lived through it have grown.
+//! Counts what a soak has done, and checks that the surviving processes did not leak.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::VETERANS;
-use super::talk::{Loss, Usage, now};
+use super::SURVIVORS;
+use super::protocol::{Loss, Usage, now};
 
 pub(super) const HEADINGS: &str =
     " seconds  operations  GB checked   kills  resident MiB  descriptors  mappings";
 const ROWS: u32 = 10;
-/// Growth is judged from the end of this row on, and not before this many kills, when every peer's buffers are in use.
+/// The baseline for leaks is taken no earlier than this row and this many kills, by when every peer's buffers
+/// are in use.
 const WARM_ROWS: usize = 3;
 const WARM_KILLS: usize = 10;
 
-pub(super) struct Score {
+pub(super) struct Statistics {
     began: Duration,
     length: Duration,
     operations: u64,
     bytes: u64,
-    /// When each life was ended.
+    /// When each incarnation was killed.
     kills: HashMap<u64, Duration>,
     losses: u64,
     slowest_loss: Duration,
-    /// Each veteran's, in this row.
-    samples: [Vec<Usage>; VETERANS],
-    /// For each row, the kills so far and the larger of the veterans' medians.
+    /// Each survivor's resource usage during the current row.
+    samples: [Vec<Usage>; SURVIVORS],
+    /// For each row, the kills so far and the larger of the survivors' medians.
     rows: Vec<(usize, Usage)>,
 }
 
-impl Score {
+impl Statistics {
     pub(super) fn new(length: Duration) -> Self {
         let (operations, bytes, kills, losses, slowest_loss, samples, rows) = Default::default();
         Self { began: now(), length, operations, bytes, kills, losses, slowest_loss, samples, rows }
     }
 
-    pub(super) fn note_kill(&mut self, life: u64) {
-        self.kills.insert(life, now());
+    pub(super) fn note_kill(&mut self, incarnation: u64) {
+        self.kills.insert(incarnation, now());
     }
 
-    pub(super) fn note_progress(&mut self, operations: u64, bytes: u64, veteran: Option<(usize, Usage)>) {
+    pub(super) fn note_progress(&mut self, operations: u64, bytes: u64, survivor: Option<(usize, Usage)>) {
         (self.operations, self.bytes) = (self.operations + operations, self.bytes + bytes);
-        veteran.into_iter().for_each(|(seat, usage)| self.samples[seat].push(usage));
+        survivor.into_iter().for_each(|(rank, usage)| self.samples[rank].push(usage));
     }
 
-    pub(super) fn note_loss(&mut self, Loss { life, began, ended, error }: &Loss) -> Result<()> {
-        let killed = self.kills.get(life).filter(|killed| *killed < ended);
+    pub(super) fn note_loss(&mut self, Loss { incarnation, began, ended, error }: &Loss) -> Result<()> {
+        let killed = self.kills.get(incarnation).filter(|killed| *killed < ended);
         let killed = killed.with_context(|| format!("a request failed on a peer that was alive: {error}"))?;
         self.slowest_loss = self.slowest_loss.max(*ended - *killed.max(began));
         self.losses += 1;
@@ -57,7 +58,8 @@ impl Score {
         self.rows.len() == ROWS as usize
     }
 
-    /// A row lasts until it has heard from the veterans, which takes longer in a short soak on a slow machine.
+    /// The next row of the table, if it is due. A row also waits for a sample from each survivor, which can
+    /// delay a short soak on a slow machine.
     pub(super) fn row_if_due(&mut self) -> Option<String> {
         let elapsed = now() - self.began;
         if elapsed < self.length * (self.rows.len() as u32 + 1) / ROWS
