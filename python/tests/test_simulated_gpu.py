@@ -60,6 +60,16 @@ put.hold_stream(stream.value, timeout=60)
 put.wait()
 assert theirs.read() == bytes([5]) * 100
 """,
+    "whole follows the strides of arrays on the GPU": """
+def columns(buffer, stride):
+    array = Array(buffer, None)
+    array.__cuda_array_interface__ |= {"shape": (4, 2), "strides": (stride, 1)}
+    return array
+source.write(bytes(range(1, 101)))
+theirs = other.register(columns(source, 10))
+peer.get(memferry.Batch().whole(worker.register(columns(destination, 3)), peer.open(theirs.key()))).wait()
+assert destination.read() == bytes([1, 2, 0, 11, 12, 0, 21, 22, 0, 31, 32]) + bytes(89)
+""",
     "attributes and advice": """
 attributes = memferry.Attributes.of(source)
 assert (attributes.kind, attributes.gpu, attributes.export) == ("device", 0, "ipc_handle")
