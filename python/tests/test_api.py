@@ -4,6 +4,7 @@ import logging
 import pickle
 import select
 import socket
+import threading
 import time
 
 import memferry
@@ -210,6 +211,27 @@ def test_warnings_reach_logging(caplog):
         while "refused a caller" not in caplog.text:
             time.sleep(0.01)
         stranger.close()
+
+
+def test_a_call_waits_for_warnings_that_the_log_thread_has_taken(worker):
+    taken, emitted = threading.Event(), []
+
+    class SlowHandler(logging.Handler):
+        def emit(self, record):
+            taken.set()
+            time.sleep(0.2)
+            emitted.append(record)
+
+    logger, handler = logging.getLogger("memferry"), SlowHandler()
+    logger.addHandler(handler)
+    try:
+        with socket.create_connection(("127.0.0.1", worker.listen("127.0.0.1:0").port)) as client:
+            client.sendall(b"GET / HTTP/1.1\r\n\r\n")
+            assert taken.wait(30)
+            worker.wait(0)
+            assert emitted
+    finally:
+        logger.removeHandler(handler)
 
 
 def test_diagnostics_and_allocation_events():

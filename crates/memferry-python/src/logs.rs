@@ -2,8 +2,8 @@
 //! code must not run.
 
 use std::fmt;
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use pyo3::prelude::*;
 use tracing::field::Field;
@@ -19,6 +19,9 @@ type Logs = EventQueue<(u8, String)>;
 
 /// This process's log queue. A child of `fork` makes a new one, or it would consume its parent's wake-ups.
 static LOGS: AtomicPtr<ProcessLocal<Logs>> = AtomicPtr::new(std::ptr::null_mut());
+
+/// True if the latest `take_logs` returned any, so that another thread may still be passing them to `logging`.
+static MAY_BE_DELIVERING: AtomicBool = AtomicBool::new(false);
 
 fn logs() -> Option<&'static Logs> {
     // SAFETY: `LOGS` is null or points to a leaked queue.
@@ -67,12 +70,15 @@ pub(crate) fn log_descriptor() -> PyResult<i32> {
 
 #[pyfunction]
 pub(crate) fn take_logs() -> Vec<(u8, String)> {
-    logs().map(EventQueue::take).unwrap_or_default()
+    let taken = logs().map(EventQueue::take).unwrap_or_default();
+    MAY_BE_DELIVERING.store(!taken.is_empty(), Release);
+    taken
 }
 
 /// Passes queued logs to `logging` now, so that a call's warnings appear before it returns.
 pub(crate) fn deliver(py: Python<'_>) -> PyResult<()> {
-    if logs().is_some_and(|logs| !logs.is_empty()) {
+    // The Python function takes a lock, and so also waits for logs that another thread has taken.
+    if logs().is_some_and(|logs| !logs.is_empty()) || MAY_BE_DELIVERING.load(Acquire) {
         python!(py, "_logging", "deliver")?.call0()?;
     }
     Ok(())
