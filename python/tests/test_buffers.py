@@ -149,7 +149,7 @@ def test_a_buffer_lives_exactly_as_long_as_it_is_used(worker):
     assert alive() is not None
     assert (worker.recv(np.zeros(1 << 20, "u1")).wait().buffer == 7).all()
     peer.flush().wait()
-    while alive():
+    while alive() is not None:
         worker.wait(0.01)
 
     region = worker.register(source := np.ones(8))
