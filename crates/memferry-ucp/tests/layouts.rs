@@ -31,7 +31,7 @@ fn check(directory: &str) -> Result<(), Failed> {
     let facts = [abi::constants(), abi::plain_structs(), abi::masked_structs()].into_iter().flatten();
     let assertions: Vec<_> = facts
         .filter(|fact| has_everything || names.contains(fact.needs))
-        .map(|abi::Fact { expression, value, .. }| {
+        .map(|abi::declare::Fact { expression, value, .. }| {
             format!("_Static_assert({expression} == {value}, \"{expression}\");\n")
         })
         .collect();

@@ -20,7 +20,7 @@ static ucs_status_t listen_at(struct sockaddr_in *address, ucp_listener_h *out) 
     return ucp_listener_create(worker, &params, out);
 }
 
-/* The first side listens, and both learn where. */
+/* The first side opens a listener, and both sides learn its address. */
 static void start_listening(void) {
     ucp_listener_attr_t attributes = {.field_mask = UCP_LISTENER_ATTR_FIELD_SOCKADDR};
     if (first) {
@@ -37,7 +37,7 @@ static ucp_ep_h call(void) {
     return new_ep(worker, params, &status);
 }
 
-/* The caller sends before it is accepted, and its close is the other's error. */
+/* The client sends before it is accepted, and its close reaches the server's error handler. */
 static void converse(int on_another_worker) {
     char word[6] = "";
     start_listening();

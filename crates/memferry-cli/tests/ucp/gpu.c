@@ -7,7 +7,7 @@
 
 enum { BLOCK = 1000, BLOCKS = 500, SIZE = BLOCK * BLOCKS };
 
-/* Only the simulated driver counts them, and only a peer on this host is reached by a kernel. */
+/* The number of kernel launches so far, or -1: only the simulated driver counts them, and TCP uses no kernel. */
 static long launches(void) {
     const char *driver = getenv("MEMFERRY_CUDA_LIBRARY");
     uint64_t (*calls)(const char *) = driver ? dlsym(dlopen(driver, RTLD_NOW), "memferry_sim_calls") : NULL;
@@ -60,7 +60,7 @@ static void *sleep_until_done(void *nothing) {
     return NULL;
 }
 
-CASE(another_thread_submits_a_get_whose_promise_of_more_is_broken) {
+CASE(another_thread_submits_a_multi_send_get_that_nothing_follows) {
     struct window source = filled_window(1), end = filled_window(2);
     ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FLAG_MULTI_SEND | UCP_OP_ATTR_FIELD_CALLBACK,
                                   .cb.send = on_end};

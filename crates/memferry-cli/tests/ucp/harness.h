@@ -34,7 +34,7 @@ static ucp_ep_h peer;
 static ucs_status_t peer_status;
 static const ucp_request_param_t PLAIN;
 
-/* Our part of each request. */
+/* The test's own bytes in each request. */
 struct slot {
     int inits, uses;
 };
@@ -59,7 +59,7 @@ static ucs_status_t finish(ucs_status_ptr_t request) {
     return status;
 }
 
-/* Gives the other side's bytes, out of band. */
+/* Sends bytes to the other process out of band, and returns the bytes that it sent. */
 static void *exchange(const void *bytes, size_t length) {
     CHECK(send(line, bytes, length, 0) == (ssize_t)length);
     UNTIL(poll(&(struct pollfd){line, POLLIN}, 1, 0));
@@ -92,7 +92,7 @@ static int holds(const char *bytes, int seed, size_t length) {
     return 1;
 }
 
-/* Memory of ours, and the key to the same of the other side's. */
+/* This side's mapped memory, with the address and key of the other side's. */
 struct window {
     ucp_mem_h handle;
     char *ours;
@@ -100,7 +100,7 @@ struct window {
     ucp_rkey_h key;
 };
 
-/* Without an address, UCP allocates. */
+/* Maps memory on both sides and exchanges the keys. If the address is null, UCP allocates the memory. */
 static struct window open_window(void *address, size_t length, ucs_memory_type_t type) {
     struct window window;
     ucp_mem_map_params_t params = {
@@ -133,7 +133,7 @@ static ucp_worker_h new_worker(void) {
     return made;
 }
 
-/* Its failure is written to the status. */
+/* Makes an endpoint whose error handler writes to `status`. */
 static ucp_ep_h new_ep(ucp_worker_h owner, ucp_ep_params_t params, ucs_status_t *status) {
     ucp_ep_h made;
     params.field_mask |= UCP_EP_PARAM_FIELD_ERR_HANDLER | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE;

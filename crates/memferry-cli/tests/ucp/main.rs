@@ -31,12 +31,12 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
 fn in_folder(line: &str) -> Command {
     let mut words = line.split_whitespace();
     let mut command = memferry_testkit::namespaces::tool(words.next().unwrap());
-    // Cargo's has our library in it, which must come by `memferry run` alone.
+    // Cargo's `LD_LIBRARY_PATH` includes our library, which the program must get from `memferry run` alone.
     command.args(words).current_dir(&*FOLDER).env_remove("LD_LIBRARY_PATH");
     command
 }
 
-/// Makes `./program` of a source beside this one.
+/// Compiles a C file from this folder into `./program`.
 fn compile(compiler: &str, source: &str, libraries: &str) {
     let mut command = in_folder(&format!("{compiler} -Wall -Werror -Wno-unused-function -o program"));
     command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/ucp").join(source));

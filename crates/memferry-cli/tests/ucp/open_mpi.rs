@@ -14,7 +14,7 @@ fn check(prefix: &str, ranks: usize, line: &str, path: &str) {
     compile(&format!("env OMPI_CC=cc {prefix}/bin/mpicc"), "ring.c", "");
     let output = succeeded(in_folder(line).env("TMPDIR", &*FOLDER).output().unwrap());
     assert_eq!(output.matches("is right").count(), ranks, "{output}");
-    // It falls back silently, so each rank must say that it ran on memferry, and that its messages went that way.
+    // Open MPI falls back silently, so each rank must log that it ran on memferry, and that its messages took this path.
     assert!(output.matches(IN_USE).count() >= ranks, "{output}");
     assert!(output.matches(&format!("moved, by {path},")).count() >= ranks, "{output}");
 }
@@ -84,7 +84,7 @@ pub(crate) fn over_rdma() -> Case {
 }
 
 pub(crate) fn cases() -> Vec<Case> {
-    // A case's process inherits no setting, so this one is handed down.
+    // A case's process inherits no `MEMFERRY_*` variable, so this one is passed on explicitly.
     let others = std::env::var("MEMFERRY_TEST_OPEN_MPI").unwrap_or_default();
     let mut cases = Vec::new();
     for prefix in ["/usr"].into_iter().chain(others.split_terminator(':')) {

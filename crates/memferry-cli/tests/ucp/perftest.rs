@@ -11,7 +11,7 @@ const PROGRAM: &str = "/usr/bin/ucx_perftest";
 const TESTS: &str = "tag_lat tag_bw tag_sync_lat tag_sync_bw ucp_am_lat ucp_am_bw ucp_put_lat ucp_put_bw ucp_get \
     ucp_add ucp_fadd ucp_swap ucp_cswap stream_lat stream_bw";
 
-/// Gives the client's output, and the server's.
+/// Runs a server and a client, and returns the client's output and then the server's.
 fn pair(server: &str, flags: &str) -> [Output; 2] {
     let server =
         in_folder(&format!("{server} {PROGRAM}")).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();

@@ -1,4 +1,4 @@
-//! Our own C programs, for what UCP promises and the outside ones do not check.
+//! Our own C programs, for the parts of UCP's contract that `ucx_perftest` and Open MPI do not exercise.
 
 use memferry_testkit::{Case, Gpu};
 

@@ -1,6 +1,8 @@
-//! The constants that we use, apart from the bits that select fields.
+//! The UCP constants that this library uses. The bits that select fields are declared with their structs.
 
-use super::*;
+use std::ffi::c_uint;
+
+use super::declare::{Fact, Facts, constants};
 
 pub(crate) type ucs_status_t = i8;
 

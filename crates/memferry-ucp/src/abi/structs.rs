@@ -1,12 +1,18 @@
-//! The structs and callbacks.
+//! UCP's structs and callback types.
 
-use super::*;
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+use libc::{sockaddr, sockaddr_storage, socklen_t};
+
+use super::constants::{UCP_ENTITY_NAME_MAX, ucs_status_t};
+use super::declare::{Fact, Facts, field_facts, masked, plain};
+use super::fields::{Field, Fields};
 
 pub(crate) type Pointer = *mut c_void;
 type Name = [c_char; UCP_ENTITY_NAME_MAX];
 
 pub(crate) type RequestHook = unsafe extern "C" fn(request: Pointer);
-/// Its true type depends on the operation.
+/// A completion callback. Its true signature depends on the operation, so it is cast before the call.
 pub(crate) type Callback = unsafe extern "C" fn();
 pub(crate) type ActiveCallback = unsafe extern "C" fn(
     argument: Pointer,
@@ -16,7 +22,7 @@ pub(crate) type ActiveCallback = unsafe extern "C" fn(
     length: usize,
     details: *const ucp_am_recv_param_t,
 ) -> ucs_status_t;
-pub(crate) type OldActiveCallback = unsafe extern "C" fn(
+pub(crate) type LegacyActiveCallback = unsafe extern "C" fn(
     argument: Pointer,
     data: Pointer,
     length: usize,

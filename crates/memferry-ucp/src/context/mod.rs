@@ -1,0 +1,8 @@
+//! What all the workers of a UCP context share.
+
+pub(crate) mod config;
+mod instance;
+pub(crate) mod request_layout;
+pub(crate) mod workers;
+
+pub(crate) use self::instance::{Context, PRODUCT};

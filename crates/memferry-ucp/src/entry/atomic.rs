@@ -1,0 +1,101 @@
+//! `ucp_atomic_op_nbx`, and the decoding of operands that the legacy atomics share.
+
+use std::ffi::c_uint;
+
+use memferry::{Atomic, Word};
+
+use super::locked::with_ep;
+use crate::abi::*;
+use crate::ffi::args::{Handle, Out};
+use crate::ffi::guard::guard;
+use crate::ffi::status::{Result, Status, StatusPointer};
+use crate::memory::buffer::memory_type_at;
+use crate::memory::key::RemoteKey;
+use crate::ops::rma::{self, Target};
+use crate::state::call::{BufferArg, Call, Items, Params};
+use crate::state::completion::ResultKind;
+use crate::state::ep::Ep;
+use crate::state::work::Work;
+
+/// The arguments of an atomic, as C passes them.
+#[derive(Clone, Copy)]
+pub(super) struct AtomicArgs {
+    /// A `ucp_atomic_op_t`.
+    pub(super) opcode: c_uint,
+    /// The size of the word in bytes.
+    pub(super) size: usize,
+    pub(super) operand: Pointer,
+    /// Where the word's previous value goes, or null. A compare-and-swap first reads its new value from here.
+    pub(super) reply: Pointer,
+}
+
+/// # Safety
+///
+/// As for [`start`], with words of type `W`.
+unsafe fn decode<W: Word>(
+    AtomicArgs { opcode, operand, reply, .. }: AtomicArgs,
+) -> Result<(Atomic<W>, Out<W>)> {
+    let read = |word: Pointer, name| {
+        if word.is_null() {
+            return Err(Status::invalid(format_args!("this atomic needs {name}")));
+        }
+        // SAFETY: the caller guarantees that the operand and the reply are readable words unless they are null.
+        Ok(unsafe { word.cast::<W>().read_unaligned() })
+    };
+    let operand = read(operand, "an operand")?;
+    let atomic = match opcode {
+        UCP_ATOMIC_OP_ADD => Atomic::Add(operand),
+        UCP_ATOMIC_OP_AND => Atomic::And(operand),
+        UCP_ATOMIC_OP_OR => Atomic::Or(operand),
+        UCP_ATOMIC_OP_XOR => Atomic::Xor(operand),
+        UCP_ATOMIC_OP_SWAP => Atomic::Swap(operand),
+        UCP_ATOMIC_OP_CSWAP => Atomic::CompareSwap { expected: operand, new: read(reply, "a reply buffer")? },
+        _ => return Err(Status::invalid("there is no such atomic operation")),
+    };
+    // SAFETY: the caller guarantees that the reply is null or stays writable until the operation completes.
+    Ok((atomic, unsafe { Out::at(reply) }))
+}
+
+/// # Safety
+///
+/// The operand and the reply must each be null, or a word of `size` bytes in host memory. The reply must stay valid until
+/// the operation has completed.
+pub(super) unsafe fn start(ep: Handle<Ep>, call: &Call, target: Target, args: AtomicArgs) -> StatusPointer {
+    with_ep(ep, |worker, ep| match args.size {
+        4 => {
+            // SAFETY: the caller guarantees words of this size.
+            let (atomic, reply) = unsafe { decode(args)? };
+            rma::atomic(worker, ep, call, target, atomic, |request| Work::Atomic32(request, reply))
+        }
+        8 => {
+            // SAFETY: the caller guarantees words of this size.
+            let (atomic, reply) = unsafe { decode(args)? };
+            rma::atomic(worker, ep, call, target, atomic, |request| Work::Atomic64(request, reply))
+        }
+        _ => Err(Status::invalid("an atomic works on one contiguous item of 4 or 8 bytes")),
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_atomic_op_nbx(
+    ep: Handle<Ep>,
+    opcode: c_uint,
+    buffer: BufferArg,
+    count: usize,
+    address: u64,
+    key: Handle<RemoteKey>,
+    params: Params,
+) -> StatusPointer {
+    guard(|| {
+        let (call, items) = (Call::new(&params, ResultKind::StatusOnly), Items { buffer, count });
+        let size = call.typed(items).item_size().filter(|_| count == 1).unwrap_or(0) as usize;
+        let (operand, reply) = (items.address(), params.reply_buffer().get().unwrap_or_default());
+        for word in [operand, reply] {
+            if memory_type_at(word.cast())? == UCS_MEMORY_TYPE_CUDA {
+                return Err(Status::invalid("an atomic's operand and reply buffer must be in host memory"));
+            }
+        }
+        // SAFETY: the program has words of the datatype's size there, which the processor can reach, and keeps the reply.
+        Ok(unsafe { start(ep, &call, Target { address, key }, AtomicArgs { opcode, size, operand, reply }) })
+    })
+}

@@ -1,0 +1,56 @@
+//! `ucp_put_nbx` and `ucp_get_nbx`.
+
+use super::locked::with_ep;
+use super::scatter_gather;
+use crate::abi::*;
+use crate::ffi::args::Handle;
+use crate::ffi::status::StatusPointer;
+use crate::memory::key::RemoteKey;
+use crate::ops::rma::{self, Target};
+use crate::state::batch::Direction;
+use crate::state::call::{BufferArg, Call, Items, Params};
+use crate::state::completion::ResultKind;
+use crate::state::ep::Ep;
+
+#[inline]
+fn transfer(
+    ep: Handle<Ep>,
+    direction: Direction,
+    items: Items,
+    target: Target,
+    params: &Params,
+) -> StatusPointer {
+    with_ep(ep, |worker, ep| {
+        let call = Call::new(params, ResultKind::StatusOnly);
+        if call.datatype != UCP_DATATYPE_SGL {
+            return rma::transfer(worker, ep, &call, direction, items, target);
+        }
+        // SAFETY: the datatype says that the buffer is a scatter-gather list, and the segments do not outlive the call.
+        let (segments, extent) = unsafe { scatter_gather::decode(items, params)? };
+        rma::transfer_list(worker, ep, &call, direction, &segments, extent)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_put_nbx(
+    ep: Handle<Ep>,
+    buffer: BufferArg,
+    count: usize,
+    address: u64,
+    key: Handle<RemoteKey>,
+    params: Params,
+) -> StatusPointer {
+    transfer(ep, Direction::Put, Items { buffer, count }, Target { address, key }, &params)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_get_nbx(
+    ep: Handle<Ep>,
+    buffer: BufferArg,
+    count: usize,
+    address: u64,
+    key: Handle<RemoteKey>,
+    params: Params,
+) -> StatusPointer {
+    transfer(ep, Direction::Get, Items { buffer, count }, Target { address, key }, &params)
+}

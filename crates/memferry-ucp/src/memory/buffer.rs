@@ -1,0 +1,130 @@
+//! The buffer types that libucp hands to the core.
+
+use std::alloc::{self, Layout};
+use std::any::Any;
+use std::ffi::c_uint;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use memferry::{Attributes, Buffer, Memory, MemoryKind};
+
+use crate::abi::*;
+use crate::ffi::status::{Result, Status};
+
+/// Finds the `ucs_memory_type_t` of an address.
+pub(crate) fn memory_type_at(address: *const u8) -> Result<c_uint> {
+    Ok(match Attributes::of(address)?.kind {
+        MemoryKind::Host | MemoryKind::Pinned => UCS_MEMORY_TYPE_HOST,
+        MemoryKind::Managed => UCS_MEMORY_TYPE_CUDA_MANAGED,
+        _ => UCS_MEMORY_TYPE_CUDA,
+    })
+}
+
+pub(crate) type Region = memferry::Region<RegionBuffer>;
+
+/// Memory to register with the core: either the program's own, or an allocation that we made for the program.
+#[derive(Clone)]
+pub(crate) struct RegionBuffer {
+    memory: Memory,
+    /// Keeps our allocation alive until its last region is gone. `None` for the program's own memory.
+    _allocation: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+impl RegionBuffer {
+    /// Wraps memory that the program keeps valid.
+    pub(crate) fn borrowed(memory: Memory) -> Self {
+        Self { memory, _allocation: None }
+    }
+
+    /// Wraps memory that stays valid until `allocation` is dropped.
+    pub(super) fn owned(memory: Memory, allocation: impl Any + Send + Sync) -> Self {
+        Self { memory, _allocation: Some(Arc::new(allocation)) }
+    }
+}
+
+// SAFETY: either the allocation keeps the memory valid, or UCP's contract makes the program do so.
+unsafe impl Buffer for RegionBuffer {
+    #[inline]
+    fn memory(&self) -> Memory {
+        self.memory
+    }
+
+    fn memory_mut(&mut self) -> Option<Memory> {
+        Some(self.memory)
+    }
+}
+
+/// Uninitialised host memory that libucp owns.
+///
+/// Even an empty one has an address of its own, because the program identifies received data by its address.
+pub(crate) struct BounceBuffer {
+    start: NonNull<u8>,
+    length: usize,
+    layout: Layout,
+}
+
+// SAFETY: a bounce buffer is the only owner of its bytes.
+unsafe impl Send for BounceBuffer {}
+
+impl BounceBuffer {
+    const MIN_ALIGNMENT: usize = 16;
+
+    pub(crate) fn new(length: usize) -> Result<Self> {
+        Self::aligned(length, Self::MIN_ALIGNMENT)
+    }
+
+    pub(crate) fn aligned(length: usize, alignment: usize) -> Result<Self> {
+        let no_memory = || Status::because(UCS_ERR_NO_MEMORY, format_args!("cannot allocate {length} bytes"));
+        let layout = Layout::from_size_align(length.max(1), alignment.max(Self::MIN_ALIGNMENT))
+            .map_err(|_| no_memory())?;
+        // SAFETY: the layout's size is at least 1.
+        let start = NonNull::new(unsafe { alloc::alloc(layout) }).ok_or_else(no_memory)?;
+        Ok(Self { start, length, layout })
+    }
+
+    pub(crate) fn pointer(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+}
+
+impl Drop for BounceBuffer {
+    fn drop(&mut self) {
+        // SAFETY: `aligned` allocated the pointer with this layout.
+        unsafe { alloc::dealloc(self.pointer(), self.layout) };
+    }
+}
+
+// SAFETY: the bytes stay in place until the buffer is dropped, and it gives out no references to them.
+unsafe impl Buffer for BounceBuffer {
+    fn memory(&self) -> Memory {
+        Memory::host(self.pointer(), self.length)
+    }
+
+    fn memory_mut(&mut self) -> Option<Memory> {
+        Some(self.memory())
+    }
+}
+
+/// The contiguous bytes that the core moves for one operation.
+pub(crate) enum Payload {
+    /// The program's own buffer.
+    Direct(Memory),
+    /// The packed form of a buffer that is not contiguous.
+    Packed(BounceBuffer),
+}
+
+// SAFETY: we own a packed payload, and UCP's contract makes the program keep a direct one until the operation completes.
+unsafe impl Buffer for Payload {
+    #[inline]
+    fn memory(&self) -> Memory {
+        match self {
+            Self::Direct(memory) => *memory,
+            Self::Packed(buffer) => buffer.memory(),
+        }
+    }
+
+    #[inline]
+    fn memory_mut(&mut self) -> Option<Memory> {
+        Some(self.memory())
+    }
+}

@@ -1,0 +1,126 @@
+//! A `ucp_rkey_h`, and its packed form.
+
+use std::borrow::Cow;
+use std::cmp::Ordering;
+use std::sync::OnceLock;
+
+use memferry::{Endpoint, ErrorKind, RemoteRegion};
+use serde::{Deserialize, Serialize};
+
+use super::handle::{MemoryHandle, next_serial};
+use crate::abi::*;
+use crate::ffi::blob;
+use crate::ffi::status::{Result, Status};
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct PackedKey {
+    address: u64,
+    length: u64,
+    is_on_gpu: bool,
+    /// The core's key for each worker of the owner's context. Empty if the memory allows no remote access.
+    core_keys: Vec<Vec<u8>>,
+}
+
+impl PackedKey {
+    /// Opens the one core key that belongs to the worker at the other end of the connection.
+    fn open(&self, connection: &Endpoint) -> Result<RemoteRegion> {
+        if self.core_keys.is_empty() {
+            return Err(Status::because(
+                UCS_ERR_REJECTED,
+                "the remote memory was mapped without remote access",
+            ));
+        }
+        for key in &self.core_keys {
+            match connection.open(key) {
+                Err(error) if error.kind() == ErrorKind::InvalidKey => {}
+                opened => return Ok(opened?),
+            }
+        }
+        Err(Status::invalid(
+            "the remote key is damaged, is of another peer, or was packed before this peer's worker was created",
+        ))
+    }
+}
+
+/// Packs the key to mapped memory. Returns the blob and its length.
+pub(crate) fn pack(memory: &MemoryHandle) -> Result<(Pointer, usize)> {
+    blob::KEY.pack(&PackedKey {
+        address: memory.memory().as_ptr() as u64,
+        length: memory.memory().len() as u64,
+        is_on_gpu: memory.memory_type() != UCS_MEMORY_TYPE_HOST,
+        core_keys: memory.core_keys()?,
+    })
+}
+
+#[derive(Clone)]
+pub(crate) struct RemoteKey {
+    serial: u64,
+    packed: PackedKey,
+    /// The region as opened on the first connection that used the key, which is normally the only one.
+    opened: OnceLock<(Endpoint, RemoteRegion)>,
+}
+
+impl RemoteKey {
+    /// Unpacks a key, and opens it at once if a connection is given. Otherwise its first use opens it.
+    ///
+    /// # Safety
+    ///
+    /// The pointer must be null, or point to a whole packed key.
+    pub(crate) unsafe fn unpack(packed: *const u8, connection: Option<Endpoint>) -> Result<Self> {
+        // SAFETY: the caller guarantees a whole packed key.
+        let packed: PackedKey = unsafe { blob::KEY.unpack(packed)? };
+        let key = Self { serial: next_serial(), packed, opened: OnceLock::new() };
+        // A key without remote access unpacks successfully, and fails only when it is used.
+        if let Some(connection) = connection.filter(|_| !key.packed.core_keys.is_empty()) {
+            key.region_on(&connection)?;
+        }
+        Ok(key)
+    }
+
+    #[inline]
+    pub(crate) fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    #[inline]
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        self.packed.is_on_gpu
+    }
+
+    /// Orders keys by their packed contents, so that two unpacked copies of one key are equal.
+    pub(crate) fn compare(&self, other: &Self) -> Ordering {
+        self.packed.cmp(&other.packed)
+    }
+
+    /// Converts an address in the peer's memory to an offset in its region, if the key covers `length` bytes there.
+    #[inline]
+    pub(crate) fn offset_of(&self, address: u64, length: usize) -> Result<u64> {
+        let PackedKey { address: start, length: size, .. } = self.packed;
+        let offset =
+            address.checked_sub(start).filter(|&offset| offset <= size && length as u64 <= size - offset);
+        offset.ok_or_else(|| {
+            Status::because(
+                UCS_ERR_OUT_OF_RANGE,
+                format_args!(
+                    "{length} bytes at {address:#x} are not within the remote key's {size} at {start:#x}"
+                ),
+            )
+        })
+    }
+
+    /// Returns the peer's region for use on a connection.
+    #[inline]
+    pub(crate) fn region_on(&self, connection: &Endpoint) -> Result<Cow<'_, RemoteRegion>> {
+        match self.opened.get() {
+            Some((opener, region)) if opener == connection => Ok(Cow::Borrowed(region)),
+            _ => self.open(connection).map(Cow::Owned),
+        }
+    }
+
+    #[cold]
+    fn open(&self, connection: &Endpoint) -> Result<RemoteRegion> {
+        let region = self.packed.open(connection)?;
+        self.opened.get_or_init(|| (connection.clone(), region.clone()));
+        Ok(region)
+    }
+}

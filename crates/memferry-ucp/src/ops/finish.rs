@@ -1,0 +1,70 @@
+//! Completing an operation whose work has finished: its request, and the flushes and closes that waited for it.
+
+use std::rc::Rc;
+
+use super::{active, close, fence, submit, tag};
+use crate::abi::UCS_ERR_CONNECTION_RESET;
+use crate::ffi::status::Status;
+use crate::state::operations::{OnFinish, Operation};
+use crate::state::request::Request;
+use crate::state::tasks::Task;
+use crate::state::token::Token;
+use crate::state::work::Work;
+use crate::state::worker::Worker;
+
+/// Completes the operation with this token. Does nothing if it is gone, because a token may be reported twice.
+#[inline(always)]
+pub(super) fn finish(worker: &Worker, token: Token) {
+    match worker.posted.remove(token) {
+        Some((receive, request)) => request.complete(tag::completion_of(receive)),
+        None => finish_operation(worker, token),
+    }
+}
+
+#[inline(never)]
+fn finish_operation(worker: &Worker, token: Token) {
+    let Some(Operation { work, on_finish, ep, barriers }) = worker.operations.remove(token) else { return };
+    let mut completion = match work {
+        Work::Prefetch(request, prefetch) => return active::finish_prefetch(worker, request, *prefetch),
+        work => work.finish(worker.core()),
+    };
+    if let Some((ep, class)) = &ep {
+        ep.outstanding.remove(*class, completion.status, !barriers.is_empty());
+        // Work that the program's own close cut short was cancelled, though the core reports a closed connection.
+        if completion.status.0 == UCS_ERR_CONNECTION_RESET && ep.is_closed() {
+            completion.status = Status::CANCELLED;
+        }
+    }
+
+    match on_finish {
+        OnFinish::Complete(request) => request.complete(completion),
+        OnFinish::CompleteAll(requests) => {
+            requests.into_iter().for_each(|request| request.complete(completion))
+        }
+        OnFinish::CheckConnected(connection) if completion.status != Status::OK => {
+            submit::queue(worker, Task::FailConnection(connection, completion.status))
+        }
+        OnFinish::LeaveFence => ep.iter().for_each(|(ep, _)| fence::leave_fence(worker, ep)),
+        OnFinish::CheckConnected(_) | OnFinish::Nothing => {}
+    }
+
+    let counts_for_flush = ep.as_ref().is_some_and(|(_, class)| class.blocks_flush());
+    for barrier in barriers {
+        if counts_for_flush {
+            barrier.record(completion.status);
+        }
+        close::disconnect_if_flushed(worker, &barrier);
+        if let Some(barrier) = Rc::into_inner(barrier) {
+            barrier.request().complete(barrier.status().into());
+        }
+    }
+}
+
+/// Cancels a receive that has not matched, and runs its callback within this call. Any other request runs on.
+pub(crate) fn cancel_receive(worker: &Worker, request: Request) {
+    if let Some(token) = request.cancel_token()
+        && submit::cancel(worker, token)
+    {
+        finish(worker, token);
+    }
+}

@@ -1,0 +1,112 @@
+//! Progress: collecting the core's events, and delivering them to the program in the order that they happened.
+
+use std::ffi::c_uint;
+
+use memferry::Event;
+
+use super::client_server::{self, CONTROL_ID};
+use super::{active, batching, close, connection, finish};
+use crate::ffi::log::log;
+use crate::ffi::status::Status;
+use crate::state::request::Request;
+use crate::state::tasks::Task;
+use crate::state::token::Token;
+use crate::state::worker::Worker;
+
+/// Makes progress, and returns a count that is zero only if nothing happened. It takes the worker's lock itself.
+#[inline]
+pub(crate) fn progress(worker: &Worker) -> c_uint {
+    let Some(lock) = worker.lock_outside_burst() else { return 0 };
+    if worker.polling.has_uncollected_events() {
+        worker.polling.set_uncollected_events(false);
+        collect_events(worker, false);
+    }
+    let was_busy = batching::submit_all(worker) | worker.core().progress();
+    if was_busy && let Some(token) = take_sole_completion(worker) {
+        // Returning at once lets the program send its answer sooner. It calls progress again before it sleeps, and any
+        // other events can wait until then.
+        worker.polling.set_uncollected_events(true);
+        worker.polling.count_call(false);
+        finish::finish(worker, token);
+        return 1;
+    } else if was_busy {
+        collect_events(worker, true);
+    }
+
+    let mut count = c_uint::from(was_busy)
+        + client_server::fail_abandoned_redirects(worker)
+        + close::expire_overdue(worker);
+    // Tasks are taken one at a time, because a callback may make a blocking call, which makes progress too.
+    while !worker.tasks.is_empty() {
+        let Some(task) = worker.tasks.pop() else { break };
+        run(worker, task);
+        count += 1;
+    }
+    if worker.polling.count_call(count == 0) {
+        drop(lock);
+        std::thread::yield_now();
+    }
+    count
+}
+
+/// The fast path of a ping-pong: the token of the only operation that has finished, if receives are posted and no
+/// earlier task is queued.
+#[inline(always)]
+fn take_sole_completion(worker: &Worker) -> Option<Token> {
+    if worker.posted.is_empty() || !worker.tasks.is_empty() {
+        return None;
+    }
+    worker.polling.collect_finished(worker.core());
+    worker.polling.take_sole_finished()
+}
+
+/// Queues a task for each finished operation, each active message and each peer that has left, in that order.
+///
+/// So the program learns that a peer has left only after everything that the peer sent, and after the operations that
+/// failed with it.
+fn collect_events(worker: &Worker, work_may_have_finished: bool) {
+    let (core, polling) = (worker.core(), &worker.polling);
+    let events = core.events();
+    if !events.is_empty() {
+        // This call runs the core's handlers on the peer's last messages. It may also be the only report of yet another
+        // peer's departure, so the next progress call must look again.
+        polling.set_uncollected_events(core.progress());
+    }
+    let has_operations = !worker.posted.is_empty() || !worker.operations.is_empty();
+    if has_operations && ((work_may_have_finished && !polling.has_finished()) || !events.is_empty()) {
+        polling.collect_finished(core);
+    }
+    polling.queue_finished(&worker.tasks);
+    worker.active.drain_arrivals(|message| worker.tasks.push(Task::Deliver(message)));
+    for event in events {
+        if let Event::Left(connection, cause) = event {
+            log!(Info, "{connection:?} has ended: {cause}");
+            worker.tasks.push(Task::FailConnection(connection, cause.into()));
+        }
+    }
+}
+
+#[inline(always)]
+fn run(worker: &Worker, task: Task) {
+    match task {
+        Task::Finish(token) => finish::finish(worker, token),
+        Task::Deliver(message) if message.envelope().tag == CONTROL_ID => {
+            client_server::handle_control(worker, &message)
+        }
+        Task::Deliver(message) => active::deliver(worker, message),
+        Task::FailConnection(connection, status) => connection::fail_connection(worker, &connection, status),
+        Task::FailEp(ep, status) => connection::fail_ep(worker, &ep, status),
+    }
+}
+
+/// Makes progress until a request completes, then frees it and returns its status. It needs no lock from the caller.
+pub(crate) fn wait(worker: &Worker, request: Request) -> Status {
+    while request.status() == Status::IN_PROGRESS {
+        if progress(worker) == 0 {
+            std::thread::yield_now();
+        }
+    }
+    let status = request.status();
+    request.free();
+    status
+}

@@ -1,0 +1,169 @@
+//! Puts, gets and atomics.
+
+use memferry::{Atomic, Buffer, Endpoint, Fetched, RemoteRegion, View, Word};
+
+use super::{batching, fence, submit};
+use crate::abi::*;
+use crate::ffi::args::Handle;
+use crate::ffi::status::{Result, Status, StatusPointer};
+use crate::memory::key::RemoteKey;
+use crate::state::batch::{Direction, Segment};
+use crate::state::call::{Call, Items};
+use crate::state::ep::Ep;
+use crate::state::order::{Extent, RemoteAccess};
+use crate::state::outstanding::OpClass;
+use crate::state::work::Work;
+use crate::state::worker::Worker;
+
+/// An address in the peer's memory, and the key that covers it.
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    pub(crate) address: u64,
+    pub(crate) key: Handle<RemoteKey>,
+}
+
+impl Target {
+    #[inline]
+    fn key(&self) -> Result<&RemoteKey> {
+        self.key.get().ok_or_else(|| Status::invalid("the remote key is null"))
+    }
+}
+
+#[inline]
+fn access_of(direction: Direction, extent: Extent) -> RemoteAccess {
+    match direction {
+        Direction::Get => RemoteAccess::Get(extent),
+        Direction::Put => RemoteAccess::Put(extent),
+    }
+}
+
+/// Starts a put or a get, or adds it to the endpoint's batch.
+#[inline]
+pub(crate) fn transfer(
+    worker: &Worker,
+    ep: &Ep,
+    call: &Call,
+    direction: Direction,
+    items: Items,
+    target: Target,
+) -> Result<StatusPointer> {
+    let buffer = call.typed(items);
+    if let Some(local) = buffer.contiguous().filter(|local| !local.is_empty() && ep.link.is_up())
+        && should_batch(call, target.key()?)
+    {
+        let key = target.key()?;
+        let remote_offset = key.offset_of(target.address, local.len())?;
+        let segment = Segment { local, memory_handle: call.memory_handle.get(), key, remote_offset };
+        fence::order_access(worker, ep, access_of(direction, Extent::new(target.address, local.len())));
+        return batching::add(worker, ep, call, direction, &[segment]);
+    }
+
+    let one_sided = |length| OneSided {
+        target,
+        length,
+        access: access_of(direction, Extent::new(target.address, length)),
+        buffer: items.address(),
+    };
+    match direction {
+        Direction::Put => {
+            let payload = buffer.source(worker.core())?;
+            one_sided(payload.memory().len())
+                .start(worker, ep, call, |connection, to| Work::Send(connection.put_from(payload, to, None)))
+        }
+        Direction::Get => {
+            let layout = buffer.destination()?;
+            let payload = layout.receive_buffer()?;
+            one_sided(layout.size()).start(worker, ep, call, |connection, from| {
+                Work::Read(connection.get_into(payload, from, None), layout)
+            })
+        }
+    }
+}
+
+/// Batching pays if either side is on a GPU, where each submission is a launch, or if the program says that more follows.
+#[inline]
+fn should_batch(call: &Call, key: &RemoteKey) -> bool {
+    let local_side_gains = call.memory_handle.get().is_some_and(|handle| {
+        call.has(UCP_OP_ATTR_FLAG_MULTI_SEND) || handle.memory_type() != UCS_MEMORY_TYPE_HOST
+    });
+    (key.is_on_gpu() || local_side_gains) && !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+}
+
+/// Starts a put or a get of a scatter-gather list as one batch. `extent` must cover the remote side of every segment.
+pub(crate) fn transfer_list(
+    worker: &Worker,
+    ep: &Ep,
+    call: &Call,
+    direction: Direction,
+    segments: &[Segment<'_>],
+    extent: Extent,
+) -> Result<StatusPointer> {
+    if segments.is_empty() {
+        return Ok(submit::complete_now(worker, call, Status::OK.into()));
+    }
+    fence::order_access(worker, ep, access_of(direction, extent));
+    let request = batching::add(worker, ep, call, direction, segments)?;
+    batching::submit_ep(worker, ep);
+    Ok(request)
+}
+
+/// Starts an atomic. `into_work` pairs the core's request with the program's reply buffer.
+pub(crate) fn atomic<W: Word + 'static>(
+    worker: &Worker,
+    ep: &Ep,
+    call: &Call,
+    target: Target,
+    atomic: Atomic<W>,
+    into_work: impl FnOnce(memferry::Request<Fetched<W>>) -> Work + 'static,
+) -> Result<StatusPointer> {
+    let access = RemoteAccess::Atomic(target.key()?.serial());
+    OneSided { target, length: size_of::<W>(), access, buffer: std::ptr::null_mut() }.start(
+        worker,
+        ep,
+        call,
+        move |connection, word| into_work(connection.atomic(word, atomic)),
+    )
+}
+
+/// A put, get or atomic that goes to the core by itself, outside a batch.
+struct OneSided {
+    target: Target,
+    length: usize,
+    access: RemoteAccess,
+    /// The local buffer, for `ucp_request_query`.
+    buffer: Pointer,
+}
+
+impl OneSided {
+    /// Checks the operation against its key, orders it behind earlier ones, and calls `start` with its remote memory.
+    #[inline(always)]
+    fn start(
+        self,
+        worker: &Worker,
+        ep: &Ep,
+        call: &Call,
+        start: impl FnOnce(&Endpoint, View<'_, RemoteRegion>) -> Work + 'static,
+    ) -> Result<StatusPointer> {
+        let Self { target, length, access, buffer } = self;
+        if length == 0 {
+            return Ok(submit::complete_now(worker, call, Status::OK.into()));
+        }
+        let offset = target.key()?.offset_of(target.address, length)?;
+        let constraints = fence::order_access(worker, ep, access);
+        ep.outstanding.mark_unflushed();
+
+        // The program may destroy its key while the operation is held, so a held operation gets a copy.
+        let key_copy = (!ep.link.is_up()).then(|| Box::new(RemoteKey::clone(&target.key)));
+        let work = ep.link.start(move |connection| {
+            let region = key_copy.as_deref().unwrap_or_else(|| &target.key).region_on(connection);
+            region.map_or_else(Work::Finished, |region| start(connection, region.view().offset(offset)))
+        });
+
+        let owner = Some((ep, OpClass::Transfer));
+        Ok(if constraints.completes_in_progress && !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            submit::defer(worker, call, work, owner, buffer)
+        } else {
+            submit::submit(worker, call, work, owner, buffer)
+        })
+    }
+}

@@ -1,0 +1,45 @@
+//! Sleeping until a worker has something to progress. These functions take the worker's lock themselves.
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+
+use super::{batching, client_server, close};
+use crate::abi::UCS_ERR_BUSY;
+use crate::ffi::status::{Result, Status};
+use crate::state::worker::Worker;
+
+const BUSY: Status = Status(UCS_ERR_BUSY);
+
+/// Prepares the worker's descriptor for a sleep. Fails with `UCS_ERR_BUSY` if the program must make progress first.
+pub(crate) fn arm(worker: &Worker) -> Result<()> {
+    let Some(_lock) = worker.lock_outside_burst() else {
+        // The caller will try again at once, so the thread in the burst is given the processor first.
+        std::thread::yield_now();
+        return Err(BUSY);
+    };
+    batching::submit_all(worker);
+    worker.wakeup.stop_timer();
+    if worker.wakeup.take_signal()
+        || worker.polling.has_uncollected_events()
+        || !worker.tasks.is_empty()
+        || !worker.core().arm()
+    {
+        return Err(BUSY);
+    }
+    worker.wakeup.mark_armed();
+    client_server::schedule_recheck(worker);
+    close::schedule_recheck(worker);
+    Ok(())
+}
+
+/// Sleeps until the worker has something to progress, or is signalled.
+pub(crate) fn wait_for_event(worker: &Worker) -> Result<()> {
+    while arm(worker).is_ok() {
+        match poll(&mut [PollFd::from_borrowed_fd(worker.wakeup.descriptor(), PollFlags::IN)], None) {
+            Ok(_) => break,
+            Err(Errno::INTR) => {}
+            Err(cause) => return Err(cause.into()),
+        }
+    }
+    Ok(())
+}

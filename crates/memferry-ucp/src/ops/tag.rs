@@ -1,0 +1,135 @@
+//! Tagged messages.
+//!
+//! [`send`] and [`receive`] are the hot paths. They take a closure that builds the [`Call`], and use it anew wherever they
+//! need one. After inlining, each use reads only the parameters that it needs, and no `Call` is ever built in memory.
+
+use memferry::{Filter, Memory, Message, RawBuffer};
+
+use super::{fence, submit};
+use crate::abi::*;
+use crate::ffi::status::{Result, StatusPointer};
+use crate::memory::buffer::Payload;
+use crate::state::call::{Call, Items};
+use crate::state::completion::Completion;
+use crate::state::ep::Ep;
+use crate::state::outstanding::OpClass;
+use crate::state::posted::Receive;
+use crate::state::work::Work;
+use crate::state::worker::Worker;
+
+#[inline(always)]
+pub(crate) fn send(
+    worker: &Worker,
+    ep: &Ep,
+    call: impl Fn() -> Call,
+    items: Items,
+    tag: u64,
+) -> Result<StatusPointer> {
+    let contiguous = call().typed(items).contiguous();
+    let Some((memory, connection)) =
+        contiguous.and_then(|memory| Some((memory, fence::connection_for_message(ep)?)))
+    else {
+        return send_general(worker, ep, &call(), items, tag);
+    };
+    let request = connection.send(Payload::Direct(memory), tag);
+    drop(connection);
+    if !request.peek() {
+        return Ok(submit::submit(
+            worker,
+            &call(),
+            Work::Send(request),
+            Some((ep, OpClass::Send)),
+            items.address(),
+        ));
+    }
+    let completion = match request.wait() {
+        Ok(done) => Completion::from(&done),
+        Err(failure) => failure.error.into(),
+    };
+    Ok(submit::complete_now(worker, &call(), completion))
+}
+
+/// A send that needs packing or must be held. It stays out of line to keep [`send`] small.
+#[inline(never)]
+fn send_general(worker: &Worker, ep: &Ep, call: &Call, items: Items, tag: u64) -> Result<StatusPointer> {
+    let payload = call.typed(items).source(worker.core())?;
+    Ok(fence::send_message(worker, ep, call, OpClass::Send, items.address(), move |connection| {
+        Work::Send(connection.send(payload, tag))
+    }))
+}
+
+/// A send that completes only once it has matched a receive.
+pub(crate) fn send_sync(
+    worker: &Worker,
+    ep: &Ep,
+    call: &Call,
+    items: Items,
+    tag: u64,
+) -> Result<StatusPointer> {
+    let payload = call.typed(items).source(worker.core())?;
+    Ok(fence::send_message(worker, ep, call, OpClass::Send, items.address(), move |connection| {
+        Work::Send(connection.send_sync(payload, tag))
+    }))
+}
+
+#[inline(always)]
+pub(crate) fn receive(
+    worker: &Worker,
+    call: impl Fn() -> Call,
+    items: Items,
+    tag: u64,
+    mask: u64,
+) -> StatusPointer {
+    let filter = Filter::tag(tag).mask(mask);
+    match call().typed(items).contiguous() {
+        Some(memory) if !call().has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => post(worker, call, memory, filter),
+        _ => receive_general(worker, &call(), items, filter),
+    }
+}
+
+/// Posts a receive into contiguous memory.
+#[inline(always)]
+fn post(worker: &Worker, call: impl Fn() -> Call, memory: Memory, filter: Filter<'_>) -> StatusPointer {
+    // SAFETY: UCP's contract makes the program keep the buffer until the receive has completed.
+    let receive = worker.core().recv(unsafe { RawBuffer::new(memory) }, filter);
+    if receive.peek() {
+        return submit::complete_now(worker, &call(), completion_of(receive));
+    }
+    let request = worker.requests.request_for(&call());
+    worker.posted.insert(worker.core(), receive, request, memory.as_ptr() as Pointer);
+    request.pointer()
+}
+
+/// The result of a posted receive that has finished.
+#[inline(always)]
+pub(super) fn completion_of(receive: Receive) -> Completion {
+    match receive.wait() {
+        Ok(received) => Completion::success(received.tag, received.length, Some(received.path)),
+        Err(failure) => failure.into(),
+    }
+}
+
+/// A receive that needs unpacking or must not stay pending. It stays out of line to keep [`receive`] small.
+#[inline(never)]
+fn receive_general(worker: &Worker, call: &Call, items: Items, filter: Filter<'_>) -> StatusPointer {
+    let layout = call.typed(items).destination();
+    let work = layout
+        .and_then(|layout| Ok(Work::Receive(worker.core().recv(layout.receive_buffer()?, filter), layout)));
+    submit::submit(worker, call, work.unwrap_or_else(Work::Finished), None, items.address())
+}
+
+/// Receives a message that a probe has removed from the queue, or that a handler was given.
+pub(crate) fn receive_message(
+    worker: &Worker,
+    call: &Call,
+    items: Items,
+    message: Message,
+) -> Result<StatusPointer> {
+    let work = start_receive(call, items, message)?;
+    Ok(submit::submit(worker, call, work, None, items.address()))
+}
+
+pub(super) fn start_receive(call: &Call, items: Items, message: Message) -> Result<Work> {
+    let layout = call.typed(items).destination()?;
+    Ok(Work::Receive(message.recv(layout.receive_buffer()?), layout))
+}

@@ -1,0 +1,123 @@
+//! An endpoint's connection, and the operations that are held until the endpoint may use it.
+
+use std::cell::{Cell, Ref, RefCell};
+
+use memferry::Endpoint;
+
+use super::token::Token;
+use super::work::Work;
+use crate::ffi::status::{Result, Status};
+
+enum State {
+    /// Operations start at once.
+    Up(Endpoint),
+    /// Operations are held, in this order, until the server accepts the endpoint or a fence has passed.
+    Holding(Endpoint, Vec<Token>),
+    /// The endpoint has no connection, and operations fail with this status.
+    Failed(Status),
+}
+
+pub(crate) struct Link {
+    state: RefCell<State>,
+    /// The link is holding because of a fence, so the endpoint has already been accepted.
+    is_at_fence: Cell<bool>,
+    /// Held operations that are fences themselves. When one of them starts, those behind it are held again.
+    held_fences: RefCell<Vec<Token>>,
+}
+
+impl Link {
+    fn new(state: State) -> Self {
+        Self { state: state.into(), is_at_fence: Cell::default(), held_fences: RefCell::default() }
+    }
+
+    pub(crate) fn up(connection: Endpoint) -> Self {
+        Self::new(State::Up(connection))
+    }
+
+    pub(crate) fn awaiting_accept(connection: Endpoint) -> Self {
+        Self::new(State::Holding(connection, Vec::new()))
+    }
+
+    pub(crate) fn failed(status: Status) -> Self {
+        Self::new(State::Failed(status))
+    }
+
+    #[inline]
+    pub(crate) fn is_up(&self) -> bool {
+        matches!(*self.state.borrow(), State::Up(_))
+    }
+
+    pub(crate) fn is_holding(&self) -> bool {
+        matches!(*self.state.borrow(), State::Holding(..))
+    }
+
+    /// The connection, whether or not the endpoint has been accepted.
+    pub(crate) fn connection(&self) -> Option<Endpoint> {
+        match &*self.state.borrow() {
+            State::Up(connection) | State::Holding(connection, _) => Some(connection.clone()),
+            State::Failed(_) => None,
+        }
+    }
+
+    /// The connection, if the endpoint has been accepted.
+    pub(crate) fn accepted(&self) -> Option<Endpoint> {
+        self.connection().filter(|_| self.is_up() || self.is_at_fence.get())
+    }
+
+    /// Borrows the connection if operations start at once. This saves the fast path a reference count.
+    #[inline(always)]
+    pub(crate) fn borrow_if_up(&self) -> Option<Ref<'_, Endpoint>> {
+        let connection = Ref::filter_map(self.state.borrow(), |state| match state {
+            State::Up(connection) => Some(connection),
+            _ => None,
+        });
+        connection.ok()
+    }
+
+    /// Starts work on the connection. If the link is holding, the work is returned unstarted as [`Work::Held`].
+    #[inline]
+    pub(crate) fn start(&self, start: impl FnOnce(&Endpoint) -> Work + 'static) -> Work {
+        match &*self.state.borrow() {
+            State::Up(connection) => start(connection),
+            State::Holding(..) => Work::Held(Box::new(start)),
+            State::Failed(status) => Work::Finished(*status),
+        }
+    }
+
+    /// Appends an operation with [`Work::Held`] to the queue.
+    pub(crate) fn hold(&self, token: Token) {
+        if let State::Holding(_, held) = &mut *self.state.borrow_mut() {
+            held.push(token);
+        }
+    }
+
+    /// Puts the link up on a connection, or fails it. Returns the operations that were held, oldest first.
+    pub(crate) fn resolve(&self, outcome: Result<Endpoint>) -> Vec<Token> {
+        match self.state.replace(outcome.map_or_else(State::Failed, State::Up)) {
+            State::Holding(_, held) => held,
+            State::Up(_) | State::Failed(_) => Vec::new(),
+        }
+    }
+
+    /// Holds these operations, and all later ones, until [`leave_fence`](Self::leave_fence).
+    pub(crate) fn hold_at_fence(&self, held: Vec<Token>) {
+        if let Some(connection) = self.connection() {
+            self.is_at_fence.set(true);
+            self.state.replace(State::Holding(connection, held));
+        }
+    }
+
+    /// Ends the wait at a fence, if there is one, and returns the connection to resolve the link with.
+    pub(crate) fn leave_fence(&self) -> Option<Endpoint> {
+        self.connection().filter(|_| self.is_at_fence.take())
+    }
+
+    pub(crate) fn mark_held_fence(&self, token: Token) {
+        self.held_fences.borrow_mut().push(token);
+    }
+
+    /// True if the operation was marked as a fence. The mark is removed.
+    pub(crate) fn take_held_fence(&self, token: Token) -> bool {
+        self.held_fences.borrow_mut().extract_if(.., |fence| *fence == token).count() > 0
+    }
+}

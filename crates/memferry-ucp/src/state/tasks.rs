@@ -1,0 +1,52 @@
+//! The queue of events that a progress call has yet to deliver to the program, in the order that they happened.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use memferry::{Endpoint, Message};
+
+use super::ep::Ep;
+use super::token::Token;
+use crate::ffi::status::Status;
+
+pub(crate) enum Task {
+    /// An operation's work has finished.
+    Finish(Token),
+    /// An active message has arrived.
+    Deliver(Message),
+    /// A connection has ended, or could not be made.
+    FailConnection(Endpoint, Status),
+    /// An endpoint failed before it had a connection.
+    FailEp(Rc<Ep>, Status),
+}
+
+#[derive(Default)]
+pub(crate) struct Tasks(RefCell<VecDeque<Task>>);
+
+impl Tasks {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.borrow().is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn push(&self, task: Task) {
+        self.0.borrow_mut().push_back(task);
+    }
+
+    /// Appends many tasks, at about half the cost of pushing each.
+    #[inline]
+    pub(super) fn extend(&self, tasks: impl Iterator<Item = Task>) {
+        self.0.borrow_mut().extend(tasks);
+    }
+
+    pub(crate) fn push_front(&self, task: Task) {
+        self.0.borrow_mut().push_front(task);
+    }
+
+    #[inline]
+    pub(crate) fn pop(&self) -> Option<Task> {
+        self.0.borrow_mut().pop_front()
+    }
+}
