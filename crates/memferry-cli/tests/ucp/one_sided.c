@@ -88,3 +88,34 @@ CASE(memory_without_remote_rights_has_a_key_that_allows_nothing) {
     close_window(window);
     CHECK(byte == 'a');
 }
+
+/* A key on a loopback endpoint is opened by its first use, which must fail if the memory was unmapped before. */
+CASE(a_key_on_an_endpoint_to_its_own_worker_works_until_unmapped) {
+    ucp_ep_params_t to_self = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS};
+    ucs_status_t status = UCS_OK;
+    size_t length;
+    OK(ucp_worker_get_address(worker, (ucp_address_t **)&to_self.address, &length));
+    ucp_ep_h self = new_ep(worker, to_self, &status);
+
+    char bytes[4] = "old", back[4];
+    ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
+                                   .address = bytes, .length = sizeof bytes};
+    ucp_mem_h handle;
+    ucp_rkey_h used, unused;
+    void *packed;
+    OK(ucp_mem_map(context, &params, &handle));
+    OK(ucp_rkey_pack(context, handle, &packed, &length));
+    OK(ucp_ep_rkey_unpack(self, packed, &used));
+    OK(ucp_ep_rkey_unpack(self, packed, &unused));
+    DONE(ucp_put_nbx(self, "new", 4, (uintptr_t)bytes, used, &PLAIN));
+    DONE(ucp_get_nbx(self, back, 4, (uintptr_t)bytes, used, &PLAIN));
+    CHECK(!strcmp(bytes, "new") && !strcmp(back, "new"));
+
+    OK(ucp_mem_unmap(context, handle));
+    CHECK(UCS_STATUS_IS_ERR(finish(ucp_put_nbx(self, "bad", 4, (uintptr_t)bytes, used, &PLAIN))));
+    ucp_rkey_destroy(used);
+    CHECK(UCS_STATUS_IS_ERR(finish(ucp_put_nbx(self, "bad", 4, (uintptr_t)bytes, unused, &PLAIN))));
+    ucp_rkey_destroy(unused);
+    CHECK(!strcmp(bytes, "new") && status == UCS_OK);
+    finish(ucp_ep_close_nbx(self, &PLAIN));
+}

@@ -118,10 +118,13 @@ extern "C" fn ucp_memh_buffer_release(packed: Pointer, _params: Pointer) {
 }
 
 /// Opens the key at once, so that the round trip to its owner is over before the first put or get.
+///
+/// A key on a loopback endpoint is opened only when it is used. NIXL unpacks every key of its own there and seldom uses one,
+/// and each opened key costs messages to open it and again to revoke it.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_ep_rkey_unpack(ep: Handle<Ep>, packed: *const u8, out: Out<Handle<RemoteKey>>) -> Status {
     with_ep(ep, |_, ep| {
-        let connection = ep.link.accepted();
+        let connection = if ep.is_loopback() { None } else { ep.link.accepted() };
         // SAFETY: the program passes a whole packed key.
         out.set(Handle::boxed(unsafe { RemoteKey::unpack(packed, connection)? }));
         Ok(Status::OK)

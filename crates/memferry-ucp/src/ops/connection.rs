@@ -16,7 +16,7 @@ use crate::state::worker::Worker;
 
 /// Makes an endpoint to the core worker with this address.
 pub(crate) fn connect(worker: &Worker, address: Vec<u8>) -> Result<Rc<Ep>> {
-    let origin = Origin::Address;
+    let origin = if address == worker.core().address() { Origin::Loopback } else { Origin::Address };
     let connection = worker.core().connect(address)?;
     check_connected(worker, &connection, Work::Plain(connection.flush()));
     Ok(match worker.eps.first_on(&connection) {

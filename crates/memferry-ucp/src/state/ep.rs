@@ -22,8 +22,10 @@ pub(crate) struct SocketAddresses {
 /// How an endpoint came to exist.
 #[derive(Clone, Copy)]
 pub(crate) enum Origin {
-    /// Made from a worker's address. All such endpoints to one worker share a connection.
+    /// Made from another worker's address. All such endpoints to one worker share a connection.
     Address,
+    /// Made from its own worker's address.
+    Loopback,
     /// Made by libucp to pass to an active-message handler. The program adopts it by connecting to the same worker.
     Reply,
     /// Made through a listener, on either side. Such an endpoint has a connection of its own.
@@ -85,6 +87,10 @@ impl Ep {
             Origin::Socket(addresses) => Some(addresses),
             _ => None,
         }
+    }
+
+    pub(crate) fn is_loopback(&self) -> bool {
+        matches!(self.origin.get(), Origin::Loopback)
     }
 
     /// Hands a reply endpoint over to the program under a new origin. Returns false for any other endpoint.
