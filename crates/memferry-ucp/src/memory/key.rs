@@ -111,10 +111,16 @@ impl RemoteKey {
     /// Returns the peer's region for use on a connection.
     #[inline]
     pub(crate) fn region_on(&self, connection: &Endpoint) -> Result<Cow<'_, RemoteRegion>> {
-        match self.opened.get() {
-            Some((opener, region)) if opener == connection => Ok(Cow::Borrowed(region)),
-            _ => self.open(connection).map(Cow::Owned),
+        match self.opened_on(connection) {
+            Some(region) => Ok(Cow::Borrowed(region)),
+            None => self.open(connection).map(Cow::Owned),
         }
+    }
+
+    /// The peer's region, if the key is already open on this connection.
+    #[inline]
+    pub(crate) fn opened_on(&self, connection: &Endpoint) -> Option<&RemoteRegion> {
+        self.opened.get().filter(|(opener, _)| opener == connection).map(|(_, region)| region)
     }
 
     #[cold]

@@ -43,7 +43,7 @@ fn fence_transfers(worker: &Worker, ep: &Ep) {
 /// Records a put, get or atomic that is about to start, and issues a fence if it must follow a pending one.
 #[inline(always)]
 pub(super) fn order_access(worker: &Worker, ep: &Ep, access: RemoteAccess) -> Constraints {
-    let constraints = ep.order.admit(access, ep.outstanding.is_empty() && ep.batches.is_empty());
+    let constraints = ep.order.admit(access, ep.is_idle());
     if constraints.needs_fence {
         fence_transfers(worker, ep);
     }

@@ -38,8 +38,11 @@ pub(crate) fn progress(worker: &Worker) -> c_uint {
         + close::expire_overdue(worker);
     // Tasks are taken one at a time, because a callback may make a blocking call, which makes progress too.
     while !worker.tasks.is_empty() {
-        let Some(task) = worker.tasks.pop() else { break };
-        run(worker, task);
+        if let Some(token) = worker.tasks.pop_finish() {
+            finish::finish(worker, token);
+        } else if let Some(task) = worker.tasks.pop() {
+            run(worker, task);
+        }
         count += 1;
     }
     if worker.polling.count_call(count == 0) {
@@ -86,7 +89,7 @@ fn collect_events(worker: &Worker, work_may_have_finished: bool) {
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 fn run(worker: &Worker, task: Task) {
     match task {
         Task::Finish(token) => finish::finish(worker, token),

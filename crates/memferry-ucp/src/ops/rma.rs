@@ -6,9 +6,12 @@ use super::{batching, fence, submit};
 use crate::abi::*;
 use crate::ffi::args::Handle;
 use crate::ffi::status::{Result, Status, StatusPointer};
+use crate::memory::buffer::Payload;
+use crate::memory::datatype::BufferLayout;
 use crate::memory::key::RemoteKey;
 use crate::state::batch::{Direction, Segment};
 use crate::state::call::{Call, Items};
+use crate::state::completion::Completion;
 use crate::state::ep::Ep;
 use crate::state::order::{Extent, RemoteAccess};
 use crate::state::outstanding::OpClass;
@@ -38,7 +41,7 @@ fn access_of(direction: Direction, extent: Extent) -> RemoteAccess {
 }
 
 /// Starts a put or a get, or adds it to the endpoint's batch.
-#[inline]
+#[inline(always)]
 pub(crate) fn transfer(
     worker: &Worker,
     ep: &Ep,
@@ -47,17 +50,70 @@ pub(crate) fn transfer(
     items: Items,
     target: Target,
 ) -> Result<StatusPointer> {
-    let buffer = call.typed(items);
-    if let Some(local) = buffer.contiguous().filter(|local| !local.is_empty() && ep.link.is_up())
-        && should_batch(call, target.key()?)
-    {
+    if let Some(local) = call.typed(items).contiguous().filter(|local| !local.is_empty() && ep.link.is_up()) {
         let key = target.key()?;
         let remote_offset = key.offset_of(target.address, local.len())?;
         let segment = Segment { local, memory_handle: call.memory_handle.get(), key, remote_offset };
-        fence::order_access(worker, ep, access_of(direction, Extent::new(target.address, local.len())));
-        return batching::add(worker, ep, call, direction, &[segment]);
+        let access = access_of(direction, Extent::new(target.address, local.len()));
+        if should_batch(call, key) {
+            fence::order_access(worker, ep, access);
+            return batching::add(worker, ep, call, direction, &[segment]);
+        }
+        if let Some(started) = transfer_if_idle(worker, ep, call, direction, &segment, access) {
+            return Ok(started);
+        }
+    }
+    transfer_general(worker, ep, call, direction, items, target)
+}
+
+/// The fast path of a put or a get, for an idle endpoint and an open key. Returns `None` if it does not apply.
+///
+/// On one host such a transfer usually finishes within the call. It then needs no [`Work`], and no place in the order.
+#[inline(always)]
+fn transfer_if_idle(
+    worker: &Worker,
+    ep: &Ep,
+    call: &Call,
+    direction: Direction,
+    segment: &Segment<'_>,
+    access: RemoteAccess,
+) -> Option<StatusPointer> {
+    let connection = ep.link.borrow_if_up().filter(|_| ep.is_idle())?;
+    let remote = segment.key.opened_on(&connection)?.view().offset(segment.remote_offset);
+    let request = match direction {
+        Direction::Put => connection.put_from(Payload::Direct(segment.local), remote, None),
+        Direction::Get => connection.get_into(Payload::Direct(segment.local), remote, None),
+    };
+    drop(connection);
+    ep.outstanding.mark_unflushed();
+    if request.peek() {
+        let completion = match request.wait() {
+            Ok(done) => Completion::from(&done),
+            Err(failure) => failure.into(),
+        };
+        return Some(submit::complete_now(worker, call, completion));
     }
 
+    // The endpoint is idle, so this only records the transfer for later ones to be ordered behind.
+    fence::order_access(worker, ep, access);
+    let work = match direction {
+        Direction::Put => Work::Send(request),
+        Direction::Get => Work::Read(request, BufferLayout::Contiguous(segment.local)),
+    };
+    Some(submit::submit(worker, call, work, Some((ep, OpClass::Transfer)), segment.local.as_ptr() as Pointer))
+}
+
+/// A put or a get that needs packing, must be held, or follows pending operations.
+#[inline(never)]
+fn transfer_general(
+    worker: &Worker,
+    ep: &Ep,
+    call: &Call,
+    direction: Direction,
+    items: Items,
+    target: Target,
+) -> Result<StatusPointer> {
+    let buffer = call.typed(items);
     let one_sided = |length| OneSided {
         target,
         length,

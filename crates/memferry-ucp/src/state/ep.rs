@@ -82,6 +82,12 @@ impl Ep {
         self.this.upgrade().expect("the program used an endpoint that it had closed")
     }
 
+    /// True if no put, get, atomic or flush is pending, whether submitted or in a batch.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.outstanding.is_empty() && self.batches.is_empty()
+    }
+
     pub(crate) fn socket_addresses(&self) -> Option<SocketAddresses> {
         match self.origin.get() {
             Origin::Socket(addresses) => Some(addresses),

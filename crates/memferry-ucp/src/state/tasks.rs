@@ -45,6 +45,16 @@ impl Tasks {
         self.0.borrow_mut().push_front(task);
     }
 
+    /// Pops the next task if it is a `Finish`. Streams of messages use this to avoid moving a whole `Task`.
+    #[inline(always)]
+    pub(crate) fn pop_finish(&self) -> Option<Token> {
+        let mut tasks = self.0.borrow_mut();
+        let &Task::Finish(token) = tasks.front()? else { return None };
+        // A `Finish` owns nothing, so there is nothing to drop.
+        std::mem::forget(tasks.pop_front());
+        Some(token)
+    }
+
     #[inline]
     pub(crate) fn pop(&self) -> Option<Task> {
         self.0.borrow_mut().pop_front()
