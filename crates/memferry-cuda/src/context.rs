@@ -3,14 +3,17 @@
 
 use std::ffi::c_int;
 use std::marker::PhantomData;
+use std::sync::OnceLock;
 
 use parking_lot::{Mutex, ReentrantMutex, RwLock};
 
 use crate::driver::Handle;
+use crate::stalls::{StallGuard, Stalls};
 use crate::{Driver, Error, Gpu, Result, buffer_id_at, driver};
 
 const CAPTURE_MODE_RELAXED: c_int = 2;
 const STREAM_NON_BLOCKING: u32 = 1;
+const LEGACY_STREAM: Handle = 1;
 const PTX: &str = concat!(include_str!("../kernel/copy.ptx"), "\0");
 
 /// A CUDA context that memferry has used. There is one record for each context, and it is never freed.
@@ -23,8 +26,9 @@ pub struct Context {
     /// handle dangles once it is destroyed, so `is_alive` queries the page instead. `None` for a primary
     /// context.
     probe_page: Option<(u64, u64)>,
-    kernels: Mutex<Option<Kernels>>,
+    kernels: OnceLock<Kernels>,
     blocking_stream: Mutex<Option<Handle>>,
+    stalls: Stalls,
 }
 
 /// The entry points of `kernel/copy.cu`.
@@ -67,6 +71,12 @@ impl Context {
         }
     }
 
+    /// Every context that memferry has used, and that still exists.
+    pub fn all() -> Vec<&'static Self> {
+        let contexts = CONTEXTS.read().clone();
+        contexts.into_iter().filter(|context| context.is_alive()).collect()
+    }
+
     /// Finds or creates the record for a handle that the driver has just returned. The driver reuses handles,
     /// so records are keyed by context id.
     pub(crate) fn from_handle(driver: &'static Driver, handle: Handle) -> Result<&'static Self> {
@@ -98,9 +108,17 @@ impl Context {
                 Some((page, buffer_id_at(page).ok_or(Error::NoContext)?))
             }
         };
-        let (gpu, (kernels, blocking_stream)) = (Gpu::with_ordinal(ordinal)?, Default::default());
-        let context =
-            Box::leak(Box::new(Self { driver, handle, id, gpu, probe_page, kernels, blocking_stream }));
+        let (gpu, (kernels, blocking_stream, stalls)) = (Gpu::with_ordinal(ordinal)?, Default::default());
+        let context = Box::leak(Box::new(Self {
+            driver,
+            handle,
+            id,
+            gpu,
+            probe_page,
+            kernels,
+            blocking_stream,
+            stalls,
+        }));
         CONTEXTS.write().push(context);
         Ok(context)
     }
@@ -136,15 +154,17 @@ impl Context {
     }
 
     pub(crate) fn has_kernels(&self) -> bool {
-        self.kernels.try_lock().is_some_and(|kernels| kernels.is_some())
+        self.kernels.get().is_some()
     }
 
     pub(crate) fn kernels(&self) -> Result<Kernels> {
-        let mut kernels = self.kernels.lock();
-        if let Some(loaded) = *kernels {
-            return Ok(loaded);
+        static LOADING: Mutex<()> = Mutex::new(());
+        let _loading = (!self.has_kernels()).then(|| LOADING.lock());
+        if let Some(loaded) = self.kernels.get() {
+            return Ok(*loaded);
         }
         let _entered = self.enter()?;
+        let _stall = self.stalls.stall();
         let (mut module, mut table, mut spans) = (0, 0, 0);
         // SAFETY: the PTX and the names end in NUL, and the other pointers are to locals.
         unsafe {
@@ -152,7 +172,7 @@ impl Context {
             self.driver.cuModuleGetFunction(&mut table, module, c"memferry_copy".as_ptr())?;
             self.driver.cuModuleGetFunction(&mut spans, module, c"memferry_copy_spans".as_ptr())?;
         }
-        Ok(*kernels.insert(Kernels { table, spans }))
+        Ok(*self.kernels.get_or_init(|| Kernels { table, spans }))
     }
 
     pub(crate) fn create_stream(&self, _entered: &Entered) -> Result<Handle> {
@@ -178,7 +198,34 @@ impl Context {
     /// stream waits for a request. It is skipped if the context is gone by then, since that released the
     /// resource too.
     pub(crate) fn release(&'static self, call: impl FnOnce(&Driver) -> Result<()> + Send + 'static) {
-        crate::when_no_stream_waits(move || drop(self.enter().and_then(|_entered| call(self.driver))));
+        crate::when_no_stream_waits(move || {
+            let _stall = self.stalls.stall();
+            let _ = self.enter().and_then(|_entered| call(self.driver));
+        });
+    }
+
+    /// `None` while a call of ours stalls the context, so that a launch would block. Otherwise no such call begins
+    /// until the guard is dropped.
+    pub fn unless_stalled(&self) -> Option<StallGuard<'_>> {
+        self.stalls.unless_stalled()
+    }
+
+    /// Whether the default stream of any context that we have used, or a stream that synchronises with it, has work.
+    ///
+    /// Work on non-blocking streams does not show. The calls that would see it, `cuCtxSynchronize` and
+    /// `cuCtxRecordEvent`, invalidate any graph that another thread is capturing.
+    pub fn any_is_busy() -> bool {
+        Self::all().into_iter().any(|context| context.default_stream_is_busy().unwrap_or(false))
+    }
+
+    fn default_stream_is_busy(&self) -> Result<bool> {
+        let (_entered, mut capture) = (self.enter()?, 0);
+        // SAFETY: the context is current, so its legacy stream is valid, and `capture` is writable.
+        unsafe {
+            // This fails harmlessly while a blocking stream captures a graph, which the query would invalidate.
+            self.driver.cuStreamIsCapturing(LEGACY_STREAM, &mut capture)?;
+            self.driver.stream_is_done(LEGACY_STREAM).map(|is_done| !is_done)
+        }
     }
 
     /// Calls `cuMemAdvise`. The advice is about a GPU, or about the host if `gpu` is `None`.

@@ -17,7 +17,9 @@ mod pointer;
 mod pool;
 mod queue;
 mod rdma;
+mod stalls;
 mod stream;
+mod supplies;
 mod vmm;
 mod waits;
 
@@ -34,6 +36,8 @@ pub use pinned::Registration;
 pub use pointer::{Allocator, DeviceMemory, Owner, Pointee, buffer_id_at};
 pub use pool::{PoolMapping, PoolPointer};
 pub use queue::CopyQueue;
+pub use stalls::StallGuard;
 pub use stream::{Mark, Stream};
+pub use supplies::{Need, Supplies, Table};
 pub use vmm::{Chunk, Reservation};
 pub use waits::{Alarm, Wait, any_stream_waits, has_postponed_calls, keep_watch, when_no_stream_waits};

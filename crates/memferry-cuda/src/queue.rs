@@ -1,4 +1,7 @@
 //! A stream on which copies run in order, and are seen to finish without blocking.
+//!
+//! A queue makes no call that can block. It asks its owner for the stream, the kernel and the tables that it lacks
+//! (see [`Need`]), and it launches nothing while another thread of ours has stalled the driver.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
@@ -8,34 +11,44 @@ use std::sync::Arc;
 use crate::context::Entered;
 use crate::driver::Handle;
 use crate::list::TILE_BYTES;
-use crate::pinned::PinnedBuffer;
-use crate::{Allocation, Allocator, Context, CopyList, Result, Span, any_stream_waits};
+use crate::supplies::{Need, Supplies, Table};
+use crate::{Context, CopyList, Result, Span, any_stream_waits};
 
 pub(crate) const EVENT_DISABLE_TIMING: u32 = 2;
-/// As in the kernel's launch bounds. A block of this size has a multiprocessor to itself.
+/// The kernel's launch bound. A block of this many threads has a multiprocessor to itself.
 const BLOCK_THREADS: u32 = 1024;
 const WARP_THREADS: u32 = 32;
 const TILES_PER_BLOCK: u64 = (BLOCK_THREADS / WARP_THREADS) as u64;
-/// As in the kernel, which takes this many as its arguments.
+/// The number of spans that the kernel takes as its arguments.
 const MAX_SPANS: usize = 64;
-/// Loading the kernel waits for the application's, so a process that seldom has short copies side by side never does.
+/// Loading the kernel waits for the application's kernels, so it is loaded for short copies only once this many
+/// could have shared a launch.
 const SPANS_WORTH_A_LOAD: usize = 256;
-/// With this many under way the GPU has work, and short copies gain by waiting for company.
+/// With this many launches under way the GPU has work, and short copies lose nothing by waiting for more to join them.
 const BUSY: usize = 2;
-/// Enough to keep the GPU busy. It bounds both the tables and the driver's own queue, which blocks when full.
+/// Enough launches to keep the GPU busy. This bounds both the tables and the driver's queue, which blocks when full.
 const MAX_RUNNING: usize = 16;
-const MIN_TABLE_SIZE: usize = 256 << 10;
-
-/// The kernel searches its table, which would be slow across PCIe, so it gets a copy on the GPU.
-struct Table {
-    host: PinnedBuffer,
-    device: Allocation,
-}
 
 enum Copies {
     List(Arc<CopyList>),
     One(Span),
     Spans(Vec<Span>),
+}
+
+impl Copies {
+    /// The size of the table that the kernel reads these copies from, if they need one.
+    fn table_size(&self) -> Option<usize> {
+        match self {
+            Self::List(list) if list.run_count() > 0 && list.as_one_span().is_none() => {
+                Some(list.table_size())
+            }
+            _ => None,
+        }
+    }
+
+    fn needs_kernel(&self) -> bool {
+        matches!(self, Self::Spans(_)) || self.table_size().is_some()
+    }
 }
 
 struct Launch<T> {
@@ -52,61 +65,60 @@ enum State {
 /// Runs [`CopyList`]s in order. Each carries a token, which comes back with its result.
 pub struct CopyQueue<T> {
     context: &'static Context,
+    /// 0 until it has been supplied.
     stream: Handle,
     max_blocks: u64,
     /// Short copies that will share a launch, and their tokens.
     held: (Vec<Span>, VecDeque<T>),
-    /// How many of those have gone one by one, for want of the kernel.
+    /// How many short copies were launched one by one because the kernel was not loaded.
     unshared: usize,
     waiting: VecDeque<(Copies, VecDeque<T>)>,
     running: VecDeque<Launch<T>>,
+    /// A [`Need`] has been handed out, and its supplies have not come back.
+    awaits_supplies: bool,
     spare_events: Vec<Handle>,
-    /// Freeing one would synchronise the device, so they are kept until the queue goes.
     spare_tables: Vec<Table>,
 }
 
 impl<T> CopyQueue<T> {
     /// A queue whose kernels take at most `percent` of the GPU's multiprocessors, and at least one.
-    pub fn new(context: &'static Context, percent: u8) -> Result<Self> {
-        Ok(Self {
+    pub fn new(context: &'static Context, percent: u8) -> Self {
+        Self {
             context,
-            stream: context.create_stream(&context.enter()?)?,
+            stream: 0,
             max_blocks: (u64::from(context.gpu().multiprocessors) * u64::from(percent) / 100).max(1),
             held: Default::default(),
             unshared: 0,
             waiting: VecDeque::new(),
             running: VecDeque::new(),
+            awaits_supplies: false,
             spare_events: Vec::new(),
             spare_tables: Vec::new(),
-        })
+        }
     }
 
-    /// The context that the copies run in.
-    pub fn context(&self) -> &'static Context {
-        self.context
-    }
-
-    /// Whether every token has come back.
+    /// Whether every token has come back, and no supplies are on their way.
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.held.0.is_empty()
+        self.running.is_empty() && self.waiting.is_empty() && self.held.0.is_empty() && !self.awaits_supplies
     }
 
     /// Queues the copies.
     ///
     /// # Safety
     ///
-    /// Every range, and any pinned ids, must stay valid until `poll` returns the token. A list of several ranges may name only
-    /// memory that a kernel can reach.
+    /// Every range, and any pinned ids, must stay valid until `poll` returns the token. A list of several ranges may
+    /// name only memory that a kernel can reach.
     pub unsafe fn submit(&mut self, list: impl Into<Arc<CopyList>>, token: T) {
         self.release_held();
-        self.start_or_queue(Copies::List(list.into()), [token].into());
+        self.waiting.push_back((Copies::List(list.into()), [token].into()));
+        self.start_waiting();
     }
 
     /// Queues a short copy, which starts with its neighbours at a later `poll`, `submit` or `start_if_idle`.
     ///
     /// # Safety
     ///
-    /// As for `submit`, and a kernel must be able to reach both ranges. It must not depend on another that is held.
+    /// As for `submit`, and a kernel must be able to reach both ranges. It must not depend on another held copy.
     pub unsafe fn hold(&mut self, span: Span, token: T) {
         self.held.0.push(span);
         self.held.1.push_back(token);
@@ -115,49 +127,60 @@ impl<T> CopyQueue<T> {
         }
     }
 
-    /// Starts what is held, if the GPU has nothing else of ours to do.
+    /// Starts the held copies, if the GPU has nothing else of ours to do.
     pub fn start_if_idle(&mut self) {
-        if self.running.is_empty() {
+        if self.running.is_empty() && self.waiting.is_empty() {
             self.release_held();
         }
     }
 
-    fn release_held(&mut self) {
-        if self.held.0.is_empty() {
-            return;
-        }
-        let (spans, tokens) = std::mem::take(&mut self.held);
-        if spans.len() > 1 && self.has_kernel_for(spans.len()) {
-            return self.start_or_queue(Copies::Spans(spans), tokens);
-        }
-        for (span, token) in spans.into_iter().zip(tokens) {
-            self.start_or_queue(Copies::One(span), [token].into());
-        }
+    /// What the next launch lacks. The owner must [fetch](Need::fetch) it and pass it to [`supply`](Self::supply).
+    pub fn take_need(&mut self) -> Option<Need> {
+        let (next, _) = self.waiting.front().filter(|_| !self.awaits_supplies)?;
+        let need = self.need_of(next).filter(|_| self.running.len() < MAX_RUNNING)?;
+        self.awaits_supplies = true;
+        Some(need)
     }
 
-    fn has_kernel_for(&mut self, spans: usize) -> bool {
-        if !self.context.has_kernels() {
-            self.unshared += spans;
+    /// Takes what a [`Need`] fetched. If that failed, so does the launch that was waiting for it.
+    pub fn supply(&mut self, supplies: Supplies) {
+        self.awaits_supplies = false;
+        self.stream = supplies.stream.unwrap_or(self.stream);
+        self.spare_tables.extend(supplies.table);
+        let is_still_short = self.waiting.front().is_some_and(|(next, _)| self.need_of(next).is_some());
+        if let Some(error) = supplies.failure.filter(|_| is_still_short) {
+            match self.waiting.pop_front() {
+                // Without the kernel, short copies are only slower.
+                Some((Copies::Spans(spans), tokens)) if self.stream != 0 => {
+                    self.unshared = 0;
+                    for (span, token) in spans.into_iter().zip(tokens).rev() {
+                        self.waiting.push_front((Copies::One(span), [token].into()));
+                    }
+                }
+                Some((_, tokens)) => {
+                    self.running.push_back(Launch { tokens, state: State::Over(Err(error)), table: None })
+                }
+                None => {}
+            }
         }
-        if self.unshared > SPANS_WORTH_A_LOAD && !any_stream_waits() {
-            // Without the kernel they are only slower.
-            let _ = self.context.load_kernel();
-            self.unshared = 0;
-        }
-        self.context.has_kernels()
+        self.start_waiting();
     }
 
-    fn start_or_queue(&mut self, copies: Copies, tokens: VecDeque<T>) {
-        if self.running.len() < MAX_RUNNING {
-            self.start(&copies, tokens);
-        } else {
-            self.waiting.push_back((copies, tokens));
-        }
+    /// Whether any spare table is larger than the usual size, and so worth freeing when it goes unused.
+    pub fn has_large_tables(&self) -> bool {
+        self.spare_tables.iter().any(Table::is_large)
+    }
+
+    /// Removes the large tables that no launch has used since the last call. Dropping them waits for the GPU.
+    pub fn take_unused_tables(&mut self) -> Vec<Table> {
+        let is_unused = |table: &mut Table| !std::mem::take(&mut table.was_used) && table.is_large();
+        self.spare_tables.extract_if(.., is_unused).collect()
     }
 
     /// The oldest token and its result, once the GPU no longer touches its memory.
     pub fn poll(&mut self) -> Option<(T, Result<()>)> {
-        if self.running.len() < BUSY {
+        self.start_waiting();
+        if self.running.len() + self.waiting.len() < BUSY {
             self.release_held();
         }
         let result = match self.running.front()?.state {
@@ -172,11 +195,58 @@ impl<T> CopyQueue<T> {
         let token = self.running[0].tokens.pop_front()?;
         if let Some(launch) = self.running.pop_front_if(|launch| launch.tokens.is_empty()) {
             self.spare_tables.extend(launch.table);
-            if let Some((copies, tokens)) = self.waiting.pop_front() {
-                self.start(&copies, tokens);
-            }
+            self.start_waiting();
         }
         Some((token, result))
+    }
+
+    fn release_held(&mut self) {
+        if self.held.0.is_empty() {
+            return;
+        }
+        let (spans, tokens) = std::mem::take(&mut self.held);
+        if spans.len() > 1 && self.is_worth_the_kernel(spans.len()) {
+            self.waiting.push_back((Copies::Spans(spans), tokens));
+        } else {
+            let singly =
+                spans.into_iter().zip(tokens).map(|(span, token)| (Copies::One(span), [token].into()));
+            self.waiting.extend(singly);
+        }
+        self.start_waiting();
+    }
+
+    fn is_worth_the_kernel(&mut self, spans: usize) -> bool {
+        if self.context.has_kernels() {
+            return true;
+        }
+        self.unshared += spans;
+        self.unshared > SPANS_WORTH_A_LOAD && !any_stream_waits()
+    }
+
+    fn need_of(&self, copies: &Copies) -> Option<Need> {
+        let need = Need {
+            context: self.context,
+            stream: self.stream == 0,
+            kernel: copies.needs_kernel() && !self.context.has_kernels(),
+            table_size: copies.table_size().filter(|&size| self.find_table(size).is_none()),
+        };
+        (need.stream || need.kernel || need.table_size.is_some()).then_some(need)
+    }
+
+    fn find_table(&self, size: usize) -> Option<usize> {
+        // The smallest that fits, so that a large table which is no longer needed goes unused.
+        let fitting = self.spare_tables.iter().enumerate().filter(|(_, table)| table.host.size() >= size);
+        fitting.rev().min_by_key(|(_, table)| table.host.size()).map(|(index, _)| index)
+    }
+
+    fn start_waiting(&mut self) {
+        while self.running.len() < MAX_RUNNING
+            && self.waiting.front().is_some_and(|(next, _)| self.need_of(next).is_none())
+            && let Some(_unstalled) = self.context.unless_stalled()
+            && let Some((copies, tokens)) = self.waiting.pop_front()
+        {
+            self.start(&copies, tokens);
+        }
     }
 
     fn has_passed(&self, event: Handle) -> Result<bool> {
@@ -192,10 +262,11 @@ impl<T> CopyQueue<T> {
     }
 
     fn start(&mut self, copies: &Copies, tokens: VecDeque<T>) {
-        let mut table = None;
+        let index = copies.table_size().and_then(|size| self.find_table(size));
+        let mut table = index.map(|index| self.spare_tables.remove(index));
         let event = self.context.enter().and_then(|entered| {
             let queued = match copies {
-                Copies::List(list) => self.enqueue_list(list, &mut table),
+                Copies::List(list) => self.enqueue_list(list, table.as_mut()),
                 Copies::One(span) => self.enqueue_span(*span),
                 Copies::Spans(spans) => self.enqueue_spans(spans),
             };
@@ -221,14 +292,12 @@ impl<T> CopyQueue<T> {
         unsafe { self.launch(self.context.kernels()?.spans, tiles, warps, parameters) }
     }
 
-    fn enqueue_list(&mut self, list: &CopyList, table: &mut Option<Table>) -> Result<()> {
-        if let Some(span) = list.as_one_span() {
-            return self.enqueue_span(span);
-        } else if list.run_count() == 0 {
-            return Ok(());
-        }
-        let (kernel, size) = (self.context.kernels()?.table, list.table_size());
-        let table = table.insert(self.table_of(size)?);
+    fn enqueue_list(&mut self, list: &CopyList, table: Option<&mut Table>) -> Result<()> {
+        let Some(table) = table else {
+            return list.as_one_span().map_or(Ok(()), |span| self.enqueue_span(span));
+        };
+        table.was_used = true;
+        let kernel = self.context.kernels()?.table;
         let (on_host, on_gpu) = (table.host.address(), table.device.address());
         for upload in list.write_table(table.host.as_mut_slice(), on_host) {
             self.enqueue_span(Span { destination: on_gpu + upload.destination, ..upload })?;
@@ -240,7 +309,11 @@ impl<T> CopyQueue<T> {
         unsafe { self.launch(kernel, list.tile_count(), TILES_PER_BLOCK, parameters) }
     }
 
-    /// With `warps` in a block, and as many blocks as the tiles need and our share allows.
+    /// Launches blocks of `warps` warps: as many as the tiles need and our share of the GPU allows.
+    ///
+    /// # Safety
+    ///
+    /// The parameters must be the kernel's, and the memory that they name must outlast the launch.
     unsafe fn launch(
         &self,
         kernel: Handle,
@@ -255,17 +328,6 @@ impl<T> CopyQueue<T> {
         unsafe {
             driver.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, ptr::null())
         }
-    }
-
-    fn table_of(&mut self, size: usize) -> Result<Table> {
-        if let Some(index) = self.spare_tables.iter().rposition(|table| table.host.size() >= size) {
-            return Ok(self.spare_tables.remove(index));
-        }
-        let size = size.next_power_of_two().max(MIN_TABLE_SIZE);
-        Ok(Table {
-            host: PinnedBuffer::zeroed(self.context, size)?,
-            device: Allocation::new(self.context, Allocator::Plain, size)?,
-        })
     }
 
     fn record_event(&mut self) -> Result<Handle> {
@@ -283,7 +345,7 @@ impl<T> CopyQueue<T> {
 
 impl<T> Drop for CopyQueue<T> {
     fn drop(&mut self) {
-        let Ok(entered) = self.context.enter() else { return };
+        let Some(entered) = self.context.enter().ok().filter(|_| self.stream != 0) else { return };
         self.drain(&entered);
         let running = self
             .running

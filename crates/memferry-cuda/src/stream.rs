@@ -79,6 +79,11 @@ impl Mark {
         self.stream
     }
 
+    /// The context of its stream.
+    pub fn context(&self) -> &'static Context {
+        self.context
+    }
+
     /// Whether the work that was queued before the event has finished.
     pub fn has_passed(&self) -> Result<bool> {
         let _entered = self.context.enter()?;

@@ -26,9 +26,9 @@ pub struct Counters {
 
 /// By path: what was received, and what was sent.
 #[derive(Default)]
-pub(crate) struct Ledger([[Tally; 2]; Path::ALL.len()]);
+pub(crate) struct Traffic([[Tally; 2]; Path::ALL.len()]);
 
-impl Ledger {
+impl Traffic {
     #[inline]
     pub(crate) fn count(&mut self, path: Path, was_sent: bool, bytes: u64) {
         self.add(path, was_sent, 1, bytes);

@@ -74,16 +74,6 @@ impl Error {
         Self::new(ErrorKind::System, format!("cannot {doing}: {}", cause.into()))
     }
 
-    pub(crate) fn cuda(cause: memferry_cuda::Error) -> Self {
-        let is_misuse =
-            matches!(cause, memferry_cuda::Error::Capturing | memferry_cuda::Error::TooManyWaits(_));
-        Self::new(if is_misuse { ErrorKind::InvalidArgument } else { ErrorKind::Cuda }, cause.to_string())
-    }
-
-    pub(crate) fn verbs(cause: memferry_verbs::Error) -> Self {
-        Self::new(ErrorKind::System, cause.to_string())
-    }
-
     pub(crate) fn protocol(violation: &str) -> Self {
         Self::new(ErrorKind::Protocol, format!("the peer broke the protocol: {violation}"))
     }
@@ -94,6 +84,14 @@ impl Error {
 
     pub(crate) fn slow_path(account: &str) -> Self {
         Self::new(ErrorKind::SlowPath, format!("strict mode refuses a slow path: {account}"))
+    }
+
+    pub(crate) fn no_such_part(side: &str, part: u64, count: usize) -> Self {
+        Self::new(ErrorKind::OutOfBounds, format!("the {side} region has no part {part}: it has {count}"))
+    }
+
+    pub(crate) fn worker_dropped() -> Self {
+        Self::new(ErrorKind::Closed, "the worker was dropped")
     }
 
     pub(crate) fn cancelled() -> Self {

@@ -35,60 +35,48 @@ compile_error!("memferry runs on 64-bit, little-endian Linux only");
 #[macro_use]
 mod logging;
 
-mod advice;
-pub mod allocations;
-mod atomic;
-mod attributes;
-mod batch;
-mod buffer;
-mod config;
+mod api;
 mod counters;
+mod cx;
+mod device;
 pub mod diagnostics;
-mod endpoint;
 mod engine;
 mod error;
-mod lease;
+mod events;
+mod gpu_work;
 mod link;
-mod listener;
+mod mappings;
 mod memory;
-mod message;
-mod mover;
+mod messaging;
+mod movers;
+mod nic;
 mod path;
+mod peer_id;
+mod peers;
 mod protocol;
-mod region;
-mod request;
+mod requests;
+mod rma;
+mod runtime;
 mod settings;
-mod stream;
 mod sys;
 mod topology;
+mod transfers;
 #[cfg(any(test, fuzzing))]
 mod trials;
-mod view;
-mod worker;
 
-pub use advice::{Advised, Hint, Location, SkipReason, advise};
-pub use atomic::{Atomic, Fetched, Word};
-pub use attributes::{Attributes, Export, MemoryKind};
-pub use batch::{Batch, Span};
-pub use buffer::{Buffer, Memory, RawBuffer, Slice};
-pub use config::WorkerBuilder;
+pub use api::{
+    Access, Advised, Atomic, Batch, CudaStream, DeviceBuffer, Done, Endpoint, Envelope, Event, Fetched,
+    Filter, Hint, Lease, Listener, Location, Message, Notification, Outcome, Received, Region, RemoteRegion,
+    Request, SharedBuffer, SkipReason, Span, View, Word, Worker, WorkerBuilder, advise,
+};
 pub use counters::{Counters, Tally};
-pub use endpoint::Endpoint;
+pub use device::{Attributes, Export, MemoryKind};
 pub use error::{Error, ErrorKind, Failure};
-pub use lease::Lease;
-pub use listener::Listener;
-pub use memory::device::DeviceBuffer;
-pub use memory::shared::SharedBuffer;
-pub use message::{Envelope, Filter, Message};
+pub use memory::{Buffer, Memory, RawBuffer, Slice, allocations};
 pub use path::Path;
-pub use region::{Access, Region, RemoteRegion};
-pub use request::{Done, Outcome, Received, Request};
-pub use stream::CudaStream;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use trials::fuzz;
-pub use view::View;
-pub use worker::{Event, Notification, Worker};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/guide.md")]

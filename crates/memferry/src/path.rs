@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::protocol::select::Mover;
+use crate::protocol::select::PathKind;
 
 /// How a request's bytes travelled. A batch that took several paths reports the slowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,18 +46,18 @@ impl Path {
         ]
     };
 
-    pub(crate) fn by(mover: Option<Mover>) -> Self {
-        match mover {
+    pub(crate) fn by(kind: Option<PathKind>) -> Self {
+        match kind {
             None => Self::Inline,
-            Some(Mover::InProcess) => Self::InProcess,
-            Some(Mover::CudaIpc) => Self::CudaIpc,
-            Some(Mover::GpuStaged) => Self::GpuStaged,
-            Some(Mover::Mapped) => Self::Mapped,
-            Some(Mover::ProcessVm) => Self::ProcessVm,
-            Some(Mover::Staged) => Self::Staged,
-            Some(Mover::Rdma) => Self::Rdma,
-            Some(Mover::RdmaStaged) => Self::RdmaStaged,
-            Some(Mover::Tcp) => Self::Tcp,
+            Some(PathKind::InProcess) => Self::InProcess,
+            Some(PathKind::CudaIpc) => Self::CudaIpc,
+            Some(PathKind::GpuStaged) => Self::GpuStaged,
+            Some(PathKind::Mapped) => Self::Mapped,
+            Some(PathKind::ProcessVm) => Self::ProcessVm,
+            Some(PathKind::Staged) => Self::Staged,
+            Some(PathKind::Rdma) => Self::Rdma,
+            Some(PathKind::RdmaStaged) => Self::RdmaStaged,
+            Some(PathKind::Tcp) => Self::Tcp,
         }
     }
 }

@@ -50,7 +50,7 @@ impl Trial {
     }
 
     fn check(self, percent: u8) {
-        let mut queue = CopyQueue::new(context(), percent).unwrap();
+        let mut queue = CopyQueue::new(context(), percent);
         // SAFETY: the ranges are in allocations that outlive the queue.
         unsafe { queue.submit(self.list, ()) };
         next_finished(&mut queue);
@@ -59,9 +59,15 @@ impl Trial {
 }
 
 fn next_finished<T>(queue: &mut CopyQueue<T>) -> T {
-    let (token, result) = std::iter::repeat_with(|| queue.poll()).flatten().next().unwrap();
-    result.unwrap();
-    token
+    loop {
+        if let Some(need) = queue.take_need() {
+            queue.supply(need.fetch());
+        }
+        if let Some((token, result)) = queue.poll() {
+            result.unwrap();
+            return token;
+        }
+    }
 }
 
 fn kernel_copies_every_size_at_every_alignment() {
@@ -121,7 +127,7 @@ fn kernel_expands_blocks_and_strided_views() {
 fn copies_finish_in_order_however_many_are_queued() {
     const STEPS: u64 = 100;
     let buffer = upload(&pattern(1, 64 * (STEPS as usize + 1)));
-    let mut queue = CopyQueue::new(context(), 100).unwrap();
+    let mut queue = CopyQueue::new(context(), 100);
     for step in 0..STEPS {
         let (mut list, from) = (CopyList::default(), buffer.address() + 64 * step);
         list.push_span(from, from + 64, 32);

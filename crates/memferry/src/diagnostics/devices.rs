@@ -5,13 +5,14 @@ use std::fmt::Display;
 use rustix::process::getpid;
 
 use super::{Capabilities, DeviceClass, Gpu, Hindrance, numa_node};
-use crate::Error;
-use crate::link::ShmLink;
-use crate::link::channel::Channel;
+use crate::link::{RdmaChannel, ShmLink};
+use crate::nic;
 use crate::settings::Settings;
+use crate::sys;
+use crate::sys::blocking::MayBlock;
+use crate::sys::process::{self, OtherProcess};
 use crate::sys::socket::{Socket, abstract_name};
 use crate::sys::socket_file::SocketFile;
-use crate::sys::{self, process};
 use crate::topology::rdma::{self, Port};
 use crate::topology::{self, Interface};
 
@@ -72,9 +73,10 @@ fn shm_hindrance(settings: &Settings) -> Option<Hindrance> {
         })
 }
 
-/// Whether it will work on another process of this user is known only once there is one.
+/// Tries `process_vm_readv` on this process. Whether it works on another is known only once there is a peer.
 pub(super) fn process_vm_hindrance(settings: &Settings) -> Option<Hindrance> {
-    let works_on_itself = || process::own_card().is_ok_and(|card| process::probe(getpid(), card).read);
+    let works_on_itself =
+        || process::own_info().is_ok_and(|info| process::probe(OtherProcess { pid: getpid(), info }).read);
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     let may_trace_all = rustix::thread::capabilities(None)
         .is_ok_and(|sets| sets.effective.contains(rustix::thread::CapabilitySet::SYS_PTRACE));
@@ -95,10 +97,10 @@ pub(super) fn process_vm_hindrance(settings: &Settings) -> Option<Hindrance> {
         })
 }
 
-/// It makes what a connection would, so a low locked-memory limit shows too.
+/// Tries the port by making the queues that a connection would, so a low locked-memory limit shows too.
 pub(super) fn port_hindrance(settings: &Settings, port: &Port) -> Option<Hindrance> {
-    let try_out =
-        || Channel::new(&memferry_verbs::Device::open(&port.device).map_err(Error::verbs)?, port.number);
+    let may_block = &MayBlock::OUTSIDE_LOCK;
+    let try_out = || RdmaChannel::new(&*nic::open(&port.device, may_block)?, port.number, may_block);
     switched_off(settings.transports.has("rc"), settings, &["transports"])
         .or_else(|| {
             switched_off(settings.net_devices.allows_device(&port.name()), settings, &["net_devices"])
@@ -143,11 +145,19 @@ pub(super) fn devices(
             on_gpu(switches.gpu_staging, "acc_devices"),
         ),
     ];
-    devices.extend(rdma::ports(rdma::SYSFS.as_ref(), settings, interfaces).iter().map(|port| Device {
-        addresses: port.gid.iter().map(|(gid, _)| gid.address().to_canonical()).collect(),
-        megabits_per_second: port.megabits,
-        numa_node: port.seat.as_ref().and_then(|seat| seat.numa_node),
-        ..device(&port.name(), Network, "rc", everything | Can::INTER_NODE, port_hindrance(settings, port))
+    devices.extend(rdma::ports(crate::sys::sysfs::SYSFS.as_ref(), settings, interfaces).iter().map(|port| {
+        Device {
+            addresses: port.gid.iter().map(|(gid, _)| gid.address().to_canonical()).collect(),
+            megabits_per_second: port.megabits,
+            numa_node: port.seat.as_ref().and_then(|seat| seat.numa_node),
+            ..device(
+                &port.name(),
+                Network,
+                "rc",
+                everything | Can::INTER_NODE,
+                port_hindrance(settings, port),
+            )
+        }
     }));
     let usable = topology::usable(interfaces, settings);
     devices.extend(interfaces.iter().map(|interface| {

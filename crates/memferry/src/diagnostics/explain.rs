@@ -5,13 +5,15 @@ use std::ops::RangeInclusive;
 
 use super::devices::{port_hindrance, process_vm_hindrance};
 use super::{Clique, Hindrance};
+use crate::device::cuda::{self, fabric::Examination};
 use crate::error::Result;
 use crate::protocol::obstacle::Obstacle;
 use crate::protocol::placement::{self, Distance, Handles, Membership, VmRights};
-use crate::protocol::select::{Class, Facts, GpuClass, Mover, Origin, Route, WORTH_WAKING_THE_PEER, select};
+use crate::protocol::select::{
+    Class, Facts, GpuClass, Origin, PathKind, Route, WORTH_WAKING_THE_PEER, select,
+};
 use crate::protocol::shape::Direction;
 use crate::settings::Settings;
-use crate::topology::fabric::Examination;
 use crate::topology::{self, rdma};
 use crate::{Attributes, Error, ErrorKind, MemoryKind, Path, WorkerBuilder};
 
@@ -100,7 +102,7 @@ pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Expla
     let lacks_gpu_direct = placement.over_rdma
         && source.context().or(destination.context()).is_some()
         && !rdma::has_peer_memory()
-        && !memferry_cuda::gpus().is_ok_and(|gpus| gpus.first().is_some_and(|gpu| gpu.has_dma_buf()));
+        && !cuda::gpus().is_ok_and(|gpus| gpus.first().is_some_and(|gpu| gpu.has_dma_buf()));
     let threshold = settings.rendezvous_threshold(placement.is_on_one_host());
     let inline_path = match (placement.over_rdma, placement.over_tcp) {
         (true, _) => Path::RdmaInline,
@@ -109,20 +111,20 @@ pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Expla
     };
 
     let explain_one = |operation, sizes: RangeInclusive<u64>| {
-        let (direction, near, far) = match operation {
+        let (direction, local, remote) = match operation {
             Operation::Put => (Direction::Put, source, destination),
             Operation::Send | Operation::Get => (Direction::Get, destination, source),
         };
-        let (bytes, far_is_registered) = (*sizes.start(), operation != Operation::Send);
+        let (bytes, remote_is_registered) = (*sizes.start(), operation != Operation::Send);
         let facts = Facts {
             direction,
             bytes,
-            near,
-            far,
+            local,
+            remote,
             contiguous: true,
-            far_is_registered,
+            remote_is_registered,
             placement: &placement,
-            refused: if lacks_gpu_direct { &[Route::Own(Mover::Rdma)] } else { &[] },
+            refused: if lacks_gpu_direct { &[Route::Own(PathKind::Rdma)] } else { &[] },
         };
         let (choice, is_slow) = (select(&facts), placement.has_slow_link() || no_rdma.is_some());
         if operation == Operation::Send && source.context().is_none() && bytes < threshold {
@@ -139,14 +141,14 @@ pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Expla
                     .collect(),
             };
         }
-        let path = Path::by(Some(choice.route.mover()));
+        let path = Path::by(Some(choice.route.kind()));
         let reason = |obstacle| {
             if obstacle == Obstacle::RegistrationFailed { Obstacle::NoGpuDirect } else { obstacle }
         };
         let rejected = (choice.losers().into_iter())
-            .map(|(mover, obstacle)| (Path::by(Some(mover)), Hindrance::of(reason(obstacle))))
+            .map(|(kind, obstacle)| (Path::by(Some(kind)), Hindrance::of(reason(obstacle))))
             .chain(no_rdma.clone().filter(|_| path == Path::Tcp).map(|why| (Path::Rdma, why)));
-        let is_slow = choice.is_slow || (is_slow && choice.route.mover() >= Mover::Rdma);
+        let is_slow = choice.is_slow || (is_slow && choice.route.kind().rank() >= PathKind::Rdma.rank());
         Explanation { operation, sizes, path, is_slow, rejected: rejected.collect() }
     };
 
@@ -186,7 +188,7 @@ fn placement_of(
         Placement::Network => (Distance::Network, false),
     };
     let over_tcp = !(has_socket && switches.shm);
-    let mut ports = rdma::ports(rdma::SYSFS.as_ref(), settings, &topology::interfaces());
+    let mut ports = rdma::ports(crate::sys::sysfs::SYSFS.as_ref(), settings, &topology::interfaces());
     ports.retain(|port| over_tcp && switches.rdma && settings.net_devices.allows_device(&port.name()));
     let hindrances: Option<Vec<_>> = ports.iter().map(|port| port_hindrance(settings, port)).collect();
     let (over_rdma, no_rdma) = (hindrances.is_none(), hindrances.into_iter().flatten().next());
@@ -199,13 +201,13 @@ fn placement_of(
     }
     let works = placement == Placement::Host && !over_tcp && process_vm_hindrance(settings).is_none();
     let rights = VmRights { read: works, write: works };
-    let cards_reach_gpus = [rdma::reach_gpus(&ports); 2];
+    let nics_reach_gpus = [rdma::reach_gpus(&ports); 2];
     Ok((
         placement::Placement {
             distance,
             over_tcp,
             over_rdma,
-            cards_reach_gpus,
+            nics_reach_gpus,
             switches,
             own_vm: rights,
             peer_vm: rights,
@@ -218,7 +220,7 @@ fn classes_of(question: &Question, placement: &placement::Placement) -> [Class; 
     let is_on_gpu = |memory: &Attributes| !matches!(memory.kind, MemoryKind::Host | MemoryKind::Pinned);
     let asks = placement.may_use_fabric() && question.memory.iter().all(is_on_gpu);
     let own = asks
-        .then(|| Some(Examination::of(memferry_cuda::gpus().ok()?.first()?).membership()))
+        .then(|| Some(Examination::of(cuda::gpus().ok()?.first()?).membership()))
         .flatten()
         .unwrap_or_default();
     let peer = Membership {

@@ -3,13 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use memferry_cuda::uuid_text;
-
 use super::{Hindrance, numa_node};
 use crate::Error;
+use crate::device::cuda::fabric::Examination;
+use crate::device::cuda::{self, GpuInfo, uuid_text};
 use crate::protocol::obstacle::Obstacle;
 use crate::protocol::placement::{Mnnvl, Switches};
-use crate::topology::fabric::Examination;
 
 /// A partition of an NVLink cluster. It prints and parses as `CLUSTER-UUID:CLIQUE-ID`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,13 +61,13 @@ pub struct Gpu {
 
 /// This initialises CUDA, but creates no context.
 pub(super) fn gpus(switches: Switches) -> Result<Vec<Gpu>, Hindrance> {
-    let all = memferry_cuda::gpus().map_err(|error| {
+    let all = cuda::gpus().map_err(|error| {
         Hindrance::new(
             error,
             "install the NVIDIA driver, give the container a GPU, and check CUDA_VISIBLE_DEVICES",
         )
     })?;
-    let describe = |gpu: &memferry_cuda::Gpu| {
+    let describe = |gpu: &GpuInfo| {
         let (pci_address, examination) = (gpu.pci_address().ok(), Examination::of(gpu));
         let peers = all.iter().filter(|other| gpu.reaches(other).unwrap_or(false));
         Gpu {

@@ -1,6 +1,7 @@
 //! Everything that `memferry info` shows.
 
 use super::{Device, Gpu, Hindrance, Link, devices, gpus};
+use crate::device::cuda;
 use crate::error::Result;
 use crate::settings::{Entry, Settings, TABLE};
 use crate::{WorkerBuilder, topology};
@@ -50,14 +51,15 @@ pub fn inventory(builder: &WorkerBuilder) -> Result<Inventory> {
     let (settings, interfaces) = (builder.resolve()?, topology::interfaces());
     let gpus = gpus::gpus(settings.switches());
     let devices = devices::devices(&settings, &interfaces, &gpus);
+    let interface_names: Vec<&str> = interfaces.iter().map(|interface| interface.name.as_str()).collect();
     Ok(Inventory {
         host_id: topology::host_name(&settings),
-        cuda_version: memferry_cuda::driver_version().ok().map(|(major, minor)| (major as u32, minor as u32)),
+        cuda_version: cuda::driver_version().ok().map(|(major, minor)| (major as u32, minor as u32)),
         gpus,
         links: devices::links(&settings, &devices),
         devices,
         settings: describe_all(&settings),
-        notes: settings.notes(&interfaces),
+        notes: settings.notes(&interface_names),
     })
 }
 

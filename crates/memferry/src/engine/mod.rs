@@ -1,309 +1,293 @@
-//! A worker's state, and everything that changes it.
+//! The engine holds a worker's owners, and only routes between them: the application's calls here, frames and events
+//! in `dispatch`, rounds of progress in `polling`, and the steps that every owner takes part in in `closing`.
 //!
-//! One lock guards it all (`core`). Nothing in here blocks or runs the application's code. Each file adds
-//! the methods of one concern to [`Engine`]:
-//!
-//! - `connect`, `dial`, `door`, `heartbeats`, `hang_ups`, `teardown`: a connection's beginning and end
-//! - `outbox`, `throttle`, `dispatch`, `network`, `resting`: frames going out and coming in
-//! - `sends`, `receives`: tagged and active messages; `bytes`: byte streams
-//! - `regions`, `revocation`, `grants`, `loans`: our regions, peers' regions, and the shared buffers under them
-//! - `one_sided`, `atomics`: gets, puts and atomics, which like rendezvous are `transfers`, split by route into `jobs`
-//! - `shortcuts`: messages that need less than that
-//! - `assist`, `sharing`, `descriptors`, `staging`, `parcels`, `piping`, `gpu`: what serves a job
-//! - `rdma`, `rdma_setup`, `rdma_jobs`, `rdma_staging`: network cards
-//! - `routing`: telling the user of a route
-//! - `gates`: order against the application's CUDA streams
-//! - `sweep`: getting memory back
-//! - `puppet`: what the simulation and the fuzzers do in place of the service thread
+//! Every method that can leave events queued, or start background work, calls `dispatch_events` before it returns.
 
-mod assist;
-mod atomics;
-mod bytes;
-mod connect;
-mod connection;
-mod core;
-mod descriptors;
-mod dial;
+mod closing;
 mod dispatch;
-mod door;
-mod gates;
-mod gpu;
-mod grants;
-mod hang_ups;
-mod heartbeats;
-mod jobs;
-mod loans;
-mod network;
-mod one_sided;
-mod outbox;
-mod parcels;
-mod piping;
+mod polling;
 #[cfg(any(test, fuzzing))]
-mod puppet;
-mod rdma;
-mod rdma_jobs;
-mod rdma_setup;
-mod rdma_staging;
-mod receives;
-mod regions;
-mod replays;
-mod requests;
-mod resting;
-mod revocation;
-mod routing;
-mod sends;
-mod service;
-mod sharing;
-mod shortcuts;
-mod staging;
-mod sweep;
-mod teardown;
-mod throttle;
-mod transfers;
+mod test_driver;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use memferry_cuda::CopyQueue;
-use rustc_hash::FxHashMap;
-use slab::Slab;
+use crate::cx::Cx;
+use crate::device::StreamEvent;
+use crate::error::{Error, Result};
+use crate::memory::Local;
+use crate::messaging::{Arrival, Messaging, NewMessage};
+use crate::peer_id::PeerId;
+use crate::peers::Peers;
+use crate::protocol::frame::Rights;
+use crate::protocol::matching::Pattern;
+use crate::protocol::sealed::{Address, Key, RegionId};
+use crate::requests::{Kind, Report, RequestKey};
+use crate::rma::{NewOperation, Rma};
+use crate::settings::Settings;
+use crate::sys;
+use crate::topology::Interface;
+use crate::transfers::Transfers;
 
-pub(crate) use self::connection::{Peer, PeerId};
-pub(crate) use self::core::Core;
-pub(crate) use self::one_sided::Extra;
-pub(crate) use self::receives::{Arrival, Payload};
-use self::requests::Cancel;
-pub(crate) use self::requests::{Report, RequestKey, Started};
-pub(crate) use self::sends::Heading;
-use crate::error::Result;
-use crate::link::Wake;
-use crate::memory::shared::Recalls;
-use crate::protocol::budget::Account;
-use crate::protocol::frame::Frame;
-use crate::protocol::handshake::Card;
-use crate::protocol::matching::{Messages, Receives};
-use crate::protocol::sealed::{RegionId, Whereabouts, WorkerId};
-use crate::settings::{self, Settings};
-use crate::sys::poll::{Flag, Poller};
-use crate::sys::{self, process};
-use crate::topology::{self, Interface};
-use crate::{Counters, Error};
-
-/// `catch_up` stops after this many rounds, which empties any ring, even if peers keep sending.
-const CATCH_UP_ROUNDS: usize = 4096;
-/// How many events are kept, and as many reasons for connections' ends.
-const MAX_HISTORY: usize = 1 << 16;
+/// Counts from which the service thread tells whether it is needed.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Activity {
+    /// Rounds of progress by the application, and messages that it took as fast as they came.
+    pub(crate) polls: u64,
+    /// Frames and network traffic that a peer may have been waiting on, whoever handled them.
+    pub(crate) urgent: u64,
+}
 
 pub(crate) struct Engine {
-    settings: Settings,
-    card: Card,
-    interfaces: Vec<Interface>,
-    /// The service thread's.
-    poller: Arc<Poller>,
-    network: network::Network,
-    cards: rdma::Cards,
-    recalls: Arc<Recalls>,
-    door: door::Door,
-    shut_down: bool,
+    pub(crate) cx: Cx,
+    pub(crate) peers: Peers,
+    pub(crate) messaging: Messaging,
+    rma: Rma,
+    transfers: Transfers,
 
-    connections: Slab<connection::Connection>,
-    roster: resting::Roster,
-    /// Those that an address led to, and that have not begun to end.
-    by_worker: FxHashMap<WorkerId, Peer>,
-    ending: Vec<Peer>,
-    /// Why the latest connections ended, and what they had moved.
-    ended: BTreeMap<PeerId, (Error, Vec<Counters>)>,
-    /// Whether something is to be tried again in a moment: a dial, an accept, a send, or a look at a death.
-    has_timers: bool,
-    /// Empty between frames, and kept for its room.
-    encoded: Vec<u8>,
+    pub(crate) activity: Activity,
+    /// A copy, a stream or a deadline would stall unless somebody keeps polling. As of the last `dispatch_events`.
+    has_background_work: bool,
+    /// A round of progress has more to do than to read the links. As of the last `dispatch_events`.
+    has_more_than_links: bool,
     next_sweep: Option<Instant>,
-    after_unmapping: Vec<(PeerId, Frame)>,
-
-    pub(crate) requests: requests::Requests,
-    receives: Receives<receives::Posted>,
-    messages: Messages<Arrival>,
-    streak: receives::Streak,
-    active: receives::ActiveQueues,
-    /// They outlast their connections, until they have been read.
-    byte_streams: FxHashMap<PeerId, bytes::ByteStream>,
-    notifications: Vec<(PeerId, Vec<u8>)>,
-    /// A peer joined or, with the reason, left.
-    pub(crate) events: VecDeque<(PeerId, Option<Error>)>,
-
-    regions: FxHashMap<RegionId, regions::OwnedRegion>,
-    transfers: FxHashMap<u64, transfers::Transfer>,
-    jobs: FxHashMap<u64, jobs::Job>,
-    runnable: jobs::Runnable,
-    sharing: sharing::Sharing,
-    /// Where a host copy stops over, if going straight would crawl.
-    stopover: Vec<u8>,
-    gpu_queues: Vec<CopyQueue<gpu::Launch>>,
-    /// A new context is a good time to drop the queues of those that have gone.
-    has_new_queue: bool,
-    parcels: parcels::Parcels,
-    gates: gates::Gates,
-    /// Launches, marks and deadlines, which only polling sees finish.
-    on_gpu: usize,
-    last_id: u64,
-
-    attention: self::core::Attention,
+    /// Why the worker is shutting down, once it is.
+    shutdown: Option<Error>,
 }
 
 impl Engine {
-    fn new(settings: Settings) -> Result<Self> {
-        let interfaces = topology::interfaces();
-        settings.apply_to_process()?;
-        settings::warn_of(settings.notes(&interfaces));
-        let (worker, switches, poller) = (sys::random()?, settings.switches(), Arc::new(Poller::new()?));
-        let whereabouts =
-            Whereabouts { worker, site: topology::own_site(&settings), offers_shm: switches.shm };
-        let recalls = Arc::new(Recalls { segments: Default::default(), alarm: Flag::new()? });
-        poller.watch(&recalls.alarm, service::Token::Alarm.into())?;
+    pub(crate) fn new(settings: Settings, interfaces: Vec<Interface>) -> Result<Self> {
+        let cx = Cx::new(sys::random()?, settings)?;
         Ok(Self {
-            door: door::Door::open(worker, &settings, &interfaces, &poller)?,
-            card: Card {
-                whereabouts,
-                process: process::own_card()?,
-                switches,
-                receive_budget: settings.receive_budget,
-                answer_timeout: settings
-                    .answer_timeout
-                    .map(|timeout| timeout.as_millis().try_into().unwrap_or(u32::MAX)),
-            },
-            settings,
-            interfaces,
-            poller,
-            network: network::Network::new()?,
-            cards: rdma::Cards::default(),
-            recalls,
-            shut_down: false,
-            connections: Slab::new(),
-            roster: resting::Roster::new(),
-            by_worker: FxHashMap::default(),
-            ending: Vec::new(),
-            ended: BTreeMap::new(),
-            has_timers: false,
-            encoded: Vec::new(),
+            peers: Peers::new(interfaces, &cx)?,
+            cx,
+            messaging: Messaging::new(),
+            rma: Rma::default(),
+            transfers: Transfers::new(),
+            activity: Activity::default(),
+            has_background_work: false,
+            has_more_than_links: false,
             next_sweep: None,
-            after_unmapping: Vec::new(),
-            requests: requests::Requests::default(),
-            receives: Receives::new(),
-            messages: Messages::new(),
-            streak: receives::Streak::default(),
-            active: receives::ActiveQueues::default(),
-            byte_streams: FxHashMap::default(),
-            notifications: Vec::new(),
-            events: VecDeque::new(),
-            regions: FxHashMap::default(),
-            transfers: FxHashMap::default(),
-            jobs: FxHashMap::default(),
-            runnable: jobs::Runnable::default(),
-            sharing: sharing::Sharing::default(),
-            stopover: Vec::new(),
-            gpu_queues: Vec::new(),
-            has_new_queue: false,
-            parcels: parcels::Parcels::default(),
-            gates: gates::Gates::default(),
-            on_gpu: 0,
-            last_id: 0,
-            attention: self::core::Attention::default(),
+            shutdown: None,
         })
     }
 
-    /// One bounded round of work, by an application thread. It says whether there was any.
-    #[inline]
-    pub(crate) fn poll(&mut self) -> bool {
-        self.attention.polls += 1;
-        self.progress()
+    /// Makes a call on the owners, and then handles the events that it caused.
+    #[inline(always)]
+    fn call<T>(&mut self, call: impl FnOnce(&mut Self) -> T) -> T {
+        let result = call(self);
+        self.dispatch_events();
+        result
+    }
+
+    fn check_running(&self) -> Result<()> {
+        self.shutdown.clone().map_or(Ok(()), Err)
+    }
+}
+
+/// Connections.
+impl Engine {
+    pub(crate) fn connect(&mut self, address: Address) -> Result<PeerId> {
+        self.check_running()?;
+        self.call(|engine| engine.peers.connect(address, &mut engine.cx))
+    }
+
+    pub(crate) fn connect_to_listener(&mut self, name: &str) -> Result<PeerId> {
+        self.check_running()?;
+        Ok(self.peers.connect_to_listener(name, &mut self.cx))
+    }
+
+    pub(crate) fn handle_resolved(&mut self, id: PeerId, addresses: Result<Vec<SocketAddr>>) -> Result<()> {
+        self.call(|engine| engine.peers.handle_resolved(id, addresses, &mut engine.cx))
+    }
+
+    pub(crate) fn listen(&mut self, name: &str, addresses: &[SocketAddr]) -> Result<(u64, SocketAddr)> {
+        self.check_running()?;
+        self.peers.listen(name, addresses, &mut self.cx)
+    }
+}
+
+/// Messages.
+impl Engine {
+    pub(crate) fn send(&mut self, to: PeerId, message: NewMessage) -> Result<RequestKey> {
+        let peer = self.cx.links.live(to)?;
+        // Credit may have come that nobody has read. Going without it would make a small send wait for its receive.
+        if self.messaging.lacks_credit(peer, &message.kind) {
+            self.read_link_now(peer);
+        }
+        Ok(self.call(|engine| engine.messaging.send(peer, message, &mut engine.cx)))
+    }
+
+    /// See [`Messaging::try_receive`].
+    ///
+    /// # Safety
+    ///
+    /// `room` bytes at `address` must be writable by the processor.
+    #[inline(always)]
+    pub(crate) unsafe fn try_receive(
+        &mut self,
+        pattern: &Pattern,
+        address: u64,
+        room: u64,
+    ) -> Option<Report> {
+        // SAFETY: the caller vouches for the buffer.
+        let report = unsafe { self.messaging.try_receive(pattern, address, room, &mut self.cx) }?;
+        // The application is keeping up, so the service thread must not copy more of the ring aside.
+        self.activity.polls += 1;
+        Some(report)
     }
 
     #[inline]
-    fn progress(&mut self) -> bool {
-        let busy = self.poll_links(true);
-        let has_more = (self.on_gpu > 0)
-            | !self.runnable.is_empty()
-            | !self.sharing.invitations.is_empty()
-            | !self.ending.is_empty();
-        if has_more { self.advance_work() | busy } else { busy }
+    pub(crate) fn receive(
+        &mut self,
+        local: Local,
+        pattern: Pattern,
+        after: Option<StreamEvent>,
+    ) -> Result<RequestKey> {
+        if self.messaging.has_waiting_messages()
+            && let Some(arrival) = self.messaging.claim(pattern, &mut self.cx)
+        {
+            self.activity.polls += 1;
+            return self.receive_claimed(arrival, local, after);
+        }
+        if self.shutdown.is_some() {
+            self.check_running()?;
+        }
+        let follows_a_stream = after.is_some();
+        let request = self.messaging.post_receive(local, pattern, after, &mut self.cx);
+        if follows_a_stream {
+            self.dispatch_events();
+        }
+        request
     }
 
     #[inline(never)]
-    fn advance_work(&mut self) -> bool {
-        let mut busy = self.on_gpu > 0 && (self.poll_gates() | self.poll_invitations() | self.poll_gpus());
-        busy |= self.runnable.is_empty() && self.accept_an_invitation();
-        busy |= self.step_jobs();
-        busy | (!self.ending.is_empty() && self.advance_endings())
+    pub(crate) fn receive_claimed(
+        &mut self,
+        arrival: Arrival,
+        local: Local,
+        after: Option<StreamEvent>,
+    ) -> Result<RequestKey> {
+        self.check_running()?;
+        let request = self.messaging.receive(arrival, local, after, &mut self.transfers, &mut self.cx);
+        self.finish_submitting();
+        Ok(request)
     }
 
-    /// Takes in everything that peers had sent before the call.
-    pub(crate) fn catch_up(&mut self) {
-        self.network.look_next_time();
-        self.poll();
-        for _ in 0..CATCH_UP_ROUNDS {
-            if !self.poll_links(false) {
-                break;
-            }
+    /// Reads whole items of `item_size` bytes from a peer's byte stream.
+    pub(crate) fn read(
+        &mut self,
+        from: PeerId,
+        local: Local,
+        item_size: u64,
+        after: Option<StreamEvent>,
+    ) -> Result<RequestKey> {
+        self.check_running()?;
+        Ok(self.call(|engine| {
+            engine.messaging.read(from, (local, item_size), after, &mut engine.transfers, &mut engine.cx)
+        }))
+    }
+}
+
+/// Regions, and operations on them.
+impl Engine {
+    pub(crate) fn register(
+        &mut self,
+        id: RegionId,
+        parts: Arc<[Arc<Local>]>,
+        rights: Rights,
+        writable: bool,
+    ) {
+        self.rma.register(id, parts, rights, writable);
+    }
+
+    pub(crate) fn lease(&mut self, parent: RegionId, id: RegionId, rights: Rights) {
+        self.rma.lease(parent, id, rights);
+    }
+
+    pub(crate) fn revoke(&mut self, id: RegionId) -> RequestKey {
+        let request = self.cx.requests.insert(Kind::Other);
+        self.call(|engine| engine.rma.revoke(id, Some(request), &mut engine.transfers, &mut engine.cx));
+        request
+    }
+
+    /// Like `revoke`, for a caller that does not want to know when it is over.
+    pub(crate) fn revoke_unawaited(&mut self, id: RegionId) {
+        self.call(|engine| engine.rma.revoke(id, None, &mut engine.transfers, &mut engine.cx));
+    }
+
+    pub(crate) fn open_region(&mut self, endpoint: PeerId, key: &Key) -> Result<()> {
+        self.call(|engine| engine.rma.open(endpoint, key, &mut engine.cx))
+    }
+
+    pub(crate) fn close_region(&mut self, endpoint: PeerId, region: RegionId) {
+        self.call(|engine| engine.rma.close(endpoint, region, &mut engine.cx));
+    }
+
+    pub(crate) fn submit(&mut self, operation: NewOperation) -> Result<RequestKey> {
+        let request = self.rma.submit(operation, &mut self.transfers, &mut self.cx);
+        self.finish_submitting();
+        request
+    }
+
+    pub(crate) fn fence(&mut self, endpoint: PeerId) {
+        if let Ok(peer) = self.cx.links.live(endpoint) {
+            self.call(|engine| engine.rma.fence(peer, &mut engine.transfers, &mut engine.cx));
         }
     }
 
-    /// Whether something here would stall unless somebody keeps calling `progress`.
-    #[inline]
-    fn has_own_work(&self) -> bool {
-        (self.on_gpu > 0) | !self.runnable.is_empty() | self.has_timers | self.attention.left_over
+    pub(crate) fn flush(&mut self, endpoint: PeerId) -> Result<RequestKey> {
+        let (peer, request) = (self.cx.links.live(endpoint)?, self.cx.requests.insert(Kind::Other));
+        self.call(|engine| engine.rma.flush(peer, request, &mut engine.transfers, &mut engine.cx));
+        Ok(request)
     }
 
-    /// Asks peers to ring, and looks once more. If that finds work, there may be more that nobody will ring for.
-    fn arm_links(&mut self, level: Wake) -> bool {
-        for &peer in &self.roster.polled {
-            if let Some(link) = self.connections[peer].shm() {
-                link.arm(level);
-            }
+    /// For the end of a call that may have queued copies on a GPU, which must not wait for the next round of progress.
+    fn finish_submitting(&mut self) {
+        self.dispatch_events();
+        if !self.cx.copy_queues.is_idle() {
+            self.call(|engine| engine.cx.copy_queues.start_held_copies(&mut engine.cx.events));
         }
-        self.arm_network();
-        self.progress()
     }
+}
 
+/// Pending requests.
+impl Engine {
     pub(crate) fn cancel(&mut self, request: RequestKey) {
-        match self.requests.how_to_cancel(request) {
-            Cancel::Never => {}
-            Cancel::Receive => self.cancel_receive(request),
-            Cancel::Read(sender) => self.cancel_read(sender, request),
-            Cancel::Send { peer, offer } => self.cancel_send(request, peer, offer),
-            Cancel::Notification(peer) => self.cancel_unsent(peer, request),
-            Cancel::Transfer(transfer) => self.stop_transfer(transfer, Error::cancelled()),
+        let Self { cx, messaging, rma, transfers, .. } = self;
+        match cx.requests.kind(request) {
+            Kind::Other | Kind::Close(_) => {}
+            Kind::Receive => messaging.cancel_receive(request, cx),
+            Kind::Read(sender) => messaging.cancel_read(sender, request, transfers, cx),
+            Kind::Send { peer, offer } => messaging.cancel_send(peer, request, Some(offer), cx),
+            Kind::Notification(peer) => messaging.cancel_send(peer, request, None, cx),
+            Kind::Operation(id) => rma.stop(id, Error::cancelled(), transfers, cx),
         }
+        self.dispatch_events();
     }
 
     /// The request's handle was dropped, so its buffer is ours to keep until it has finished.
     pub(crate) fn abandon(&mut self, request: RequestKey, buffer: Box<dyn Send>) {
-        if let Cancel::Receive | Cancel::Read(_) = self.requests.how_to_cancel(request) {
+        if let Kind::Receive | Kind::Read(_) = self.cx.requests.kind(request) {
             self.cancel(request);
         }
-        self.requests.abandon(request, buffer);
+        self.cx.requests.abandon(request, buffer);
     }
 
-    pub(crate) fn take_notifications(&mut self) -> Vec<(PeerId, Vec<u8>)> {
-        let arrived = std::mem::take(&mut self.notifications);
-        for (sender, bytes) in &arrived {
-            self.release_budget(*sender, Account::Notifications, bytes.len() as u64);
+    /// The peers that a revocation waits for.
+    pub(crate) fn holders_of(&self, request: RequestKey) -> Vec<PeerId> {
+        self.rma.holders_of(request).into_iter().map(|peer| self.cx.links[peer].id).collect()
+    }
+
+    /// Whether the request has finished, or is a revocation or a close whose memory nobody can touch any more.
+    pub(crate) fn is_quiesced(&mut self, request: RequestKey) -> bool {
+        match self.cx.requests.kind(request) {
+            Kind::Close(peer) => self.quiesce(peer),
+            _ => {
+                self.cx.requests.is_finished(request)
+                    || self.rma.is_quiesced(request, &self.transfers, &mut self.cx)
+            }
         }
-        arrived
-    }
-
-    /// Numbers offers, loans, transfers and jobs. They only grow, and are never 0.
-    #[inline]
-    fn fresh_id(&mut self) -> u64 {
-        self.last_id += 1;
-        self.last_id
-    }
-
-    fn report(&mut self, peer: PeerId, left: Option<Error>) {
-        if self.events.len() == MAX_HISTORY {
-            self.events.pop_front();
-        }
-        self.events.push_back((peer, left));
-        self.requests.news += 1;
     }
 }

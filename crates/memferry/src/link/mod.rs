@@ -1,184 +1,291 @@
-//! Links carry small ordered messages, wake-ups and the signs of life. Bulk data goes by a mover.
+//! Links carry small ordered records, wake-ups and the signs of life. Bulk data goes by a mover.
+//!
+//! [`Links`] has an entry for every connection, from its first call until it is removed, and gives it its index.
 
-pub(crate) mod channel;
-pub(crate) mod handshake;
+mod access;
+mod channel;
+mod claims;
+mod outbox;
+mod peer_link;
+mod poll_set;
+mod rdma;
 mod record;
 mod ring;
 mod shm;
+mod stream;
 mod tcp;
-mod tickets;
 
-use record::{FRAME_END, FRAME_PART, MAX_PAYLOAD, Record, TAGGED};
-pub(crate) use ring::Wake;
-use rustix::io::Errno;
-pub(crate) use shm::ShmLink;
-pub(crate) use tcp::{HangUp, TcpLink};
+use std::collections::BTreeMap;
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
-use crate::error::Result;
-use crate::protocol::frame::{Frame, MAX_FRAME};
-use crate::{Error, Path};
+use slab::Slab;
 
-/// Enough for a batch of 100,000 blocks. Growing the buffer anew would cost more than decoding it.
-const KEPT_FRAME_CAPACITY: usize = 1 << 20;
-/// The longest message that can have a record of its own.
-pub(crate) const MAX_TAGGED: u64 = MAX_PAYLOAD as u64;
+use self::outbox::Outgoing;
+pub(crate) use self::peer_link::PeerLink;
+use self::poll_set::PollSet;
+pub(crate) use self::rdma::{QUEUE_DEPTH, RdmaChannel};
+pub(crate) use self::ring::Wake;
+pub(crate) use self::shm::{AREA_SIZE, SLOT_SIZE, SLOTS, ShmLink, StagingAreas};
+use self::stream::Link;
+pub(crate) use self::stream::{Incoming, MAX_TAGGED, Medium};
+pub(crate) use self::tcp::{HangUp, LANES, TcpLink};
+use crate::counters::Counters;
+use crate::error::{Error, ErrorKind, Result};
+use crate::events::{Events, Wakeup};
+use crate::nic::Nic;
+use crate::peer_id::{PeerId, PeerIndex};
+use crate::protocol::frame::Frame;
+use crate::protocol::sealed::WorkerId;
+use crate::requests::{Report, RequestKey};
+use crate::sys::poll::Poller;
 
-pub(crate) enum Incoming<'a> {
-    /// A small tagged message. `advance` past it once it is copied.
-    Tagged(Record<'a>),
-    /// Some or all of a frame, for `read_frame`.
-    Frame,
+/// For how many connections the reason for their end is remembered.
+const MAX_HISTORY: usize = 1 << 16;
+/// The buffer for encoding frames is kept up to this size. A larger frame is rare, and long enough to allocate for.
+const KEPT_CAPACITY: usize = 1 << 20;
+
+/// What is remembered of a connection that has begun to close.
+struct Closed {
+    reason: Error,
+    /// What it had moved when it was removed.
+    counters: Vec<Counters>,
 }
 
-/// With a tag of its own, which is quicker to test than a niche.
-#[repr(u8)]
-pub(crate) enum Medium {
-    Shm(ShmLink),
-    Tcp(TcpLink),
+pub(crate) struct Links {
+    entries: Slab<PeerLink>,
+    poll_set: PollSet,
+    history: BTreeMap<PeerId, Closed>,
+    /// The jobs that are running, with all peers together.
+    jobs: usize,
+    /// Empty between frames, and kept for its capacity.
+    encoded: Vec<u8>,
 }
 
-pub(crate) struct Link {
-    pub(crate) medium: Medium,
-    partial_frame: Vec<u8>,
+impl Links {
+    /// `service` is the poller that the service thread sleeps on.
+    pub(crate) fn new(service: Arc<Poller>) -> Result<Self> {
+        let poll_set = PollSet::new(service)?;
+        Ok(Self { entries: Slab::new(), poll_set, history: BTreeMap::new(), jobs: 0, encoded: Vec::new() })
+    }
+
+    /// Adds a connection that has no link yet.
+    pub(crate) fn add(&mut self, worker: Option<WorkerId>) -> PeerIndex {
+        let peer = self.entries.vacant_key();
+        self.entries.insert(PeerLink::new(PeerId::new(peer), worker))
+    }
+
+    /// Gives a connection its link. Its placement must have been set.
+    pub(crate) fn attach(&mut self, peer: PeerIndex, medium: Medium, events: &mut Events) -> Result<()> {
+        if let Medium::Tcp(link) = &medium {
+            self.poll_set.watch_tcp(peer, link)?;
+        }
+        let entry = &mut self.entries[peer];
+        entry.link = Some(Link::new(medium));
+        entry.is_paused = entry.placement.over_tcp && entry.placement.switches.rdma;
+        let first = Frame::VmRights(entry.placement.own_vm);
+        let (bytes, urgent) = (first.encode(), first.is_urgent());
+        entry.outbox.push_front(Outgoing::Frame { bytes, sent: 0, urgent, then: None });
+        entry.flush(events);
+        self.poll_set.start_polling(entry, events);
+        Ok(())
+    }
+
+    /// Sends what still fits, drops the rest, and keeps the peer from beginning another access to our memory.
+    pub(crate) fn begin_closing(&mut self, peer: PeerIndex, reason: Error, events: &mut Events) {
+        self.activate(peer, events);
+        let entry = &mut self.entries[peer];
+        entry.flush(events);
+        entry.outbox.discard(&reason, events);
+        entry.is_paused = false;
+        if let Some(access) = entry.access() {
+            access.revoke_all();
+        }
+        entry.closing = Some(reason.clone());
+        self.history.insert(entry.id, Closed { reason, counters: Vec::new() });
+        if self.history.len() > MAX_HISTORY {
+            self.history.pop_first();
+        }
+    }
+
+    pub(crate) fn end_input(&mut self, peer: PeerIndex) {
+        self.entries[peer].has_input_ended = true;
+    }
+
+    /// Changes the error that requests on a connection which has been removed fail with.
+    pub(crate) fn amend_reason(&mut self, id: PeerId, reason: Error) {
+        self.history.entry(id).and_modify(|closed| closed.reason = reason);
+    }
+
+    pub(crate) fn remove(&mut self, peer: PeerIndex, events: &mut Events) {
+        self.stop_reading(peer, events);
+        self.poll_set.tcp_peers.retain(|&other| other != peer);
+        let entry = self.entries.remove(peer);
+        self.history.entry(entry.id).and_modify(|closed| closed.counters = entry.traffic.counters());
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(crate) fn indices(&self) -> Vec<PeerIndex> {
+        self.entries.iter().map(|(peer, _)| peer).collect()
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self, peer: PeerIndex) -> Option<&mut PeerLink> {
+        self.entries.get_mut(peer)
+    }
+
+    /// The connection's index, until it has been removed.
+    #[inline]
+    pub(crate) fn find(&self, id: PeerId) -> Option<PeerIndex> {
+        self.entries.get(id.index()).filter(|entry| entry.id == id).map(|_| id.index())
+    }
+
+    /// The connection's index until it begins to close, and from then on the reason.
+    #[inline]
+    pub(crate) fn live(&self, id: PeerId) -> Result<PeerIndex> {
+        self.find(id).filter(|&peer| self.entries[peer].closing.is_none()).ok_or_else(|| self.reason(id))
+    }
+
+    /// Fails once nothing more can come from the peer. A closing connection may still have messages in its link.
+    #[inline]
+    pub(crate) fn expect_more_from(&self, id: PeerId) -> Result<()> {
+        self.find(id)
+            .filter(|&peer| !self.entries[peer].has_input_ended)
+            .map(drop)
+            .ok_or_else(|| self.reason(id))
+    }
+
+    /// Why a connection closed.
+    #[cold]
+    pub(crate) fn reason(&self, id: PeerId) -> Error {
+        let forgotten = || Error::new(ErrorKind::Closed, "the connection ended long ago");
+        self.history.get(&id).map_or_else(forgotten, |closed| closed.reason.clone())
+    }
+
+    pub(crate) fn counters(&self, id: PeerId) -> Vec<Counters> {
+        match self.find(id) {
+            Some(peer) => self.entries[peer].traffic.counters(),
+            None => self.history.get(&id).map(|closed| closed.counters.clone()).unwrap_or_default(),
+        }
+    }
+
+    /// Sends a frame, now or when the link has room. A connection that is closing drops it.
+    pub(crate) fn post(&mut self, peer: PeerIndex, frame: &Frame, events: &mut Events) {
+        self.write(peer, frame, None, events);
+        let entry = &mut self.entries[peer];
+        if entry.is_in_a_burst() {
+            // The frame shares a system call with those that follow it before the next round of progress.
+            events.request(Wakeup::Poll);
+        } else if entry.placement.over_tcp || !entry.outbox.is_empty() {
+            entry.flush(events);
+        }
+    }
+
+    /// Like `post`, but a [flush](PeerLink::flush) must follow. `then` finishes when the whole frame is in the link.
+    pub(crate) fn write(
+        &mut self,
+        peer: PeerIndex,
+        frame: &Frame,
+        then: Option<(RequestKey, Report)>,
+        events: &mut Events,
+    ) {
+        self.activate(peer, events);
+        let bytes = frame.encode_in(std::mem::take(&mut self.encoded));
+        let spent = self.entries[peer].write(bytes, frame.is_urgent(), then, events);
+        if let Some(mut bytes) = spent.filter(|bytes| bytes.capacity() <= KEPT_CAPACITY) {
+            bytes.clear();
+            self.encoded = bytes;
+        }
+    }
+
+    /// Keeps the link polled, or brings it back from rest, because something is happening on the connection.
+    #[inline]
+    pub(crate) fn activate(&mut self, peer: PeerIndex, events: &mut Events) {
+        self.poll_set.activate(&mut self.entries[peer], events);
+    }
+
+    /// For a link that can no longer be trusted.
+    pub(crate) fn stop_reading(&mut self, peer: PeerIndex, events: &mut Events) {
+        self.poll_set.stop_polling(&mut self.entries[peer], events);
+    }
+
+    /// A link does not rest while it has jobs, and sockets are then looked at in every round.
+    pub(crate) fn count_started_job(&mut self, peer: PeerIndex, events: &mut Events) {
+        self.activate(peer, events);
+        self.entries[peer].jobs += 1;
+        self.jobs += 1;
+    }
+
+    pub(crate) fn count_ended_job(&mut self, peer: PeerIndex) {
+        self.entries[peer].jobs -= 1;
+        self.jobs -= 1;
+    }
+
+    /// The link that has this place in a round of polling.
+    #[inline]
+    pub(crate) fn polled(&self, place: usize) -> Option<PeerIndex> {
+        self.poll_set.polled.get(place).copied()
+    }
+
+    #[inline]
+    pub(crate) fn begin_round(&mut self, events: &mut Events) {
+        if self.poll_set.has_descriptors() {
+            self.poll_set.look(&mut self.entries, self.jobs > 0, events);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn end_round(&mut self) {
+        self.poll_set.rest_idle_links(&mut self.entries);
+    }
+
+    /// Makes the next round ask which sockets are ready, so that it misses nothing.
+    #[inline]
+    pub(crate) fn look_next_time(&mut self) {
+        self.poll_set.look_next_time();
+    }
+
+    /// Asks peers, sockets and NICs to wake the service thread. The caller must poll once more before it sleeps.
+    pub(crate) fn arm(&mut self, level: Wake, events: &mut Events) {
+        self.poll_set.arm(level, &mut self.entries, events);
+    }
+
+    /// The service thread was woken by `Token::Network`.
+    pub(crate) fn handle_network_wakeup(&mut self) {
+        self.poll_set.disarm();
+    }
+
+    /// Makes the NIC's completions count as news of the network.
+    pub(crate) fn watch_nic(&mut self, nic: Arc<dyn Nic>) -> Result<()> {
+        self.poll_set.watch_nic(nic)
+    }
+
+    pub(crate) fn forget_nics(&mut self) -> Vec<Arc<dyn Nic>> {
+        self.poll_set.forget_nics()
+    }
+
+    /// The bytes that we sent over a network, and that have yet to reach their hosts.
+    pub(crate) fn undelivered(&mut self) -> usize {
+        self.poll_set.tcp_peers.iter().filter_map(|&peer| Some(self.entries[peer].tcp()?.undelivered())).sum()
+    }
 }
 
-impl Medium {
-    /// Unless there is no room.
-    ///
-    /// # Safety
-    ///
-    /// `length` bytes at `payload` must be readable, and be no more than `MAX_PAYLOAD`.
-    #[inline(always)]
-    unsafe fn write(&mut self, kind: u8, tag: u64, payload: *const u8, length: usize) -> bool {
-        // SAFETY: the caller vouches for the payload.
-        unsafe {
-            match self {
-                Self::Shm(link) => link.write(kind, tag, payload, length),
-                Self::Tcp(link) => link.write(kind, tag, std::slice::from_raw_parts(payload, length)),
-            }
-        }
-    }
+impl Index<PeerIndex> for Links {
+    type Output = PeerLink;
 
-    #[inline(always)]
-    fn wake_peer(&self, urgent: bool) {
-        if let Self::Shm(link) = self {
-            link.wake_peer(urgent);
-        }
-    }
-
-    #[inline(always)]
-    fn peek(&mut self) -> Result<Option<Record<'_>>> {
-        match self {
-            Self::Shm(link) => link.peek(),
-            Self::Tcp(link) => link.peek(),
-        }
+    #[inline]
+    fn index(&self, peer: PeerIndex) -> &PeerLink {
+        &self.entries[peer]
     }
 }
 
-impl Link {
-    pub(crate) fn new(medium: Medium) -> Self {
-        Self { medium, partial_frame: Vec::new() }
-    }
-
-    #[inline(always)]
-    pub(crate) fn inline_path(&self) -> Path {
-        match &self.medium {
-            Medium::Shm(_) => Path::Inline,
-            Medium::Tcp(link) if link.has_switched => Path::RdmaInline,
-            Medium::Tcp(_) => Path::TcpInline,
-        }
-    }
-
-    /// Sends a small tagged message, unless the link is full. Over TCP, a `push` must follow.
-    ///
-    /// # Safety
-    ///
-    /// `length` bytes at `payload` must be readable.
-    #[inline(always)]
-    pub(crate) unsafe fn send_tagged(&mut self, tag: u64, payload: *const u8, length: usize) -> bool {
-        assert!(length <= MAX_PAYLOAD);
-        // SAFETY: the caller vouches for the payload.
-        let written = unsafe { self.medium.write(TAGGED, tag, payload, length) };
-        // A full ring is urgent: what waits behind it may be.
-        self.medium.wake_peer(!written);
-        written
-    }
-
-    /// Sends what fits of the rest of an encoded frame, and returns how many bytes that was.
-    pub(crate) fn send_frame(&mut self, rest: &[u8], urgent: bool) -> usize {
-        let mut sent = 0;
-        for part in rest.chunks(MAX_PAYLOAD) {
-            let kind = if sent + part.len() == rest.len() { FRAME_END } else { FRAME_PART };
-            // SAFETY: the part is a slice, and no longer than the limit.
-            if !unsafe { self.medium.write(kind, 0, part.as_ptr(), part.len()) } {
-                break;
-            }
-            sent += part.len();
-        }
-        self.medium.wake_peer(urgent || sent < rest.len());
-        sent
-    }
-
-    /// Says whether anything left that had been waiting.
-    #[inline(always)]
-    pub(crate) fn push(&mut self) -> bool {
-        if let Medium::Tcp(link) = &mut self.medium { link.push() } else { false }
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_in_a_burst(&self) -> bool {
-        matches!(&self.medium, Medium::Tcp(link) if link.is_in_a_burst())
-    }
-
-    /// Tells the peer that we will never touch its memory again.
-    pub(crate) fn say_goodbye(&mut self) {
-        match &mut self.medium {
-            Medium::Shm(link) => link.say_goodbye(),
-            Medium::Tcp(link) => link.say_goodbye(),
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn peek(&mut self) -> Result<Option<Incoming<'_>>> {
-        let record = self.medium.peek()?;
-        Ok(record.map(|record| if record.is_tagged() { Incoming::Tagged(record) } else { Incoming::Frame }))
-    }
-
-    #[inline(always)]
-    pub(crate) fn advance(&mut self, length: usize) {
-        match &mut self.medium {
-            Medium::Shm(link) => link.advance(length),
-            Medium::Tcp(link) => link.advance(length),
-        }
-    }
-
-    /// A small message has come, so an answer may follow.
-    #[inline(always)]
-    pub(crate) fn expect_to_send(&self) {
-        if let Medium::Shm(link) = &self.medium {
-            link.expect_to_send();
-        }
-    }
-
-    /// Takes the next part of a frame, and returns the frame if that was its last.
-    pub(crate) fn read_frame(&mut self) -> Result<Option<Frame>> {
-        let Some(record) = self.medium.peek()? else { return Ok(None) };
-        let (kind, length) = (record.kind, record.length);
-        if !matches!(kind, FRAME_END | FRAME_PART) || self.partial_frame.len() + length > MAX_FRAME {
-            return Err(Error::protocol("a frame is malformed or too long"));
-        }
-        if self.partial_frame.try_reserve(length).is_err() {
-            let size = std::mem::take(&mut self.partial_frame).len() + length;
-            return Err(Error::system(&format!("hold {size} bytes of a peer's frame"), Errno::NOMEM));
-        }
-        record.append_to(&mut self.partial_frame);
-        self.advance(length);
-        if kind == FRAME_PART {
-            return Ok(None);
-        }
-        let frame = Frame::decode(&self.partial_frame);
-        self.partial_frame.clear();
-        self.partial_frame.shrink_to(KEPT_FRAME_CAPACITY);
-        frame.map(Some)
+impl IndexMut<PeerIndex> for Links {
+    #[inline]
+    fn index_mut(&mut self, peer: PeerIndex) -> &mut PeerLink {
+        &mut self.entries[peer]
     }
 }

@@ -1,31 +1,51 @@
-//! The link between two workers on one host: a ring, tickets and a staging area each way, in one sealed memfd,
-//! and a socket for wake-ups and descriptors.
+//! The link between two workers on one host: a ring, claim words, access words and a staging area each way, in one
+//! sealed memfd, and a socket for wake-ups and descriptors.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use super::access::AccessWords;
+use super::claims::{CLAIMS_SIZE, ClaimWords};
 use super::record::Record;
 use super::ring::{RING_SIZE, Reader, Ring, Wake, Writer};
-use super::tickets::{TICKETS_SIZE, Tickets};
-use crate::Error;
-use crate::error::Result;
-use crate::memory::mapped::Mapped;
-use crate::mover::staged::{AREA_SIZE, Staging};
-use crate::protocol::signal::Signal;
+use crate::error::{Error, Result};
+use crate::memory::Mapped;
+use crate::protocol::signal::{MAX_SIGNAL, Signal};
 use crate::sys::memfd::{self, Mapping};
-use crate::sys::socket::Socket;
+use crate::sys::socket::{Reading, Socket};
 
-const AREAS_OFFSET: u64 = 2 * RING_SIZE + TICKETS_SIZE;
+/// A staging area is divided into this many slots.
+pub(crate) const SLOTS: u8 = 8;
+pub(crate) const SLOT_SIZE: u64 = 512 << 10;
+pub(crate) const AREA_SIZE: u64 = SLOTS as u64 * SLOT_SIZE;
+
+const CLAIMS_OFFSET: u64 = 2 * RING_SIZE;
+const ACCESS_OFFSET: u64 = CLAIMS_OFFSET + CLAIMS_SIZE;
+/// The staging areas are mapped apart from the rest, so they start at a multiple of every page size.
+const AREAS_OFFSET: u64 = CLAIMS_OFFSET + (64 << 10);
 const SIZE: u64 = AREAS_OFFSET + 2 * AREA_SIZE;
+
+/// Two staging areas in one mapping. Their pages are allocated when first used.
+#[derive(Clone)]
+pub(crate) struct StagingAreas {
+    pub(crate) memory: Arc<Mapped>,
+    /// The offset of the area that we pack into.
+    pub(crate) outgoing: u64,
+    /// The offset of the area that we unpack from.
+    pub(crate) incoming: u64,
+}
 
 pub(crate) struct ShmLink {
     writer: Writer,
     reader: Reader,
-    pub(crate) tickets: Tickets,
-    pub(crate) staging: Staging,
+    pub(crate) claims: ClaimWords,
+    pub(super) access: AccessWords,
+    pub(crate) staging: StagingAreas,
     pub(crate) socket: Socket,
     /// A worker's link to itself sends on the other end of its own socket.
     own_far_end: Option<Socket>,
+    /// The peer has said that the end of its socket is a close, not a death.
+    heard_goodbye: bool,
 }
 
 impl ShmLink {
@@ -58,10 +78,16 @@ impl ShmLink {
         Ok(Self {
             writer: Writer::new(Ring::new(rings.clone(), out)),
             reader: Reader::new(Ring::new(rings.clone(), into)),
-            tickets: Tickets::new(rings, 2 * RING_SIZE, [out, into]),
-            staging: Staging::new(areas, out, into),
+            claims: ClaimWords::new(rings.clone(), CLAIMS_OFFSET, [out, into]),
+            access: AccessWords::new(rings, ACCESS_OFFSET, [out, into]),
+            staging: StagingAreas {
+                memory: Arc::new(areas),
+                outgoing: out * AREA_SIZE,
+                incoming: into * AREA_SIZE,
+            },
             socket,
             own_far_end,
+            heard_goodbye: false,
         })
     }
 
@@ -93,6 +119,25 @@ impl ShmLink {
         descriptor: Option<BorrowedFd<'_>>,
     ) -> rustix::io::Result<()> {
         self.sending_socket().send(&signal.encode(), descriptor)
+    }
+
+    /// Empties the socket, and returns whether its stream has ended.
+    pub(crate) fn read_signals(&mut self, mut handle: impl FnMut(Signal, Option<OwnedFd>)) -> bool {
+        loop {
+            match self.socket.receive(&mut [0; MAX_SIGNAL]) {
+                Reading::Nothing => return false,
+                Reading::End => return true,
+                Reading::Message(bytes, descriptor) => match Signal::decode(bytes) {
+                    Some(Signal::Goodbye) => self.heard_goodbye = true,
+                    Some(signal) => handle(signal, descriptor),
+                    None => {}
+                },
+            }
+        }
+    }
+
+    pub(crate) fn heard_goodbye(&self) -> bool {
+        self.heard_goodbye
     }
 
     pub(super) fn say_goodbye(&self) {

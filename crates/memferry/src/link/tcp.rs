@@ -7,13 +7,16 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::channel::Channel;
+use super::channel::ByteChannel;
+use super::rdma::RdmaChannel;
 use super::record::{BROKEN, GOODBYE, MAX_PAYLOAD, Record};
 use crate::error::Result;
 use crate::sys::poll::is_readable;
 use crate::sys::socket::Socket;
 use crate::{Error, ErrorKind};
 
+/// The number of sockets for bulk data beside each link.
+pub(crate) const LANES: usize = 4;
 /// A word with the kind above the length, and the tag.
 const HEADER: usize = 12;
 /// An inbox grows to its full size once it has been filled, so that an endpoint which is hardly used is small.
@@ -41,8 +44,12 @@ pub(crate) struct TcpLink {
     pub(crate) socket: Socket,
     /// It carries nothing. The kernel sends keep-alives only on such a socket, and the peer's kernel answers them
     /// however busy or full the others are.
-    sentinel: Socket,
-    pub(crate) channel: Option<Box<Channel>>,
+    pub(super) keepalive_socket: Socket,
+    /// The sockets for bulk data, until their mover takes them.
+    pub(crate) lanes: Vec<Socket>,
+    /// The poller has had news of a lane since their mover last looked.
+    pub(crate) are_lanes_ready: bool,
+    pub(crate) rdma: Option<Box<RdmaChannel>>,
     /// It has had a channel.
     pub(crate) has_switched: bool,
     inbox: Vec<u8>,
@@ -66,7 +73,7 @@ pub(crate) struct TcpLink {
 }
 
 #[inline]
-pub(super) fn header(kind: u8, tag: u64, length: usize) -> [u8; HEADER] {
+fn header(kind: u8, tag: u64, length: usize) -> [u8; HEADER] {
     let mut header = [0; HEADER];
     header[..4].copy_from_slice(&(u32::from(kind) << 24 | length as u32).to_le_bytes());
     header[4..].copy_from_slice(&tag.to_le_bytes());
@@ -78,15 +85,27 @@ fn broken(cause: &str) -> Error {
 }
 
 impl TcpLink {
-    pub(crate) fn new(socket: Socket, sentinel: Socket, keepalive_timeout: Option<Duration>) -> Result<Self> {
+    /// The last record of a connection that is closed.
+    pub(crate) fn goodbye_record() -> Vec<u8> {
+        header(GOODBYE, 0, 0).into()
+    }
+
+    pub(crate) fn new(
+        socket: Socket,
+        keepalive_socket: Socket,
+        lanes: Vec<Socket>,
+        keepalive_timeout: Option<Duration>,
+    ) -> Result<Self> {
         // The link has them too, for a host that vanishes between closing the one and the other.
-        let set =
-            keepalive_timeout.map(|timeout| sentinel.keep_alive(timeout).and(socket.keep_alive(timeout)));
+        let set = keepalive_timeout
+            .map(|timeout| keepalive_socket.keep_alive(timeout).and(socket.keep_alive(timeout)));
         set.transpose().map_err(|cause| Error::system("turn keep-alives on", cause))?;
         Ok(Self {
             socket,
-            sentinel,
-            channel: None,
+            keepalive_socket,
+            lanes,
+            are_lanes_ready: false,
+            rdma: None,
             has_switched: false,
             inbox: vec![0; FIRST_INBOX_SIZE],
             start: 0,
@@ -105,13 +124,13 @@ impl TcpLink {
     }
 
     /// Both sides have sent their last record on the socket.
-    pub(crate) fn switch_to(&mut self, channel: Channel) {
-        (self.channel, self.has_switched) = (Some(Box::new(channel)), true);
+    pub(crate) fn switch_to(&mut self, channel: RdmaChannel) {
+        (self.rdma, self.has_switched) = (Some(Box::new(channel)), true);
     }
 
     /// Records that were on their way through the channel are lost, so only the last words may follow.
     fn leave_channel(&mut self) {
-        if self.channel.take().is_some() {
+        if self.rdma.take().is_some() {
             (self.start, self.backlog, self.may_read) = (self.end, Vec::new(), true);
             if self.said_goodbye {
                 self.say_goodbye();
@@ -132,9 +151,9 @@ impl TcpLink {
         self.is_ending |= is_ending;
     }
 
-    pub(crate) fn check_sentinel(&mut self) {
+    pub(crate) fn check_keepalive_socket(&mut self) {
         // `PIPE` is the reset that follows a close, and the link may still be bringing what was sent before that.
-        match self.sentinel.read(&mut [0]) {
+        match self.keepalive_socket.read(&mut [0]) {
             Ok(_) | Err(Errno::AGAIN | Errno::PIPE) => {}
             Err(cause) => {
                 self.leave_channel();
@@ -151,7 +170,7 @@ impl TcpLink {
 
     /// Says whether nothing is left to do before the poller next announces it.
     pub(crate) fn may_rest(&mut self) -> bool {
-        if let Some(channel) = &mut self.channel {
+        if let Some(channel) = &mut self.rdma {
             channel.arm();
             channel.poll();
         }
@@ -192,7 +211,7 @@ impl TcpLink {
     /// Nothing is read any more, but our own sends have yet to be acknowledged.
     #[cold]
     fn see_the_last_off(&mut self) {
-        let Some(channel) = &mut self.channel else { return };
+        let Some(channel) = &mut self.rdma else { return };
         channel.poll();
         if channel.failure.is_some() || self.is_ending {
             self.leave_channel();
@@ -201,13 +220,13 @@ impl TcpLink {
 
     fn write_backlog(&mut self) -> bool {
         self.burst = if self.last_write.elapsed() < BURST_GAP { self.burst.saturating_add(1) } else { 1 };
-        if let Some(channel) = &mut self.channel {
-            let written = channel.write(&self.backlog);
+        if let Some(channel) = &mut self.rdma {
+            let written = channel.write(&self.backlog).unwrap_or(0);
             self.backlog.drain(..written);
             self.last_write = if written > 0 { Instant::now() } else { self.last_write };
             return written > 0;
         }
-        match self.socket.write(&self.backlog) {
+        match ByteChannel::write(&mut self.socket, &self.backlog) {
             Ok(written) => drop(self.backlog.drain(..written)),
             Err(Errno::AGAIN) => self.may_write = false,
             Err(cause) => self.give_up(cause),
@@ -225,15 +244,13 @@ impl TcpLink {
     }
 
     pub(crate) fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty() || self.channel.as_ref().is_some_and(|channel| channel.undelivered() > 0)
+        !self.backlog.is_empty() || self.rdma.as_ref().is_some_and(|channel| channel.undelivered() > 0)
     }
 
     /// The bytes that have yet to reach the peer's host, while they still can.
     pub(crate) fn undelivered(&self) -> usize {
-        let on_the_way = self
-            .channel
-            .as_ref()
-            .map_or_else(|| self.socket.unacknowledged(), |channel| channel.undelivered());
+        let on_the_way =
+            self.rdma.as_ref().map_or_else(|| self.socket.undelivered(), |channel| channel.undelivered());
         if self.write_error.is_some() { 0 } else { self.backlog.len() + on_the_way }
     }
 
@@ -271,7 +288,7 @@ impl TcpLink {
                     return Err(Error::protocol("a record is longer than the link allows"));
                 } else if kind == GOODBYE {
                     self.hang_up = Some(HangUp::Goodbye);
-                } else if length <= payload.len() && self.has_switched && self.channel.is_none() {
+                } else if length <= payload.len() && self.has_switched && self.rdma.is_none() {
                     return Err(match kind {
                         BROKEN => broken(&format!(
                             "the peer reports: {}",
@@ -292,7 +309,7 @@ impl TcpLink {
                     }));
                 }
             }
-            let has_more = match self.channel {
+            let has_more = match self.rdma {
                 _ if self.hang_up.is_some() => false,
                 Some(_) => self.fill_from_channel()?,
                 None => self.may_read && self.fill_inbox(),
@@ -317,12 +334,12 @@ impl TcpLink {
     /// Says whether to look again.
     fn fill_from_channel(&mut self) -> Result<bool> {
         self.make_room();
-        let Some(channel) = &mut self.channel else { return Ok(false) };
+        let Some(channel) = &mut self.rdma else { return Ok(false) };
         // The socket is asked first, so that nothing is missed which arrived before its news.
         let failure = channel.failure.clone();
         self.may_read =
             (self.may_read || failure.is_some()) && is_readable(&self.socket, Some(Duration::ZERO));
-        match (channel.read(&mut self.inbox[self.end..]), failure) {
+        match (channel.read(&mut self.inbox[self.end..]).unwrap_or(0), failure) {
             (0, _) if self.may_read => self.leave_channel(),
             (0, Some(cause)) => return Err(self.abort(&cause)),
             (0, None) => return Ok(false),
@@ -337,7 +354,7 @@ impl TcpLink {
     /// Says whether anything came.
     fn fill_inbox(&mut self) -> bool {
         self.make_room();
-        let cause = match self.socket.read(&mut self.inbox[self.end..]) {
+        let cause = match ByteChannel::read(&mut self.socket, &mut self.inbox[self.end..]) {
             Ok(length @ 1..) => {
                 (self.end, self.burst) = (self.end + length, 0);
                 self.may_read = self.end == self.inbox.len() || self.is_ending;
@@ -360,7 +377,7 @@ impl TcpLink {
 
     /// Whether a look at the link could find something that the poller will not announce.
     pub(crate) fn has_unread(&self) -> bool {
-        (self.may_read || self.channel.as_ref().is_some_and(|channel| channel.has_unread()))
+        (self.may_read || self.rdma.as_ref().is_some_and(|channel| channel.has_unread()))
             && self.hang_up.is_none()
     }
 

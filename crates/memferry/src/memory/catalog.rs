@@ -10,10 +10,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use memferry_cuda::{Context, Pointee, buffer_id_at};
 use parking_lot::RwLock;
 
-use super::allocation::GpuAllocation;
+use super::allocations;
+use crate::device::GpuAllocation;
+use crate::device::cuda::{Context, Pointee, attributes_of, buffer_id_at};
 use crate::error::Result;
 use crate::sys::fork::PerProcess;
 use crate::{Attributes, Error, MemoryKind};
@@ -102,8 +103,19 @@ pub(crate) fn was_just_found_on_host(address: u64) -> bool {
     JUST_FOUND.get().iter().any(|&[start, end, edition]| (start..end).contains(&address) && edition == now)
 }
 
+impl Attributes {
+    /// Describes the allocation that a pointer lies in.
+    ///
+    /// Any thread may ask, under any CUDA context or none, and its context is left as it was. This never
+    /// initialises CUDA. An address that CUDA does not know counts as host memory, whether or not it is valid;
+    /// one in a VMM reservation where nothing is mapped fails with [`BadPointer`](crate::ErrorKind::BadPointer).
+    pub fn of(pointer: *const u8) -> Result<Self> {
+        find(pointer as u64).map(|found| found.attributes().clone())
+    }
+}
+
 pub(crate) fn find(address: u64) -> Result<Found> {
-    crate::allocations::are_hooked();
+    allocations::are_hooked();
     // Only a report tells that heap memory is a shared buffer.
     let is_used = |found: &Found| ENABLED.load(Relaxed) || found.attributes().kind == MemoryKind::Host;
     reported(address).filter(is_used).map_or_else(|| find_unreported(address), Ok)
@@ -135,7 +147,7 @@ fn reported(address: u64) -> Option<Found> {
 }
 
 fn take_in(address: u64, pointee: Pointee) -> Result<Found> {
-    let attributes = Attributes::of_pointee(address, &pointee)?;
+    let attributes = attributes_of(address, &pointee)?;
     let Pointee::Device(memory) = pointee else { return Ok(Found::Host(attributes)) };
     let (range, buffer_id) = (memory.range.clone(), memory.buffer_id);
     let allocation = Arc::new(GpuAllocation::described(attributes, memory)?);

@@ -1,148 +1,135 @@
-//! A list of block ids.
+//! Converting the application's block ids, and keeping long lists where a GPU can fetch them.
 //!
-//! With small blocks, each pass over a long list takes longer than the GPU's copy, and faulting in fresh pages longer still.
-//! So such a list is written once, to memory that is kept for the purpose and from which the GPU fetches it.
+//! With small blocks, each pass over a long list takes longer than the GPU's copy, and faulting in fresh pages longer
+//! still. So such a list is written once, to pinned memory that is kept for the purpose.
 
-use std::ops::{Deref, RangeInclusive};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use memferry_cuda::{Context, any_stream_waits};
 use parking_lot::Mutex;
-use serde::de::Error;
-use serde::{Deserialize, Deserializer, Serializer};
 use zerocopy::IntoBytes;
 
-use super::mapped::Mapped;
-use crate::sys::copy::copy_away;
+use super::Mapped;
+use crate::device::{GPU_THREAD, Gpu, any_stream_waits};
+use crate::protocol::ids::{IdStorage, Ids};
+use crate::sys::copy::copy_past_caches;
 use crate::sys::fork::{Generation, PerProcess};
 use crate::sys::memfd::{self, Mapping};
 use crate::sys::with_wide_vectors;
 
 /// Shorter lists stay in the cache, and longer ones are too rare to keep memory for.
-const SHEET_LENGTHS: RangeInclusive<usize> = 1 << 15..=1 << 19;
-const SHEET_SIZE: u64 = (*SHEET_LENGTHS.end() * size_of::<u32>()) as u64;
-/// Those of four batches at once.
-const MAX_SHEETS: usize = 8;
-/// So many at a time are converted in the nearest cache, and go from there to their sheet.
-const PIECE: usize = 4096;
+const PINNED_LENGTHS: RangeInclusive<usize> = 1 << 15..=1 << 19;
+const BUFFER_SIZE: u64 = (*PINNED_LENGTHS.end() * size_of::<u32>()) as u64;
+/// One id buffer for each side of four concurrent batches.
+const MAX_BUFFERS: usize = 8;
+/// This many ids at a time are converted in the first-level cache, and copied from there to their buffer.
+const IDS_PER_STEP: usize = 4096;
 
-/// How many there are, and those not in use. They are never freed.
-static SHEETS: PerProcess<Mutex<(usize, Vec<Mapped>)>> = PerProcess::new();
+/// The id buffers of the process. They are never freed.
+#[derive(Default)]
+struct Buffers {
+    count: usize,
+    spare: Vec<Arc<Mapped>>,
+}
 
-pub(crate) struct Ids {
-    sheet: Option<(Mapped, Generation)>,
-    /// Empty, if there is a sheet.
-    heap: Vec<u32>,
+static BUFFERS: PerProcess<Mutex<Buffers>> = PerProcess::new();
+
+/// A list of ids in one of the buffers, which it gives back when it is dropped.
+struct PinnedIds {
+    buffer: Arc<Mapped>,
     length: usize,
-    highest: u32,
+    /// A child of `fork` does not inherit the buffer's memory.
+    generation: Generation,
 }
 
-fn take_sheet() -> Option<(Mapped, Generation)> {
-    let (count, spare) = &mut *SHEETS.lock();
-    if spare.is_empty() && *count < MAX_SHEETS {
-        let mapping = Mapping::new(&memfd::create("memferry-ids", SHEET_SIZE).ok()?, 0, SHEET_SIZE).ok()?;
-        spare.push(Mapped::new(mapping.not_inherited()));
-        *count += 1;
-    }
-    Some((spare.pop()?, Generation::current()))
-}
-
-impl Ids {
-    /// The error is the index of an id that is out of range.
-    pub(crate) fn narrow<I: Copy + TryInto<u32>>(ids: &[I]) -> Result<Arc<Self>, usize> {
-        match Self::convert(ids, |id| id.try_into().ok()) {
-            (narrowed, true) => Ok(narrowed),
-            _ => Err(ids.iter().position(|&id| id.try_into().is_err()).unwrap_or(0)),
+impl PinnedIds {
+    /// Room for `length` ids, if such a list is worth a buffer and one is free.
+    fn reserve(length: usize) -> Option<Self> {
+        if !PINNED_LENGTHS.contains(&length) {
+            return None;
         }
-    }
-
-    pub(crate) fn copy_of(ids: &[u32]) -> Arc<Self> {
-        Self::convert(ids, Some).0
-    }
-
-    /// It also says whether every id could be converted.
-    fn convert<I: Copy>(ids: &[I], convert: impl Fn(I) -> Option<u32>) -> (Arc<Self>, bool) {
-        let (length, sheet) = (ids.len(), SHEET_LENGTHS.contains(&ids.len()).then(take_sheet).flatten());
-        let mut heap = vec![0; if sheet.is_some() { PIECE } else { length }];
-        let (mut highest, mut all_valid) = (0, true);
-        for (index, piece) in ids.chunks(heap.len().max(1)).enumerate() {
-            // The loop has no early exit, so that it vectorises.
-            (highest, all_valid) = with_wide_vectors(|| {
-                heap.iter_mut().zip(piece).fold((highest, all_valid), |(highest, all_valid), (slot, &id)| {
-                    let id = convert(id);
-                    *slot = id.unwrap_or(0);
-                    (highest.max(*slot), all_valid & id.is_some())
-                })
-            });
-            if let Some((sheet, _)) = &sheet {
-                let (from, to) = (heap[..piece.len()].as_bytes(), sheet.address() as *mut u32);
-                // SAFETY: the sheet has room for all the ids, and nobody else has it.
-                unsafe { copy_away(from.as_ptr(), to.add(index * PIECE).cast(), from.len()) };
-            }
+        let mut buffers = BUFFERS.lock();
+        if buffers.spare.is_empty() && buffers.count < MAX_BUFFERS {
+            let mapping =
+                Mapping::new(&memfd::create("memferry-ids", BUFFER_SIZE).ok()?, 0, BUFFER_SIZE).ok()?;
+            buffers.spare.push(Arc::new(Mapped::new(mapping.not_inherited())));
+            buffers.count += 1;
         }
-        let heap = if sheet.is_some() { Vec::new() } else { heap };
-        (Arc::new(Self { sheet, heap, length, highest }), all_valid)
-    }
-
-    /// Where a GPU of this context can fetch them, if it can.
-    pub(crate) fn pinned_for(&self, context: &'static Context) -> Option<u64> {
-        // Pinning may wait for the device, which then waits for us.
-        self.sheet.as_ref().filter(|_| !any_stream_waits())?.0.address_for(Some(context)).ok()
-    }
-
-    pub(crate) fn equals<I: Copy + TryInto<u32>>(&self, ids: &[I]) -> bool {
-        let is = |id: I, known: u32| id.try_into().is_ok() & (id.try_into().unwrap_or(0) == known);
-        let start_alike = |count: usize| {
-            with_wide_vectors(|| {
-                ids[..count].iter().zip(&**self).fold(true, |all, (&id, &known)| all & is(id, known))
-            })
-        };
-        ids.len() == self.len() && start_alike(ids.len().min(4)) && start_alike(ids.len())
-    }
-
-    pub(crate) fn highest(&self) -> u32 {
-        self.highest
+        Some(Self { buffer: buffers.spare.pop()?, length, generation: Generation::current() })
     }
 }
 
-impl Deref for Ids {
-    type Target = [u32];
-
-    fn deref(&self) -> &[u32] {
-        match &self.sheet {
-            // SAFETY: `convert` wrote that many there, and nothing has since.
-            Some((sheet, generation)) if generation.is_current() => unsafe {
-                std::slice::from_raw_parts(sheet.address() as *const u32, self.length)
-            },
-            _ => &self.heap,
+impl IdStorage for PinnedIds {
+    fn ids(&self) -> &[u32] {
+        if !self.generation.is_current() {
+            return &[];
         }
+        // SAFETY: `narrow` wrote that many ids there, and nothing has written the buffer since.
+        unsafe { std::slice::from_raw_parts(self.buffer.address() as *const u32, self.length) }
     }
 }
 
-impl AsRef<[u32]> for Ids {
-    fn as_ref(&self) -> &[u32] {
-        self
-    }
-}
-
-impl Drop for Ids {
+impl Drop for PinnedIds {
     fn drop(&mut self) {
-        match self.sheet.take() {
-            Some((sheet, generation)) if generation.is_current() => SHEETS.lock().1.push(sheet),
-            // A child of `fork` does not have it.
-            inherited => std::mem::forget(inherited),
+        if self.generation.is_current() {
+            BUFFERS.lock().spare.push(self.buffer.clone());
+        } else {
+            // The child must not unmap addresses that may hold something else by now.
+            std::mem::forget(self.buffer.clone());
         }
     }
 }
 
-/// They travel as plain words. Coding each as a varint would take longer than the GPU takes to copy its block.
-pub(crate) fn serialize<S: Serializer>(ids: &Ids, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_bytes(ids.as_bytes())
+/// Converts ids to 32 bits. The error is the index of one that is out of range.
+pub(crate) fn narrow<I: Copy + TryInto<u32>>(ids: &[I]) -> Result<Ids, usize> {
+    let pinned = PinnedIds::reserve(ids.len());
+    let mut converted = vec![0; if pinned.is_some() { IDS_PER_STEP } else { ids.len() }];
+    let (mut highest, mut all_valid) = (0, true);
+    for (index, step) in ids.chunks(converted.len().max(1)).enumerate() {
+        // The loop has no early exit, so that it vectorises.
+        (highest, all_valid) = with_wide_vectors(|| {
+            converted.iter_mut().zip(step).fold((highest, all_valid), |(highest, all_valid), (slot, &id)| {
+                let id = id.try_into().ok();
+                *slot = id.unwrap_or(0);
+                (highest.max(*slot), all_valid & id.is_some())
+            })
+        });
+        if let Some(pinned) = &pinned {
+            let (from, to) = (converted[..step.len()].as_bytes(), pinned.buffer.address() as *mut u32);
+            // SAFETY: the buffer has room for all the ids, and nobody else has it.
+            unsafe { copy_past_caches(from.as_ptr(), to.add(index * IDS_PER_STEP).cast(), from.len()) };
+        }
+    }
+    match pinned {
+        _ if !all_valid => Err(ids.iter().position(|&id| id.try_into().is_err()).unwrap_or(0)),
+        Some(pinned) => Ok(Ids::stored_in(pinned, highest)),
+        None => Ok(Ids::on_heap(converted, highest)),
+    }
 }
 
-pub(crate) fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Arc<Ids>, D::Error> {
-    match <&[u8]>::deserialize(deserializer)?.as_chunks() {
-        (words, []) => Ok(Ids::convert(words, |word| Some(u32::from_le_bytes(word))).0),
-        _ => Err(D::Error::custom("a list of ids ends in the middle of one")),
+/// Whether narrowing `ids` would give the `known` list.
+pub(crate) fn are_equal<I: Copy + TryInto<u32>>(ids: &[I], known: &[u32]) -> bool {
+    let is = |id: I, known: u32| id.try_into().is_ok() & (id.try_into().unwrap_or(0) == known);
+    let start_alike = |count: usize| {
+        with_wide_vectors(|| {
+            ids[..count].iter().zip(known).fold(true, |all, (&id, &known)| all & is(id, known))
+        })
+    };
+    ids.len() == known.len() && start_alike(ids.len().min(4)) && start_alike(ids.len())
+}
+
+/// Where a GPU can fetch the ids. A buffer that is not pinned yet is pinned in the background, for later launches.
+pub(crate) fn device_address(ids: &Ids, gpu: Gpu) -> Option<u64> {
+    let buffer = &ids.storage::<PinnedIds>()?.buffer;
+    let address = buffer.device_address(gpu);
+    if address.is_none() && !GPU_THREAD.is_busy() {
+        let buffer = buffer.clone();
+        GPU_THREAD.run(move |may_block| {
+            // Pinning may wait for the device, which would be waiting for us. Without it, launches are only slower.
+            if !any_stream_waits() {
+                let _ = buffer.pin(gpu, may_block);
+            }
+        });
     }
+    address
 }

@@ -1,7 +1,7 @@
 //! The mappings of other processes' GPU memory: one cache for all workers, endpoints and threads.
 //!
-//! A hit takes the read lock alone. Opening and closing take hundreds of microseconds, so they are
-//! serialised by a lock of their own, and hold the write lock only to change the table.
+//! Finding a mapping takes the table's read lock, and is safe under a worker's lock. Opening and closing can block for
+//! as long as a kernel runs, so only the GPU thread does those, and it holds the write lock only to change the table.
 
 use std::collections::BTreeMap;
 use std::mem::{Discriminant, discriminant};
@@ -11,82 +11,87 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
-use memferry_cuda::{
-    Chunk, Context, FabricHandle, IpcHandle, IpcMapping, LARGE_PAGE, PoolMapping, PoolPointer, Reservation,
-    Shareable, Uuid, any_stream_waits, status, when_no_stream_waits,
-};
 use parking_lot::{Mutex, RwLock};
 
+use crate::device::{
+    self, Device, GPU_THREAD, Gpu, ImportError, ImportedMemory, LARGE_PAGE, Uuid, any_stream_waits,
+    when_no_stream_waits,
+};
 use crate::protocol::export::{Exported, Extent, Handle};
+use crate::sys::blocking::MayBlock;
 use crate::sys::fork::PerProcess;
 
-/// An address is no name: it comes back after a free. The context also stands for its GPU.
+/// Identifies a mapping. An address would not do, since it comes back after a free.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Name {
+struct Key {
     exporter: u64,
     extent: u64,
     context: u64,
-    /// The reservation that a chunk is mapped in.
+    /// For a chunk, the exporter's reservation that it lies in.
     window: (u64, u64),
 }
 
-enum Mapping {
-    Ipc(IpcMapping),
-    Pool(PoolMapping),
-    Chunk(Chunk),
-}
-
 struct Entry {
-    name: Name,
-    /// In the exporter's address space.
+    key: Key,
+    /// The addresses in the exporter's address space.
     range: Range<u64>,
+    /// Where the first byte is mapped.
     address: u64,
+    is_ipc: bool,
     /// Taken when the entry leaves the table, so that it is closed before anything takes its place.
-    mapping: Mutex<Option<Mapping>>,
+    memory: Mutex<Option<ImportedMemory>>,
     /// It leaves 0 only under the table's lock, so an entry that is idle under the write lock stays idle.
     users: AtomicU64,
     last_used: AtomicU64,
-    /// It closes as soon as it is idle: its exporter has asked for it back, or it is of a pool.
+    /// It closes as soon as it is idle: its exporter has asked for it back, or it is pool memory.
     transient: AtomicBool,
 }
 
-/// A local GPU, a peer's, and a kind of handle: one kind may fail where another works.
-type Crossing = (Uuid, Uuid, Discriminant<Handle>);
+/// A GPU of ours, a peer's, and a kind of handle. One kind may fail between two GPUs where another works.
+type GpuPair = (Uuid, Uuid, Discriminant<Handle>);
 
-static TABLE: PerProcess<RwLock<BTreeMap<Name, Arc<Entry>>>> = PerProcess::new();
-/// Each with the driver's word for why.
-static UNREACHABLE: RwLock<Vec<(Crossing, String)>> = RwLock::new(Vec::new());
-static CHANGING: PerProcess<Mutex<()>> = PerProcess::new();
-static CLOCK: AtomicU64 = AtomicU64::new(0);
+static TABLE: PerProcess<RwLock<BTreeMap<Key, Arc<Entry>>>> = PerProcess::new();
+/// The pairs that have no peer access, each with the driver's words for that.
+static UNREACHABLE: RwLock<Vec<(GpuPair, String)>> = RwLock::new(Vec::new());
+/// Orders the entries by when they were last used.
+static USES: AtomicU64 = AtomicU64::new(0);
+/// How many closes `Import::drop` has queued that the GPU thread has not finished.
+static QUEUED_CLOSES: AtomicU64 = AtomicU64::new(0);
 
-/// Signed, because two threads' updates may land in either order.
+/// These two are signed, because two threads' updates may land in either order.
 static IDLE_COUNT: AtomicI64 = AtomicI64::new(0);
 static IDLE_BYTES: AtomicI64 = AtomicI64::new(0);
 static MAX_IDLE_COUNT: AtomicI64 = AtomicI64::new(4096);
 static MAX_IDLE_BYTES: AtomicI64 = AtomicI64::new(16 << 30);
 
-/// The count and bytes of the mappings whose closing waits for a stream. The same limits bound them.
-static CLOSING: Mutex<(i64, i64)> = Mutex::new((0, 0));
+/// The count and bytes of the mappings that cannot be closed while a stream waits. The idle limits bound them too.
+static POSTPONED: Mutex<(i64, i64)> = Mutex::new((0, 0));
 
-/// A mapping in use, which is not closed before this is dropped.
+/// A mapping in use, which is not closed before this is dropped. Dropping it never blocks.
 pub(crate) struct Import(Arc<Entry>);
 
 impl Entry {
+    fn size(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
     fn count_as_idle(&self, change: i64) {
         IDLE_COUNT.fetch_add(change, Relaxed);
-        IDLE_BYTES.fetch_add(change.wrapping_mul((self.range.end - self.range.start) as i64), Relaxed);
+        IDLE_BYTES.fetch_add(change.wrapping_mul(self.size() as i64), Relaxed);
     }
 
     fn is_idle(&self) -> bool {
         self.users.load(SeqCst) == 0
     }
 
-    fn is_by_handle(&self) -> bool {
-        matches!(*self.mapping.lock(), Some(Mapping::Ipc(_)))
-    }
-
     fn overlaps(&self, range: &Range<u64>) -> bool {
         self.range.start < range.end && range.start < self.range.end
+    }
+
+    /// Closes the mapping now, or else as soon as it is idle. Returns whether it is gone.
+    fn evict(&self, may_block: &MayBlock) -> bool {
+        self.transient.store(true, SeqCst);
+        close_if_idle(self.key, may_block)
     }
 }
 
@@ -103,190 +108,216 @@ impl Import {
         self.0.address + (address - self.0.range.start)
     }
 
-    /// Whether it has so many small pages that random access misses the GPU's address cache.
+    /// Whether the mapping has so many small pages that random access misses the GPU's address cache.
     pub(crate) fn has_small_pages(&self) -> bool {
-        let size = self.0.range.end - self.0.range.start;
-        size > 64 << 20 && !size.is_multiple_of(LARGE_PAGE as u64) && self.0.is_by_handle()
+        self.0.is_ipc && self.0.size() > 64 << 20 && !self.0.size().is_multiple_of(LARGE_PAGE as u64)
+    }
+
+    /// Whether the mapping may stay open after the exporter has its buffer back.
+    pub(crate) fn may_stay_open(&self) -> bool {
+        !self.0.transient.load(SeqCst) && !closes_before_completion()
     }
 
     pub(crate) fn context_id(&self) -> u64 {
-        self.0.name.context
+        self.0.key.context
     }
 }
 
 impl Drop for Import {
     fn drop(&mut self) {
-        if self.0.users.fetch_sub(1, SeqCst) == 1 {
-            self.0.last_used.store(CLOCK.fetch_add(1, Relaxed), Relaxed);
-            self.0.count_as_idle(1);
-            if self.0.transient.load(SeqCst) {
-                let _changing = CHANGING.lock();
-                close_if_idle(self.0.name);
-            }
-            trim();
+        if self.0.users.fetch_sub(1, SeqCst) > 1 {
+            return;
+        }
+        self.0.last_used.store(USES.fetch_add(1, Relaxed), Relaxed);
+        self.0.count_as_idle(1);
+        let transient = self.0.transient.load(SeqCst).then_some(self.0.key);
+        if transient.is_some() || has_too_many_idle() {
+            QUEUED_CLOSES.fetch_add(1, SeqCst);
+            GPU_THREAD.run(move |may_block| {
+                if let Some(key) = transient {
+                    close_if_idle(key, may_block);
+                }
+                trim(may_block);
+                QUEUED_CLOSES.fetch_sub(1, SeqCst);
+            });
         }
     }
 }
 
-/// One extent of a peer's buffer, and where it is wanted.
+/// One extent of a peer's buffer, and the GPU that wants it.
 #[derive(Clone, Copy)]
 pub(crate) struct Wanted<'a> {
+    /// The incarnation of the peer's process.
     pub(crate) exporter: u64,
     pub(crate) exported: &'a Exported,
     pub(crate) index: usize,
-    pub(crate) context: &'static Context,
+    pub(crate) gpu: Gpu,
 }
 
 impl Wanted<'_> {
-    /// Finds it, if it is mapped already.
+    /// The mapping, if it is open already.
     pub(crate) fn find(self) -> Option<Import> {
-        TABLE.read().get(&self.name()).filter(|entry| entry.range == self.extent().range()).map(Import::of)
+        TABLE.read().get(&self.key()).filter(|entry| entry.range == self.extent().range()).map(Import::of)
     }
 
-    /// Finds it mapped, or maps it. `None` means that this takes its descriptor. The error is the cause in words.
-    pub(crate) fn open(self, descriptor: Option<BorrowedFd<'_>>) -> Result<Option<Import>, String> {
-        let (name, range) = (self.name(), self.extent().range());
+    /// Finds the mapping, or opens it. `None` means that opening it takes a descriptor. The error is the cause in words.
+    pub(crate) fn open(
+        self,
+        descriptor: Option<BorrowedFd<'_>>,
+        may_block: &MayBlock,
+    ) -> Result<Option<Import>, String> {
         if let Some(import) = self.find() {
             return Ok(Some(import));
         }
-        let crossing = (self.context.gpu().uuid, self.exported.gpu, discriminant(&self.exported.handle));
-        if let Some((_, cause)) = UNREACHABLE.read().iter().find(|(known, _)| *known == crossing) {
+        let pair = (self.gpu.uuid(), self.exported.gpu, discriminant(&self.exported.handle));
+        if let Some((_, cause)) = UNREACHABLE.read().iter().find(|(known, _)| *known == pair) {
             return Err(cause.clone());
         }
-        let fabric_handle = self.exported.fabric_handles.get(self.index).map(|handle| FabricHandle(**handle));
-        let shareable =
-            fabric_handle.as_ref().map(Shareable::Fabric).or(descriptor.map(Shareable::Descriptor));
-        if shareable.is_none() && !matches!(self.exported.handle, Handle::Ipc(_)) {
+        if !self.is_ipc() && self.exported.fabric_handles.is_empty() && descriptor.is_none() {
             return Ok(None);
         }
-
-        let _changing = CHANGING.lock();
-        if TABLE.read().contains_key(&name) {
-            return self
-                .find()
-                .map(Some)
-                .ok_or_else(|| "the peer describes one allocation in two ways".to_owned());
+        if TABLE.read().contains_key(&self.key()) {
+            return Err("the peer describes one allocation in two ways".to_owned());
         }
-        let neighbours = self.make_room()?;
-        let Some(mapping) = self.map(shareable, &neighbours).map_err(|error| {
-            // Any other failure may be this allocation's or this moment's alone.
-            if matches!(error.status(), Some(status::PEER_ACCESS_UNSUPPORTED | status::INVALID_DEVICE))
-                && crossing.0 != crossing.1
-            {
-                UNREACHABLE.write().push((crossing, error.to_string()));
+        let opened =
+            if self.is_ipc() { self.open_ipc(may_block) } else { self.open_shareable(descriptor, may_block) };
+        match opened {
+            Ok(memory) => Ok(Some(self.insert(memory))),
+            // Any other failure may be this allocation's or this moment's alone, so it is not remembered.
+            Err(ImportError::NoPeerAccess(cause)) if pair.0 != pair.1 => {
+                UNREACHABLE.write().push((pair, cause.clone()));
+                Err(cause)
             }
-            error.to_string()
-        })?
-        else {
-            return Ok(None);
-        };
-        let address = match &mapping {
-            Mapping::Ipc(mapping) => mapping.address(),
-            Mapping::Pool(mapping) => mapping.address(),
-            Mapping::Chunk(chunk) => chunk.address(),
-        };
-        // The driver crashes in later copies if a pool's owner frees what we still have mapped.
-        let transient = matches!(mapping, Mapping::Pool(_)).into();
-        let (mapping, users, last_used) = (Some(mapping).into(), 1.into(), 0.into());
-        let entry = Arc::new(Entry { name, range, address, mapping, users, last_used, transient });
-        TABLE.write().insert(name, entry.clone());
-        Ok(Some(Import(entry)))
+            Err(error) => Err(error.into_cause()),
+        }
+    }
+
+    fn is_ipc(&self) -> bool {
+        matches!(self.exported.handle, Handle::Ipc(_))
+    }
+
+    fn is_pool(&self) -> bool {
+        matches!(self.exported.handle, Handle::Pool(_))
     }
 
     fn extent(&self) -> &Extent {
         &self.exported.extents[self.index]
     }
 
-    fn name(&self) -> Name {
+    fn key(&self) -> Key {
         let window = match &self.exported.handle {
             Handle::Chunks { window } => (window.start, window.end),
             _ => (0, 0),
         };
-        Name { exporter: self.exporter, extent: self.extent().name, context: self.context.id(), window }
+        Key { exporter: self.exporter, extent: self.extent().name, context: self.gpu.id(), window }
     }
 
-    /// Closes what the exporter has freed at these addresses, and returns the rest of what we have of its.
-    fn make_room(&self) -> Result<Vec<Arc<Entry>>, String> {
-        let (range, is_pool) = (self.extent().range(), matches!(self.exported.handle, Handle::Pool(_)));
-        let (count, bytes) = *CLOSING.lock();
-        if matches!(self.exported.handle, Handle::Ipc(_)) && exceeds_limits(count, bytes) {
-            return Err(
-                "too many mappings cannot be closed, because streams keep waiting for requests".to_owned()
-            );
-        }
-        let mut entries = entries_of(self.exporter);
-        // The driver maps a place in a pool once for the whole process, whatever the context.
-        let is_in_the_way =
-            |entry: &Entry| entry.overlaps(&range) && (is_pool || entry.name.extent != self.extent().name);
-        for entry in entries.extract_if(.., |entry| is_in_the_way(entry)) {
-            entry.transient.store(true, SeqCst);
-            if !close_if_idle(entry.name) && !matches!(self.exported.handle, Handle::Ipc(_)) {
-                return Err("another mapping of the same addresses is in use".to_owned());
-            }
-        }
-        Ok(entries)
+    /// Whether an entry is of memory that the exporter had at these addresses before, and so has freed. The driver
+    /// maps a place in a pool once for the whole process, so there another context's mapping is in the way too.
+    fn displaces(&self, entry: &Entry) -> bool {
+        entry.overlaps(&self.extent().range()) && (self.is_pool() || entry.key.extent != self.extent().name)
     }
 
-    /// Only one context on a GPU may have handles of another process's GPU open, so another's may have to go.
-    fn open_handle(&self, handle: IpcHandle, neighbours: &[Arc<Entry>]) -> memferry_cuda::Result<IpcMapping> {
-        match IpcMapping::open(self.context, handle) {
-            Err(error) if error.status() == Some(status::INVALID_HANDLE) => {
-                let elsewhere = neighbours.iter().filter(|entry| entry.name.context != self.context.id());
-                for entry in elsewhere.filter(|entry| entry.is_by_handle()) {
-                    close_if_idle(entry.name);
+    fn open_ipc(&self, may_block: &MayBlock) -> Result<ImportedMemory, ImportError> {
+        let (count, bytes) = *POSTPONED.lock();
+        if exceeds_limits(count, bytes) {
+            let cause = "too many mappings cannot be closed, because streams keep waiting for requests";
+            return Err(ImportError::Other(cause.to_owned()));
+        }
+        let import = || self.gpu.import(self.exported, self.index, None, None, may_block);
+        let (freed, others): (Vec<_>, Vec<_>) =
+            entries_of(self.exporter).into_iter().partition(|entry| self.displaces(entry));
+        // Closing the freed memory would stall a busy application, and the driver can map the new beside it.
+        if !freed.is_empty()
+            && device::is_any_gpu_busy(may_block)
+            && let Ok(memory) = import()
+        {
+            device::when_idle(move |may_block| freed.iter().for_each(|entry| _ = entry.evict(may_block)));
+            return Ok(memory);
+        }
+        for entry in freed {
+            entry.evict(may_block);
+        }
+        match import() {
+            // Only one context on a GPU may have an exporter's handles open, so those of the others have to go.
+            Err(ImportError::HandleRefused(_)) => {
+                for entry in others.iter().filter(|entry| entry.is_ipc && entry.key.context != self.gpu.id())
+                {
+                    close_if_idle(entry.key, may_block);
                 }
-                IpcMapping::open(self.context, handle)
+                import()
             }
             opened => opened,
         }
     }
 
-    fn map(
+    /// Opens a chunk or pool memory.
+    fn open_shareable(
         &self,
-        shareable: Option<Shareable<'_>>,
-        neighbours: &[Arc<Entry>],
-    ) -> memferry_cuda::Result<Option<Mapping>> {
-        Ok(Some(match (&self.exported.handle, shareable) {
-            (Handle::Ipc(handle), _) => Mapping::Ipc(self.open_handle(IpcHandle(*handle), neighbours)?),
-            (Handle::Pool(pointer), Some(pool)) => {
-                Mapping::Pool(PoolMapping::open(self.context, pool, PoolPointer(*pointer))?)
+        descriptor: Option<BorrowedFd<'_>>,
+        may_block: &MayBlock,
+    ) -> Result<ImportedMemory, ImportError> {
+        let mut entries = entries_of(self.exporter);
+        for entry in entries.extract_if(.., |entry| self.displaces(entry)) {
+            if !entry.evict(may_block) {
+                return Err(ImportError::Other("another mapping of the same addresses is in use".to_owned()));
             }
-            (Handle::Chunks { window }, Some(chunk)) => {
-                let name = self.name();
-                let shared = neighbours.iter().find_map(|entry| match &*entry.mapping.lock() {
-                    Some(Mapping::Chunk(chunk))
-                        if (entry.name.context, entry.name.window) == (name.context, name.window) =>
-                    {
-                        Some(chunk.reservation().clone())
-                    }
-                    _ => None,
-                });
-                let reserve = || Reservation::new(self.context, (window.end - window.start) as usize);
-                let (offset, size) = (self.extent().base - window.start, self.extent().size as usize);
-                Mapping::Chunk(shared.map_or_else(reserve, Ok)?.import(offset, size, chunk)?)
-            }
-            (_, None) => return Ok(None),
-        }))
+        }
+        let key = self.key();
+        let sibling =
+            entries.iter().find(|entry| (entry.key.context, entry.key.window) == (key.context, key.window));
+        let sibling = sibling.map(|entry| entry.memory.lock());
+        let sibling = sibling.as_ref().and_then(|memory| memory.as_ref());
+        self.gpu.import(self.exported, self.index, descriptor, sibling, may_block)
+    }
+
+    fn insert(&self, memory: ImportedMemory) -> Import {
+        let entry = Arc::new(Entry {
+            key: self.key(),
+            range: self.extent().range(),
+            address: memory.address(),
+            is_ipc: self.is_ipc(),
+            memory: Mutex::new(Some(memory)),
+            users: AtomicU64::new(1),
+            last_used: AtomicU64::new(0),
+            // The driver crashes in later copies if a pool's owner frees what we still have mapped.
+            transient: AtomicBool::new(self.is_pool()),
+        });
+        TABLE.write().insert(entry.key, entry.clone());
+        Import(entry)
     }
 }
 
 /// Closes an exporter's mappings of the chosen extents: now, or as soon as nothing uses them.
-pub(crate) fn evict(exporter: u64, chosen: impl Fn(u64) -> bool) {
-    let _changing = CHANGING.lock();
-    for entry in entries_of(exporter).iter().filter(|entry| chosen(entry.name.extent)) {
-        entry.transient.store(true, SeqCst);
-        close_if_idle(entry.name);
+pub(crate) fn evict(exporter: u64, is_chosen: impl Fn(u64) -> bool, may_block: &MayBlock) {
+    for entry in entries_of(exporter).iter().filter(|entry| is_chosen(entry.key.extent)) {
+        entry.evict(may_block);
     }
 }
 
-pub(crate) fn limit_idle(count: Option<u64>, bytes: Option<u64>) {
+/// Whether [`evict`] would find anything.
+pub(crate) fn has_any(exporter: u64, is_chosen: impl Fn(u64) -> bool) -> bool {
+    TABLE.read().range(keys_of(exporter)).any(|(key, _)| is_chosen(key.extent))
+}
+
+/// Whether dropping an [`Import`] has left a mapping for the GPU thread to close.
+pub(crate) fn has_queued_closes() -> bool {
+    QUEUED_CLOSES.load(SeqCst) > 0
+}
+
+pub(crate) fn limit_idle(count: Option<u64>, bytes: Option<u64>, may_block: &MayBlock) {
     for (limit, value) in [(&MAX_IDLE_COUNT, count), (&MAX_IDLE_BYTES, bytes)] {
-        value.into_iter().for_each(|value| limit.store(value.try_into().unwrap_or(i64::MAX), Relaxed));
+        if let Some(value) = value {
+            limit.store(value.try_into().unwrap_or(i64::MAX), Relaxed);
+        }
     }
-    trim();
+    if has_too_many_idle() {
+        GPU_THREAD.run(trim);
+        GPU_THREAD.wait_until_idle(std::time::Duration::from_secs(1), may_block);
+    }
 }
 
-/// Whether a mapping must be closed before its exporter hears that the transfer is over.
+/// Whether every mapping must be closed before its exporter hears that the transfer is over.
 pub(crate) fn closes_before_completion() -> bool {
     MAX_IDLE_COUNT.load(Relaxed) == 0 || MAX_IDLE_BYTES.load(Relaxed) == 0
 }
@@ -295,49 +326,51 @@ fn exceeds_limits(count: i64, bytes: i64) -> bool {
     count > MAX_IDLE_COUNT.load(Relaxed) || bytes > MAX_IDLE_BYTES.load(Relaxed)
 }
 
-fn trim() {
-    let over = || exceeds_limits(IDLE_COUNT.load(Relaxed), IDLE_BYTES.load(Relaxed));
-    if !over() {
-        return;
-    }
-    let _changing = CHANGING.lock();
-    while over() {
+fn has_too_many_idle() -> bool {
+    exceeds_limits(IDLE_COUNT.load(Relaxed), IDLE_BYTES.load(Relaxed))
+}
+
+/// Closes idle mappings, the least recently used first, until the rest are within the limits.
+fn trim(may_block: &MayBlock) {
+    while has_too_many_idle() {
         let table = TABLE.read();
         let idle = table.values().filter(|entry| entry.is_idle());
-        let Some(oldest) = idle.min_by_key(|entry| entry.last_used.load(Relaxed)).map(|entry| entry.name)
+        let Some(oldest) = idle.min_by_key(|entry| entry.last_used.load(Relaxed)).map(|entry| entry.key)
         else {
             return;
         };
         drop(table);
-        close_if_idle(oldest);
+        close_if_idle(oldest, may_block);
     }
+}
+
+fn keys_of(exporter: u64) -> std::ops::RangeInclusive<Key> {
+    let bound = |bound| Key { exporter, extent: bound, context: bound, window: (bound, bound) };
+    bound(0)..=bound(u64::MAX)
 }
 
 fn entries_of(exporter: u64) -> Vec<Arc<Entry>> {
-    let bound = |bound| Name { exporter, extent: bound, context: bound, window: (bound, bound) };
-    TABLE.read().range(bound(0)..=bound(u64::MAX)).map(|(_, entry)| entry.clone()).collect()
+    TABLE.read().range(keys_of(exporter)).map(|(_, entry)| entry.clone()).collect()
 }
 
-/// Says whether it is gone. The caller holds `CHANGING`.
-fn close_if_idle(name: Name) -> bool {
+/// Returns whether the mapping is gone.
+fn close_if_idle(key: Key, _: &MayBlock) -> bool {
     let mut table = TABLE.write();
-    if table.get(&name).is_some_and(|entry| !entry.is_idle()) {
+    if table.get(&key).is_some_and(|entry| !entry.is_idle()) {
         return false;
     }
-    let removed = table.remove(&name);
+    let Some(entry) = table.remove(&key) else { return true };
     drop(table);
-    if let Some(entry) = removed {
-        entry.count_as_idle(-1);
-        if entry.is_by_handle() && any_stream_waits() {
-            let size = (entry.range.end - entry.range.start) as i64;
-            let count = move |change: i64| {
-                let (count, bytes) = &mut *CLOSING.lock();
-                (*count, *bytes) = (*count + change, bytes.wrapping_add(change.wrapping_mul(size)));
-            };
-            count(1);
-            when_no_stream_waits(move || count(-1));
-        }
-        entry.mapping.lock().take();
+    entry.count_as_idle(-1);
+    if entry.is_ipc && any_stream_waits() {
+        let size = entry.size() as i64;
+        let count_as_postponed = move |change: i64| {
+            let (count, bytes) = &mut *POSTPONED.lock();
+            (*count, *bytes) = (*count + change, bytes.wrapping_add(change.wrapping_mul(size)));
+        };
+        count_as_postponed(1);
+        when_no_stream_waits(move || count_as_postponed(-1));
     }
+    entry.memory.lock().take();
     true
 }

@@ -3,26 +3,24 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use memferry_cuda::Context;
-
-use super::allocation::GpuAllocation;
+use super::buffer::Locality;
 use super::catalog::{self, Found};
-use super::shared::Segment;
-use crate::buffer::Locality;
+use super::segment::Segment;
+use crate::device::{Device, Gpu, GpuAllocation, cuda};
 use crate::error::Result;
 use crate::protocol::export::{Exported, Extent, Handle};
 use crate::protocol::placement::{Handles, Placement};
 use crate::protocol::select::{Class, GpuClass, Origin};
-use crate::sys::process;
-use crate::topology::fabric;
+use crate::sys::blocking::MayBlock;
+use crate::sys::{copy, process};
 use crate::{Error, ErrorKind, Memory, MemoryKind};
 
 enum Kind {
     Host,
     Shared(Arc<Segment>),
-    Gpu(&'static Context, Arc<GpuAllocation>),
+    Gpu(Gpu, Arc<GpuAllocation>),
     /// It spans several VMM chunks.
-    Chunks(Box<(&'static Context, Vec<Arc<GpuAllocation>>)>),
+    Chunks(Box<(Gpu, Vec<Arc<GpuAllocation>>)>),
 }
 
 /// A range and its kind. The request or region that it came from keeps it valid.
@@ -35,7 +33,10 @@ pub(crate) struct Local {
 impl Local {
     /// Tells host from GPU memory.
     #[inline]
-    pub(crate) fn inspect(Memory { address, length, locality }: Memory) -> Result<Self> {
+    pub(crate) fn inspect(
+        Memory { address, length, locality }: Memory,
+        may_block: &MayBlock,
+    ) -> Result<Self> {
         if length == 0 {
             // Even an empty copy must not be given a null pointer.
             return Ok(Self { address: 1, length, kind: Kind::Host });
@@ -52,7 +53,7 @@ impl Local {
         let kind = if locality == Locality::Host || needs_no_lookup(address) {
             Kind::Host
         } else {
-            classify(address, length)?
+            classify(address, length, may_block)?
         };
         Ok(Self { address, length, kind })
     }
@@ -86,15 +87,15 @@ impl Local {
         matches!(self.kind, Kind::Gpu(..) | Kind::Chunks(_))
     }
 
-    pub(crate) fn context(&self) -> Option<&'static Context> {
+    pub(crate) fn gpu(&self) -> Option<Gpu> {
         match &self.kind {
-            Kind::Gpu(context, _) => Some(context),
+            Kind::Gpu(gpu, _) => Some(*gpu),
             Kind::Chunks(chunks) => Some(chunks.0),
             _ => None,
         }
     }
 
-    fn allocations(&self) -> &[Arc<GpuAllocation>] {
+    pub(crate) fn allocations(&self) -> &[Arc<GpuAllocation>] {
         match &self.kind {
             Kind::Gpu(_, allocation) => std::slice::from_ref(allocation),
             Kind::Chunks(chunks) => &chunks.1,
@@ -112,9 +113,9 @@ impl Local {
         self.allocations().iter().filter_map(|allocation| allocation.extent())
     }
 
-    /// Whether it is of `cudaMalloc`.
-    pub(crate) fn is_plain(&self) -> bool {
-        self.allocations().first().is_some_and(|allocation| allocation.attributes.kind == MemoryKind::Device)
+    /// Whether a peer may have mapped it on a GPU, and so has to unmap it.
+    pub(crate) fn is_exported(&self) -> bool {
+        self.extents().next().is_some()
     }
 
     pub(crate) fn segment(&self) -> Option<&Arc<Segment>> {
@@ -122,12 +123,12 @@ impl Local {
     }
 
     pub(crate) fn class(&self, placement: &Placement) -> Class {
-        let (Some(context), allocations) = (self.context(), self.allocations()) else {
+        let (Some(gpu), allocations) = (self.gpu(), self.allocations()) else {
             return if self.segment().is_some() { Class::Shared } else { Class::Heap };
         };
         let all = |has: fn(Handles) -> bool| allocations.iter().all(|allocation| has(allocation.handles()));
         Class::Gpu(GpuClass {
-            context: context.id(),
+            context: gpu.id(),
             origin: Origin::of(allocations[0].attributes.kind),
             handles: Handles {
                 ipc: all(|handles| handles.ipc),
@@ -135,19 +136,15 @@ impl Local {
                 fabric: all(|handles| handles.fabric),
             },
             is_registrable: allocations.iter().all(|allocation| allocation.attributes.registrable),
-            membership: if placement.may_use_fabric() {
-                fabric::membership(context)
-            } else {
-                Default::default()
-            },
+            membership: if placement.may_use_fabric() { gpu.membership() } else { Default::default() },
         })
     }
 
     /// What a peer needs to map it, if the driver will export all of it.
     pub(crate) fn export(&self, by_fabric: bool) -> Option<Exported> {
-        let context = self.context()?;
+        let gpu = self.gpu()?;
         let each: Vec<_> =
-            self.allocations().iter().map(|allocation| allocation.export(context)).collect::<Option<_>>()?;
+            self.allocations().iter().map(|allocation| allocation.export(gpu)).collect::<Option<_>>()?;
         let handle = match (&each.first()?.1, &each.last()?.1) {
             (Handle::Chunks { window: first }, Handle::Chunks { window: last }) => {
                 Handle::Chunks { window: first.start..last.end }
@@ -156,9 +153,9 @@ impl Local {
         };
         let extents = each.iter().map(|(extent, _)| *extent).collect();
         let fabric_handles = (self.allocations().iter().filter(|_| by_fabric))
-            .map(|allocation| allocation.fabric_handle(context).map(|handle| handle.0.into()))
+            .map(|allocation| allocation.fabric_handle(gpu).map(Into::into))
             .collect::<Option<_>>()?;
-        let exported = Exported { gpu: context.gpu().uuid, handle, extents, fabric_handles };
+        let exported = Exported { gpu: gpu.uuid(), handle, extents, fabric_handles };
         exported.covers(&(self.address..self.address + self.length)).then_some(exported)
     }
 
@@ -167,9 +164,9 @@ impl Local {
     /// # Safety
     ///
     /// The range must still be valid.
-    pub(crate) unsafe fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+    pub(crate) unsafe fn read(&self, offset: u64, out: &mut [u8], may_block: &MayBlock) -> Result<()> {
         // SAFETY: `at` checks our side, and the other is a slice.
-        unsafe { self.copy(self.at(offset, out.len())?, out.as_mut_ptr() as u64, out.len()) }
+        unsafe { self.copy(self.at(offset, out.len())?, out.as_mut_ptr() as u64, out.len(), may_block) }
     }
 
     /// Copies in, and waits for it.
@@ -177,9 +174,9 @@ impl Local {
     /// # Safety
     ///
     /// The range must still be valid, and be free to be written.
-    pub(crate) unsafe fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+    pub(crate) unsafe fn write(&self, offset: u64, bytes: &[u8], may_block: &MayBlock) -> Result<()> {
         // SAFETY: `at` checks our side, and the other is a slice.
-        unsafe { self.copy(bytes.as_ptr() as u64, self.at(offset, bytes.len())?, bytes.len()) }
+        unsafe { self.copy(bytes.as_ptr() as u64, self.at(offset, bytes.len())?, bytes.len(), may_block) }
     }
 
     pub(crate) fn at(&self, offset: u64, length: usize) -> Result<u64> {
@@ -190,12 +187,12 @@ impl Local {
         Err(Error::new(ErrorKind::OutOfBounds, message))
     }
 
-    unsafe fn copy(&self, source: u64, destination: u64, length: usize) -> Result<()> {
+    unsafe fn copy(&self, source: u64, destination: u64, length: usize, may_block: &MayBlock) -> Result<()> {
         // SAFETY: the caller vouches for both ranges.
         unsafe {
-            match self.context() {
-                Some(context) => context.copy(source, destination, length as u64).map_err(Error::cuda)?,
-                None => (source as *const u8).copy_to(destination as *mut u8, length),
+            match self.gpu() {
+                Some(gpu) => gpu.copy(source, destination, length as u64, may_block)?,
+                None => copy::copy_overlapping(source as *const u8, destination as *mut u8, length),
             }
         }
         Ok(())
@@ -214,12 +211,10 @@ impl Origin {
 
 #[inline]
 fn needs_no_lookup(address: u64) -> bool {
-    !memferry_cuda::has_driver()
-        || process::is_in_main_heap(address)
-        || catalog::was_just_found_on_host(address)
+    !cuda::has_driver() || process::is_in_main_heap(address) || catalog::was_just_found_on_host(address)
 }
 
-fn classify(address: u64, length: u64) -> Result<Kind> {
+fn classify(address: u64, length: u64, may_block: &MayBlock) -> Result<Kind> {
     let Found::Gpu(mut allocation) = catalog::find(address)? else { return Ok(Kind::Host) };
     // A report may be of a part of an allocation, and the buffer longer than that.
     if allocation.range().end < address + length
@@ -227,7 +222,7 @@ fn classify(address: u64, length: u64) -> Result<Kind> {
     {
         allocation = whole;
     }
-    let (context, mut allocations) = (allocation.context()?, Vec::new());
+    let (gpu, mut allocations) = (allocation.gpu(may_block)?, Vec::new());
     let is_chunk = |allocation: &GpuAllocation| allocation.attributes.kind == MemoryKind::Vmm;
     loop {
         let Range { start, end } = allocation.range();
@@ -239,11 +234,11 @@ fn classify(address: u64, length: u64) -> Result<Kind> {
         let may_go_on = is_chunk(&allocation);
         let is_last = end >= address + length;
         if is_last && allocations.is_empty() {
-            return Ok(Kind::Gpu(context, allocation));
+            return Ok(Kind::Gpu(gpu, allocation));
         }
         allocations.push(allocation);
         if is_last {
-            return Ok(Kind::Chunks(Box::new((context, allocations))));
+            return Ok(Kind::Chunks(Box::new((gpu, allocations))));
         }
         allocation = match may_go_on.then(|| catalog::find_unreported(end)) {
             Some(Ok(Found::Gpu(next))) if is_chunk(&next) && next.range().start == end => next,

@@ -1,25 +1,36 @@
-//! Host memory that both processes map.
+//! Shared host memory, which is page-locked the first time that a GPU needs it.
 
 use std::sync::Arc;
 
-use memferry_cuda::{Context, Registration, when_no_stream_waits};
 use parking_lot::Mutex;
 
-use crate::Error;
+use crate::device::{self, Device, Gpu, PinnedRange, when_no_stream_waits};
 use crate::error::Result;
+use crate::sys::blocking::{HOST_THREAD, MayBlock};
 use crate::sys::memfd::Mapping;
 
-/// A mapping that is page-locked the first time a GPU needs it.
+/// Unmapping takes time for each page. From this size on, it is left to another thread.
+const SLOW_TO_UNMAP: u64 = 16 << 20;
+
+/// A mapping that may be dropped anywhere, also under a worker's lock.
 pub(crate) struct Mapped {
-    registration: Mutex<Option<Registration>>,
-    mapping: Arc<Mapping>,
+    /// Never locked across a call that can block.
+    pinned: Mutex<Option<Pinned>>,
+    mapping: Mapping,
+}
+
+struct Pinned {
+    range: Arc<PinnedRange>,
+    /// The address of the first byte for each context that has used it, by the context's id.
+    addresses: Vec<(u64, u64)>,
 }
 
 impl Mapped {
     pub(crate) fn new(mapping: Mapping) -> Self {
-        Self { registration: Mutex::new(None), mapping: Arc::new(mapping) }
+        Self { pinned: Mutex::new(None), mapping }
     }
 
+    /// Where the CPU finds the first byte.
     pub(crate) fn address(&self) -> u64 {
         self.mapping.address()
     }
@@ -28,29 +39,50 @@ impl Mapped {
         self.mapping.length()
     }
 
-    /// The first byte, for the CPU or for kernels of a context.
-    pub(crate) fn address_for(&self, context: Option<&'static Context>) -> Result<u64> {
-        let Some(context) = context else { return Ok(self.mapping.address()) };
-        let mut registration = self.registration.lock();
-        registration.take_if(|registration| !registration.is_alive());
-        let registration = match &mut *registration {
-            Some(registration) => registration,
-            none => {
-                // SAFETY: `drop` keeps the mapping until the registration has been undone.
-                let new =
-                    unsafe { Registration::new(context, self.mapping.address(), self.length() as usize) };
-                none.insert(new.map_err(Error::cuda)?)
-            }
+    /// Where a GPU's kernels find the first byte. `None` until it has been [pinned](Self::pin) for that GPU.
+    pub(crate) fn device_address(&self, gpu: Gpu) -> Option<u64> {
+        let pinned = self.pinned.lock();
+        let pinned = pinned.as_ref().filter(|pinned| pinned.range.is_alive())?;
+        pinned.addresses.iter().find(|(context, _)| *context == gpu.id()).map(|(_, address)| *address)
+    }
+
+    /// Like `device_address`, or with `None` like `address`.
+    pub(crate) fn address_for(&self, gpu: Option<Gpu>) -> Option<u64> {
+        gpu.map_or(Some(self.address()), |gpu| self.device_address(gpu))
+    }
+
+    /// Makes the memory reachable for a GPU. Only the GPU thread calls this, so it is never pinned twice.
+    pub(crate) fn pin(&self, gpu: Gpu, may_block: &MayBlock) -> Result<()> {
+        if self.device_address(gpu).is_some() {
+            return Ok(());
+        }
+        // The pinning ends with the context that made it.
+        let stale = self.pinned.lock().take_if(|pinned| !pinned.range.is_alive());
+        drop(stale);
+        let known = self.pinned.lock().as_ref().map(|pinned| pinned.range.clone());
+        let range = match known {
+            Some(range) => range,
+            // SAFETY: `drop` keeps the mapping until the pinning has been undone.
+            None => Arc::new(unsafe { gpu.pin(self.address()..self.address() + self.length(), may_block) }?),
         };
-        registration.device_address(context).map_err(Error::cuda)
+        let address = gpu.address_of(&range, may_block);
+        let mut pinned = self.pinned.lock();
+        let pinned = pinned.get_or_insert(Pinned { range, addresses: Vec::new() });
+        pinned.addresses.push((gpu.id(), address?));
+        Ok(())
     }
 }
 
 impl Drop for Mapped {
     fn drop(&mut self) {
-        if let Some(registration) = self.registration.get_mut().take() {
-            let mapping = self.mapping.clone();
-            when_no_stream_waits(move || drop((registration, mapping)));
+        let pinned = self.pinned.get_mut().take();
+        if pinned.is_none() && self.length() < SLOW_TO_UNMAP {
+            return;
+        }
+        let mapping = std::mem::replace(&mut self.mapping, Mapping::EMPTY);
+        match pinned {
+            Some(pinned) => device::when_idle(|_| when_no_stream_waits(|| drop((pinned, mapping)))),
+            None => HOST_THREAD.run(|_| drop(mapping)),
         }
     }
 }

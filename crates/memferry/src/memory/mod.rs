@@ -1,15 +1,18 @@
 //! What is known about buffers, ours and peers', and the mappings through which we reach the latter.
 
-pub(crate) mod allocation;
+pub mod allocations;
+mod buffer;
 pub(crate) mod catalog;
-pub(crate) mod device;
 pub(crate) mod ids;
 pub(crate) mod imports;
 mod local;
-pub(crate) mod mapped;
-pub(crate) mod pins;
-pub(crate) mod remote;
-pub(crate) mod shared;
+mod mapped;
+mod remote;
+mod segment;
 
+pub(crate) use buffer::read_only;
+pub use buffer::{Buffer, Memory, RawBuffer, Slice};
 pub(crate) use local::Local;
-pub(crate) use remote::{Reached, Remote};
+pub(crate) use mapped::Mapped;
+pub(crate) use remote::{Imported, Remote, WindowUse};
+pub(crate) use segment::{FreedSegments, Segment};

@@ -2,137 +2,163 @@
 
 use std::sync::Arc;
 
-use memferry_cuda::Context;
 use parking_lot::Mutex;
 
+use super::Mapped;
 use super::imports::{Import, Wanted};
-use super::mapped::Mapped;
-use crate::Error;
-use crate::error::Result;
+use crate::device::{Device, Gpu};
+use crate::error::{Error, Result};
 use crate::protocol::export::Exported;
-use crate::protocol::frame::{Exposure, GpuReach, Reach};
+use crate::protocol::frame::{Backing, BufferInfo, GpuBacking};
 use crate::protocol::rails::Window;
 use crate::protocol::select::Class;
 use crate::protocol::shape::Direction;
 
 enum Kind {
     Heap,
-    Shared { mapped: Arc<Mapped>, offset: u64 },
-    Gpu { reach: Arc<GpuReach>, pin: Mutex<Option<Arc<[Import]>>> },
+    Shared {
+        segment: Arc<Mapped>,
+        offset: u64,
+    },
+    Gpu {
+        backing: Arc<GpuBacking>,
+        /// The mappings of a region's part, which are kept from one transfer to the next.
+        kept: Mutex<Option<Imported>>,
+    },
 }
 
-/// How far mapping a buffer has come. Either way, the imports keep what is mapped from being closed.
-pub(crate) enum Reached {
-    At(u64, Arc<[Import]>),
-    /// The extents with these indices take descriptors from the peer.
-    Partly(Vec<usize>, Arc<[Import]>),
+/// A peer's GPU buffer, which stays mapped while this or a clone of it lives.
+#[derive(Clone)]
+pub(crate) struct Imported {
+    /// Where the first byte is mapped.
+    pub(crate) address: u64,
+    extents: Arc<[Import]>,
 }
 
-/// An [`Exposure`] that has been checked.
+impl Imported {
+    pub(crate) fn has_small_pages(&self) -> bool {
+        self.extents[0].has_small_pages()
+    }
+}
+
+/// What an RDMA window's rails were chosen for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct WindowUse {
+    /// The id of our buffer's context, if it is on a GPU.
+    pub(crate) context: Option<u64>,
+    /// The transfer is long enough to be striped over several rails.
+    pub(crate) stripes: bool,
+}
+
+/// A [`BufferInfo`] that has been checked.
 pub(crate) struct Remote {
-    /// In the peer's address space.
+    /// The address in the peer's address space.
     pub(crate) address: u64,
     pub(crate) length: u64,
-    /// A message that would have come inline, and so counts as fast on any path.
+    /// It is a message that would have come inline but for our budget, so no path counts as slow for it.
     pub(crate) is_throttled: bool,
+    /// It is a part of a region, and so worth keeping mapped.
+    pub(crate) is_registered: bool,
     kind: Kind,
-    windows: Mutex<Vec<(Purpose, Window)>>,
+    windows: Mutex<Vec<(WindowUse, Window)>>,
 }
 
-/// What a window's rails were chosen for: our buffer's context, and whether the transfer was worth striping.
-pub(crate) type Purpose = (Option<u64>, bool);
-
 impl Remote {
-    /// A shared buffer whose loan we could not map is still heap memory of the peer.
+    /// A shared buffer whose segment we could not map counts as heap memory of the peer.
     pub(crate) fn new(
-        exposure: Exposure,
-        find_loan: impl FnOnce(u64) -> Option<Arc<Mapped>>,
+        info: BufferInfo,
+        find_segment: impl FnOnce(u64) -> Option<Arc<Mapped>>,
     ) -> Result<Self> {
-        let Exposure { address, length, reach } = exposure;
+        let BufferInfo { address, length, backing } = info;
         let fits = |start: u64, size: u64| start.checked_add(length).is_some_and(|end| end <= size);
-        let (kind, valid) = match reach {
-            Reach::Heap => (Kind::Heap, true),
-            Reach::Shared { loan, offset } => find_loan(loan).map_or((Kind::Heap, true), |mapped| {
-                let valid = fits(offset, mapped.length());
-                (Kind::Shared { mapped, offset }, valid)
-            }),
-            Reach::GpuAgain(_) => {
+        let (kind, is_valid) = match backing {
+            Backing::Heap => (Kind::Heap, true),
+            Backing::Shared { export, offset } => {
+                find_segment(export).map_or((Kind::Heap, true), |segment| {
+                    let is_valid = fits(offset, segment.length());
+                    (Kind::Shared { segment, offset }, is_valid)
+                })
+            }
+            Backing::GpuAgain(_) => {
                 return Err(Error::protocol("it names an allocation that it has not described"));
             }
-            Reach::Gpu(reach) => {
-                let valid = reach
-                    .export
-                    .as_ref()
-                    .is_none_or(|export| export.covers(&(address..address.saturating_add(length))));
-                (Kind::Gpu { reach, pin: Mutex::new(None) }, valid)
+            Backing::Gpu(backing) => {
+                let range = address..address.saturating_add(length);
+                let is_valid = backing.export.as_ref().is_none_or(|export| export.covers(&range));
+                (Kind::Gpu { backing, kept: Mutex::new(None) }, is_valid)
             }
         };
         // No real buffer ends at the top of the address space, and `Size` counts on that.
-        if valid && fits(address, u64::MAX - 1) {
-            Ok(Self { address, length, is_throttled: false, kind, windows: Mutex::default() })
-        } else {
-            Err(Error::protocol("a buffer lies outside its allocation"))
+        if !is_valid || !fits(address, u64::MAX - 1) {
+            return Err(Error::protocol("a buffer lies outside its allocation"));
         }
+        Ok(Self {
+            address,
+            length,
+            is_throttled: false,
+            is_registered: false,
+            kind,
+            windows: Mutex::default(),
+        })
     }
 
     pub(crate) fn class(&self) -> Class {
         match &self.kind {
             Kind::Heap => Class::Heap,
             Kind::Shared { .. } => Class::Shared,
-            Kind::Gpu { reach, .. } => Class::Gpu(reach.class),
+            Kind::Gpu { backing, .. } => Class::Gpu(backing.class),
         }
     }
 
-    pub(crate) fn window(&self, (context, stripes): Purpose, direction: Direction) -> Option<Window> {
-        let serves = |(purpose, window): &&(Purpose, Window)| {
-            purpose.0 == context && (purpose.1 || !stripes) && window.rights.check(direction).is_ok()
+    /// A window that the peer has already opened on this buffer, and that serves such a transfer.
+    pub(crate) fn window(&self, wanted: WindowUse, direction: Direction) -> Option<Window> {
+        let serves = |(made_for, window): &&(WindowUse, Window)| {
+            made_for.context == wanted.context
+                && (made_for.stripes || !wanted.stripes)
+                && window.rights.check(direction).is_ok()
         };
         self.windows.lock().iter().find(serves).map(|(_, window)| window.clone())
     }
 
-    pub(crate) fn add_window(&self, purpose: Purpose, window: Window) {
+    pub(crate) fn add_window(&self, made_for: WindowUse, window: Window) {
         let mut windows = self.windows.lock();
-        windows.retain(|(known, old)| (*known, old.rights) != (purpose, window.rights));
-        windows.push((purpose, window));
+        windows.retain(|(known, old)| (*known, old.rights) != (made_for, window.rights));
+        windows.push((made_for, window));
     }
 
-    /// Where it is mapped, for the CPU or for kernels of a context.
-    pub(crate) fn mapped_address(&self, context: Option<&'static Context>) -> Result<u64, String> {
-        let Kind::Shared { mapped, offset } = &self.kind else {
-            return Err("the shared buffer is not mapped".into());
-        };
-        Ok(mapped.address_for(context).map_err(|error| error.to_string())? + offset)
+    /// For a shared buffer, our mapping of its segment, and its offset in that.
+    pub(crate) fn segment(&self) -> Option<(&Arc<Mapped>, u64)> {
+        if let Kind::Shared { segment, offset } = &self.kind { Some((segment, *offset)) } else { None }
     }
 
-    /// Maps GPU memory. Once whole, it stays in use until the imports are dropped and this is unpinned or dropped.
-    pub(crate) fn import(&self, exporter: u64, context: &'static Context) -> Result<Reached, String> {
-        let (Kind::Gpu { pin, .. }, Some(exported)) = (&self.kind, self.exported()) else {
-            return Err("the buffer cannot be exported".into());
-        };
-        let mut pin = pin.lock();
-        if let Some(imports) = pin.as_ref().filter(|imports| imports[0].context_id() == context.id()) {
-            return Ok(Reached::At(imports[0].translate(self.address), imports.clone()));
-        }
-        let (mut imports, mut missing) = (Vec::new(), Vec::new());
-        for index in 0..exported.extents.len() {
-            match (Wanted { exporter, exported, index, context }).open(None)? {
-                Some(import) => imports.push(import),
-                None => missing.push(index),
-            }
-        }
-        Ok(match missing.is_empty() {
-            true => Reached::At(imports[0].translate(self.address), pin.insert(imports.into()).clone()),
-            false => Reached::Partly(missing, imports.into()),
-        })
+    pub(crate) fn gpu_backing(&self) -> Option<&Arc<GpuBacking>> {
+        if let Kind::Gpu { backing, .. } = &self.kind { Some(backing) } else { None }
     }
 
     pub(crate) fn exported(&self) -> Option<&Exported> {
-        if let Kind::Gpu { reach, .. } = &self.kind { reach.export.as_ref() } else { None }
+        self.gpu_backing()?.export.as_ref()
     }
 
-    pub(crate) fn unpin(&self) {
-        if let Kind::Gpu { pin, .. } = &self.kind {
-            pin.lock().take();
+    /// The buffer's GPU memory, if all of it is mapped already. `exporter` is the incarnation of the peer's process.
+    pub(crate) fn imported(&self, exporter: u64, gpu: Gpu) -> Option<Imported> {
+        let (Kind::Gpu { kept, .. }, exported) = (&self.kind, self.exported()?) else { return None };
+        let mut kept = kept.lock();
+        if let Some(imported) = kept.as_ref().filter(|kept| kept.extents[0].context_id() == gpu.id()) {
+            return Some(imported.clone());
+        }
+        let find = |index| Wanted { exporter, exported, index, gpu }.find();
+        let extents: Arc<[Import]> = (0..exported.extents.len()).map(find).collect::<Option<_>>()?;
+        let imported = Imported { address: extents[0].translate(self.address), extents };
+        if self.is_registered {
+            *kept = Some(imported.clone());
+        }
+        Some(imported)
+    }
+
+    /// Lets the mappings that `imported` kept become idle.
+    pub(crate) fn forget_imports(&self) {
+        if let Kind::Gpu { kept, .. } = &self.kind {
+            kept.lock().take();
         }
     }
 }

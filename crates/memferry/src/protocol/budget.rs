@@ -60,11 +60,13 @@ pub(crate) struct Holdings {
     allowance: Allowance,
     uncredited: [u64; 4],
     worth_crediting: u64,
+    budget: i64,
 }
 
 impl Holdings {
     pub(crate) fn new(budget: u64) -> Self {
-        Self { allowance: Allowance::new(budget), uncredited: [0; 4], worth_crediting: budget / 4 }
+        let allowance = Allowance::new(budget);
+        Self { budget: allowance.0[0], allowance, uncredited: [0; 4], worth_crediting: budget / 4 }
     }
 
     #[inline]
@@ -74,6 +76,12 @@ impl Holdings {
         }
         self.allowance.spend(account, bytes);
         Ok(())
+    }
+
+    /// What has been admitted and not released, on all accounts together.
+    pub(crate) fn held(&self) -> u64 {
+        let spent = |account: usize| self.budget.saturating_sub(self.allowance.0[account]).unsigned_abs();
+        (0..Account::ALL.len()).map(|account| spent(account).saturating_sub(self.uncredited[account])).sum()
     }
 
     /// The application has taken something that was admitted. This gives the credit to send, if one is due.

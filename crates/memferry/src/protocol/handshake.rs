@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
 use super::placement::Switches;
-use super::sealed::{Whereabouts, version_mismatch};
+use super::sealed::{WorkerLocation, version_mismatch};
 use super::{WIRE_VERSION, encode};
 use crate::error::Result;
 use crate::{Error, ErrorKind};
@@ -90,7 +90,7 @@ impl Secret {
 
 /// Identifies a process, and lets a peer find out whether `process_vm_*` reaches it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct ProcessCard {
+pub(crate) struct ProcessInfo {
     /// Random, unlike a pid, which is reused and differs between namespaces.
     pub(crate) incarnation: u64,
     /// Of a word that holds the incarnation, followed by one that may be overwritten.
@@ -99,9 +99,9 @@ pub(crate) struct ProcessCard {
 
 /// How a worker introduces itself.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Card {
-    pub(crate) whereabouts: Whereabouts,
-    pub(crate) process: ProcessCard,
+pub(crate) struct WorkerInfo {
+    pub(crate) location: WorkerLocation,
+    pub(crate) process: ProcessInfo,
     pub(crate) switches: Switches,
     pub(crate) receive_budget: u64,
     /// It wants to hear from its peers within this many milliseconds.
@@ -115,18 +115,18 @@ pub(crate) enum Request {
     /// Keep this socket for bulk data, until a hello comes with the same ticket.
     Lane { ticket: Nonce },
     /// Make this socket a link. One that began at a listener is `separate` from any other between the two workers.
-    Hello { card: Card, ticket: Nonce, separate: bool },
+    Hello { info: WorkerInfo, ticket: Nonce, separate: bool },
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Answer {
     Address {
-        whereabouts: Whereabouts,
+        location: WorkerLocation,
         salt: Nonce,
     },
     LaneKept,
     /// On a Unix socket, it carries the descriptor of the link's memory.
-    Welcome(Card),
+    Welcome(WorkerInfo),
     /// These two workers have another connection, or are making one.
     Busy,
     TcpIsOff,

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::lines::Lines;
+use super::queues::KeyedQueues;
 
 /// Waiting messages have a table for each mask that was asked for. Past this many, the oldest table goes.
 const MAX_MESSAGE_TABLES: usize = 32;
@@ -111,7 +111,7 @@ pub(crate) struct Receives<R> {
     /// Each with its age.
     passed: Passed<(u64, Pattern, R)>,
     passes: u64,
-    lines: Lines<(Mask, Label)>,
+    lines: KeyedQueues<(Mask, Label)>,
     /// Each with how many of those that were passed over have it.
     masks: Vec<(Mask, usize)>,
 }
@@ -122,7 +122,7 @@ impl<R: Named> Receives<R> {
             queue: VecDeque::new(),
             passed: Passed::default(),
             passes: 0,
-            lines: Lines::default(),
+            lines: KeyedQueues::default(),
             masks: Vec::new(),
         }
     }
@@ -187,7 +187,7 @@ impl<R: Named> Receives<R> {
             *count > 0
         });
         if self.passed.forget(receive.name()) {
-            self.lines = Lines::default();
+            self.lines = KeyedQueues::default();
         }
         Some(receive)
     }
@@ -221,7 +221,7 @@ pub(crate) struct Messages<M> {
     queue: VecDeque<(Label, M)>,
     passed: Passed<(Label, M)>,
     /// Each has all that were passed over. The first one's mask is `NOTHING`, so its one line gives their order.
-    tables: Vec<(Mask, Lines<Label>)>,
+    tables: Vec<(Mask, KeyedQueues<Label>)>,
 }
 
 impl<M: Named> Messages<M> {
@@ -300,7 +300,7 @@ impl<M: Named> Messages<M> {
         if self.tables.len() > MAX_MESSAGE_TABLES {
             self.tables.remove(1);
         }
-        let mut lines = Lines::default();
+        let mut lines = KeyedQueues::default();
         for slot in self.slots_in_order() {
             lines.push(mask.apply(self.passed.entries[slot].0), slot);
         }

@@ -1,4 +1,4 @@
-//! Formats and decisions, with no I/O, no clock and no unsafe code. Where block ids are kept is left to `memory::ids`.
+//! Formats and decisions, with no I/O, no clock and no unsafe code.
 
 #![forbid(unsafe_code)]
 
@@ -6,11 +6,12 @@ pub(crate) mod budget;
 pub(crate) mod export;
 pub(crate) mod frame;
 pub(crate) mod handshake;
-mod lines;
+pub(crate) mod ids;
 pub(crate) mod matching;
 pub(crate) mod obstacle;
 pub(crate) mod order;
 pub(crate) mod placement;
+mod queues;
 pub(crate) mod rails;
 pub(crate) mod recent;
 pub(crate) mod sealed;

@@ -33,7 +33,7 @@ pub(crate) enum Obstacle {
     NoImex,
     NoFabricHandle,
 
-    SoftwareCard,
+    SoftwareNic,
     NoGpuDirect,
     NotRegistrable,
     RegistrationFailed,
@@ -138,7 +138,7 @@ impl Obstacle {
                 "neither buffer has a fabric handle, which mapping from another host takes",
                 "allocate one side as VMM or pool memory with CU_MEM_HANDLE_TYPE_FABRIC",
             ),
-            Self::SoftwareCard => ("the RDMA device is software, which cannot reach GPU memory", ""),
+            Self::SoftwareNic => ("the RDMA device is software, which cannot reach GPU memory", ""),
             Self::NoGpuDirect => (
                 "the GPU has no dma-buf, and the peer-memory module is not loaded",
                 "use NVIDIA's open kernel modules, or run `modprobe nvidia-peermem`",

@@ -21,11 +21,13 @@ pub(crate) struct Order<F> {
     flushes: VecDeque<(u64, F)>,
 }
 
-impl<F> Order<F> {
-    pub(crate) fn new() -> Self {
+impl<F> Default for Order<F> {
+    fn default() -> Self {
         Self { queued: VecDeque::new(), running: BTreeSet::new(), flushes: VecDeque::new() }
     }
+}
 
+impl<F> Order<F> {
     pub(crate) fn push_transfer(&mut self, transfer: u64) {
         self.queued.push_back(Step::Transfer(transfer));
     }

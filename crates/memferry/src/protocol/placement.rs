@@ -116,7 +116,7 @@ pub(crate) struct Placement {
     /// And RDMA has taken over from that.
     pub(crate) over_rdma: bool,
     /// Whether our cards, and the peer's, could reach a GPU's memory.
-    pub(crate) cards_reach_gpus: [bool; 2],
+    pub(crate) nics_reach_gpus: [bool; 2],
     pub(crate) switches: Switches,
     /// What we can do to the peer's heap, and what it can do to ours.
     pub(crate) own_vm: VmRights,
@@ -153,8 +153,8 @@ impl Placement {
     }
 
     /// Why GPUs with these memberships can map nothing of each other's.
-    pub(crate) fn bars_cuda_ipc(&self, [near, far]: [Membership; 2]) -> Option<Obstacle> {
-        Some(match (self.distance, near.clique, far.clique) {
+    pub(crate) fn bars_cuda_ipc(&self, [local, remote]: [Membership; 2]) -> Option<Obstacle> {
+        Some(match (self.distance, local.clique, remote.clique) {
             _ if !self.switches.cuda_ipc => Obstacle::CudaIpcOff,
             // CUDA maps nothing of a process's own.
             (Distance::Itself | Distance::Process, ..) => {
@@ -165,7 +165,7 @@ impl Placement {
             (_, None, _) | (_, _, None) => Obstacle::NoFabric,
             (_, Some((ours, _)), Some((theirs, _))) if ours != theirs => Obstacle::OtherCluster,
             (_, ours, theirs) if ours != theirs => Obstacle::OtherClique,
-            _ if !near.has_imex || !far.has_imex => Obstacle::NoImex,
+            _ if !local.has_imex || !remote.has_imex => Obstacle::NoImex,
             _ => return None,
         })
     }

@@ -30,7 +30,7 @@ pub(crate) type Cost = u16;
 
 /// A port, as the peer is told of it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct PortCard {
+pub(crate) struct PortInfo {
     pub(crate) gid: Gid,
     pub(crate) lid: u16,
     pub(crate) mtu: u8,
@@ -44,7 +44,7 @@ pub(crate) struct PortCard {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Step {
     Ports {
-        ports: Vec<PortCard>,
+        ports: Vec<PortInfo>,
         reaches_gpus: bool,
         sequence: u32,
     },
@@ -92,7 +92,7 @@ impl Gid {
 ///
 /// Every port gets one, to its like on the other side, since many clusters connect only those. One more joins the
 /// nearest port of each.
-pub(crate) fn pair_up(ports: [&[PortCard]; 2]) -> Vec<[usize; 2]> {
+pub(crate) fn pair_up(ports: [&[PortInfo]; 2]) -> Vec<[usize; 2]> {
     let all = (0..ports[0].len()).flat_map(|first| (0..ports[1].len()).map(move |second| [first, second]));
     let ends = |&[first, second]: &[usize; 2]| (ports[0][first], ports[1][second]);
     let possible: Vec<_> = all.filter(|rail| ends(rail).0.gid.may_reach(&ends(rail).1.gid)).collect();
@@ -114,8 +114,9 @@ pub(crate) fn pair_up(ports: [&[PortCard]; 2]) -> Vec<[usize; 2]> {
 }
 
 /// The rails that are nearest to a transfer's two buffers together, from the costs of each.
-pub(crate) fn nearest([near, far]: [&[Cost]; 2], stripes: bool) -> Vec<usize> {
-    let costs: Vec<_> = near.iter().zip(far).map(|(&near, &far)| u32::from(near) + u32::from(far)).collect();
+pub(crate) fn nearest([local, remote]: [&[Cost]; 2], stripes: bool) -> Vec<usize> {
+    let costs: Vec<_> =
+        local.iter().zip(remote).map(|(&local, &remote)| u32::from(local) + u32::from(remote)).collect();
     let best = (0..costs.len()).filter(|&rail| Some(&costs[rail]) == costs.iter().min());
     best.take(if stripes { MAX_STRIPES } else { 1 }).collect()
 }

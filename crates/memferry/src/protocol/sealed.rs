@@ -17,7 +17,7 @@ pub(crate) type RegionId = u128;
 
 /// Where a worker is, and how to knock.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Whereabouts {
+pub(crate) struct WorkerLocation {
     pub(crate) worker: WorkerId,
     pub(crate) site: Site,
     /// It listens on Unix sockets, whose names follow from its id.
@@ -26,7 +26,7 @@ pub(crate) struct Whereabouts {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Address {
-    pub(crate) whereabouts: Whereabouts,
+    pub(crate) location: WorkerLocation,
     /// The best first.
     pub(crate) ports: Vec<SocketAddr>,
     pub(crate) secret: [u8; 16],

@@ -9,9 +9,9 @@ use super::shape::Direction;
 /// Below this, a copy of our own through the kernel ends before a peer would have woken up for its faster one.
 pub(crate) const WORTH_WAKING_THE_PEER: u64 = 64 << 10;
 
-/// From the fastest to the slowest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Mover {
+/// A way to move bulk data. Its position here is its code on the wire, so a new one goes last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum PathKind {
     InProcess,
     CudaIpc,
     GpuStaged,
@@ -23,24 +23,43 @@ pub(crate) enum Mover {
     Tcp,
 }
 
-/// A mover, and who runs it.
+impl PathKind {
+    pub(crate) const COUNT: usize = Self::Tcp as usize + 1;
+
+    /// The lower, the faster.
+    pub(crate) fn rank(self) -> u8 {
+        match self {
+            Self::InProcess => 0,
+            Self::CudaIpc => 1,
+            Self::GpuStaged => 2,
+            Self::Mapped => 3,
+            Self::ProcessVm => 4,
+            Self::Staged => 5,
+            Self::Rdma => 6,
+            Self::RdmaStaged => 7,
+            Self::Tcp => 8,
+        }
+    }
+}
+
+/// A kind of path, and who runs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
-    Own(Mover),
-    Peer(Mover),
+    Own(PathKind),
+    Peer(PathKind),
     /// Each side runs its half.
-    Both(Mover),
+    Both(PathKind),
 }
 
 impl Route {
     /// Each link has one that always works.
     pub(crate) fn is_last_resort(self) -> bool {
-        matches!(self, Self::Both(Mover::Staged | Mover::Tcp))
+        matches!(self, Self::Both(PathKind::Staged | PathKind::Tcp))
     }
 
-    pub(crate) fn mover(self) -> Mover {
+    pub(crate) fn kind(self) -> PathKind {
         match self {
-            Self::Own(mover) | Self::Peer(mover) | Self::Both(mover) => mover,
+            Self::Own(kind) | Self::Peer(kind) | Self::Both(kind) => kind,
         }
     }
 }
@@ -84,39 +103,47 @@ impl Class {
 pub(crate) struct Facts<'a> {
     pub(crate) direction: Direction,
     pub(crate) bytes: u64,
-    pub(crate) near: Class,
-    pub(crate) far: Class,
+    pub(crate) local: Class,
+    pub(crate) remote: Class,
     pub(crate) contiguous: bool,
     /// The far buffer is a region's, and so stays mapped from one transfer to the next.
-    pub(crate) far_is_registered: bool,
+    pub(crate) remote_is_registered: bool,
     pub(crate) placement: &'a Placement,
     /// Routes that were tried for this transfer and did not work.
     pub(crate) refused: &'a [Route],
 }
 
-const MAX_CANDIDATES: usize = 7;
-
 /// A route, and why each faster one lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Choice {
     pub(crate) route: Route,
-    losers: [Option<(Mover, Obstacle)>; MAX_CANDIDATES],
+    /// The most telling obstacle of each kind of path that was tried first.
+    losers: [Option<(PathKind, Obstacle)>; PathKind::COUNT],
     /// It is of a slower class than such memory, so placed, could take.
     pub(crate) is_slow: bool,
 }
 
 impl Choice {
-    /// For each faster mover, the most telling reason.
-    pub(crate) fn losers(&self) -> Vec<(Mover, Obstacle)> {
-        use Obstacle::{NoFabricHandle, NotExportable, NotPreferred, NotShared};
+    /// The faster kinds of path, the fastest first, each with the reason why it lost.
+    pub(crate) fn losers(&self) -> Vec<(PathKind, Obstacle)> {
         let mut losers: Vec<_> = self.losers.into_iter().flatten().collect();
-        losers.retain(|(mover, _)| *mover != self.route.mover());
-        // What is wrong with one buffer counts only if the other has nothing else to say.
-        losers.sort_by_key(|&(mover, obstacle)| {
-            (mover, obstacle == NotPreferred, matches!(obstacle, NotShared | NotExportable | NoFabricHandle))
-        });
-        losers.dedup_by_key(|(mover, _)| *mover);
+        losers.retain(|(kind, _)| *kind != self.route.kind());
+        losers.sort_by_key(|(kind, _)| kind.rank());
         losers
+    }
+
+    fn add_loser(&mut self, kind: PathKind, obstacle: Obstacle) {
+        use Obstacle::{NoFabricHandle, NotExportable, NotPreferred, NotShared};
+        // A kind is tried from either side. What is wrong with one buffer counts only if the other has nothing to add.
+        let vagueness = |obstacle| match obstacle {
+            NotPreferred => 2,
+            NotShared | NotExportable | NoFabricHandle => 1,
+            _ => 0,
+        };
+        let loser = &mut self.losers[kind as usize];
+        if loser.is_none_or(|(_, known)| vagueness(obstacle) < vagueness(known)) {
+            *loser = Some((kind, obstacle));
+        }
     }
 }
 
@@ -124,9 +151,9 @@ impl Choice {
 /// process never initialises CUDA and no context appears on a GPU that a process did not use.
 pub(crate) fn select(facts: &Facts<'_>) -> Choice {
     let mut choice = by_class(facts);
-    choice.is_slow |= match choice.route.mover() {
-        Mover::RdmaStaged => bars_registration(facts) != Some(Obstacle::SoftwareCard),
-        Mover::Tcp => facts.placement.over_rdma,
+    choice.is_slow |= match choice.route.kind() {
+        PathKind::RdmaStaged => bars_registration(facts) != Some(Obstacle::SoftwareNic),
+        PathKind::Tcp => facts.placement.over_rdma,
         _ => false,
     };
     choice
@@ -134,12 +161,12 @@ pub(crate) fn select(facts: &Facts<'_>) -> Choice {
 
 /// Why the cards cannot reach both buffers in place.
 fn bars_registration(facts: &Facts<'_>) -> Option<Obstacle> {
-    let bars = |(class, card_reaches_gpus)| match class {
-        Class::Gpu(gpu) => unless(card_reaches_gpus, Obstacle::SoftwareCard)
+    let bars = |(class, nic_reaches_gpus)| match class {
+        Class::Gpu(gpu) => unless(nic_reaches_gpus, Obstacle::SoftwareNic)
             .or(unless(gpu.is_registrable, Obstacle::NotRegistrable)),
         _ => None,
     };
-    [facts.near, facts.far].into_iter().zip(facts.placement.cards_reach_gpus).find_map(bars)
+    [facts.local, facts.remote].into_iter().zip(facts.placement.nics_reach_gpus).find_map(bars)
 }
 
 fn by_class(facts: &Facts<'_>) -> Choice {
@@ -148,40 +175,38 @@ fn by_class(facts: &Facts<'_>) -> Choice {
 
     let placement = facts.placement;
     let no_sharing = placement.bars_shared_memory();
-    let mut choice = match (facts.near, facts.far) {
-        (Gpu(near), Gpu(far)) => return between_gpus(facts, near, far),
-        (Gpu(_), Shared) => first_open(facts, &[(Own(Mover::Mapped), no_sharing)]),
-        (Shared, Gpu(_)) => first_open(facts, &[(Peer(Mover::Mapped), no_sharing)]),
+    let mut choice = match (facts.local, facts.remote) {
+        (Gpu(local), Gpu(remote)) => return between_gpus(facts, local, remote),
+        (Gpu(_), Shared) => first_open(facts, &[(Own(PathKind::Mapped), no_sharing)]),
+        (Shared, Gpu(_)) => first_open(facts, &[(Peer(PathKind::Mapped), no_sharing)]),
         // A GPU cannot reach pageable memory, so some copy through a pinned buffer is the best there is.
         (Gpu(_), Heap) | (Heap, Gpu(_)) => {
-            return first_open(facts, &[(Own(Mover::Mapped), no_sharing.or(Some(Obstacle::NotShared)))]);
+            return first_open(facts, &[(Own(PathKind::Mapped), no_sharing.or(Some(Obstacle::NotShared)))]);
         }
         _ => on_the_host(facts),
     };
     // A link that is slow is reported when it is made.
-    choice.is_slow = choice.route == Route::Both(Mover::Staged) && !placement.stands_in_for_tcp();
+    choice.is_slow = choice.route == Route::Both(PathKind::Staged) && !placement.stands_in_for_tcp();
     choice
 }
 
 fn first_open(facts: &Facts<'_>, candidates: &[(Route, Option<Obstacle>)]) -> Choice {
-    let last_resort = Route::Both(if facts.placement.over_tcp { Mover::Tcp } else { Mover::Staged });
-    let mut choice = Choice { route: last_resort, losers: [None; MAX_CANDIDATES], is_slow: false };
+    let last_resort = Route::Both(if facts.placement.over_tcp { PathKind::Tcp } else { PathKind::Staged });
+    let mut choice = Choice { route: last_resort, losers: [None; PathKind::COUNT], is_slow: false };
     let by_rdma = (facts.placement.over_rdma).then(|| {
-        [(Route::Own(Mover::Rdma), bars_registration(facts)), (Route::Both(Mover::RdmaStaged), None)]
+        [(Route::Own(PathKind::Rdma), bars_registration(facts)), (Route::Both(PathKind::RdmaStaged), None)]
     });
-    for (&(route, obstacle), loser) in
-        candidates.iter().chain(by_rdma.iter().flatten()).zip(&mut choice.losers)
-    {
-        let failure = facts.refused.contains(&route).then(|| match route.mover() {
-            Mover::InProcess => Obstacle::OtherContext,
-            Mover::CudaIpc => Obstacle::ImportFailed,
-            Mover::GpuStaged => Obstacle::GpuStagingFailed,
-            Mover::ProcessVm => Obstacle::ProcessVmDenied,
-            Mover::Rdma | Mover::RdmaStaged => Obstacle::RegistrationFailed,
+    for &(route, obstacle) in candidates.iter().chain(by_rdma.iter().flatten()) {
+        let failure = facts.refused.contains(&route).then(|| match route.kind() {
+            PathKind::InProcess => Obstacle::OtherContext,
+            PathKind::CudaIpc => Obstacle::ImportFailed,
+            PathKind::GpuStaged => Obstacle::GpuStagingFailed,
+            PathKind::ProcessVm => Obstacle::ProcessVmDenied,
+            PathKind::Rdma | PathKind::RdmaStaged => Obstacle::RegistrationFailed,
             _ => Obstacle::MappingFailed,
         });
         match obstacle.or(failure) {
-            Some(obstacle) => *loser = Some((route.mover(), obstacle)),
+            Some(obstacle) => choice.add_loser(route.kind(), obstacle),
             None => return Choice { route, ..choice },
         }
     }
@@ -204,10 +229,10 @@ fn bars_in_process(placement: &Placement) -> Option<Obstacle> {
 }
 
 fn on_the_host(facts: &Facts<'_>) -> Choice {
-    use Mover::{InProcess, Mapped, ProcessVm};
+    use PathKind::{InProcess, Mapped, ProcessVm};
     use Route::{Own, Peer};
 
-    let Facts { placement, near, far, .. } = *facts;
+    let Facts { placement, local, remote, .. } = *facts;
     let (own_vm, peer_vm) = match facts.direction {
         Direction::Get => (placement.own_vm.read, placement.peer_vm.write),
         Direction::Put => (placement.own_vm.write, placement.peer_vm.read),
@@ -219,8 +244,8 @@ fn on_the_host(facts: &Facts<'_>) -> Choice {
         if placement.switches.process_vm { Obstacle::ProcessVmDenied } else { Obstacle::ProcessVmOff };
     let candidates = [
         (Own(InProcess), bars_in_process(placement)),
-        (Own(Mapped), mapping(far)),
-        (Peer(Mapped), mapping(near).or(too_small)),
+        (Own(Mapped), mapping(remote)),
+        (Peer(Mapped), mapping(local).or(too_small)),
         (Own(ProcessVm), no_sharing.or(unless(own_vm, no_vm))),
         (Peer(ProcessVm), no_sharing.or(unless(peer_vm, no_vm))),
     ];
@@ -228,24 +253,24 @@ fn on_the_host(facts: &Facts<'_>) -> Choice {
     first_open(facts, &candidates[..if placement.distance <= Distance::Process { 3 } else { 5 }])
 }
 
-fn between_gpus(facts: &Facts<'_>, near: GpuClass, far: GpuClass) -> Choice {
-    use Mover::{CudaIpc, GpuStaged, InProcess};
+fn between_gpus(facts: &Facts<'_>, local: GpuClass, remote: GpuClass) -> Choice {
+    use PathKind::{CudaIpc, GpuStaged, InProcess};
     use Route::{Both, Own, Peer};
 
     let Placement { distance, switches, .. } = *facts.placement;
-    let barrier = facts.placement.bars_cuda_ipc([near.membership, far.membership]);
+    let barrier = facts.placement.bars_cuda_ipc([local.membership, remote.membership]);
     let mapping = |gpu: GpuClass| barrier.or(facts.placement.shares_by_fabric(gpu.handles).err());
     // Our kernel reaches one context. The driver's copy crosses them, but for plain memory alone.
-    let one_copy_does =
-        near.context == far.context || (facts.contiguous && [near.origin, far.origin] == [Origin::Plain; 2]);
+    let one_copy_does = local.context == remote.context
+        || (facts.contiguous && [local.origin, remote.origin] == [Origin::Plain; 2]);
     // Pool memory is mapped anew for each message, where ours would be mapped once.
     let ours_is_cheaper =
-        near.origin != Origin::Pool && far.origin == Origin::Pool && !facts.far_is_registered;
+        local.origin != Origin::Pool && remote.origin == Origin::Pool && !facts.remote_is_registered;
     let candidates = [
         (Own(InProcess), bars_in_process(facts.placement).or(unless(one_copy_does, Obstacle::OtherContext))),
-        (Peer(CudaIpc), unless(ours_is_cheaper, Obstacle::NotPreferred).or(mapping(near))),
-        (Own(CudaIpc), mapping(far)),
-        (Peer(CudaIpc), mapping(near)),
+        (Peer(CudaIpc), unless(ours_is_cheaper, Obstacle::NotPreferred).or(mapping(local))),
+        (Own(CudaIpc), mapping(remote)),
+        (Peer(CudaIpc), mapping(local)),
         (Both(GpuStaged), barrier.or(unless(switches.gpu_staging, Obstacle::GpuStagingOff))),
     ];
     let mut choice = first_open(facts, &candidates[..if distance <= Distance::Process { 1 } else { 5 }]);
@@ -257,7 +282,7 @@ fn between_gpus(facts: &Facts<'_>, near: GpuClass, far: GpuClass) -> Choice {
         None | Some(Obstacle::NoImex) => false,
         Some(_) => distance == Distance::Network && switches.mnnvl != Mnnvl::Yes,
     };
-    choice.is_slow = matches!(choice.route, Both(_) | Own(Mover::Rdma)) && !is_as_asked;
+    choice.is_slow = matches!(choice.route, Both(_) | Own(PathKind::Rdma)) && !is_as_asked;
     choice
 }
 
@@ -288,18 +313,18 @@ mod tests {
                 peer_vm: rights,
                 ..Placement::default()
             };
-            for near @ far in [Class::Heap, Class::Shared, gpu] {
+            for local @ remote in [Class::Heap, Class::Shared, gpu] {
                 let facts = Facts {
                     direction: Direction::Put,
                     bytes: 1,
-                    near,
-                    far,
+                    local,
+                    remote,
                     contiguous: true,
-                    far_is_registered: true,
+                    remote_is_registered: true,
                     placement,
                     refused: &[],
                 };
-                assert_eq!(select(&facts).route, Route::Both(Mover::Tcp), "{distance:?} {near:?}");
+                assert_eq!(select(&facts).route, Route::Both(PathKind::Tcp), "{distance:?} {local:?}");
             }
         }
     }

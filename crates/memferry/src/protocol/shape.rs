@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::ids::Ids;
 use crate::error::Result;
-use crate::memory::ids::Ids;
-use crate::sys::copy::PAGE;
 use crate::{Error, ErrorKind};
 
 /// Blocks may overlap, so their buffers do not bound their total. This keeps every sum of them in 64 bits.
 const MAX_BYTES: u64 = 1 << 43;
+/// A contiguous copy is split at a multiple of this, so that both halves keep their offsets within a page.
+const PAGE: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Side {
@@ -64,7 +65,6 @@ pub(crate) struct Layout {
     pub(crate) block_stride: u64,
     pub(crate) row_size: u64,
     pub(crate) row_stride: u64,
-    #[serde(with = "crate::memory::ids")]
     pub(crate) ids: Arc<Ids>,
 }
 
@@ -209,7 +209,7 @@ impl Shape {
                     let layouts = blocks
                         .layouts
                         .each_ref()
-                        .map(|it| Layout { ids: Ids::copy_of(&it.ids[range.clone()]), ..*it });
+                        .map(|it| Layout { ids: Arc::new(Ids::new(it.ids[range.clone()].to_vec())), ..*it });
                     Self::Blocks(Arc::new(Blocks { size: blocks.size, layouts }))
                 };
                 (first as u64 * blocks.size, [part(0..first), part(first..all)])
@@ -242,21 +242,21 @@ impl Shape {
 }
 
 /// A shape, and the address that each side's offsets count from.
-pub(crate) struct Stretch {
+pub(crate) struct PlacedShape {
     pub(crate) bases: [u64; 2],
     pub(crate) shape: Shape,
 }
 
 /// Walks stretches in steps of any size. Both sides of a transfer meet their bytes in the same order.
 pub(crate) struct Cursor {
-    stretches: Vec<Stretch>,
+    stretches: Vec<PlacedShape>,
     stretch: usize,
     item: usize,
     byte: u64,
 }
 
 impl Cursor {
-    pub(crate) fn new(stretches: Vec<Stretch>) -> Self {
+    pub(crate) fn new(stretches: Vec<PlacedShape>) -> Self {
         Self { stretches, stretch: 0, item: 0, byte: 0 }
     }
 
@@ -271,7 +271,7 @@ impl Cursor {
             return None;
         }
         loop {
-            let Stretch { bases, shape } = self.stretches.get(self.stretch)?;
+            let PlacedShape { bases, shape } = self.stretches.get(self.stretch)?;
             let Some((run, item_length)) = shape.run_at(self.item, self.byte) else {
                 (self.stretch, self.item) = (self.stretch + 1, 0);
                 continue;

@@ -12,8 +12,8 @@ pub(crate) enum Signal {
     /// Look at the ring.
     Doorbell,
     /// Carries the descriptor of a shared buffer, which frames then name by this number.
-    Loan(u64),
-    /// Carries the descriptor that a `Describe` with this number asked for.
+    Segment(u64),
+    /// Carries the descriptor that a `AskDescriptor` with this number asked for.
     Descriptor(u64),
     /// The end of the stream that follows is a close, not a death.
     Goodbye,

@@ -5,22 +5,18 @@ mod table;
 mod transports;
 mod values;
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tracing::level_filters::LevelFilter;
 
 use self::lists::List;
 pub(crate) use self::table::{Entry, TABLE};
 use self::transports::Transports;
 use self::values::{clean, nearest};
+use crate::Error;
 use crate::error::Result;
-use crate::memory::{catalog, imports};
 use crate::protocol::placement::{Mnnvl, Switches};
-use crate::sys::fork::PerProcess;
-use crate::topology::{Interface, rdma};
-use crate::{Error, logging, sys};
+use crate::sys::sysfs;
 
 /// The starts of our variables that are no worker's settings.
 const OTHER_VARIABLES: [&str; 5] = [
@@ -56,12 +52,12 @@ pub(crate) struct Settings {
     pub(crate) allow_ptrace: bool,
     pub(crate) gpu_share: u8,
     pub(crate) gpu_staging: u64,
-    gpu_mapping_cache: bool,
-    idle_gpu_mappings: u64,
-    idle_gpu_bytes: u64,
-    attribute_cache: bool,
+    pub(crate) gpu_mapping_cache: bool,
+    pub(crate) idle_gpu_mappings: u64,
+    pub(crate) idle_gpu_bytes: u64,
+    pub(crate) attribute_cache: bool,
     pub(crate) explain: bool,
-    log_level: Option<LevelFilter>,
+    pub(crate) log_level: Option<LevelFilter>,
     /// Those that do not have their default.
     pub(crate) given: Vec<Given>,
 }
@@ -161,25 +157,8 @@ impl Settings {
         self.rendezvous_threshold[usize::from(!same_host)]
     }
 
-    /// What was given for the whole process takes effect. A later worker's defaults do not undo it.
-    pub(crate) fn apply_to_process(&self) -> Result<()> {
-        let is_given = |name| self.quote(name).is_some();
-        if let Some(level) = self.log_level.filter(|_| is_given("log_level")) {
-            logging::set_level(level);
-        }
-        let count = if self.gpu_mapping_cache { self.idle_gpu_mappings } else { 0 };
-        imports::limit_idle(
-            (is_given("gpu_mapping_cache") || is_given("idle_gpu_mappings")).then_some(count),
-            is_given("idle_gpu_bytes").then_some(self.idle_gpu_bytes),
-        );
-        if is_given("attribute_cache") {
-            catalog::set_enabled(self.attribute_cache);
-        }
-        if self.allow_ptrace { sys::process::allow_tracing() } else { Ok(()) }
-    }
-
     /// What is no error, but may not do what the user thinks.
-    pub(crate) fn notes(&self, interfaces: &[Interface]) -> Vec<String> {
+    pub(crate) fn notes(&self, interfaces: &[&str]) -> Vec<String> {
         let mut notes = misspelt_variables();
         let mut note =
             |name, note: String| notes.push(format!("{}: {note}", self.quote(name).unwrap_or_default()));
@@ -193,8 +172,7 @@ impl Settings {
         if self.transports.asks_for_rdma && !has_rdma {
             note("transports", "passing over RDMA, for want of a card that net_devices allows".to_owned());
         }
-        let names: Vec<_> = interfaces.iter().map(|interface| &interface.name[..]).collect();
-        let on_network: Vec<_> = names.iter().copied().chain(ports.iter().map(String::as_str)).collect();
+        let on_network: Vec<_> = interfaces.iter().copied().chain(ports.iter().map(String::as_str)).collect();
         for (name, list, devices) in [
             ("net_devices", &self.net_devices, &on_network[..]),
             ("shm_devices", &self.shm_devices, &["memory", "cuda"]),
@@ -213,7 +191,7 @@ impl Settings {
         }
         if !has_rdma
             && !interfaces.is_empty()
-            && !names.iter().any(|name| self.net_devices.allows_device(name))
+            && !interfaces.iter().any(|name| self.net_devices.allows_device(name))
         {
             let outcome =
                 if self.net_devices.allows_by_name() { "uses them all" } else { "reaches listeners alone" };
@@ -224,18 +202,7 @@ impl Settings {
 }
 
 fn rdma_ports() -> Vec<String> {
-    rdma::port_names(rdma::SYSFS.as_ref())
-}
-
-/// Each once, however many workers there are.
-pub(crate) fn warn_of(notes: Vec<String>) {
-    static WARNED: PerProcess<Mutex<BTreeSet<String>>> = PerProcess::new();
-    for note in notes {
-        let is_new = WARNED.lock().insert(note.clone());
-        if is_new {
-            log!(WARN, "{note}");
-        }
-    }
+    sysfs::rdma_port_names(sysfs::SYSFS.as_ref())
 }
 
 /// Any `MEMFERRY_*` that we do not know. Most of UCX's mean nothing here, so of those only the near misses.

@@ -1,7 +1,11 @@
-//! Copying by the processor, where the C library's `memcpy` is not the fastest way.
+//! Copying by the processor.
+//!
+//! A region's bytes may be read and written by several threads and processes at once. In Rust that would be a data
+//! race, so every copy here is made in assembly, and the worst that a race can do is to mix old bytes with new.
 
+use std::arch::asm;
 #[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::{__cpuid, __m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+use std::arch::x86_64::{__cpuid, _mm_sfence};
 use std::sync::LazyLock;
 
 /// Below this, `memcpy` uses plain vector moves. Between two of AMD's cores those stay faster for a few KiB more.
@@ -28,37 +32,72 @@ pub(crate) fn would_crawl(from: u64, to: u64, length: u64) -> bool {
     length >= LONG as u64 && (1..32).contains(&(to.wrapping_sub(from) % PAGE)) && *IS_AMD
 }
 
+/// `memmove`, called from assembly. The compiler must assume that assembly does nothing undefined, so to it this is a
+/// copy by relaxed atomic bytes.
+///
 /// # Safety
 ///
-/// As for `ptr::copy_nonoverlapping`.
+/// Both ranges must be mapped, and no reference may cover the destination.
 #[inline(always)]
-pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: the caller vouches for both ranges, and each branch stays within them.
+pub(crate) unsafe fn copy_overlapping(from: *const u8, to: *mut u8, length: usize) {
+    let memmove: unsafe extern "C" fn(_, _, _) -> _ = libc::memmove;
+    // SAFETY: each branch follows its C calling convention, and the caller vouches for the ranges.
     unsafe {
-        if (8..=16).contains(&length) {
-            // Calling `memcpy` would cost several times as much.
-            let (first, last) = (from.cast::<u64>(), from.add(length - 8).cast::<u64>());
-            to.cast::<u64>().write_unaligned(first.read_unaligned());
-            to.add(length - 8).cast::<u64>().write_unaligned(last.read_unaligned());
-        } else if length >= LONG
-            && (length < WORTH_BYPASSING || would_crawl(from as u64, to as u64, length as u64))
-            && *IS_AMD
-        {
-            copy_in_short_pieces(from, to, length);
-        } else {
-            from.copy_to_nonoverlapping(to, length);
+        std::cfg_select! {
+            target_arch = "x86_64" => {
+                asm!("call {}", in(reg) memmove, in("rdi") to, in("rsi") from, in("rdx") length, clobber_abi("C"));
+            }
+            target_arch = "aarch64" => {
+                asm!("blr {}", in(reg) memmove, in("x0") to, in("x1") from, in("x2") length, clobber_abi("C"));
+            }
+            _ => {
+                std::hint::black_box(memmove)(to.cast(), from.cast(), length);
+            }
         }
     }
 }
 
 /// # Safety
 ///
+/// As for `copy_overlapping`, and the ranges must not overlap.
+#[inline(always)]
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: the caller vouches for both ranges, and each branch stays within them.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if (8..=16).contains(&length) {
+            // Two words that may overlap. Calling `memmove` would cost several times as much.
+            return asm!(
+                "mov {first}, [{from}]",
+                "mov {last}, [{from} + {length} - 8]",
+                "mov [{to}], {first}",
+                "mov [{to} + {length} - 8], {last}",
+                from = in(reg) from, to = in(reg) to, length = in(reg) length,
+                first = out(reg) _, last = out(reg) _,
+                options(nostack, preserves_flags),
+            );
+        }
+        if length >= LONG
+            && (length < WORTH_BYPASSING || would_crawl(from as u64, to as u64, length as u64))
+            && *IS_AMD
+        {
+            copy_in_short_pieces(from, to, length);
+        } else {
+            copy_overlapping(from, to, length);
+        }
+    }
+}
+
+/// Keeps `memmove` on its vector moves, and away from `rep movsb`.
+///
+/// # Safety
+///
 /// As for `copy`.
 #[inline(never)]
 unsafe fn copy_in_short_pieces(from: *const u8, to: *mut u8, length: usize) {
     for done in (0..length).step_by(LONG / 2) {
-        // SAFETY: the piece is within the ranges that the caller vouches for. The compiler must not rejoin them.
-        unsafe { from.add(done).copy_to(to.add(done), std::hint::black_box(LONG / 2).min(length - done)) };
+        // SAFETY: the piece is within the ranges that the caller vouches for.
+        unsafe { copy_overlapping(from.add(done), to.add(done), (LONG / 2).min(length - done)) };
     }
 }
 
@@ -67,65 +106,77 @@ unsafe fn copy_in_short_pieces(from: *const u8, to: *mut u8, length: usize) {
 ///
 /// # Safety
 ///
-/// As for `ptr::copy_nonoverlapping`.
+/// As for `copy`.
 #[inline(always)]
-pub(crate) unsafe fn hand_over(from: *const u8, to: *mut u8, length: usize) {
+pub(crate) unsafe fn copy_for_other_core(from: *const u8, to: *mut u8, length: usize) {
     // SAFETY: the caller vouches for the ranges.
     unsafe {
         if length >= WORTH_BYPASSING && *IS_AMD {
-            copy_away(from, to, length)
+            copy_past_caches(from, to, length)
         } else {
             copy(from, to, length)
         }
     }
 }
 
-/// Copies a part of something that may be too large for any cache.
+/// Copies a part of a transfer of `whole` bytes, which may be too large for any cache.
 ///
 /// # Safety
 ///
-/// As for `ptr::copy_nonoverlapping`.
+/// As for `copy`.
 pub(crate) unsafe fn copy_part_of(whole: u64, from: *const u8, to: *mut u8, length: usize) {
     // SAFETY: the caller vouches for the ranges.
-    unsafe { if whole >= PAST_ANY_CACHE { copy_away(from, to, length) } else { copy(from, to, length) } }
+    unsafe {
+        if whole >= PAST_ANY_CACHE { copy_past_caches(from, to, length) } else { copy(from, to, length) }
+    }
 }
 
 /// Copies to memory that this core will not read soon, which spares fetching it first.
 ///
 /// # Safety
 ///
-/// As for `ptr::copy_nonoverlapping`.
-pub(crate) unsafe fn copy_away(from: *const u8, to: *mut u8, length: usize) {
+/// As for `copy`.
+#[inline(never)]
+pub(crate) unsafe fn copy_past_caches(from: *const u8, to: *mut u8, length: usize) {
     #[cfg(target_arch = "x86_64")]
     if length >= WORTH_BYPASSING {
-        // SAFETY: the caller vouches for the ranges.
-        return unsafe { copy_past_caches(from, to, length) };
+        let line_size = LINE as usize;
+        let head = to.align_offset(line_size);
+        let tail = head + (length - head) / line_size * line_size;
+        // SAFETY: the three parts cover the ranges that the caller vouches for, and the middle one is whole, aligned
+        // lines. The fence orders the streaming stores before whatever announces them.
+        return unsafe {
+            for line in (head..tail).step_by(line_size) {
+                stream_line(from.add(line), to.add(line));
+            }
+            copy_overlapping(from, to, head);
+            copy_overlapping(from.add(tail), to.add(tail), length - tail);
+            _mm_sfence();
+        };
     }
-    // SAFETY: as above.
+    // SAFETY: the caller vouches for the ranges.
     unsafe { copy(from, to, length) }
 }
 
+/// Copies one cache line with non-temporal stores.
+///
 /// # Safety
 ///
-/// As for `copy`, and of at least a line.
+/// As for `copy`. The destination must be aligned to a line, and `sfence` must follow.
 #[cfg(target_arch = "x86_64")]
-#[inline(never)]
-unsafe fn copy_past_caches(from: *const u8, to: *mut u8, length: usize) {
-    let line_size = LINE as usize;
-    let head = to.align_offset(line_size);
-    let tail = head + (length - head) / line_size * line_size;
-    // SAFETY: the three parts cover the ranges that the caller vouches for, and the middle one is aligned. The
-    // fence orders its stores before whatever announces them.
+#[inline(always)]
+unsafe fn stream_line(from: *const u8, to: *mut u8) {
+    // SAFETY: the caller vouches for both lines.
     unsafe {
-        for line in (head..tail).step_by(line_size) {
-            let (from, to) = (from.add(line).cast::<__m128i>(), to.add(line).cast::<__m128i>());
-            (0..line_size / 16)
-                .for_each(|word| _mm_stream_si128(to.add(word), _mm_loadu_si128(from.add(word))));
-        }
-        from.copy_to_nonoverlapping(to, head);
-        from.add(tail).copy_to_nonoverlapping(to.add(tail), length - tail);
-        _mm_sfence();
-    }
+        asm!(
+            ".irp offset, 0, 16, 32, 48",
+            "movdqu {vector}, [{from} + \\offset]",
+            "movntdq [{to} + \\offset], {vector}",
+            ".endr",
+            from = in(reg) from, to = in(reg) to, vector = out(xmm_reg) _,
+            options(nostack, preserves_flags),
+        )
+    };
 }
 
 /// Starts to fetch a line that is about to be written.
@@ -134,7 +185,7 @@ pub(crate) fn prefetch_for_writing(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch is a hint, and never faults.
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, preserves_flags, readonly))
+        asm!("prefetchw [{}]", in(reg) _address, options(nostack, preserves_flags, readonly))
     };
 }
 

@@ -33,6 +33,9 @@ pub(crate) struct Mapping {
 }
 
 impl Mapping {
+    /// Takes the place of a mapping that is moved out of a value being dropped.
+    pub(crate) const EMPTY: Self = Self { address: 0, length: 0 };
+
     pub(crate) fn new(file: &OwnedFd, offset: u64, length: u64) -> Result<Self> {
         let rights = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice.
@@ -61,7 +64,9 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is our mapping, and whatever points into it holds it.
-        let _ = unsafe { munmap(self.address as *mut _, self.length as usize) };
+        if self.length > 0 {
+            // SAFETY: this is our mapping, and whatever points into it holds it.
+            let _ = unsafe { munmap(self.address as *mut _, self.length as usize) };
+        }
     }
 }

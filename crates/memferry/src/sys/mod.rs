@@ -1,5 +1,6 @@
 //! The system calls that memferry makes.
 
+pub(crate) mod blocking;
 pub(crate) mod copy;
 pub(crate) mod fork;
 pub(crate) mod lock;
@@ -8,6 +9,7 @@ pub(crate) mod poll;
 pub(crate) mod process;
 pub(crate) mod socket;
 pub(crate) mod socket_file;
+pub(crate) mod sysfs;
 pub(crate) mod tcp;
 
 use rustix::io::{Errno, retry_on_intr};

@@ -1,6 +1,5 @@
-//! Where this process is: its host, its network interfaces and RDMA ports, and its GPUs' NVLink domain.
+//! Where this process is: its host, its network interfaces and its RDMA ports.
 
-pub(crate) mod fabric;
 mod host;
 mod interfaces;
 pub(crate) mod rdma;

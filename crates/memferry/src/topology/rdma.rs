@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use super::Interface;
 use crate::protocol::rails::{Cost, Fabric, Gid};
 use crate::settings::Settings;
-
-pub(crate) const SYSFS: &str = "/sys";
+use crate::sys::sysfs::{SYSFS, entries, rdma_ports, read};
 
 /// Beyond any number of PCI hops: through the processor, between two of them, and on a card of under half the best rate.
 const SAME_NODE: Cost = 100;
@@ -30,17 +29,6 @@ pub(crate) struct Seat {
     /// From its root complex down.
     path: Vec<String>,
     pub(crate) numa_node: Option<u32>,
-}
-
-fn read(path: impl AsRef<Path>) -> String {
-    std::fs::read_to_string(path).unwrap_or_default().trim().to_owned()
-}
-
-fn entries(directory: &Path) -> Vec<String> {
-    let all = std::fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut names: Vec<_> = all.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    names.sort_by(|one, other| (one.len(), one).cmp(&(other.len(), other)));
-    names
 }
 
 impl Seat {
@@ -72,28 +60,6 @@ impl Port {
     }
 }
 
-/// Each as its device, its number and its directory. Cards such as iWARP's and EFA, whose queue pairs are not set up
-/// like InfiniBand's, are left out.
-fn directories(sysfs: &Path) -> Vec<(String, u8, PathBuf)> {
-    let (class, mut found) = (sysfs.join("class/infiniband"), Vec::new());
-    for device in entries(&class)
-        .into_iter()
-        .filter(|device| read(class.join(device).join("node_type")).ends_with("CA"))
-    {
-        let ports = class.join(&device).join("ports");
-        found.extend(
-            entries(&ports)
-                .iter()
-                .filter_map(|port| Some((device.clone(), port.parse().ok()?, ports.join(port)))),
-        );
-    }
-    found
-}
-
-pub(crate) fn port_names(sysfs: &Path) -> Vec<String> {
-    directories(sysfs).into_iter().map(|(device, number, _)| format!("{device}:{number}")).collect()
-}
-
 /// All of them, whatever `net_devices` says.
 pub(crate) fn ports(sysfs: &Path, settings: &Settings, interfaces: &[Interface]) -> Vec<Port> {
     let describe = |(device, number, directory): (String, u8, PathBuf)| Port {
@@ -109,7 +75,7 @@ pub(crate) fn ports(sysfs: &Path, settings: &Settings, interfaces: &[Interface])
         device,
         number,
     };
-    directories(sysfs).into_iter().map(describe).collect()
+    rdma_ports(sysfs).into_iter().map(describe).collect()
 }
 
 /// RoCE v2 before v1, IPv4 before IPv6, and a link-local address last.

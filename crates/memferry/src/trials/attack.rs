@@ -8,11 +8,14 @@ use zerocopy::IntoBytes;
 
 use super::rig::{Rig, Wiring};
 use crate::memory::Local;
-use crate::protocol::frame::{Assist, Body, Errand, Exposure, Frame, Place, Reach, Rights, Target, Terms};
+use crate::protocol::frame::{
+    Backing, Body, BufferInfo, CopyItem, CopyRequest, Frame, JobLabel, Place, RegionInfo, Rights, Target,
+};
 use crate::protocol::sealed::Key;
-use crate::protocol::select::Mover;
+use crate::protocol::select::PathKind;
 use crate::protocol::shape::{Direction, Run, Shape};
 use crate::protocol::update::{Operation, Update};
+use crate::sys::blocking::MayBlock;
 use crate::{Access, Atomic, Filter, Memory, Slice};
 
 const VICTIM: usize = 0;
@@ -63,35 +66,39 @@ impl<'a> Input<'a> {
         })
     }
 
-    /// Chance seldom makes a frame that gets far. An `Assist` comes with its first chunk.
-    fn likely_frames(&mut self, mover: Mover) -> Vec<Frame> {
+    /// Chance seldom makes a frame that gets far. A `CopyRequest` comes with its first slot.
+    fn likely_frames(&mut self, kind: PathKind) -> Vec<Frame> {
         let (id, length) = (self.id(), self.size());
         let place = Place { region: self.flag().into(), part: 0 };
-        let memory = Exposure { address: 4096, length: self.size(), reach: Reach::Heap };
-        let chunk = |from_initiator| Frame::Chunk { job: id, from_initiator, slot: 0, length };
+        let memory = BufferInfo { address: 4096, length: self.size(), backing: Backing::Heap };
+        let filled = |from_initiator| Frame::SlotFilled {
+            label: JobLabel { number: id, from_initiator },
+            slot: 0,
+            length,
+        };
         vec![match self.below(10) {
             0..3 => {
                 let target =
                     if self.below(4) == 0 { Target::Offer(self.id()) } else { Target::Region(place) };
                 let shape = Shape::One(Run { offsets: [0, self.size()], length });
                 let direction = if self.flag() { Direction::Put } else { Direction::Get };
-                let assist =
-                    Assist { job: id, direction, mover, pieces: vec![Errand { target, memory, shape }] };
-                // Job 0 can claim any ticket that is not in use.
-                let assist = match self.below(4) {
+                let request =
+                    CopyRequest { job: id, direction, kind, items: vec![CopyItem { target, memory, shape }] };
+                // Job 0 can claim any claim word that is not in use.
+                let frame = match self.below(4) {
                     0 => Frame::Share {
-                        ticket: length as u8,
+                        claim: length as u8,
                         urgent: true,
-                        assist: Assist { job: 0, ..assist },
+                        request: CopyRequest { job: 0, ..request },
                     },
-                    _ => Frame::Assist(assist),
+                    _ => Frame::Copy(request),
                 };
-                return vec![assist, chunk(true)];
+                return vec![frame, filled(true)];
             }
-            3 => chunk(self.flag()),
+            3 => filled(self.flag()),
             4 => {
                 let update = Update { operation: Operation::Swap, operand: 0, is_wide: self.flag() };
-                Frame::Atomic { transfer: id, place, offset: length, update }
+                Frame::Atomic { operation: id, place, offset: length, update }
             }
             5 => Frame::Message {
                 tag: 1,
@@ -100,23 +107,23 @@ impl<'a> Input<'a> {
             },
             6 => Frame::Bytes(Body::Offer { offer: id, memory, late: self.flag(), throttled: false }),
             7 => {
-                let terms = Terms {
+                let info = RegionInfo {
                     rights: Rights { read: true, write: true },
-                    leased: self.flag().then_some(id),
+                    parent_serial: self.flag().then_some(id),
                     parts: vec![memory],
                 };
-                Frame::Opened { region: 1, grant: Some(terms) }
+                Frame::Opened { region: 1, info: Some(info) }
             }
-            8 => Frame::Assisted { job: id, outcome: Ok(()) },
+            8 => Frame::Copied { job: id, outcome: Ok(()) },
             _ => Frame::Settle { offer: id, outcome: Ok(None) },
         }]
     }
 }
 
-/// A chunk as it would come through a pipe.
+/// The segment that carries a filled slot's bytes over TCP.
 fn as_segment(frame: &Frame) -> Option<Vec<u8>> {
-    let &Frame::Chunk { job, from_initiator, length, .. } = frame else { return None };
-    let header = [job, length << 32 | u64::from(from_initiator)];
+    let &Frame::SlotFilled { label, length, .. } = frame else { return None };
+    let header = [label.number, length << 32 | u64::from(label.from_initiator)];
     Some([header.as_bytes(), &vec![0; length.min(2 * SIZE as u64) as usize]].concat())
 }
 
@@ -126,19 +133,21 @@ pub(super) fn attack(wiring: Wiring, input: &[u8]) {
     let mut regions =
         [(VICTIM, false), (VICTIM, true), (ATTACKER, true)].map(|it| (it, guarded().into_inner()));
     for ((owner, write), bytes) in &mut regions {
-        let part = Local::inspect(Memory::host(bytes[MARGIN..].as_mut_ptr(), SIZE)).unwrap().into_shared();
+        let part = Local::inspect(Memory::host(bytes[MARGIN..].as_mut_ptr(), SIZE), &MayBlock::OUTSIDE_LOCK)
+            .unwrap()
+            .into_shared();
         let rights = Rights { read: true, write: *write };
-        rig.cores[*owner].with(|engine| engine.register((*write).into(), Arc::new([part]), rights, true));
+        rig.runtimes[*owner].with(|engine| engine.register((*write).into(), Arc::new([part]), rights, true));
     }
     let (victim, peer) = (&rig.workers[VICTIM], rig.endpoint(VICTIM, ATTACKER));
-    let key = Key { worker: rig.cores[ATTACKER].id, region: 1, lengths: vec![SIZE as u64] };
+    let key = Key { worker: rig.runtimes[ATTACKER].id, region: 1, lengths: vec![SIZE as u64] };
     let (theirs, unshared) =
         (peer.open(&key.seal()).unwrap(), victim.register(guarded(), Access::ReadWrite).unwrap());
     let (mut receives, mut others, mut atomics) = (Vec::new(), Vec::new(), Vec::new());
 
     let (mut input, mut segments) = (Input(input), 0u8);
-    let (attacker, mover) =
-        (&rig.cores[ATTACKER], if wiring == Wiring::Tcp { Mover::Tcp } else { Mover::Staged });
+    let (attacker, kind) =
+        (&rig.runtimes[ATTACKER], if wiring == Wiring::Tcp { PathKind::Tcp } else { PathKind::Staged });
 
     while !input.0.is_empty() {
         match input.below(24) {
@@ -146,7 +155,7 @@ pub(super) fn attack(wiring: Wiring, input: &[u8]) {
                 input.any_frame().into_iter().for_each(|frame| attacker.with(|it| it.forge_frame(&frame)))
             }
             3 | 17.. => {
-                for frame in input.likely_frames(mover) {
+                for frame in input.likely_frames(kind) {
                     match as_segment(&frame).filter(|_| wiring == Wiring::Tcp) {
                         Some(segment) => {
                             attacker.with(|engine| engine.forge_on_lane(segments, &segment));
@@ -166,7 +175,7 @@ pub(super) fn attack(wiring: Wiring, input: &[u8]) {
             11 => others.last().into_iter().for_each(|request| request.cancel()),
             12 => drop((victim.claim(Filter::any()), victim.notifications(), peer.flush())),
             13 => drop(rig.endpoint(ATTACKER, VICTIM).send(vec![0u8; usize::from(input.below(200)) << 8], 1)),
-            14 => rig.cores[VICTIM].with(|engine| engine.begin_revocation(input.below(4).into())),
+            14 => rig.runtimes[VICTIM].with(|engine| engine.revoke_unawaited(input.below(4).into())),
             15 => attacker.with(|engine| engine.forge_on_lane(segments, input.bytes())),
             16 => attacker.with(|engine| engine.forge_on_socket(input.bytes())),
         }

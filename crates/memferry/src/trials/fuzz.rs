@@ -2,11 +2,11 @@
 
 use super::attack::attack;
 use super::rig::Wiring;
-use crate::listener;
-use crate::protocol::frame::{Assist, Frame};
+use crate::api::listener;
+use crate::protocol::frame::{CopyRequest, Frame};
 use crate::protocol::handshake::{Answer, Request, Secret, Writer, greeting, read_greeting};
 use crate::protocol::sealed::{Address, Key};
-use crate::protocol::shape::{Cursor, Shape, Side, Stretch};
+use crate::protocol::shape::{Cursor, PlacedShape, Shape, Side};
 use crate::protocol::signal::Signal;
 use crate::settings::{Settings, TABLE};
 
@@ -18,8 +18,10 @@ pub fn frame(input: &[u8]) {
     };
     let canonical = frame.encode();
     assert_eq!(Frame::decode(&canonical).unwrap().encode(), canonical);
-    if let Frame::Assist(Assist { pieces, .. }) | Frame::Share { assist: Assist { pieces, .. }, .. } = frame {
-        pieces.into_iter().for_each(|piece| walk(piece.shape, piece.memory.length.min(u64::MAX - 1)));
+    if let Frame::Copy(CopyRequest { items, .. }) | Frame::Share { request: CopyRequest { items, .. }, .. } =
+        frame
+    {
+        items.into_iter().for_each(|item| walk(item.shape, item.memory.length.min(u64::MAX - 1)));
     }
 }
 
@@ -30,7 +32,7 @@ fn walk(shape: Shape, length: u64) {
     {
         return;
     }
-    let (mut cursor, mut left) = (Cursor::new(vec![Stretch { bases: [0, 0], shape }]), size.bytes);
+    let (mut cursor, mut left) = (Cursor::new(vec![PlacedShape { bases: [0, 0], shape }]), size.bytes);
     for _ in 0..1000 {
         let Some(run) = cursor.next(1 << 30) else { return assert_eq!(left, 0) };
         assert!(run.offsets.iter().all(|offset| offset + run.length <= length));

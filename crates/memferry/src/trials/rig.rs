@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::engine::Core;
+use crate::runtime::Runtime;
+use crate::sys::blocking::MayBlock;
 use crate::{Endpoint, Worker};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,7 +17,7 @@ pub(super) enum Wiring {
 
 pub(super) struct Rig {
     pub(super) workers: Vec<Worker>,
-    pub(super) cores: Vec<Arc<Core>>,
+    pub(super) runtimes: Vec<Arc<Runtime>>,
     /// Of each worker, to each. Those to itself are missing.
     pub(super) endpoints: Vec<Vec<Option<Endpoint>>>,
 }
@@ -32,14 +33,16 @@ impl Rig {
         ];
         let builder =
             settings.into_iter().fold(Worker::builder(), |builder, (name, value)| builder.set(name, value));
-        let cores: Vec<_> = (0..count).map(|_| Core::new(builder.resolve().unwrap()).unwrap()).collect();
+        let runtimes: Vec<_> = (0..count)
+            .map(|_| Runtime::new(builder.resolve().unwrap(), &MayBlock::OUTSIDE_LOCK).unwrap())
+            .collect();
         if matches!(wiring, Wiring::Staged | Wiring::Tcp) {
-            (1..)
-                .zip(&cores)
-                .for_each(|(incarnation, core)| core.with(|engine| engine.pose_as_process(incarnation)));
+            (1..).zip(&runtimes).for_each(|(incarnation, runtime)| {
+                runtime.with(|engine| engine.peers.pose_as_process(incarnation))
+            });
         }
-        let workers: Vec<_> = cores.iter().map(|core| Worker::around(core.clone(), None)).collect();
-        let mut rig = Self { workers, cores, endpoints: vec![vec![None; count]; count] };
+        let workers: Vec<_> = runtimes.iter().map(|runtime| Worker::around(runtime.clone(), None)).collect();
+        let mut rig = Self { workers, runtimes, endpoints: vec![vec![None; count]; count] };
         // A pair's second call finds the connection of the first.
         for (from, to) in
             (0..count).flat_map(|from| (0..count).map(move |to| (from, to))).filter(|(a, b)| a != b)
@@ -62,13 +65,17 @@ impl Rig {
 
     /// Says whether there was anything to do.
     pub(super) fn step(&self, worker: usize) -> bool {
-        self.cores[worker].with(|engine| engine.step())
+        self.runtimes[worker].with(|engine| engine.step())
     }
 
     /// However they were left, workers that all close come to a stop.
     pub(super) fn shut_down(&self) {
-        let stopped =
-            || self.cores.iter().filter(|core| core.with(|engine| engine.step_towards_shutdown())).count();
-        assert!((0..100_000).any(|_| stopped() == self.cores.len()), "a worker does not stop");
+        let stopped = || {
+            self.runtimes
+                .iter()
+                .filter(|runtime| runtime.with(|engine| engine.step_towards_shutdown()))
+                .count()
+        };
+        assert!((0..100_000).any(|_| stopped() == self.runtimes.len()), "a worker does not stop");
     }
 }

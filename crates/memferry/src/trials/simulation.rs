@@ -185,7 +185,7 @@ impl Run {
             }
             let at = self.rng.usize(..WORKERS);
             if id == death {
-                self.rig.cores[at].with(|engine| engine.die());
+                self.rig.runtimes[at].with(|engine| engine.die());
                 self.dead = Some(at);
             } else if Some(at) != self.dead {
                 self.act(id, at);
@@ -210,7 +210,7 @@ impl Run {
             let is_busy = self.living().into_iter().filter(|&worker| self.rig.step(worker)).count() > 0;
             self.living().into_iter().for_each(|worker| self.take_notifications(worker));
             let is_in_flight =
-                |&worker: &usize| self.rig.cores[worker].with(|engine| engine.has_bytes_in_flight());
+                |&worker: &usize| self.rig.runtimes[worker].with(|engine| engine.has_bytes_in_flight());
             quiet_rounds =
                 if is_busy || self.living().iter().any(is_in_flight) { 0 } else { quiet_rounds + 1 };
         }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use super::{Control, HEADER, LINE, Reader, Storage, Word, Writer, record_size};
 use crate::error::Result;
 use crate::link::record::{MAX_PAYLOAD, Record};
-use crate::sys::copy::{hand_over, prefetch, prefetch_for_writing};
+use crate::sys::copy::{copy_for_other_core, prefetch, prefetch_for_writing};
 use crate::sys::memfd::Mapping;
 
 /// A record that starts near the end runs on into this much spare room, and so never wraps.
@@ -76,7 +76,7 @@ impl Storage for Ring {
     #[inline(always)]
     unsafe fn write_payload(&self, position: u64, payload: *const u8, length: usize) {
         // SAFETY: any record fits from there, and the caller vouches for the source.
-        unsafe { hand_over(payload, self.payload(position), length) };
+        unsafe { copy_for_other_core(payload, self.payload(position), length) };
     }
 
     /// The fence after each record waits for its store, which is slow unless the line is ours. The reader's own

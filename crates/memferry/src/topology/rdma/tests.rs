@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::os::unix::fs::symlink;
 
 use super::*;
-use crate::protocol::rails::{PortCard, nearest, pair_up};
+use crate::protocol::rails::{PortInfo, nearest, pair_up};
 
 const UNUSED: &str = "0000:0000:0000:0000:0000:0000:0000:0000";
 
@@ -86,8 +86,8 @@ impl Server {
             .collect()
     }
 
-    fn cards(&self, gpu: Option<usize>) -> Vec<PortCard> {
-        let card = |(port, cost): (Port, _)| PortCard {
+    fn cards(&self, gpu: Option<usize>) -> Vec<PortInfo> {
+        let card = |(port, cost): (Port, _)| PortInfo {
             gid: port.gid.unwrap().0,
             lid: 0,
             mtu: 5,

@@ -1,0 +1,168 @@
+//! Hints about where managed memory should live.
+
+use std::fmt;
+use std::sync::Once;
+
+use super::inspect;
+use crate::device::cuda::{Context, GpuInfo};
+use crate::error::Result;
+use crate::memory::Local;
+use crate::memory::catalog::{self, Found};
+use crate::{Buffer, CudaStream, Error, ErrorKind, Memory, MemoryKind};
+
+/// A processor that memory can be near.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Location {
+    /// The CPU.
+    Host,
+    /// The GPU with this ordinal.
+    Gpu(u32),
+}
+
+/// A hint for [`advise`]. None changes what the memory holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Hint {
+    /// Keep a copy wherever it is read.
+    ReadMostly,
+    /// Undoes `ReadMostly`.
+    UnsetReadMostly,
+    /// Keep it here where possible.
+    PreferredLocation(Location),
+    /// Undoes `PreferredLocation`.
+    UnsetPreferredLocation,
+    /// Keep it mapped here, so that access does not fault.
+    AccessedBy(Location),
+    /// Undoes `AccessedBy`.
+    UnsetAccessedBy(Location),
+    /// Move it here, in the order of this stream.
+    Prefetch(Location, CudaStream),
+}
+
+/// What became of a [`Hint`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Advised {
+    /// The driver took it.
+    Applied,
+    /// It cannot apply here, and nothing was done.
+    Skipped(SkipReason),
+}
+
+/// Why a [`Hint`] cannot apply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SkipReason {
+    /// The memory does not migrate.
+    NotManaged,
+    /// The GPU cannot use managed memory while the CPU does.
+    NoConcurrentManagedAccess,
+    /// The memory is ordinary host memory, which the GPU cannot reach.
+    NoPageableAccess,
+}
+
+impl fmt::Display for SkipReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::NotManaged => "the memory is not managed",
+            Self::NoConcurrentManagedAccess => "the GPU lacks concurrent managed access",
+            Self::NoPageableAccess => "the memory is not managed, and the GPU lacks pageable memory access",
+        })
+    }
+}
+
+/// Gives the driver hints about a buffer, in order, and says what became of each.
+///
+/// A hint that the memory or the GPU cannot take is skipped, with one warning for each reason. The others still
+/// apply, and the work around a skipped prefetch keeps its order. A buffer that runs past its allocation, a GPU
+/// that does not exist and a stream that cannot be used are errors, and then no hint applies. An empty buffer
+/// takes any hint.
+pub fn advise(buffer: &impl Buffer, hints: &[Hint]) -> Result<Vec<Advised>> {
+    let memory = buffer.memory();
+    if memory.is_empty() {
+        return Ok(vec![Advised::Applied; hints.len()]);
+    }
+    let local = inspect(Memory::new(memory.as_ptr(), memory.len()))?;
+    let found = catalog::find(local.address)?;
+    if let Found::Host(attributes) = &found
+        && !attributes.range.is_empty()
+        && local.address + local.length > attributes.range.end as u64
+    {
+        return Err(Error::new(ErrorKind::BadPointer, "the buffer runs past its allocation"));
+    }
+    let Some(context) = local.gpu().map(Into::into).or_else(Context::any) else {
+        return Ok(hints.iter().map(|_| skip(SkipReason::NotManaged)).collect());
+    };
+    let kind = found.attributes().kind;
+    let obstacles: Vec<_> = hints.iter().map(|hint| hint.obstacle(kind, context)).collect::<Result<_>>()?;
+    let give = |(hint, obstacle): (&Hint, Option<SkipReason>)| match obstacle {
+        Some(reason) => Ok(skip(reason)),
+        None => hint.apply(&local, context).map(|()| Advised::Applied),
+    };
+    hints.iter().zip(obstacles).map(give).collect()
+}
+
+fn skip(reason: SkipReason) -> Advised {
+    static WARNED: [Once; 3] = [const { Once::new() }; 3];
+    WARNED[reason as usize].call_once(|| log!(WARN, "a memory hint was skipped: {reason}"));
+    Advised::Skipped(reason)
+}
+
+impl Hint {
+    /// The ordinal of the GPU that it names.
+    fn target(self) -> Option<i32> {
+        use Hint::{AccessedBy, PreferredLocation, Prefetch, UnsetAccessedBy};
+        match self {
+            PreferredLocation(Location::Gpu(gpu))
+            | AccessedBy(Location::Gpu(gpu))
+            | UnsetAccessedBy(Location::Gpu(gpu))
+            | Prefetch(Location::Gpu(gpu), _) => Some(gpu.try_into().unwrap_or(i32::MAX)),
+            _ => None,
+        }
+    }
+
+    /// By the rules that `cuda.h` gives for `cuMemAdvise` and `cuMemPrefetchAsync`.
+    fn obstacle(self, kind: MemoryKind, context: &Context) -> Result<Option<SkipReason>> {
+        let describe = |ordinal| {
+            GpuInfo::with_ordinal(ordinal)
+                .map_err(|cause| Error::invalid(format!("there is no GPU {ordinal}: {cause}")))
+        };
+        let target = self.target().map(describe).transpose()?;
+        let (worker, needs_concurrency) = match self {
+            Self::Prefetch(_, stream) => (Some(stream.inspect()?.context.gpu()), true),
+            Self::PreferredLocation(_) | Self::AccessedBy(_) => (None, target.is_some()),
+            _ => (None, false),
+        };
+        let mut involved: Vec<_> = target.iter().chain(worker).collect();
+        if involved.is_empty() {
+            involved.push(context.gpu());
+        }
+        Ok(match kind {
+            MemoryKind::Host if !involved.iter().all(|gpu| gpu.pageable_access) => {
+                Some(SkipReason::NoPageableAccess)
+            }
+            MemoryKind::Host | MemoryKind::Managed => (needs_concurrency
+                && !involved.iter().all(|gpu| gpu.concurrent_managed_access))
+            .then_some(SkipReason::NoConcurrentManagedAccess),
+            _ => Some(SkipReason::NotManaged),
+        })
+    }
+
+    fn apply(self, local: &Local, context: &Context) -> Result<()> {
+        let (address, size) = (local.address, local.length as usize);
+        // `CUmem_advise`.
+        let advice = match self {
+            Self::ReadMostly => 1,
+            Self::UnsetReadMostly => 2,
+            Self::PreferredLocation(_) => 3,
+            Self::UnsetPreferredLocation => 4,
+            Self::AccessedBy(_) => 5,
+            Self::UnsetAccessedBy(_) => 6,
+            Self::Prefetch(_, stream) => {
+                return stream.inspect()?.prefetch(address, size, self.target()).map_err(Error::cuda);
+            }
+        };
+        context.advise(address, size, advice, self.target()).map_err(Error::cuda)
+    }
+}

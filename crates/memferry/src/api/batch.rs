@@ -1,0 +1,205 @@
+//! Many copies as one operation.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::memory::ids::{are_equal, narrow};
+use crate::protocol::frame::Place;
+use crate::protocol::ids::Ids;
+use crate::protocol::shape::{Blocks, Layout, Run, Shape};
+use crate::rma::{Entry, Plan};
+use crate::{Error, ErrorKind, Region, RemoteRegion, View};
+
+/// These two limits keep a batch that the peer has to run within the largest frame.
+const MAX_ITEMS: u64 = 1 << 24;
+const MAX_ENTRIES: usize = 1 << 20;
+
+/// One contiguous copy in a [`Batch`]. Offsets count from the start of each side's view.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// The offset on our side.
+    pub local: u64,
+    /// The offset on the peer's side.
+    pub remote: u64,
+    /// The length in bytes.
+    pub length: u64,
+}
+
+/// Copies between our regions and those of one peer, made by one [get](crate::Endpoint::get) or
+/// [put](crate::Endpoint::put) and, between two GPU buffers, by one kernel launch.
+///
+/// A batch can be submitted again and again, in either direction. A mistake in it fails the request that
+/// submits it, before any byte moves. Where destinations overlap, the bytes there are unspecified.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Batch {
+    plan: Arc<Plan>,
+    keep_open: Vec<RemoteRegion>,
+    mistake: Option<Error>,
+}
+
+impl Batch {
+    /// An empty batch.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds blocks of `block_size` bytes: block `local_ids[i]` of one view pairs with `remote_ids[i]` of the
+    /// other. Ids are integers of any type, from 0 to 2³² - 1.
+    pub fn blocks<'a, B: Send + 'static, I: Copy + TryInto<u32>, J: Copy + TryInto<u32>>(
+        self,
+        local: impl Into<View<'a, Region<B>>>,
+        local_ids: &[I],
+        remote: impl Into<View<'a, RemoteRegion>>,
+        remote_ids: &[J],
+        block_size: u64,
+    ) -> Self {
+        let (local, remote) = (local.into(), remote.into());
+        let shape = || {
+            if local_ids.len() != remote_ids.len() {
+                let (ours, theirs) = (local_ids.len(), remote_ids.len());
+                return Err(Error::invalid(format!(
+                    "there are {ours} local block ids but {theirs} remote ones"
+                )));
+            }
+            let earlier = self.plan.entries.last().and_then(|entry| entry.shape.as_runs().err());
+            let earlier = |side: usize| earlier.map(|blocks| &blocks.layouts[side].ids);
+            let layouts = [
+                local.layout(block_size, ids("local", local_ids, earlier(0))?)?,
+                remote.layout(block_size, ids("remote", remote_ids, earlier(1))?)?,
+            ];
+            Ok(Shape::Blocks(Arc::new(Blocks { size: block_size, layouts })))
+        };
+        let shape = shape();
+        self.add(Some(place(&local)), remote, shape)
+    }
+
+    /// Adds spans of any length and alignment. The views may have an offset but no strides.
+    pub fn spans<'a, B: Send + 'static>(
+        self,
+        local: impl Into<View<'a, Region<B>>>,
+        remote: impl Into<View<'a, RemoteRegion>>,
+        spans: impl IntoIterator<Item = Span>,
+    ) -> Self {
+        let (local, remote) = (local.into(), remote.into());
+        let run =
+            |span: Span| Run { offsets: [local.at(span.local), remote.at(span.remote)], length: span.length };
+        let shape = match local.is_strided() || remote.is_strided() {
+            true => Err(Error::invalid("strides apply to blocks, not to spans")),
+            false => {
+                let runs: Arc<[Run]> = spans.into_iter().take(MAX_ITEMS as usize + 1).map(run).collect();
+                Ok(if let [only] = *runs { Shape::One(only) } else { Shape::Runs(runs) })
+            }
+        };
+        self.add(Some(place(&local)), remote, shape)
+    }
+
+    /// Adds every part of one region, paired with the same part of the other. Their lengths must agree.
+    pub fn whole<B: Send + 'static>(mut self, local: &Region<B>, remote: &RemoteRegion) -> Self {
+        let (ours, theirs) = (local.lengths(), remote.lengths());
+        if ours.len() != theirs.len() {
+            let message =
+                format!("the local region has {} parts but the remote one {}", ours.len(), theirs.len());
+            self.mistake.get_or_insert(Error::invalid(message));
+        }
+        for (part, (&length, &other)) in ours.iter().zip(theirs).enumerate() {
+            let shape = match length == other {
+                true => Ok(Shape::One(Run { offsets: [0, 0], length })),
+                false => Err(Error::invalid(format!(
+                    "part {part} has {length} bytes here but {other} at the peer"
+                ))),
+            };
+            self = self.add(Some(place(&local.view().part(part))), remote.view().part(part), shape);
+        }
+        self
+    }
+
+    /// The batch of a single get or put. Its buffer is the first block of the view.
+    pub(crate) fn single(length: u64, remote: View<'_, RemoteRegion>) -> Self {
+        let shape = if remote.is_strided() {
+            let first_block = Arc::new(Ids::new(vec![0]));
+            let local = Layout {
+                offset: 0,
+                block_stride: 0,
+                row_size: length,
+                row_stride: 0,
+                ids: first_block.clone(),
+            };
+            let blocks = remote
+                .layout(length, first_block)
+                .map(|remote| Blocks { size: length, layouts: [local, remote] });
+            blocks.map(|blocks| Shape::Blocks(Arc::new(blocks)))
+        } else {
+            Ok(Shape::One(Run { offsets: [0, remote.at(0)], length }))
+        };
+        Self::new().add(None, remote, shape)
+    }
+
+    pub(crate) fn plan(&self) -> Result<&Arc<Plan>> {
+        self.mistake.clone().map_or(Ok(&self.plan), Err)
+    }
+
+    fn add(mut self, local: Option<Place>, remote: View<'_, RemoteRegion>, shape: Result<Shape>) -> Self {
+        if self.mistake.is_none() {
+            self.mistake = shape.and_then(|shape| self.try_add(local, remote, shape)).err();
+        }
+        self
+    }
+
+    fn try_add(&mut self, local: Option<Place>, remote: View<'_, RemoteRegion>, shape: Shape) -> Result<()> {
+        let (plan, size) = (Arc::make_mut(&mut self.plan), shape.measure()?);
+        let peer = remote.region.endpoint().id();
+        if *plan.peer.get_or_insert(peer) != peer {
+            return Err(Error::invalid(
+                "a batch names the regions of one peer, and this one names two peers'",
+            ));
+        }
+        plan.items += size.items;
+        if plan.items > MAX_ITEMS || plan.entries.len() == MAX_ENTRIES {
+            let message = format!(
+                "a batch has at most {MAX_ITEMS} blocks and spans, added in at most {MAX_ENTRIES} calls"
+            );
+            return Err(Error::invalid(message));
+        }
+        plan.bytes = plan.bytes.saturating_add(size.bytes);
+        let region = remote.region.id();
+        plan.entries.push(Entry { local, remote: Place { region, part: remote.part as u64 }, shape, size });
+        if let Some(local) = local.filter(|local| plan.local_regions.last() != Some(&local.region)) {
+            plan.local_regions.push(local.region);
+        }
+        if plan.remote_regions.last() != Some(&region) {
+            plan.remote_regions.push(region);
+            self.keep_open.push(remote.region.clone());
+        }
+        Ok(())
+    }
+}
+
+fn place<B: Send + 'static>(view: &View<'_, Region<B>>) -> Place {
+    Place { region: view.region.id(), part: view.part as u64 }
+}
+
+/// The layers of a paged cache all use the same pages, so ids that equal the `earlier` ones are kept once.
+fn ids<I: Copy + TryInto<u32>>(side: &str, ids: &[I], earlier: Option<&Arc<Ids>>) -> Result<Arc<Ids>> {
+    if let Some(earlier) = earlier.filter(|earlier| are_equal(ids, earlier)) {
+        return Ok(earlier.clone());
+    }
+    narrow(ids).map(Arc::new).map_err(|index| {
+        Error::new(
+            ErrorKind::OutOfBounds,
+            format!("the {side} block id at index {index} is negative or over 2^32 - 1"),
+        )
+    })
+}
+
+impl fmt::Debug for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Batch");
+        fields
+            .field("items", &self.plan.items)
+            .field("bytes", &self.plan.bytes)
+            .field("mistake", &self.mistake)
+            .finish()
+    }
+}

@@ -1,0 +1,373 @@
+//! One worker's connection to another.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use super::inspect;
+use super::stream;
+use crate::error::Result;
+use crate::link::MAX_TAGGED;
+use crate::memory::Local;
+use crate::memory::read_only;
+use crate::messaging::{MessageKind, NewMessage};
+use crate::peer_id::PeerId;
+use crate::protocol::frame::MAX_ATTACHMENT;
+use crate::protocol::sealed::Key;
+use crate::protocol::shape::Direction;
+use crate::requests::{Report, RequestKey, Started};
+use crate::rma::{Extra, NewOperation, Plan};
+use crate::runtime::Runtime;
+use crate::{
+    Atomic, Batch, Buffer, Counters, CudaStream, Done, Error, Fetched, Memory, Path, RemoteRegion, Request,
+    View, Word,
+};
+
+/// A connection to a worker. Clones are cheap and compare equal.
+///
+/// The connection lasts until either side [closes](Self::close) it, drops its worker or dies. After that
+/// every request on it fails with the same error, and connecting again gives a different endpoint.
+#[derive(Clone)]
+pub struct Endpoint {
+    runtime: ManuallyDrop<Arc<Runtime>>,
+    id: PeerId,
+    after: Option<CudaStream>,
+}
+
+impl Endpoint {
+    /// The same connection, on which each operation, fence and flush follows the work that is
+    /// queued on the stream when it is called. Neither the host nor the device waits for that.
+    ///
+    /// Messages still match in the order they were sent. One that is late holds up no other operation.
+    #[must_use]
+    pub fn after(&self, stream: CudaStream) -> Self {
+        Self { runtime: self.runtime.clone(), id: self.id, after: Some(stream) }
+    }
+
+    /// Sends a tagged message. Messages from one sender match receives in the order they were sent.
+    ///
+    /// A small one from host memory finishes once it is on its way, until the peer holds its `receive_budget` of
+    /// them; any other once it has been received. So two peers that both wait for a send before they receive can deadlock.
+    #[inline(always)]
+    pub fn send<B: Buffer>(&self, buffer: B, tag: u64) -> Request<Done<B>> {
+        let memory @ Memory { address, length, .. } = buffer.memory();
+        if Local::is_plainly_host(memory)
+            // SAFETY: we hold the buffer, and it is on the host.
+            && let Some(path) = unsafe { self.try_send(tag, address, length) }
+        {
+            return Request::finished(Done { buffer, length, path });
+        }
+        match self.start_send(memory, tag) {
+            Ok(Started::Finished(Report { path, .. })) => Request::finished(Done { buffer, length, path }),
+            Ok(Started::Pending(key)) => Request::new(&self.runtime, Ok(key), buffer),
+            Err(error) => Request::new(&self.runtime, Err(error), buffer),
+        }
+    }
+
+    /// Its arguments are scalars because, on this path, copying a struct costs as much as the message.
+    ///
+    /// # Safety
+    ///
+    /// The bytes must be readable by the processor.
+    unsafe fn try_send(&self, tag: u64, address: u64, length: u64) -> Option<Path> {
+        if length > MAX_TAGGED || self.after.is_some() {
+            return None;
+        }
+        let engine = &mut *self.runtime.lock().ok()?;
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { engine.messaging.try_send(self.id, tag, address, length, &mut engine.cx) }
+    }
+
+    fn start_send(&self, memory: Memory, tag: u64) -> Result<Started> {
+        let local = inspect(memory)?;
+        if !local.is_on_gpu()
+            // SAFETY: we hold the buffer, and it is on the host.
+            && let Some(path) = unsafe { self.try_send(tag, local.address, local.length) }
+        {
+            return Ok(Started::Finished(Report::moved(local.length, path)));
+        }
+        let after = stream::event_after(self.after)?;
+        self.runtime
+            .lock()?
+            .send(self.id, NewMessage { local, tag, kind: MessageKind::Plain, after })
+            .map(Started::Pending)
+    }
+
+    /// Like [`send`](Self::send), but finishes only after a receive has matched the message.
+    pub fn send_sync<B: Buffer>(&self, buffer: B, tag: u64) -> Request<Done<B>> {
+        self.send_as(buffer, tag, Ok(MessageKind::Synchronous))
+    }
+
+    /// Sends a message to the peer's [handler](crate::Worker::set_handler) for `id`. The header, of at most
+    /// 1 MiB, is copied. It stays pending while the peer holds its `receive_budget` of unhandled ones.
+    pub fn send_active<B: Buffer>(&self, payload: B, id: u64, header: &[u8]) -> Request<Done<B>> {
+        self.send_as(payload, id, attachment("header", header).map(MessageKind::Active))
+    }
+
+    /// Appends to the connection's byte stream, which keeps the order of bytes and no boundaries between writes.
+    ///
+    /// A write from host memory finishes without waiting for a read, while the peer holds less than 256 MiB unread.
+    /// One from GPU memory finishes once it has been read.
+    pub fn write<B: Buffer>(&self, buffer: B) -> Request<Done<B>> {
+        self.send_as(buffer, 0, Ok(MessageKind::Bytes))
+    }
+
+    /// Takes the next bytes of the peer's [writes](Self::write): as many as have arrived and fit, and at least one.
+    /// Reads are served in order. After the connection's end they fail, once all that had arrived has been read.
+    pub fn read<B: Buffer>(&self, buffer: B) -> Request<Done<B>> {
+        self.read_items(buffer, 1)
+    }
+
+    /// A [read](Self::read) that fills the whole buffer.
+    pub fn read_exact<B: Buffer>(&self, buffer: B) -> Request<Done<B>> {
+        let length = buffer.memory().length;
+        self.read_items(buffer, length.max(1))
+    }
+
+    /// A [read](Self::read) that takes whole items of `size` bytes, and at least one.
+    pub fn read_items<B: Buffer>(&self, mut buffer: B, size: u64) -> Request<Done<B>> {
+        let started = buffer.memory_mut().ok_or_else(read_only).and_then(inspect).and_then(|local| {
+            if size == 0 || !local.length.is_multiple_of(size) {
+                let length = local.length;
+                return Err(Error::invalid(format!(
+                    "items of {size} bytes do not divide a buffer of {length}"
+                )));
+            }
+            let after = stream::event_after(self.after)?;
+            self.runtime.lock()?.read(self.id, local, size, after)
+        });
+        Request::new(&self.runtime, started, buffer)
+    }
+
+    /// How many bytes are left of the peer's oldest unread write, or 0 if there is none or a read is pending. It makes
+    /// no [progress](crate::Worker::progress).
+    pub fn readable(&self) -> u64 {
+        self.runtime.with(|engine| engine.messaging.readable(self.id))
+    }
+
+    fn send_as<B: Buffer>(&self, buffer: B, tag: u64, kind: Result<MessageKind>) -> Request<Done<B>> {
+        let started = inspect(buffer.memory()).and_then(|local| {
+            let (kind, after) = (kind?, stream::event_after(self.after)?);
+            self.runtime.lock()?.send(self.id, NewMessage { local, tag, kind, after })
+        });
+        Request::new(&self.runtime, started, buffer)
+    }
+
+    /// Opens one of the peer's regions by its [key](crate::Region::key). This never blocks: a damaged key
+    /// fails here, a stale one fails the requests that use it.
+    pub fn open(&self, key: &[u8]) -> Result<RemoteRegion> {
+        let key = Key::unseal(key)?;
+        self.runtime.lock()?.open_region(self.id, &key)?;
+        Ok(RemoteRegion::new(self.clone(), key))
+    }
+
+    /// Copies the batch from the peer's regions into ours. Then, only if all of it has landed, it gives the
+    /// peer the notification, of at most 1 MiB.
+    ///
+    /// The peer's application takes no part. Gets and puts are unordered unless a [fence](Self::fence)
+    /// parts them. They can start [after](Self::after) one of our CUDA streams, but know nothing of the peer's.
+    pub fn get(&self, batch: &Batch, notify: Option<&[u8]>) -> Request {
+        Request::new(&self.runtime, self.transfer(Direction::Get, batch.plan(), None, notify), ())
+    }
+
+    /// Copies the batch from our regions into the peer's, and is otherwise like [`get`](Self::get). It
+    /// finishes when the data has landed.
+    pub fn put(&self, batch: &Batch, notify: Option<&[u8]>) -> Request {
+        Request::new(&self.runtime, self.transfer(Direction::Put, batch.plan(), None, notify), ())
+    }
+
+    /// A [get](Self::get) that fills one buffer, which need not be registered.
+    pub fn get_into<'a, B: Buffer>(
+        &self,
+        mut buffer: B,
+        from: impl Into<View<'a, RemoteRegion>>,
+        notify: Option<&[u8]>,
+    ) -> Request<Done<B>> {
+        let memory = buffer.memory_mut().ok_or_else(read_only);
+        let started =
+            memory.and_then(|memory| self.transfer_one(Direction::Get, memory, from.into(), notify));
+        Request::new(&self.runtime, started, buffer)
+    }
+
+    /// A [put](Self::put) of one buffer, which need not be registered.
+    pub fn put_from<'a, B: Buffer>(
+        &self,
+        buffer: B,
+        to: impl Into<View<'a, RemoteRegion>>,
+        notify: Option<&[u8]>,
+    ) -> Request<Done<B>> {
+        Request::new(
+            &self.runtime,
+            self.transfer_one(Direction::Put, buffer.memory(), to.into(), notify),
+            buffer,
+        )
+    }
+
+    /// Updates the word at the start of the view, and gives what it was. The key must allow reading and writing, and
+    /// the word must be aligned to its size in its owner's memory. It is ordered like a [put](Self::put).
+    ///
+    /// It is atomic against every other atomic on that word, from any peer. In host memory that includes the owner's
+    /// own atomic instructions; in GPU memory it does not include its kernels.
+    pub fn atomic<'a, W: Word>(
+        &self,
+        at: impl Into<View<'a, RemoteRegion>>,
+        atomic: Atomic<W>,
+    ) -> Request<Fetched<W>> {
+        let update = atomic.update();
+        let batch = Batch::single(update.width(), at.into());
+        let started =
+            batch.plan().and_then(|plan| self.submit(Direction::Put, plan, None, Extra::Atomic(update)));
+        Request::new(&self.runtime, started, ())
+    }
+
+    fn transfer_one(
+        &self,
+        direction: Direction,
+        memory: Memory,
+        remote: View<'_, RemoteRegion>,
+        notify: Option<&[u8]>,
+    ) -> Result<RequestKey> {
+        let local = inspect(memory)?.into_shared();
+        self.transfer(direction, Batch::single(memory.length, remote).plan(), Some(local), notify)
+    }
+
+    fn transfer(
+        &self,
+        direction: Direction,
+        plan: Result<&Arc<Plan>>,
+        buffer: Option<Arc<Local>>,
+        notify: Option<&[u8]>,
+    ) -> Result<RequestKey> {
+        let (plan, notify) = (plan?, notify.map(|bytes| attachment("notification", bytes)).transpose()?);
+        self.submit(direction, plan, buffer, notify.map_or(Extra::Nothing, Extra::Notify))
+    }
+
+    fn submit(
+        &self,
+        direction: Direction,
+        plan: &Arc<Plan>,
+        buffer: Option<Arc<Local>>,
+        extra: Extra,
+    ) -> Result<RequestKey> {
+        let after = stream::event_after(self.after)?;
+        self.runtime.lock()?.submit(NewOperation {
+            endpoint: self.id,
+            direction,
+            plan: plan.clone(),
+            buffer,
+            extra,
+            after,
+        })
+    }
+
+    /// Gives the peer a [notification](crate::Worker::notifications) of at most 1 MiB. It does not wait for
+    /// earlier gets and puts unless a [fence](Self::fence) follows them. It stays pending while the peer holds its
+    /// `receive_budget` of notifications.
+    pub fn notify(&self, bytes: &[u8]) -> Request {
+        self.put(&Batch::new(), Some(bytes))
+    }
+
+    /// Makes later gets, puts, atomics and notifications start only after the earlier ones have finished, whether or
+    /// not they succeeded. It fails only if the stream given to [`after`](Self::after) cannot be followed.
+    pub fn fence(&self) -> Result<()> {
+        if let after @ Some(_) = stream::event_after(self.after)? {
+            // An empty put stands for the stream's work. If the peer has left, later requests will say so.
+            let (direction, plan, extra) = (Direction::Put, Arc::default(), Extra::Nothing);
+            let started = self.runtime.lock()?.submit(NewOperation {
+                endpoint: self.id,
+                direction,
+                plan,
+                buffer: None,
+                extra,
+                after,
+            });
+            drop(Request::<Done>::new(&self.runtime, started, ()));
+        }
+        self.runtime.lock()?.fence(self.id);
+        Ok(())
+    }
+
+    /// Finishes when the connection is made, all earlier gets, puts, atomics and notifications have finished, and all
+    /// earlier messages have reached the peer's worker. Their own requests tell whether they succeeded.
+    ///
+    /// Of a send or write that waits to be received, by its size or for the peer's budget, only the envelope has gone.
+    /// Wait for its request before you [close](Self::close).
+    pub fn flush(&self) -> Request {
+        // An empty put stands for the stream's work.
+        match self.after.map(|_| self.put(&Batch::new(), None)) {
+            Some(put) if put.pending().is_none() => return put,
+            put => drop(put),
+        }
+        let started = self.runtime.lock().and_then(|mut engine| engine.flush(self.id));
+        Request::new(&self.runtime, started, ())
+    }
+
+    /// Ends the connection for both sides. Pending requests fail with [`Closed`](crate::ErrorKind::Closed); messages and
+    /// notifications whose requests had finished are still delivered, but our unread bytes are dropped. The request finishes when the peer
+    /// has let go of all our memory, or died.
+    pub fn close(&self) -> Request {
+        let started = self.runtime.lock().map(|mut engine| engine.close(self.id));
+        Request::new(&self.runtime, started, ())
+    }
+
+    /// What this connection has moved so far, for each path that it has used. The peer's own gets and puts count on
+    /// its side alone. The figures outlast the connection.
+    pub fn counters(&self) -> Vec<Counters> {
+        self.runtime.with(|engine| engine.cx.links.counters(self.id))
+    }
+
+    #[inline]
+    pub(crate) fn new(runtime: Arc<Runtime>, id: PeerId) -> Self {
+        Self { runtime: ManuallyDrop::new(runtime), id, after: None }
+    }
+
+    #[inline]
+    pub(crate) fn runtime(&self) -> &Arc<Runtime> {
+        &self.runtime
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> PeerId {
+        self.id
+    }
+}
+
+fn attachment(what: &str, bytes: &[u8]) -> Result<Vec<u8>> {
+    if bytes.len() > MAX_ATTACHMENT {
+        let length = bytes.len();
+        return Err(Error::invalid(format!(
+            "the {what} has {length} bytes, and the limit is {MAX_ATTACHMENT}"
+        )));
+    }
+    Ok(bytes.to_vec())
+}
+
+/// Dropping a field in place takes its address, which would keep all of a `Received` out of registers.
+impl Drop for Endpoint {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: it is not used again.
+        drop(unsafe { ManuallyDrop::take(&mut self.runtime) });
+    }
+}
+
+impl PartialEq for Endpoint {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
+impl Eq for Endpoint {}
+
+impl Hash for Endpoint {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id.hash(state);
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Endpoint({})", self.id.serial())
+    }
+}

@@ -1,0 +1,97 @@
+//! Being reached at a `host:port`, and reaching one.
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::peer_id::PeerId;
+use crate::runtime::Runtime;
+use crate::sys::process::with_signals_blocked;
+use crate::{Error, ErrorKind};
+
+/// A port at which workers that have the token can [connect](crate::Worker::connect). Each shows up as an
+/// [`Event::Joined`](crate::Event::Joined). Dropping it closes the port, and leaves the connections.
+#[must_use = "dropping it closes the port"]
+pub struct Listener {
+    runtime: Arc<Runtime>,
+    id: u64,
+    address: SocketAddr,
+}
+
+impl Listener {
+    pub(crate) fn open(runtime: &Arc<Runtime>, name: &str) -> Result<Self> {
+        let name = host_and_port(name.as_bytes()).ok_or_else(|| not_host_and_port(name.as_bytes(), "a"))?;
+        let addresses = resolve(name, ErrorKind::InvalidAddress)?;
+        let (id, address) = runtime.lock()?.listen(name, &addresses)?;
+        Ok(Self { runtime: runtime.clone(), id, address })
+    }
+
+    /// Where it listens, with the port that the system chose if 0 was asked for.
+    pub fn local_address(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.runtime.clean_up(|engine| engine.peers.stop_listening(self.id));
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({})", self.address)
+    }
+}
+
+pub(crate) fn host_and_port(bytes: &[u8]) -> Option<&str> {
+    let text = std::str::from_utf8(bytes).ok()?.trim();
+    let (host, port) = text.rsplit_once(':')?;
+    let is_name =
+        !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+    ((is_name && port.parse::<u16>().is_ok()) || text.parse::<SocketAddr>().is_ok()).then_some(text)
+}
+
+pub(crate) fn not_host_and_port(bytes: &[u8], or_what: &str) -> Error {
+    let text = std::str::from_utf8(bytes)
+        .ok()
+        .filter(|text| text.len() < 256 && !text.trim().contains(char::is_control));
+    let subject =
+        text.map_or_else(|| format!("these {} bytes are", bytes.len()), |text| format!("`{text}` is"));
+    Error::new(
+        ErrorKind::InvalidAddress,
+        format!("{subject} not {or_what} host:port, such as node7:7000 or [::1]:7000"),
+    )
+}
+
+fn resolve(name: &str, kind: ErrorKind) -> Result<Vec<SocketAddr>> {
+    let addresses = name.to_socket_addrs().map(Iterator::collect);
+    addresses.map_err(|cause| Error::new(kind, format!("cannot find the host of {name}: {cause}")))
+}
+
+/// Looking a name up blocks, so that has a thread of its own.
+pub(crate) fn connect(runtime: &Arc<Runtime>, name: &str) -> Result<PeerId> {
+    let endpoint = runtime.lock()?.connect_to_listener(name)?;
+    if let Ok(address) = name.parse() {
+        return runtime.lock()?.handle_resolved(endpoint, Ok(vec![address])).map(|()| endpoint);
+    }
+    let (thread, name, waiting) = (
+        std::thread::Builder::new().name("memferry-lookup".into()),
+        name.to_owned(),
+        Arc::downgrade(runtime),
+    );
+    let look_up = move || {
+        let addresses = resolve(&name, ErrorKind::Unreachable);
+        // The endpoint's requests report a failure.
+        let _ =
+            waiting.upgrade().map(|runtime| runtime.lock_for_service().handle_resolved(endpoint, addresses));
+    };
+    match with_signals_blocked(|| thread.spawn(look_up)) {
+        Ok(_) => Ok(endpoint),
+        Err(cause) => runtime
+            .lock()?
+            .handle_resolved(endpoint, Err(Error::system("start a thread", cause)))
+            .map(|()| endpoint),
+    }
+}

@@ -1,0 +1,159 @@
+//! Choosing messages, and holding one that has not been received yet.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::inspect;
+use crate::memory::read_only;
+use crate::messaging::{Arrival, Payload};
+use crate::runtime::Runtime;
+
+use super::stream;
+use crate::protocol::matching::Pattern;
+use crate::{Buffer, CudaStream, Endpoint, Path, Received, Request};
+
+/// Which messages a receive or a probe accepts. A bare `u64` is a filter for that tag, from any peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Filter<'a> {
+    tag: u64,
+    mask: u64,
+    pub(crate) peer: Option<&'a Endpoint>,
+    pub(crate) after: Option<CudaStream>,
+}
+
+impl<'a> Filter<'a> {
+    /// Messages with this tag.
+    pub fn tag(tag: u64) -> Self {
+        Self { tag, mask: u64::MAX, peer: None, after: None }
+    }
+
+    /// Messages with any tag.
+    pub fn any() -> Self {
+        Self::tag(0).mask(0)
+    }
+
+    /// Compares only the bits of the tag that are set in `mask`.
+    #[must_use]
+    pub fn mask(self, mask: u64) -> Self {
+        Self { mask, ..self }
+    }
+
+    /// Accepts only this sender. Such a receive fails when the connection ends; one for any peer waits on.
+    #[must_use]
+    pub fn peer(self, peer: &'a Endpoint) -> Self {
+        Self { peer: Some(peer), ..self }
+    }
+
+    /// Makes a receive write its buffer only after the work that is queued on the stream when it is posted. It
+    /// still matches in its turn.
+    #[must_use]
+    pub fn after(self, stream: CudaStream) -> Self {
+        Self { after: Some(stream), ..self }
+    }
+
+    #[inline]
+    pub(crate) fn pattern(&self) -> Pattern {
+        Pattern { tag: self.tag, mask: self.mask, sender: self.peer.map_or(0, |peer| peer.id().0) }
+    }
+}
+
+impl From<u64> for Filter<'_> {
+    fn from(tag: u64) -> Self {
+        Self::tag(tag)
+    }
+}
+
+/// What is known of a message before it is received.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Envelope {
+    /// The sender.
+    pub peer: Endpoint,
+    /// The tag that it was sent with, or the id of an active message.
+    pub tag: u64,
+    /// The length of its payload in bytes.
+    pub length: u64,
+}
+
+impl Envelope {
+    pub(crate) fn of(runtime: &Arc<Runtime>, arrival: &Arrival) -> Self {
+        Self {
+            peer: Endpoint::new(runtime.clone(), arrival.peer),
+            tag: arrival.tag,
+            length: arrival.payload.length(),
+        }
+    }
+}
+
+/// A [claimed](crate::Worker::claim) or active message, which no other receive can take.
+/// Dropping it discards the payload.
+pub struct Message {
+    envelope: Envelope,
+    header: Vec<u8>,
+    payload: Payload,
+    after: Option<CudaStream>,
+}
+
+impl Message {
+    pub(crate) fn new(runtime: &Arc<Runtime>, arrival: Arrival) -> Self {
+        let envelope = Envelope::of(runtime, &arrival);
+        Self { envelope, header: arrival.header, payload: arrival.payload, after: None }
+    }
+
+    /// Its sender, tag and length.
+    pub fn envelope(&self) -> &Envelope {
+        &self.envelope
+    }
+
+    /// The header of an active message. It is empty for a tagged one.
+    pub fn header(&self) -> &[u8] {
+        &self.header
+    }
+
+    /// The payload, if it came with the message, as small ones from host memory do within the `receive_budget`.
+    pub fn payload(&self) -> Option<&[u8]> {
+        match &self.payload {
+            Payload::Inline(bytes, _) => Some(bytes),
+            _ => None,
+        }
+    }
+
+    /// Makes [`recv`](Self::recv) write its buffer only after the work that is queued on the stream by then.
+    #[must_use]
+    pub fn after(mut self, stream: CudaStream) -> Self {
+        self.after = Some(stream);
+        self
+    }
+
+    /// Receives the payload.
+    pub fn recv<B: Buffer>(mut self, mut buffer: B) -> Request<Received<B>> {
+        let started = buffer.memory_mut().ok_or_else(read_only).and_then(inspect).and_then(|local| {
+            let (peer, tag, after) =
+                (self.envelope.peer.id(), self.envelope.tag, stream::event_after(self.after)?);
+            let arrival = Arrival { peer, tag, header: Vec::new(), payload: self.take_payload() };
+            self.envelope.peer.runtime().lock()?.receive_claimed(arrival, local, after)
+        });
+        Request::new(self.envelope.peer.runtime(), started, buffer)
+    }
+
+    fn take_payload(&mut self) -> Payload {
+        std::mem::replace(&mut self.payload, Payload::Inline(Vec::new(), Path::Inline))
+    }
+}
+
+impl Drop for Message {
+    fn drop(&mut self) {
+        if let Payload::Offered { offer, .. } = self.payload {
+            self.envelope.peer.runtime().clean_up(|guard| {
+                let engine = &mut **guard;
+                engine.messaging.decline(self.envelope.peer.id(), offer, &mut engine.cx)
+            });
+        }
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Message").field(&self.envelope).finish()
+    }
+}

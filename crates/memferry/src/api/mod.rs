@@ -1,0 +1,43 @@
+//! The public types. Each checks its arguments and inspects its buffers before it locks the worker.
+
+mod advice;
+mod atomic;
+mod batch;
+mod config;
+mod device_buffer;
+mod endpoint;
+mod lease;
+pub(crate) mod listener;
+mod message;
+mod region;
+mod request;
+mod shared_buffer;
+mod stream;
+mod view;
+mod worker;
+
+pub use advice::{Advised, Hint, Location, SkipReason, advise};
+pub use atomic::{Atomic, Fetched, Word};
+pub use batch::{Batch, Span};
+pub use config::WorkerBuilder;
+pub use device_buffer::DeviceBuffer;
+pub use endpoint::Endpoint;
+pub use lease::Lease;
+pub use listener::Listener;
+pub use message::{Envelope, Filter, Message};
+pub use region::{Access, Region, RemoteRegion};
+pub use request::{Done, Outcome, Received, Request};
+pub use shared_buffer::SharedBuffer;
+pub use stream::CudaStream;
+pub use view::View;
+pub use worker::{Event, Notification, Worker};
+
+use crate::error::Result;
+use crate::memory::{Local, Memory};
+use crate::sys::blocking::MayBlock;
+
+/// Finds out what memory a buffer is in. That can call a GPU's driver, so the worker must not be locked.
+#[inline]
+fn inspect(memory: Memory) -> Result<Local> {
+    Local::inspect(memory, &MayBlock::OUTSIDE_LOCK)
+}

@@ -1,0 +1,226 @@
+//! Memory that peers can get from and put into.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::inspect;
+use crate::device::Device;
+use crate::error::Result;
+use crate::memory::Local;
+use crate::memory::read_only;
+use crate::protocol::frame::Rights;
+use crate::protocol::sealed::{Key, RegionId};
+use crate::runtime::Runtime;
+use crate::sys::blocking::MayBlock;
+use crate::{Done, Endpoint, Error, Failure, Lease, Memory, Request, View, sys};
+
+/// The most buffers under one key.
+const MAX_PARTS: usize = 1 << 20;
+
+/// What a peer that holds a region's key may do. The owner's own gets and puts are not restricted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// Get.
+    Read,
+    /// Put.
+    Write,
+    /// Get and put.
+    ReadWrite,
+}
+
+impl Access {
+    fn rights(self, writable: bool) -> Result<Rights> {
+        let rights = Rights { read: self != Self::Write, write: self != Self::Read };
+        if rights.write && !writable { Err(read_only()) } else { Ok(rights) }
+    }
+}
+
+struct Registration {
+    runtime: Arc<Runtime>,
+    id: RegionId,
+    key: Vec<u8>,
+    lengths: Vec<u64>,
+    parts: Arc<[Arc<Local>]>,
+    writable: bool,
+}
+
+/// One or many registered buffers, its *parts*, under one key. Dropping it revokes it.
+///
+/// Transfers may change its bytes at any time, so it lends no references to them. Copy with
+/// [`read`](Self::read) and [`write`](Self::write), or [`revoke`](Self::revoke) it to get the buffer back.
+pub struct Region<B: Send + 'static> {
+    registration: Registration,
+    buffer: Option<B>,
+}
+
+impl<B: Send + 'static> Region<B> {
+    /// `parts` describes `buffer`, each part with whether it can be written.
+    pub(crate) fn register(
+        runtime: &Arc<Runtime>,
+        buffer: B,
+        parts: &[(Memory, bool)],
+        access: Access,
+    ) -> Result<Self, Failure<B>> {
+        match Registration::new(runtime, parts, access) {
+            Ok(registration) => Ok(Self { registration, buffer: Some(buffer) }),
+            Err(error) => Err(Failure { error, buffer }),
+        }
+    }
+
+    /// The bytes with which a peer [opens](Endpoint::open) the region. They cannot be guessed.
+    pub fn key(&self) -> &[u8] {
+        &self.registration.key
+    }
+
+    /// Makes another key to the region, with rights of its own, that can be revoked alone.
+    pub fn lease(&self, access: Access) -> Result<Lease> {
+        let Registration { runtime, id: region, lengths, writable, .. } = &self.registration;
+        let (id, rights) = (sys::random()?, access.rights(*writable)?);
+        runtime.lock()?.lease(*region, id, rights);
+        Ok(Lease::new(
+            runtime.clone(),
+            id,
+            Key { worker: runtime.id, region: id, lengths: lengths.clone() }.seal(),
+        ))
+    }
+
+    /// The length of each part in bytes.
+    pub fn lengths(&self) -> &[u64] {
+        &self.registration.lengths
+    }
+
+    /// The start of the first part, from which to choose another part, an offset or strides.
+    pub fn view(&self) -> View<'_, Self> {
+        self.into()
+    }
+
+    /// Copies bytes out of a part, on the host or a GPU, and waits for it. Bytes that a transfer writes
+    /// meanwhile may be old or new.
+    pub fn read(&self, part: usize, offset: u64, out: &mut [u8]) -> Result<()> {
+        // SAFETY: the region keeps its parts valid.
+        unsafe { self.part(part)?.read(offset, out, &MayBlock::OUTSIDE_LOCK) }
+    }
+
+    /// Copies bytes into a part, on the host or a GPU, and waits for it. A transfer that reads them meanwhile
+    /// may see old or new ones.
+    pub fn write(&self, part: usize, offset: u64, bytes: &[u8]) -> Result<()> {
+        if !self.registration.writable {
+            return Err(read_only());
+        }
+        // SAFETY: the region keeps its parts valid, they are writable, and it lends no references to them.
+        unsafe { self.part(part)?.write(offset, bytes, &MayBlock::OUTSIDE_LOCK) }
+    }
+
+    /// Withdraws the key and every lease, and fails peers' unfinished gets and puts with [`ErrorKind::Revoked`].
+    ///
+    /// The request gives the buffer back when our own batches on the region have finished, and every peer that
+    /// used it has let go and unmapped it, or died. Peers' applications take no part, but a stopped process
+    /// holds the request up until it resumes: [`Request::held_up_by`] names it, and so does a warning.
+    /// [`Request::wait_quiesced`] does not wait for such a peer unless it is in the middle of a copy.
+    pub fn revoke(mut self) -> Request<Done<B>> {
+        let buffer = self.buffer.take().expect("only revoking takes the buffer");
+        self.registration.revoke(buffer)
+    }
+
+    pub(crate) fn id(&self) -> RegionId {
+        self.registration.id
+    }
+
+    fn part(&self, part: usize) -> Result<&Arc<Local>> {
+        self.registration.runtime.generation.check()?;
+        let parts = &self.registration.parts;
+        parts.get(part).ok_or_else(|| Error::no_such_part("local", part as u64, parts.len()))
+    }
+}
+
+impl Registration {
+    fn new(runtime: &Arc<Runtime>, parts: &[(Memory, bool)], access: Access) -> Result<Self> {
+        if parts.len() > MAX_PARTS {
+            return Err(Error::invalid(format!(
+                "a region has at most {MAX_PARTS} buffers, not {}",
+                parts.len()
+            )));
+        }
+        let writable = parts.iter().all(|(_, writable)| *writable);
+        let rights = access.rights(writable)?;
+        let prepare = |(memory, _): &(Memory, bool)| {
+            let local = inspect(*memory)?;
+            // Loading the copy kernel takes milliseconds, which the first batch should not have to wait for.
+            local.gpu().map_or(Ok(()), |gpu| gpu.load_kernel(&MayBlock::OUTSIDE_LOCK))?;
+            Ok(local.into_shared())
+        };
+        let parts: Arc<[_]> = parts.iter().map(prepare).collect::<Result<_>>()?;
+        let (id, lengths) = (sys::random()?, parts.iter().map(|part| part.length).collect());
+        let key = Key { worker: runtime.id, region: id, lengths };
+        runtime.lock()?.register(id, parts.clone(), rights, writable);
+        Ok(Self { runtime: runtime.clone(), id, key: key.seal(), lengths: key.lengths, parts, writable })
+    }
+
+    fn revoke<B: Send + 'static>(&self, buffer: B) -> Request<Done<B>> {
+        let started = self.runtime.lock().map(|mut engine| engine.revoke(self.id));
+        Request::new(&self.runtime, started, buffer)
+    }
+}
+
+impl<B: Send + 'static> Drop for Region<B> {
+    fn drop(&mut self) {
+        if let Some(buffer) = self.buffer.take() {
+            drop(self.registration.revoke(buffer));
+        }
+    }
+}
+
+impl<B: Send + 'static> fmt::Debug for Region<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("lengths", &self.lengths()).finish_non_exhaustive()
+    }
+}
+
+struct Opened {
+    endpoint: Endpoint,
+    key: Key,
+}
+
+/// A peer's region. Its mappings stay open for as long as it, a clone or a batch that names it lives.
+#[derive(Clone)]
+pub struct RemoteRegion(Arc<Opened>);
+
+impl RemoteRegion {
+    pub(crate) fn new(endpoint: Endpoint, key: Key) -> Self {
+        Self(Arc::new(Opened { endpoint, key }))
+    }
+
+    /// The length of each part in bytes.
+    pub fn lengths(&self) -> &[u64] {
+        &self.0.key.lengths
+    }
+
+    /// The start of the first part, from which to choose another part, an offset or strides.
+    pub fn view(&self) -> View<'_, Self> {
+        self.into()
+    }
+
+    pub(crate) fn id(&self) -> RegionId {
+        self.0.key.region
+    }
+
+    pub(crate) fn endpoint(&self) -> &Endpoint {
+        &self.0.endpoint
+    }
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        self.endpoint.runtime().clean_up(|engine| engine.close_region(self.endpoint.id(), self.key.region));
+    }
+}
+
+impl fmt::Debug for RemoteRegion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteRegion")
+            .field("peer", self.endpoint())
+            .field("lengths", &self.lengths())
+            .finish()
+    }
+}

@@ -1,0 +1,262 @@
+//! Operations in flight, and what they end with.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::pin::Pin;
+use std::ptr;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use crate::error::Result;
+use crate::requests::{Report, RequestKey};
+use crate::runtime::Runtime;
+use crate::{Endpoint, Failure, Path};
+
+/// A request that succeeded.
+#[non_exhaustive]
+pub struct Done<B = ()> {
+    /// The buffer that the request held.
+    pub buffer: B,
+    /// How many bytes moved.
+    pub length: u64,
+    /// How they travelled.
+    pub path: Path,
+}
+
+/// A receive that succeeded.
+#[non_exhaustive]
+pub struct Received<B> {
+    /// The message is in its first `length` bytes. The rest is unchanged.
+    pub buffer: B,
+    /// The sender.
+    pub peer: Endpoint,
+    /// The tag that it was sent with, or the id of an active message.
+    pub tag: u64,
+    /// The length of the message in bytes.
+    pub length: u64,
+    /// How it travelled.
+    pub path: Path,
+}
+
+/// What a [`Request`] ends in if it succeeds: [`Done`], [`Received`] or [`Fetched`](crate::Fetched). No other type can implement this.
+#[allow(private_interfaces, reason = "they seal the trait")]
+pub trait Outcome: Sized {
+    /// What the request holds, and gives back.
+    type Buffer: Send + 'static;
+
+    #[doc(hidden)]
+    fn assemble(runtime: Arc<Runtime>, report: Report, buffer: Self::Buffer) -> Self;
+}
+
+#[allow(private_interfaces)]
+impl<B: Send + 'static> Outcome for Done<B> {
+    type Buffer = B;
+
+    #[inline]
+    fn assemble(_: Arc<Runtime>, Report { length, path, .. }: Report, buffer: B) -> Self {
+        Self { buffer, length, path }
+    }
+}
+
+#[allow(private_interfaces)]
+impl<B: Send + 'static> Outcome for Received<B> {
+    type Buffer = B;
+
+    #[inline]
+    fn assemble(runtime: Arc<Runtime>, Report { length, path, sender, tag }: Report, buffer: B) -> Self {
+        Self { buffer, peer: Endpoint::new(runtime, sender), tag, length, path }
+    }
+}
+
+type Ending<T> = Result<T, Failure<<T as Outcome>::Buffer>>;
+
+enum State<T: Outcome> {
+    Pending {
+        runtime: Arc<Runtime>,
+        key: RequestKey,
+        buffer: T::Buffer,
+    },
+    /// It finished as it started.
+    Finished(Ending<T>),
+    Taken,
+}
+
+/// An operation that holds a buffer, and ends in a `T` or a [`Failure`], either of which gives it back.
+///
+/// [Poll](Self::is_finished) it, [wait](Self::wait) for it, or `.await` it on any runtime. Once it has
+/// finished, also by failing or being cancelled, nothing touches its buffer any more.
+///
+/// Dropping a receive or a read cancels it. Any other request that is dropped runs to its end, and the worker keeps its
+/// buffer until then.
+#[must_use = "only the request tells whether the operation succeeded"]
+pub struct Request<T: Outcome = Done>(State<T>);
+
+impl<T: Outcome> Request<T> {
+    #[inline]
+    pub(crate) fn new(runtime: &Arc<Runtime>, started: Result<RequestKey>, buffer: T::Buffer) -> Self {
+        Self(match started {
+            Ok(key) => State::Pending { runtime: runtime.clone(), key, buffer },
+            Err(error) => State::Finished(Err(Failure { error, buffer })),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn finished(outcome: T) -> Self {
+        Self(State::Finished(Ok(outcome)))
+    }
+
+    /// Makes progress without blocking, and says whether [`wait`](Self::wait) would return at once.
+    pub fn is_finished(&self) -> bool {
+        let Some((runtime, key)) = self.pending() else { return true };
+        let Ok(mut engine) = runtime.lock() else { return true };
+        if !engine.cx.requests.is_finished(key) {
+            engine.poll();
+        }
+        engine.cx.requests.is_finished(key)
+    }
+
+    /// Like [`is_finished`](Self::is_finished), but makes no progress, for a loop that
+    /// [does so](crate::Worker::progress) once for all its requests.
+    #[inline(always)]
+    pub fn peek(&self) -> bool {
+        self.pending().is_none_or(|(runtime, key)| runtime.has_finished(key))
+    }
+
+    /// Waits at most `timeout`, and says whether the request has finished. If not, it stays pending.
+    #[must_use = "the request may still be pending"]
+    pub fn wait_timeout(&self, timeout: Duration) -> bool {
+        let Some((runtime, key)) = self.pending() else { return true };
+        let Ok(mut engine) = runtime.lock() else { return true };
+        engine.wait_until(Some(timeout), |engine| engine.cx.requests.is_finished(key))
+    }
+
+    /// Waits at most `timeout` until neither this worker nor a peer can touch the memory that the request is about, and
+    /// says whether that is so.
+    ///
+    /// For a [revocation](crate::Region::revoke) or a [close](Endpoint::close) this can be well before the request
+    /// finishes, since it does not wait for a peer that has begun nothing, even a stopped one. Host memory may then be
+    /// reused or freed, and GPU memory reused: a peer may have that mapped until the request has finished. For any other
+    /// request it is the same as [`wait_timeout`](Self::wait_timeout).
+    #[must_use = "a peer may still be touching the memory"]
+    pub fn wait_quiesced(&self, timeout: Duration) -> bool {
+        let Some((runtime, key)) = self.pending() else { return true };
+        let Ok(mut engine) = runtime.lock() else { return true };
+        engine.poll_until(Some(timeout), |engine| engine.is_quiesced(key))
+    }
+
+    /// Waits for the end, and gives the buffer back.
+    ///
+    /// # Panics
+    ///
+    /// If the request has already given its buffer back, by being polled to the end as a future.
+    #[inline(always)]
+    pub fn wait(self) -> Ending<T> {
+        let result = self.pending().map(|(runtime, key)| runtime.wait_for(key));
+        // Moving the whole state out, as safe code would, costs a third of a small message.
+        let this = ManuallyDrop::new(self);
+        // SAFETY: each field is read once, and never dropped in place.
+        unsafe {
+            match (&this.0, result) {
+                (State::Finished(Ok(outcome)), _) => Ok(ptr::read(outcome)),
+                (State::Finished(Err(failure)), _) => Err(ptr::read(failure)),
+                (State::Pending { runtime, buffer, .. }, Some(result)) => {
+                    Self::end(ptr::read(runtime), result, ptr::read(buffer))
+                }
+                _ => panic!("the request was already awaited"),
+            }
+        }
+    }
+
+    /// Asks for the operation to stop. It has only once the request has finished: with
+    /// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), or as usual if it was too late.
+    ///
+    /// It is too late for a message once it has matched a receive. A read that has taken bytes succeeds with
+    /// just those. Writes, atomics, flushes, revocations and closes cannot be cancelled.
+    pub fn cancel(&self) {
+        if let Some((runtime, key)) = self.pending() {
+            runtime.with(|engine| engine.cancel(key));
+        }
+    }
+
+    /// The peers that a revocation still waits for. It is empty for any other request.
+    pub fn held_up_by(&self) -> Vec<Endpoint> {
+        let State::Pending { runtime, key, .. } = &self.0 else { return Vec::new() };
+        let peers = runtime.with(|engine| engine.holders_of(*key));
+        peers.into_iter().map(|peer| Endpoint::new(runtime.clone(), peer)).collect()
+    }
+
+    #[inline(always)]
+    pub(crate) fn pending(&self) -> Option<(&Runtime, RequestKey)> {
+        if let State::Pending { runtime, key, .. } = &self.0 { Some((runtime, *key)) } else { None }
+    }
+
+    #[inline(always)]
+    fn end(runtime: Arc<Runtime>, result: Result<Report>, buffer: T::Buffer) -> Ending<T> {
+        match result {
+            Ok(report) => Ok(T::assemble(runtime, report, buffer)),
+            Err(error) => Err(Failure { error, buffer }),
+        }
+    }
+
+    #[cold]
+    fn abandon(state: State<T>) {
+        if let State::Pending { runtime, key, buffer } = state {
+            runtime.clean_up(|engine| engine.abandon(key, Box::new(buffer)));
+        }
+    }
+}
+
+impl<T: Outcome> Unpin for Request<T> {}
+
+impl<T: Outcome> Future for Request<T> {
+    type Output = Ending<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let take_or_wake = |(runtime, key): (&Runtime, _)| match runtime.lock() {
+            Ok(mut engine) => engine.take_or_wake(key, context.waker()),
+            Err(error) => Some(Err(error)),
+        };
+        let result = self.pending().map(take_or_wake);
+        if let Some(None) = result {
+            return Poll::Pending;
+        }
+        match (std::mem::replace(&mut self.0, State::Taken), result.flatten()) {
+            (State::Pending { runtime, buffer, .. }, Some(result)) => {
+                Poll::Ready(Self::end(runtime, result, buffer))
+            }
+            (State::Finished(ending), _) => Poll::Ready(ending),
+            _ => Poll::Pending,
+        }
+    }
+}
+
+impl<T: Outcome> Drop for Request<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let State::Pending { .. } = self.0 {
+            Self::abandon(std::mem::replace(&mut self.0, State::Taken));
+        }
+    }
+}
+
+impl<T: Outcome> fmt::Debug for Request<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").finish_non_exhaustive()
+    }
+}
+
+impl<B> fmt::Debug for Done<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Done").field("length", &self.length).field("path", &self.path).finish_non_exhaustive()
+    }
+}
+
+impl<B> fmt::Debug for Received<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { peer, tag, length, path, .. } = self;
+        let mut fields = f.debug_struct("Received");
+        fields.field("peer", peer).field("tag", tag).field("length", length).field("path", path);
+        fields.finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,110 @@
+//! The application's CUDA streams.
+
+use std::ffi::c_void;
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::device::cuda::{Alarm, Context, Stream, keep_watch};
+use crate::device::{StreamEvent, StreamWait};
+use crate::error::Result;
+use crate::memory::imports;
+use crate::sys::process::with_signals_blocked;
+use crate::{Error, Outcome, Request};
+
+/// `CU_STREAM_LEGACY`, which is what a null handle means.
+const LEGACY: NonZeroUsize = NonZeroUsize::MIN;
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD: usize = 2;
+const CURRENT: u64 = u64::MAX;
+
+/// One of the application's CUDA streams, which operations can start [after](crate::Endpoint::after) and which
+/// can [wait for](Self::wait_for) a request. A stream that is capturing a graph is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CudaStream {
+    handle: NonZeroUsize,
+    /// An ordinal, or `CURRENT`. An `Option` would lend half a word as a tag to whatever holds an endpoint, whose moves then stall.
+    gpu: u64,
+}
+
+impl CudaStream {
+    /// Wraps a `CUstream` or `cudaStream_t` without owning it. Null and the other default streams stand for
+    /// those of the context that is current whenever this is used.
+    ///
+    /// # Safety
+    ///
+    /// The stream must exist during every call that is given this or a copy, directly or in an endpoint or
+    /// filter. It need not outlive the requests that those calls start.
+    pub unsafe fn from_raw(stream: *mut c_void) -> Self {
+        Self { handle: NonZeroUsize::new(stream as usize).unwrap_or(LEGACY), gpu: CURRENT }
+    }
+
+    /// Makes a default stream stand for that of this GPU's primary context, as in the CUDA runtime, whichever
+    /// context is current. Any other stream knows its context.
+    #[must_use]
+    pub fn on_gpu(self, ordinal: u32) -> Self {
+        Self { gpu: if self.handle.get() <= PER_THREAD { ordinal.into() } else { CURRENT }, ..self }
+    }
+
+    /// Makes the work that is queued on the stream from now on wait until the request has finished, whether or
+    /// not it succeeded. The request goes on without further calls. This does not wait, except that the first call
+    /// in a context loads memferry's kernel if no region has, for which CUDA waits for the running ones.
+    ///
+    /// While a stream waits, a CUDA call that waits for the whole device blocks every thread's CUDA calls, ours
+    /// too. `cudaFree` is one, and so is a kernel's first launch under lazy loading. So after `timeout` the
+    /// stream goes on regardless. So does the request, which then cannot succeed: if nothing else fails it, it
+    /// ends in [`TimedOut`](crate::ErrorKind::TimedOut).
+    pub fn wait_for<T: Outcome>(self, request: &Request<T>, timeout: Duration) -> Result<()> {
+        let stream = self.inspect()?;
+        if imports::closes_before_completion() {
+            let message = "a stream cannot wait for a request while idle_gpu_mappings is 0: closing a mapping would wait for that stream";
+            return Err(Error::invalid(message));
+        }
+        if let Some((runtime, key)) = request.pending().filter(|_| !request.is_finished()) {
+            start_watchdog()?;
+            let wait = StreamWait::begin(&stream, timeout).map_err(Error::cuda)?;
+            let mut engine = runtime.lock()?;
+            engine.cx.requests.hold_stream(key, wait);
+            engine.leave_to_service();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn inspect(self) -> Result<Stream> {
+        let enter = || Context::primary(self.gpu.try_into().unwrap_or(i32::MAX))?.enter();
+        let _entered = (self.gpu != CURRENT).then(enter).transpose().map_err(Error::cuda)?;
+        // SAFETY: the caller of `from_raw` keeps the stream for the length of this call into the library.
+        unsafe { Stream::inspect(self.handle.get()) }.map_err(Error::cuda)
+    }
+}
+
+/// The end of the work that is queued on a stream now, if there is a stream and it has any.
+#[inline]
+pub(crate) fn event_after(stream: Option<CudaStream>) -> Result<Option<StreamEvent>> {
+    stream.map_or(Ok(None), |stream| stream.inspect()?.mark().map_err(Error::cuda))
+}
+
+fn start_watchdog() -> Result<()> {
+    static STARTED: Mutex<bool> = Mutex::new(false);
+    let mut started = STARTED.lock();
+    if !*started {
+        let thread = std::thread::Builder::new().name("memferry-waits".into());
+        with_signals_blocked(|| thread.spawn(move || keep_watch(warn)))
+            .map_err(|cause| Error::system("start a thread", cause))?;
+        *started = true;
+    }
+    Ok(())
+}
+
+fn warn(alarm: Alarm) {
+    match alarm {
+        Alarm::TimedOut => {
+            log!(WARN, "a CUDA stream waited for a request until its time was up, and has gone on")
+        }
+        Alarm::NoRespite => warn_once!(
+            "GPU memory is not coming back, because CUDA cannot free or unmap it while a stream waits for a request; \
+             leave a moment now and then in which none does"
+        ),
+    }
+}

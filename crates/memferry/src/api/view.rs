@@ -1,0 +1,80 @@
+//! A place in a region, and how blocks are laid out from there.
+
+use std::sync::Arc;
+
+use crate::Error;
+use crate::error::Result;
+use crate::protocol::ids::Ids;
+use crate::protocol::shape::Layout;
+
+/// A place in a [`Region`](crate::Region) or [`RemoteRegion`](crate::RemoteRegion). A plain reference to
+/// either is the view of its first part.
+///
+/// Byte `b` of the block with id `i` is at `offset + i * block_stride + b / row_size * row_stride + b % row_size`.
+/// By default a block is one row, and blocks follow each other without a gap. All numbers are bytes.
+#[derive(Debug)]
+#[must_use]
+pub struct View<'a, R> {
+    pub(crate) region: &'a R,
+    pub(crate) part: usize,
+    offset: u64,
+    block_stride: Option<u64>,
+    rows: Option<(u64, u64)>,
+}
+
+impl<R> View<'_, R> {
+    /// Chooses one of the buffers of a region that has several.
+    pub fn part(self, part: usize) -> Self {
+        Self { part, ..self }
+    }
+
+    /// Starts this far into the part.
+    pub fn offset(self, offset: u64) -> Self {
+        Self { offset, ..self }
+    }
+
+    /// Sets the distance from one block id to the next. The default is the block's rows times their stride.
+    pub fn block_stride(self, stride: u64) -> Self {
+        Self { block_stride: Some(stride), ..self }
+    }
+
+    /// Splits each block into rows of `size` bytes that start `stride` apart. The size must divide the block's.
+    pub fn rows(self, size: u64, stride: u64) -> Self {
+        Self { rows: Some((size, stride)), ..self }
+    }
+
+    pub(crate) fn is_strided(&self) -> bool {
+        self.rows.is_some() || self.block_stride.is_some()
+    }
+
+    /// An offset that overflows stays past the end of any buffer.
+    pub(crate) fn at(&self, offset: u64) -> u64 {
+        self.offset.saturating_add(offset)
+    }
+
+    pub(crate) fn layout(&self, block_size: u64, ids: Arc<Ids>) -> Result<Layout> {
+        let (row_size, row_stride) = self.rows.unwrap_or((block_size, block_size));
+        if !block_size.is_multiple_of(row_size) {
+            return Err(Error::invalid(format!(
+                "rows of {row_size} bytes do not divide a block of {block_size}"
+            )));
+        }
+        let rows = block_size.checked_div(row_size).unwrap_or(0);
+        let block_stride = self.block_stride.unwrap_or(rows.saturating_mul(row_stride));
+        Ok(Layout { offset: self.offset, block_stride, row_size, row_stride, ids })
+    }
+}
+
+impl<'a, R> From<&'a R> for View<'a, R> {
+    fn from(region: &'a R) -> Self {
+        Self { region, part: 0, offset: 0, block_stride: None, rows: None }
+    }
+}
+
+impl<R> Clone for View<'_, R> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<R> Copy for View<'_, R> {}

@@ -1,0 +1,372 @@
+//! The owner of connections, regions and matching queues.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::inspect;
+use super::{listener, stream};
+use crate::engine::Engine;
+use crate::error::Result;
+use crate::memory::Local;
+use crate::memory::read_only;
+use crate::peer_id::PeerId;
+use crate::protocol::matching::Pattern;
+use crate::protocol::sealed::Address;
+use crate::requests::Started;
+use crate::runtime::{Guard, Runtime};
+use crate::settings::Settings;
+use crate::sys::blocking::MayBlock;
+use crate::{
+    Access, Buffer, Endpoint, Envelope, Error, Failure, Filter, Listener, Memory, Message, Outcome, Received,
+    Region, Request, WorkerBuilder,
+};
+use crate::{device, logging};
+
+/// How long dropping a worker waits for the GPU memory that it held to be released.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
+
+type Handler = Arc<dyn Fn(Message) + Send + Sync>;
+
+/// Bytes from [`Endpoint::notify`], or from a get or put whose data has landed.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Notification {
+    /// The sender.
+    pub peer: Endpoint,
+    /// What it sent.
+    pub bytes: Vec<u8>,
+}
+
+/// A change in a worker's connections.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A connection was made, by either side.
+    Joined(Endpoint),
+    /// A connection has ended, and the peer touches none of our memory. The error says why.
+    Left(Endpoint, Error),
+}
+
+/// Connects to other workers, receives their messages and registers memory for them. Any thread may call it.
+///
+/// A thread that waits or polls drives the worker itself. At other times a service thread answers peers, and
+/// sleeps when there is nothing to do.
+///
+/// Dropping the worker closes its connections and fails its pending requests. It waits for as long as the network is
+/// still taking what was sent, and a second for peers to let go. Buffers that a stopped peer could still touch stay held
+/// after that, so a program that frees such memory by itself needs [`shut_down`](Self::shut_down).
+pub struct Worker {
+    runtime: Arc<Runtime>,
+    address: Vec<u8>,
+    handlers: Mutex<HashMap<u64, Handler>>,
+    /// Held while handlers run, so that they run one at a time and in order.
+    dispatching: Mutex<()>,
+    service: Option<JoinHandle<()>>,
+}
+
+impl Worker {
+    /// Starts a worker with the settings of the environment. It does not initialise CUDA.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Settings for a new worker.
+    pub fn builder() -> WorkerBuilder {
+        WorkerBuilder::new()
+    }
+
+    pub(crate) fn start(settings: Settings) -> Result<Self> {
+        let runtime = Runtime::new(settings, &MayBlock::OUTSIDE_LOCK)?;
+        Ok(Self::around(runtime.clone(), Some(runtime.start_service()?)))
+    }
+
+    pub(crate) fn around(runtime: Arc<Runtime>, service: Option<JoinHandle<()>>) -> Self {
+        let (address, (handlers, dispatching)) =
+            (runtime.with(|engine| engine.peers.address().seal()), Default::default());
+        Self { runtime, address, handlers, dispatching, service }
+    }
+
+    /// The bytes with which others [connect](Self::connect), from any host. They hold a secret: whoever has them is trusted.
+    pub fn address(&self) -> &[u8] {
+        &self.address
+    }
+
+    /// Connects to a worker by its [address](Self::address), or by the `"host:port"` of its [listener](Self::listen).
+    /// This never blocks, and the endpoint can be used at once. If the connection is not made within the
+    /// `connect_timeout`, its requests fail.
+    ///
+    /// Addresses give two workers one connection, whichever of them asks and however often, and a worker may
+    /// connect to its own. Each call with a `host:port` makes a connection of its own, as with sockets.
+    pub fn connect(&self, address: impl AsRef<[u8]>) -> Result<Endpoint> {
+        let bytes = address.as_ref();
+        let id = match listener::host_and_port(bytes) {
+            Some(name) => listener::connect(&self.runtime, name)?,
+            None if Address::is_sealed(bytes) => self.runtime.lock()?.connect(Address::unseal(bytes)?)?,
+            None => return Err(listener::not_host_and_port(bytes, "a memferry worker address or a")),
+        };
+        Ok(self.endpoint(id))
+    }
+
+    /// Lets workers connect at `"host:port"`. Port 0 takes any free one. A caller on this host moves up to shared
+    /// memory and CUDA IPC.
+    ///
+    /// Callers must have this worker's [token](WorkerBuilder::token). Without one, only a loopback address is
+    /// allowed, unless the setting `listen_without_token` is on.
+    pub fn listen(&self, address: &str) -> Result<Listener> {
+        Listener::open(&self.runtime, address)
+    }
+
+    /// Receives the oldest message that the filter accepts, or the next one to come.
+    #[inline(always)]
+    pub fn recv<'a, B: Buffer>(&self, mut buffer: B, filter: impl Into<Filter<'a>>) -> Request<Received<B>> {
+        match self.start_receive(buffer.memory_mut(), filter.into()) {
+            Ok(Started::Finished(report)) => {
+                Request::finished(Received::assemble(self.runtime.clone(), report, buffer))
+            }
+            Ok(Started::Pending(key)) => Request::new(&self.runtime, Ok(key), buffer),
+            Err(error) => Request::new(&self.runtime, Err(error), buffer),
+        }
+    }
+
+    #[inline(always)]
+    fn start_receive(&self, memory: Option<Memory>, filter: Filter<'_>) -> Result<Started> {
+        if filter.peer.is_some_and(|peer| !Arc::ptr_eq(peer.runtime(), &self.runtime)) {
+            return Err(Error::invalid("the filter names an endpoint of another worker"));
+        }
+        match memory.ok_or_else(read_only)? {
+            // SAFETY: the caller holds the buffer, and it is on the host.
+            memory if filter.after.is_none() && Local::is_plainly_host(memory) => unsafe {
+                self.receive_on_host(memory.address, memory.length, &filter.pattern())
+            },
+            memory => self.receive_anywhere(memory, filter),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The bytes must be writable by the processor, and be held by the request.
+    unsafe fn receive_on_host(&self, address: u64, length: u64, pattern: &Pattern) -> Result<Started> {
+        let mut engine = self.runtime.lock()?;
+        // SAFETY: the caller vouches for the bytes.
+        match unsafe { engine.try_receive(pattern, address, length) } {
+            Some(report) => Ok(Started::Finished(report)),
+            None => engine.receive(Local::on_host(address, length), *pattern, None).map(Started::Pending),
+        }
+    }
+
+    fn receive_anywhere(&self, memory: Memory, filter: Filter<'_>) -> Result<Started> {
+        match (inspect(memory)?, stream::event_after(filter.after)?) {
+            // SAFETY: the caller holds the buffer, and it is on the host.
+            (local, None) if !local.is_on_gpu() => unsafe {
+                self.receive_on_host(local.address, local.length, &filter.pattern())
+            },
+            (local, after) => {
+                self.runtime.lock()?.receive(local, filter.pattern(), after).map(Started::Pending)
+            }
+        }
+    }
+
+    /// Describes the message that a receive would take now, and leaves it in place.
+    pub fn probe<'a>(&self, filter: impl Into<Filter<'a>>) -> Option<Envelope> {
+        let pattern = filter.into().pattern();
+        self.caught_up(|engine| {
+            engine.messaging.probe(pattern).map(|arrival| Envelope::of(&self.runtime, arrival))
+        })
+    }
+
+    /// Takes the message that a receive would take now, to receive it once its length is known.
+    pub fn claim<'a>(&self, filter: impl Into<Filter<'a>>) -> Option<Message> {
+        let filter = filter.into();
+        let message = Message::new(
+            &self.runtime,
+            self.caught_up(|engine| engine.messaging.claim(filter.pattern(), &mut engine.cx))?,
+        );
+        Some(filter.after.into_iter().fold(message, Message::after))
+    }
+
+    /// Sets the handler of [active messages](Endpoint::send_active) for `id`. Those that came earlier have
+    /// waited for it.
+    ///
+    /// Handlers run only inside [`progress`](Self::progress) and [`wait`](Self::wait), one at a time and in the
+    /// order of arrival. They may call the library.
+    pub fn set_handler(&self, id: u64, handler: impl Fn(Message) + Send + Sync + 'static) {
+        let _replaced =
+            self.runtime.generation.is_current().then(|| self.handlers.lock().insert(id, Arc::new(handler)));
+        self.with_engine(|engine| engine.messaging.accept_active(id, &mut engine.cx));
+    }
+
+    /// Registers a buffer, so that batches can name it and peers that are given its key can reach it.
+    pub fn register<B: Buffer>(&self, mut buffer: B, access: Access) -> Result<Region<B>, Failure<B>> {
+        let parts = [describe(&mut buffer)];
+        Region::register(&self.runtime, buffer, &parts, access)
+    }
+
+    /// Registers many buffers under one key, as the [parts](crate::View::part) of one region.
+    pub fn register_all<B: Buffer>(
+        &self,
+        mut buffers: Vec<B>,
+        access: Access,
+    ) -> Result<Region<Vec<B>>, Failure<Vec<B>>> {
+        let parts: Vec<_> = buffers.iter_mut().map(describe).collect();
+        Region::register(&self.runtime, buffers, &parts, access)
+    }
+
+    /// Takes the notifications that have arrived.
+    pub fn notifications(&self) -> Vec<Notification> {
+        let arrived = self.caught_up(|engine| engine.messaging.take_notifications(&mut engine.cx));
+        arrived.into_iter().map(|(id, bytes)| Notification { peer: self.endpoint(id), bytes }).collect()
+    }
+
+    /// Takes the events that have happened. The latest 65,536 are kept.
+    #[inline]
+    pub fn events(&self) -> Vec<Event> {
+        let event = |(id, left)| match left {
+            None => Event::Joined(self.endpoint(id)),
+            Some(why) => Event::Left(self.endpoint(id), why),
+        };
+        let events =
+            self.runtime.with(|engine| engine.peers.has_changes().then(|| engine.peers.take_changes()));
+        events.map_or_else(Vec::new, |events| events.into_iter().map(event).collect())
+    }
+
+    /// Makes [`finished`](Self::finished) report `token` when the request has finished, so that thousands of
+    /// requests need not be polled one by one. A request has one token, the latest.
+    #[inline]
+    pub fn watch<T: Outcome>(&self, request: &Request<T>, token: u64) -> Result<()> {
+        match request.pending() {
+            Some((runtime, _)) if !std::ptr::eq(runtime, &*self.runtime) => {
+                Err(Error::invalid("the request belongs to another worker"))
+            }
+            pending => {
+                self.runtime.lock()?.cx.requests.watch(pending.map(|(_, key)| key), token);
+                Ok(())
+            }
+        }
+    }
+
+    /// Takes the tokens of the [watched](Self::watch) requests that have finished, in that order.
+    pub fn finished(&self) -> Vec<u64> {
+        let mut tokens = Vec::new();
+        self.finished_into(&mut tokens);
+        tokens
+    }
+
+    /// Appends what [`finished`](Self::finished) would return, for a loop that is too tight to allocate.
+    #[inline]
+    pub fn finished_into(&self, tokens: &mut Vec<u64>) {
+        self.runtime.with(|engine| {
+            if !engine.cx.requests.has_tokens() {
+                engine.catch_up();
+            }
+            engine.cx.requests.take_tokens(tokens)
+        })
+    }
+
+    /// Does a bounded amount of work without blocking, and runs handlers. It says whether there was any, or
+    /// [news](Self::wait) since the last call. After false, there is nothing new to look for.
+    #[inline]
+    pub fn progress(&self) -> bool {
+        let (busy, has_active) = self.runtime.with(|engine| {
+            (engine.poll() | engine.has_news_since_last_poll(), engine.messaging.active_count() > 0)
+        });
+        (has_active && self.run_handlers()) || busy
+    }
+
+    /// Waits for news, then runs handlers. It returns false if `timeout` passed first.
+    ///
+    /// News is a message, write, notification or event that arrived, or a pending request that finished, since this
+    /// or [`arm`](Self::arm) last reported some. It is reported once, so one thread should own this loop.
+    pub fn wait(&self, timeout: Option<Duration>) -> bool {
+        let news = self.runtime.with(|engine| engine.wait_until(timeout, Guard::take_news));
+        self.run_handlers() || news
+    }
+
+    /// Prepares to sleep on the worker's [descriptor](AsFd), as [`wait`](Self::wait) does for an event loop of
+    /// your own. If it returns true, the descriptor becomes readable at the next news. If false, there already
+    /// is news: handle it, and arm again.
+    #[must_use = "sleeping after false would miss news"]
+    pub fn arm(&self) -> bool {
+        self.runtime.arm_descriptor()
+    }
+
+    /// Drops the worker, and returns only when no peer can read or write its memory any more.
+    ///
+    /// A peer that has begun nothing does not hold this up, even if it is stopped. One that was stopped in the middle of
+    /// a copy does, until it resumes or dies, and a warning names it.
+    pub fn shut_down(self) {
+        self.runtime.quiesce();
+    }
+
+    fn endpoint(&self, id: PeerId) -> Endpoint {
+        Endpoint::new(self.runtime.clone(), id)
+    }
+
+    fn with_engine<T: Default>(&self, call: impl FnOnce(&mut Engine) -> T) -> T {
+        self.runtime.with(|engine| call(engine))
+    }
+
+    fn caught_up<T: Default>(&self, look: impl FnOnce(&mut Engine) -> T) -> T {
+        self.runtime.with(|engine| {
+            engine.catch_up();
+            look(engine)
+        })
+    }
+
+    fn run_handlers(&self) -> bool {
+        let Some(_dispatching) = self.dispatching.try_lock() else { return false };
+        // Only those that are here now: handlers that answer each other must not keep the caller for ever.
+        let count = self.runtime.with(|engine| engine.messaging.active_count());
+        for _ in 0..count {
+            let Some(arrival) = self.with_engine(|engine| engine.messaging.next_active(&mut engine.cx))
+            else {
+                break;
+            };
+            let message = Message::new(&self.runtime, arrival);
+            let handler = self.handlers.lock().get(&message.envelope().tag).cloned();
+            if let Some(handler) = handler {
+                handler(message);
+            }
+        }
+        count > 0
+    }
+}
+
+fn describe(buffer: &mut impl Buffer) -> (Memory, bool) {
+    buffer.memory_mut().map_or_else(|| (buffer.memory(), false), |memory| (memory, true))
+}
+
+/// The descriptor to poll after [`Worker::arm`]. Do not read from it.
+impl AsFd for Worker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.runtime.news_descriptor()
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if !self.runtime.generation.is_current() {
+            // A child of `fork` has no service thread, and detaching its handle could hit a thread that took its place.
+            return std::mem::forget(self.service.take());
+        }
+        let stopped = self.runtime.shut_down();
+        if let Some(service) = self.service.take().filter(|_| stopped) {
+            let _ = service.join();
+            // Unlocking drops the buffers that the service thread left behind.
+            drop(self.runtime.lock());
+            device::finish_releases(RELEASE_PATIENCE, &MayBlock::OUTSIDE_LOCK);
+        }
+        logging::flush(&MayBlock::OUTSIDE_LOCK);
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Worker({:08x})", self.runtime.id as u32)
+    }
+}

@@ -1,0 +1,99 @@
+//! What the engine lends to the owners above it: the time, the event queue, and the parts that they all use.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::error::Result;
+use crate::events::{Events, Token};
+use crate::gpu_work::{CopyQueues, StreamDependencies};
+use crate::link::Links;
+use crate::mappings::Mappings;
+use crate::memory::{Local, Remote};
+use crate::peer_id::PeerIndex;
+use crate::protocol::frame::{BufferInfo, Frame};
+use crate::protocol::sealed::WorkerId;
+use crate::requests::Requests;
+use crate::settings::Settings;
+use crate::sys::poll::{Flag, Poller};
+
+pub(crate) struct Cx {
+    pub(crate) worker: WorkerId,
+    pub(crate) settings: Arc<Settings>,
+    /// The service thread sleeps on this.
+    pub(crate) poller: Arc<Poller>,
+    /// Wakes the service thread.
+    pub(crate) alarm: Arc<Flag>,
+    pub(crate) events: Events,
+    pub(crate) requests: Requests,
+    pub(crate) links: Links,
+    pub(crate) mappings: Mappings,
+    pub(crate) copy_queues: CopyQueues,
+    pub(crate) dependencies: StreamDependencies,
+    last_id: u64,
+    /// How far a test has moved the clock on.
+    skew: Duration,
+}
+
+impl Cx {
+    pub(crate) fn new(worker: WorkerId, settings: Settings) -> Result<Self> {
+        let (poller, alarm) = (Arc::new(Poller::new()?), Arc::new(Flag::new()?));
+        poller.watch(&alarm, Token::Alarm.into())?;
+        Ok(Self {
+            worker,
+            events: Events::new(alarm.clone()),
+            requests: Requests::default(),
+            links: Links::new(poller.clone())?,
+            mappings: Mappings::new(alarm.clone()),
+            copy_queues: CopyQueues::new(settings.gpu_share),
+            dependencies: StreamDependencies::default(),
+            settings: Arc::new(settings),
+            poller,
+            alarm,
+            last_id: 0,
+            skew: Duration::ZERO,
+        })
+    }
+
+    pub(crate) fn now(&self) -> Instant {
+        if cfg!(test) { Instant::now() + self.skew } else { Instant::now() }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn advance_clock(&mut self, by: Duration) {
+        self.skew += by;
+    }
+
+    /// Numbers offers, operations, transfers and jobs. The numbers only grow, and are never 0.
+    #[inline]
+    pub(crate) fn fresh_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    /// Sends a frame, now or when the link has room. A connection that is closing drops it.
+    pub(crate) fn post(&mut self, peer: PeerIndex, frame: &Frame) {
+        self.links.post(peer, frame, &mut self.events);
+    }
+
+    /// See [`Mappings::describe`].
+    pub(crate) fn describe(&mut self, peer: PeerIndex, buffer: &Local) -> BufferInfo {
+        self.mappings.describe(peer, buffer, &mut self.links, &mut self.events)
+    }
+
+    /// See [`Mappings::describe_briefly`].
+    pub(crate) fn describe_briefly(&mut self, peer: PeerIndex, buffer: &Local) -> BufferInfo {
+        self.mappings.describe_briefly(peer, buffer, &mut self.links, &mut self.events)
+    }
+
+    /// See [`Mappings::resolve`].
+    pub(crate) fn resolve(&mut self, peer: PeerIndex, info: BufferInfo) -> Result<Remote> {
+        self.mappings.resolve(peer, info, &mut self.links, &mut self.events)
+    }
+
+    /// See [`Mappings::watch_for_free`].
+    pub(crate) fn watch_for_free(&mut self, peer: PeerIndex, buffer: &Local) {
+        if buffer.is_exported() {
+            self.mappings.watch_for_free(peer, buffer, self.now(), &mut self.events);
+        }
+    }
+}

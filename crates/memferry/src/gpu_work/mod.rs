@@ -1,0 +1,7 @@
+//! A worker's work on GPUs, which rings no doorbell and so has to be polled.
+
+mod copy_queues;
+mod dependencies;
+
+pub(crate) use copy_queues::CopyQueues;
+pub(crate) use dependencies::StreamDependencies;

@@ -1,0 +1,161 @@
+//! Words in a link's shared memory by which an owner proves, without an answer, that its peer has stopped touching it.
+//!
+//! A peer on this host reads and writes our memory by itself. It marks itself busy before it begins, and then reads how
+//! many revocations we have posted; it goes on only once it has handled that many. We count a revocation, and then read
+//! its mark. Both pairs are sequentially consistent, so if we find the peer idle, it will see the revocation before it
+//! begins anything, even if its process is stopped now.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Release, SeqCst};
+
+use crate::sys::memfd::Mapping;
+
+/// The marks. A release that knows nothing of them leaves 0, and so is never taken for idle.
+const IDLE: u64 = 1;
+const BUSY: u64 = 2;
+/// A count of revocations that nobody catches up with, for a connection that is closing.
+const ALL_REVOKED: u64 = u64::MAX;
+
+/// One side's access to the other's memory. Processors fetch cache lines in pairs, so it has a pair to itself.
+#[repr(C, align(128))]
+struct Words {
+    /// Written by the side that accesses.
+    mark: AtomicU64,
+    /// Written by the side that owns.
+    revocations: AtomicU64,
+}
+
+pub(crate) struct AccessWords {
+    mapping: Arc<Mapping>,
+    /// The offsets of the words for our access to the peer's memory, and for its access to ours.
+    ours: u64,
+    theirs: u64,
+    /// Our accesses that have begun and not ended.
+    running: u32,
+    /// How many revocations the peer had posted when we last turned busy, and how many we have handled.
+    revocations_due: u64,
+    revocations_handled: u64,
+    revocations_posted: u64,
+}
+
+impl AccessWords {
+    /// `halves` are the indices of our words and of the peer's.
+    pub(super) fn new(mapping: Arc<Mapping>, offset: u64, halves: [u64; 2]) -> Self {
+        let size = size_of::<Words>() as u64;
+        let offsets @ [ours, theirs] = halves.map(|half| offset + half * size);
+        assert!(offsets.iter().all(|offset| offset % size == 0 && offset + size <= mapping.length()));
+        let words = Self {
+            mapping,
+            ours,
+            theirs,
+            running: 0,
+            revocations_due: 0,
+            revocations_handled: 0,
+            revocations_posted: 0,
+        };
+        words.at(ours).mark.store(IDLE, Release);
+        words
+    }
+
+    fn at(&self, offset: u64) -> &Words {
+        // SAFETY: `new` checked that the words are aligned and within the mapping, and any bytes are valid atomics.
+        unsafe { &*((self.mapping.address() + offset) as *const Words) }
+    }
+
+    /// Announces an access to the peer's memory. It must wait for `may_access`, and be followed by `end`.
+    pub(crate) fn begin(&mut self) {
+        if self.running == 0 {
+            self.at(self.ours).mark.store(BUSY, SeqCst);
+            self.revocations_due = self.at(self.ours).revocations.load(SeqCst);
+        }
+        self.running += 1;
+    }
+
+    /// False while a revocation that the peer may take as effective is still on its way to us.
+    pub(crate) fn may_access(&self) -> bool {
+        self.revocations_handled >= self.revocations_due
+    }
+
+    pub(crate) fn end(&mut self) {
+        self.running -= 1;
+        if self.running == 0 {
+            self.at(self.ours).mark.store(IDLE, Release);
+        }
+    }
+
+    /// We have stopped whatever one more of the peer's `Revoke` frames forbids.
+    pub(crate) fn count_handled_revocation(&mut self) {
+        self.revocations_handled += 1;
+    }
+
+    /// Must be called for each `Revoke` frame that we post.
+    pub(crate) fn count_posted_revocation(&mut self) {
+        self.revocations_posted = self.revocations_posted.saturating_add(1);
+        self.at(self.theirs).revocations.store(self.revocations_posted, SeqCst);
+    }
+
+    /// Keeps the peer from ever beginning another access.
+    pub(super) fn revoke_all(&mut self) {
+        self.revocations_posted = ALL_REVOKED;
+        self.count_posted_revocation();
+    }
+
+    /// If true, the peer will never touch what we have revoked so far.
+    pub(crate) fn is_peer_idle(&self) -> bool {
+        self.at(self.theirs).mark.load(SeqCst) == IDLE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::memfd;
+
+    fn memory() -> Arc<Mapping> {
+        Arc::new(Mapping::new(&memfd::create("test", 4096).unwrap(), 0, 4096).unwrap())
+    }
+
+    fn owner_and_peer() -> [AccessWords; 2] {
+        let memory = memory();
+        [[0, 1], [1, 0]].map(|halves| AccessWords::new(memory.clone(), 0, halves))
+    }
+
+    #[test]
+    fn a_peer_that_was_found_idle_handles_the_revocation_before_it_begins() {
+        let [mut owner, mut peer] = owner_and_peer();
+        owner.count_posted_revocation();
+        assert!(owner.is_peer_idle());
+        peer.begin();
+        assert!(!peer.may_access());
+        peer.count_handled_revocation();
+        assert!(peer.may_access());
+    }
+
+    #[test]
+    fn a_peer_is_busy_until_its_last_access_has_ended() {
+        let [mut owner, mut peer] = owner_and_peer();
+        peer.begin();
+        owner.count_posted_revocation();
+        peer.begin();
+        peer.end();
+        assert!(peer.may_access() && !owner.is_peer_idle());
+        peer.end();
+        assert!(owner.is_peer_idle());
+    }
+
+    #[test]
+    fn nothing_begins_after_a_close() {
+        let [mut owner, mut peer] = owner_and_peer();
+        owner.revoke_all();
+        owner.count_posted_revocation();
+        peer.count_handled_revocation();
+        peer.begin();
+        assert!(!peer.may_access());
+    }
+
+    #[test]
+    fn a_peer_that_ignores_the_words_is_never_idle() {
+        assert!(!AccessWords::new(memory(), 0, [0, 1]).is_peer_idle());
+    }
+}

@@ -1,0 +1,63 @@
+//! Words in shared memory that settle which side makes a copy that either could.
+//!
+//! The side that asks for help writes the job's number into a claim word. Whoever exchanges that for 0 has the job. So the
+//! asker can take it back without an answer from a peer that is busy or stopped, and still knows that the peer will
+//! never start it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
+
+use crate::sys::copy::LINE;
+use crate::sys::memfd::Mapping;
+
+const COUNT: u64 = u64::BITS as u64;
+/// The room that both sides' words take, at a cache line each.
+pub(super) const CLAIMS_SIZE: u64 = 2 * COUNT * LINE;
+
+pub(crate) struct ClaimWords {
+    mapping: Arc<Mapping>,
+    /// Where they start in it.
+    ours: u64,
+    theirs: u64,
+    /// A bit for each of ours.
+    free: u64,
+}
+
+impl ClaimWords {
+    /// `halves` are the indices of ours and of the peer's.
+    pub(super) fn new(mapping: Arc<Mapping>, offset: u64, halves: [u64; 2]) -> Self {
+        let offsets @ [ours, theirs] = halves.map(|half| offset + half * COUNT * LINE);
+        assert!(offsets.iter().all(|offset| offset + COUNT * LINE <= mapping.length()));
+        Self { mapping, ours, theirs, free: u64::MAX }
+    }
+
+    fn word(&self, start: u64, index: u8) -> &AtomicU64 {
+        let offset = start + u64::from(index) % COUNT * LINE;
+        // SAFETY: the word is aligned and within the mapping that we hold, and any bytes are a valid atomic.
+        unsafe { &*((self.mapping.address() + offset) as *const AtomicU64) }
+    }
+
+    pub(crate) fn has_free(&self) -> bool {
+        self.free != 0
+    }
+
+    /// One must be free.
+    pub(crate) fn issue(&mut self, job: u64) -> u8 {
+        let index = self.free.trailing_zeros() as u8;
+        self.free &= !(1 << index);
+        self.word(self.ours, index).store(job, Release);
+        index
+    }
+
+    /// Says whether the peer's job is now ours to do. Numbers are never used again, so a stale request claims nothing.
+    pub(crate) fn claim(&self, index: u8, job: u64) -> bool {
+        self.word(self.theirs, index).compare_exchange(job, 0, AcqRel, Relaxed).is_ok()
+    }
+
+    /// Says whether our job is ours again. The word is free either way.
+    pub(crate) fn take_back(&mut self, index: u8, job: u64) -> bool {
+        self.free |= 1 << index;
+        self.word(self.ours, index).compare_exchange(job, 0, AcqRel, Relaxed).is_ok()
+    }
+}

@@ -1,0 +1,255 @@
+//! One connection as the link layer has it: who is there, the link once it is made, and what waits to enter it.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::access::AccessWords;
+use super::outbox::{Outbox, Outgoing};
+use super::poll_set::Polling;
+use super::stream::{Link, Medium};
+use super::{HangUp, ShmLink, TcpLink};
+use crate::counters::Traffic;
+use crate::error::Error;
+use crate::events::{Event, Events};
+use crate::path::Path;
+use crate::peer_id::PeerId;
+use crate::protocol::frame::Frame;
+use crate::protocol::handshake::WorkerInfo;
+use crate::protocol::placement::Placement;
+use crate::protocol::sealed::WorkerId;
+use crate::protocol::signal::Signal;
+use crate::requests::{Report, RequestKey};
+use crate::sys::process::OtherProcess;
+
+pub(crate) struct PeerLink {
+    pub(crate) id: PeerId,
+    /// `None` while a listener is being called.
+    pub(crate) worker: Option<WorkerId>,
+    /// How the peer introduced itself. `None` until the link is made.
+    pub(crate) info: Option<WorkerInfo>,
+    /// The peer's process, if it is another one on this host that we can see.
+    pub(crate) process: Option<OtherProcess>,
+    pub(crate) placement: Placement,
+    pub(crate) traffic: Traffic,
+    /// A record has been read since the last look for signs of life.
+    pub(crate) was_heard: bool,
+    /// Messages wait above the link for room in it, so nothing may pass them, and the link must not rest.
+    pub(crate) has_queued_messages: bool,
+
+    pub(super) link: Option<Link>,
+    pub(super) outbox: Outbox,
+    pub(super) polling: Polling,
+    /// RDMA is being set up, and until that is over only its steps are sent.
+    pub(super) is_paused: bool,
+    /// How many jobs are running with this peer.
+    pub(super) jobs: u32,
+    /// Why the connection is closing.
+    pub(super) closing: Option<Error>,
+    /// The peer's last message has been read, though it may still hold memory of ours.
+    pub(super) has_input_ended: bool,
+}
+
+impl PeerLink {
+    pub(super) fn new(id: PeerId, worker: Option<WorkerId>) -> Self {
+        Self {
+            id,
+            worker,
+            info: None,
+            process: None,
+            placement: Placement::default(),
+            traffic: Traffic::default(),
+            was_heard: false,
+            has_queued_messages: false,
+            link: None,
+            outbox: Outbox::default(),
+            polling: Polling::Never,
+            is_paused: false,
+            jobs: 0,
+            closing: None,
+            has_input_ended: false,
+        }
+    }
+
+    /// The incarnation of the peer's process, which names its GPU memory in the import cache.
+    pub(crate) fn incarnation(&self) -> u64 {
+        self.info.map_or(0, |info| info.process.incarnation)
+    }
+
+    /// Why the connection is closing, if it is.
+    #[inline]
+    pub(crate) fn closing(&self) -> Option<&Error> {
+        self.closing.as_ref()
+    }
+
+    /// Whether the peer has said that it is closing, as opposed to having died.
+    pub(crate) fn heard_goodbye(&self) -> bool {
+        match self.link.as_ref().map(|link| &link.medium) {
+            Some(Medium::Shm(link)) => link.heard_goodbye(),
+            Some(Medium::Tcp(link)) => link.hang_up() == Some(HangUp::Goodbye),
+            None => false,
+        }
+    }
+
+    pub(crate) fn has_jobs(&self) -> bool {
+        self.jobs > 0
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.is_paused
+    }
+
+    /// Whether the link is read, sooner or later.
+    pub(crate) fn is_read(&self) -> bool {
+        self.polling != Polling::Never
+    }
+
+    #[inline(always)]
+    pub(crate) fn link(&mut self) -> Option<&mut Link> {
+        self.link.as_mut()
+    }
+
+    pub(crate) fn has_link(&self) -> bool {
+        self.link.is_some()
+    }
+
+    #[inline(always)]
+    pub(crate) fn shm(&mut self) -> Option<&mut ShmLink> {
+        if let Medium::Shm(link) = &mut self.link.as_mut()?.medium { Some(link) } else { None }
+    }
+
+    /// The ring of a link that is being polled, for a receive to look into by itself.
+    #[inline(always)]
+    pub(crate) fn active_ring(&mut self) -> Option<&mut ShmLink> {
+        if self.polling == Polling::Active { self.shm() } else { None }
+    }
+
+    pub(crate) fn tcp(&mut self) -> Option<&mut TcpLink> {
+        if let Medium::Tcp(link) = &mut self.link.as_mut()?.medium { Some(link) } else { None }
+    }
+
+    /// `None` over a network, where the two sides share no memory to keep them in.
+    pub(crate) fn access(&mut self) -> Option<&mut AccessWords> {
+        self.shm().map(|link| &mut link.access)
+    }
+
+    /// The path that a payload takes if it travels inside the link's records.
+    #[inline(always)]
+    pub(crate) fn inline_path(&self) -> Path {
+        self.link.as_ref().map_or(Path::Inline, Link::inline_path)
+    }
+
+    /// Whether a record could enter the link now, without passing anything in the outbox.
+    #[inline(always)]
+    pub(crate) fn is_writable(&self) -> bool {
+        self.link.is_some() && self.outbox.is_empty() && !self.is_paused && self.closing.is_none()
+    }
+
+    /// Whether the link has a frame or a message that is waiting for room.
+    #[inline(always)]
+    pub(crate) fn has_output(&self) -> bool {
+        !self.outbox.is_empty() | self.has_queued_messages
+    }
+
+    /// Whether a turn at this link takes more than reading its records.
+    #[inline(always)]
+    pub(crate) fn needs_full_turn(&self) -> bool {
+        self.placement.over_tcp | self.has_output() | (self.polling != Polling::Active)
+    }
+
+    /// Whether more is likely to be sent at once, so that a record had better wait to share a system call.
+    #[inline(always)]
+    pub(crate) fn is_in_a_burst(&self) -> bool {
+        self.link.as_ref().is_some_and(Link::is_in_a_burst)
+    }
+
+    /// Sends a small tagged message at once, unless anything is in its way.
+    ///
+    /// # Safety
+    ///
+    /// `length` bytes at `payload` must be readable.
+    #[inline(always)]
+    pub(crate) unsafe fn try_send_tagged(
+        &mut self,
+        tag: u64,
+        payload: *const u8,
+        length: usize,
+    ) -> Option<Path> {
+        // A paused link has the first frame in its outbox, and a resting one would have to be activated.
+        let is_clear = !self.has_output() && self.closing.is_none() && self.polling != Polling::Resting;
+        let link = self.link.as_mut().filter(|link| is_clear && !link.is_in_a_burst())?;
+        // SAFETY: the caller vouches for the payload.
+        if !unsafe { link.send_tagged(tag, payload, length) } {
+            return None;
+        }
+        link.push();
+        self.polling = Polling::Active;
+        self.traffic.count(link.inline_path(), true, length as u64);
+        Some(link.inline_path())
+    }
+
+    /// Writes a small tagged message, unless the link is full. It must be writable, and a `flush` must follow.
+    ///
+    /// # Safety
+    ///
+    /// `length` bytes at `payload` must be readable.
+    pub(crate) unsafe fn write_tagged(
+        &mut self,
+        tag: u64,
+        payload: *const u8,
+        length: usize,
+    ) -> Option<Path> {
+        let link = self.link.as_mut()?;
+        // SAFETY: the caller vouches for the payload.
+        let path = unsafe { link.send_tagged(tag, payload, length) }.then(|| link.inline_path())?;
+        self.traffic.count(path, true, length as u64);
+        Some(path)
+    }
+
+    /// Writes an encoded frame, and queues what does not fit. It gives the buffer back if all of it did.
+    pub(super) fn write(
+        &mut self,
+        bytes: Vec<u8>,
+        urgent: bool,
+        then: Option<(RequestKey, Report)>,
+        events: &mut Events,
+    ) -> Option<Vec<u8>> {
+        let is_writable = self.is_writable();
+        let sent =
+            self.link.as_mut().filter(|_| is_writable).map_or(0, |link| link.send_frame(&bytes, urgent));
+        if sent < bytes.len() && self.closing.is_none() {
+            self.outbox.push_back(Outgoing::Frame { bytes, sent, urgent, then });
+            return None;
+        }
+        if let Some((request, report)) = then {
+            events.push(Event::Sent(request, self.closing.clone().map_or(Ok(report), Err)));
+        }
+        Some(bytes)
+    }
+
+    /// Sends a step of the RDMA set-up, past the paused outbox. So little fits any socket.
+    pub(crate) fn send_while_paused(&mut self, frame: &Frame) {
+        if let Some(link) = &mut self.link {
+            link.send_frame(&frame.encode(), true);
+            link.push();
+        }
+    }
+
+    /// Sends a descriptor, which is on the socket before any later frame is in the ring.
+    pub(crate) fn pass_descriptor(&mut self, signal: Signal, descriptor: Arc<OwnedFd>, events: &mut Events) {
+        if self.closing.is_none() {
+            self.outbox.push_back(Outgoing::Descriptor(signal, descriptor));
+            self.flush(events);
+        }
+    }
+
+    /// Sends what waits, as far as there is room, and returns whether anything left.
+    pub(crate) fn flush(&mut self, events: &mut Events) -> bool {
+        let Some(link) = &mut self.link else { return false };
+        (!self.is_paused && self.outbox.flush(link, events)) | link.push()
+    }
+
+    /// Lets the outbox go, now that the RDMA set-up is over.
+    pub(crate) fn resume(&mut self) {
+        self.is_paused = false;
+    }
+}

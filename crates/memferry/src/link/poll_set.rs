@@ -1,0 +1,283 @@
+//! Which links are polled, and finding out which sockets and NICs are ready.
+//!
+//! Idle links are left out of the polling, so that a thousand of them cost an active one nothing. A link that rests is
+//! armed: its next record makes a descriptor ready, which brings it back.
+//!
+//! TCP sockets, NICs and resting links share a poller, which whoever drives the worker asks. The service thread hears of
+//! that poller only while the links are armed, so a message to an application that is polling wakes nobody.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::peer_link::PeerLink;
+use super::stream::Medium;
+use super::{TcpLink, Wake};
+use crate::error::Result;
+use crate::events::{Events, Token, Wakeup};
+use crate::nic::Nic;
+use crate::peer_id::PeerIndex;
+use crate::sys::poll::Poller;
+
+/// Polling this many links costs less than the system calls with which one is brought back.
+const ALWAYS_POLLED: usize = 8;
+/// A link rests after one or two such periods with no traffic.
+const PERIOD: Duration = Duration::from_millis(50);
+const VISITS_PER_CLOCK_READING: usize = 1 << 12;
+
+/// Asking the poller is a system call, which would slow the rings down. So once it has had no news this many times in a
+/// row, it is asked only after every `SKIPS` rounds.
+const QUIET_LOOKS: u32 = 256;
+const SKIPS: u32 = 15;
+/// The rounds to skip while every link that the poller could announce is resting.
+const SKIPS_AT_REST: u32 = 1023;
+/// The poller's token for every NIC.
+const NIC_TOKEN: u64 = u64::MAX;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Polling {
+    /// There is no link, or one that cannot be trusted.
+    Never,
+    Active,
+    /// Still polled, but nothing has happened in this period.
+    Idle,
+    Resting,
+}
+
+/// What a socket is to its connection.
+#[derive(Clone, Copy)]
+enum Role {
+    Link,
+    Lane,
+    Keepalive,
+}
+
+impl Role {
+    fn token(self, peer: PeerIndex) -> u64 {
+        (peer as u64) << 2 | self as u64
+    }
+
+    fn of(token: u64) -> (PeerIndex, Self) {
+        (token as PeerIndex >> 2, [Self::Link, Self::Lane, Self::Keepalive][token as usize % 4])
+    }
+}
+
+pub(super) struct PollSet {
+    /// The links that are active or idle.
+    pub(super) polled: Vec<PeerIndex>,
+    resting: usize,
+    /// Links polled since the clock was last read.
+    visits: usize,
+    period_began: Instant,
+
+    /// The connections whose link is TCP.
+    pub(super) tcp_peers: Vec<PeerIndex>,
+    nics: Vec<Arc<dyn Nic>>,
+    network: Arc<Poller>,
+    service: Arc<Poller>,
+    /// The service thread will hear when `network` has news.
+    is_armed: bool,
+    quiet_looks: u32,
+    skips: u32,
+}
+
+impl PollSet {
+    pub(super) fn new(service: Arc<Poller>) -> Result<Self> {
+        Ok(Self {
+            polled: Vec::new(),
+            resting: 0,
+            visits: 0,
+            period_began: Instant::now(),
+            tcp_peers: Vec::new(),
+            nics: Vec::new(),
+            network: Arc::new(Poller::new()?),
+            service,
+            is_armed: false,
+            quiet_looks: 0,
+            skips: 0,
+        })
+    }
+
+    /// Moves a link's sockets from the service thread's poller, where the handshake had them, to the network's.
+    pub(super) fn watch_tcp(&mut self, peer: PeerIndex, link: &TcpLink) -> Result<()> {
+        let others = [(&link.socket, Role::Link), (&link.keepalive_socket, Role::Keepalive)];
+        for (socket, role) in link.lanes.iter().map(|lane| (lane, Role::Lane)).chain(others) {
+            self.service.unwatch(socket);
+            self.network.watch_both_ways(socket, role.token(peer))?;
+        }
+        self.tcp_peers.push(peer);
+        Ok(())
+    }
+
+    pub(super) fn watch_nic(&mut self, nic: Arc<dyn Nic>) -> Result<()> {
+        if !self.nics.iter().any(|known| Arc::ptr_eq(known, &nic)) {
+            self.network.watch(&*nic, NIC_TOKEN)?;
+            self.nics.push(nic);
+        }
+        Ok(())
+    }
+
+    pub(super) fn forget_nics(&mut self) -> Vec<Arc<dyn Nic>> {
+        std::mem::take(&mut self.nics)
+    }
+
+    pub(super) fn start_polling(&mut self, link: &mut PeerLink, events: &mut Events) {
+        link.polling = Polling::Active;
+        self.polled.push(link.id.index());
+        self.look_next_time();
+        // The link is not armed, so nobody would ring for what arrives on it.
+        events.request(Wakeup::Poll);
+    }
+
+    pub(super) fn stop_polling(&mut self, link: &mut PeerLink, events: &mut Events) {
+        self.activate(link, events);
+        link.polling = Polling::Never;
+        self.polled.retain(|&polled| polled != link.id.index());
+    }
+
+    #[inline]
+    pub(super) fn activate(&mut self, link: &mut PeerLink, events: &mut Events) {
+        match link.polling {
+            Polling::Never | Polling::Active => {}
+            Polling::Idle => link.polling = Polling::Active,
+            Polling::Resting => {
+                if let Some(shm) = link.shm() {
+                    self.network.unwatch(&shm.socket);
+                }
+                self.resting -= 1;
+                self.start_polling(link, events);
+            }
+        }
+    }
+
+    /// For a round of progress that must miss nothing.
+    #[inline]
+    pub(super) fn look_next_time(&mut self) {
+        self.skips = 0;
+    }
+
+    #[inline]
+    pub(super) fn has_descriptors(&self) -> bool {
+        !self.tcp_peers.is_empty() || self.resting > 0
+    }
+
+    /// Tells the links which of their descriptors are ready, unless this round is skipped.
+    #[inline(never)]
+    pub(super) fn look(&mut self, links: &mut Slab<PeerLink>, has_jobs: bool, events: &mut Events) {
+        let only = self.polled.first().filter(|_| self.polled.len() == 1).copied();
+        if self.skips > 0 && (!has_jobs || self.skips > SKIPS) {
+            self.skips -= 1;
+            // Trying the only socket saves the second system call that a message would take.
+            if let Some(link) = only.and_then(|peer| links[peer].tcp()).filter(|link| link.rdma.is_none()) {
+                link.try_reading();
+            }
+            return;
+        }
+        self.quiet_looks = self.quiet_looks.saturating_add(1);
+        let network = self.network.clone();
+        while network.for_each_ready(|token, has_ended| self.handle_ready(token, has_ended, links, events)) {}
+        self.skips = match self.polled.iter().any(|&peer| links[peer].placement.over_tcp) {
+            false => SKIPS_AT_REST,
+            true if only.is_some() || self.quiet_looks > QUIET_LOOKS => SKIPS,
+            true => 0,
+        };
+    }
+
+    fn handle_ready(&mut self, token: u64, has_ended: bool, links: &mut Slab<PeerLink>, events: &mut Events) {
+        self.quiet_looks = 0;
+        events.request(Wakeup::Poll);
+        if token == NIC_TOKEN {
+            return self.handle_nic_events(links, events);
+        }
+        let (peer, role) = Role::of(token);
+        let Some(link) = links.get_mut(peer) else { return };
+        match (link.tcp(), role) {
+            (Some(tcp), Role::Link) => tcp.on_ready(has_ended),
+            (Some(tcp), Role::Lane) => tcp.are_lanes_ready = true,
+            (Some(tcp), Role::Keepalive) => tcp.check_keepalive_socket(),
+            (None, _) => {}
+        }
+        self.activate(link, events);
+    }
+
+    /// A NIC does not say which of its queues has news, so every resting link over it is asked.
+    fn handle_nic_events(&mut self, links: &mut Slab<PeerLink>, events: &mut Events) {
+        self.nics.iter().for_each(|nic| nic.take_events());
+        if self.resting == 0 {
+            return;
+        }
+        for index in 0..self.tcp_peers.len() {
+            let link = &mut links[self.tcp_peers[index]];
+            if link.polling == Polling::Resting && link.tcp().is_some_and(|tcp| !tcp.may_rest()) {
+                self.activate(link, events);
+            }
+        }
+    }
+
+    /// Asks peers, sockets and NICs to wake the service thread.
+    pub(super) fn arm(&mut self, level: Wake, links: &mut Slab<PeerLink>, events: &mut Events) {
+        self.look_next_time();
+        for &peer in &self.polled {
+            match links[peer].link.as_mut().map(|link| &mut link.medium) {
+                Some(Medium::Shm(link)) => link.arm(level),
+                Some(Medium::Tcp(TcpLink { rdma: Some(channel), .. })) => channel.arm(),
+                _ => {}
+            }
+        }
+        if !self.tcp_peers.is_empty() && !self.is_armed {
+            self.is_armed = self.service.watch_once(&self.network, Token::Network.into()).is_ok();
+            if !self.is_armed {
+                events.request(Wakeup::Retry);
+            }
+        }
+    }
+
+    /// The service thread has heard of the network's poller, which it does once for each arming.
+    pub(super) fn disarm(&mut self) {
+        self.is_armed = false;
+    }
+
+    /// For the end of a whole round of polling.
+    #[inline]
+    pub(super) fn rest_idle_links(&mut self, links: &mut Slab<PeerLink>) {
+        if self.polled.len() + self.resting > ALWAYS_POLLED {
+            self.visits += self.polled.len();
+            if self.visits > VISITS_PER_CLOCK_READING {
+                self.end_period_if_due(links);
+            }
+        }
+    }
+
+    #[cold]
+    fn end_period_if_due(&mut self, links: &mut Slab<PeerLink>) {
+        self.visits = 0;
+        if self.period_began.elapsed() < PERIOD {
+            return;
+        }
+        for peer in std::mem::take(&mut self.polled) {
+            let link = &mut links[peer];
+            if link.polling == Polling::Idle && self.prepare_to_rest(link) {
+                link.polling = Polling::Resting;
+                self.resting += 1;
+            } else {
+                link.polling = Polling::Idle;
+                self.polled.push(peer);
+            }
+        }
+        self.period_began = Instant::now();
+    }
+
+    /// Returns whether whatever happens next on the link will be announced.
+    fn prepare_to_rest(&self, link: &mut PeerLink) -> bool {
+        // The jobs of a closing connection only wait for its end, which a descriptor announces.
+        let has_work = link.has_output() || link.is_paused || (link.jobs > 0 && link.closing.is_none());
+        let token = Role::Link.token(link.id.index());
+        match link.link.as_mut().map(|link| &mut link.medium).filter(|_| !has_work) {
+            // The service thread hears the doorbell too, but a thread that catches up cannot wait for that.
+            Some(Medium::Shm(shm)) => shm.may_rest() && self.network.watch(&shm.socket, token).is_ok(),
+            Some(Medium::Tcp(tcp)) => tcp.may_rest(),
+            None => false,
+        }
+    }
+}

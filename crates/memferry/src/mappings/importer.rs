@@ -1,0 +1,226 @@
+//! Mapping a peer's GPU buffers, on the GPU thread.
+//!
+//! VMM chunks and pools take descriptors, which only their owner can make. We ask for those that the cache lacks, a few
+//! at a time, and close each once it is mapped. So thousands of chunks need no more open files than ten.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::device::{GPU_THREAD, Gpu};
+use crate::error::{Error, Result};
+use crate::events::{Event, Events, MappingEvent, Pending};
+use crate::link::{Links, PeerLink};
+use crate::memory::imports::{Import, Wanted};
+use crate::peer_id::{PeerIndex, PeerTable};
+use crate::protocol::frame::{Frame, GpuBacking};
+use crate::sys::blocking::MayBlock;
+
+/// The most descriptors that one side has asked for and not yet closed.
+pub(super) const MAX_QUESTIONS: usize = 8;
+
+/// One extent of a buffer that an import lacks.
+struct Lacking {
+    import: u64,
+    exporter: u64,
+    gpu: Gpu,
+    buffer: Arc<GpuBacking>,
+    index: usize,
+}
+
+impl Lacking {
+    fn wanted(&self) -> Option<Wanted<'_>> {
+        let exported = self.buffer.export.as_ref()?;
+        Some(Wanted { exporter: self.exporter, exported, index: self.index, gpu: self.gpu })
+    }
+
+    /// `None` if that takes a descriptor.
+    fn open(&self, descriptor: Option<OwnedFd>, may_block: &MayBlock) -> Result<Option<Import>, String> {
+        let wanted = self.wanted().ok_or("the buffer cannot be exported")?;
+        wanted.open(descriptor.as_ref().map(AsFd::as_fd), may_block)
+    }
+}
+
+/// What could be mapped without descriptors, and what is left.
+type FirstPass = Result<(Vec<Import>, Vec<Lacking>), String>;
+
+struct Task {
+    peer: PeerIndex,
+    first_pass: Pending<FirstPass>,
+    /// The mappings so far, or why one failed.
+    outcome: Result<Vec<Import>, String>,
+    /// How many extents wait for their descriptors.
+    lacking: usize,
+    /// Taken when it is reported.
+    then: Option<Event>,
+}
+
+enum Question {
+    /// The descriptor comes on the socket, ahead of the frame that answers.
+    Asked(Lacking, Option<OwnedFd>),
+    Opening(u64, Pending<Result<Import, String>>),
+}
+
+#[derive(Default)]
+struct Questions {
+    waiting: VecDeque<Lacking>,
+    open: FxHashMap<u64, Question>,
+    last_number: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Importer {
+    tasks: FxHashMap<u64, Task>,
+    questions: PeerTable<Questions>,
+}
+
+impl Importer {
+    pub(super) fn start(
+        &mut self,
+        import: u64,
+        link: &PeerLink,
+        gpu: Gpu,
+        buffers: Vec<Arc<GpuBacking>>,
+        then: Event,
+        events: &mut Events,
+    ) {
+        let exporter = link.incarnation();
+        let open_all = move |may_block: &MayBlock| {
+            let (mut mapped, mut lacking) = (Vec::new(), Vec::new());
+            for buffer in buffers {
+                // A buffer with no export counts as one extent, which fails to open.
+                for index in 0..buffer.export.as_ref().map_or(1, |export| export.extents.len()) {
+                    let extent = Lacking { import, exporter, gpu, buffer: buffer.clone(), index };
+                    match extent.open(None, may_block)? {
+                        Some(mapping) => mapped.push(mapping),
+                        None => lacking.push(extent),
+                    }
+                }
+            }
+            Ok((mapped, lacking))
+        };
+        let first_pass =
+            events.run_blocking(&GPU_THREAD, Event::Mappings(MappingEvent::Opened { import }), open_all);
+        let task =
+            Task { peer: link.id.index(), first_pass, outcome: Ok(Vec::new()), lacking: 0, then: Some(then) };
+        self.tasks.insert(import, task);
+    }
+
+    pub(super) fn is_over(&self, import: u64) -> bool {
+        self.tasks.get(&import).is_none_or(|task| task.then.is_none())
+    }
+
+    pub(super) fn finish(&mut self, import: u64) -> Result<Vec<Import>, String> {
+        self.tasks.remove(&import).map_or(Ok(Vec::new()), |task| task.outcome)
+    }
+
+    pub(super) fn remove_peer(&mut self, peer: PeerIndex) {
+        self.questions.remove(peer);
+    }
+
+    pub(super) fn handle_opened(&mut self, import: u64, links: &mut Links, events: &mut Events) {
+        let Some(task) = self.tasks.get_mut(&import) else { return };
+        let Some(first_pass) = task.first_pass.take() else { return };
+        task.outcome = first_pass.map(|(mapped, lacking)| {
+            task.lacking = lacking.len();
+            self.questions[task.peer].waiting.extend(lacking);
+            mapped
+        });
+        task.report_if_over(events);
+        let peer = task.peer;
+        self.ask(peer, links, events);
+    }
+
+    pub(super) fn handle_descriptor(&mut self, peer: PeerIndex, question: u64, descriptor: Option<OwnedFd>) {
+        if let Some(Question::Asked(_, place)) = self.questions[peer].open.get_mut(&question) {
+            *place = descriptor;
+        }
+    }
+
+    pub(super) fn handle_answer(
+        &mut self,
+        peer: PeerIndex,
+        question: u64,
+        refusal: Option<String>,
+        links: &mut Links,
+        events: &mut Events,
+    ) -> Result<()> {
+        let Some(Question::Asked(extent, descriptor)) = self.questions[peer].open.remove(&question) else {
+            return Err(Error::protocol("it answers what was not asked"));
+        };
+        if !self.is_wanted(extent.import) {
+            self.ask(peer, links, events);
+            return Ok(());
+        }
+        let (import, cause) = (
+            extent.import,
+            refusal.unwrap_or_else(|| "no descriptor arrived: too many files are open".to_owned()),
+        );
+        let opened = Event::Mappings(MappingEvent::OpenedByDescriptor { peer: links[peer].id, question });
+        let open = move |may_block: &MayBlock| extent.open(descriptor, may_block)?.ok_or(cause);
+        let opening = events.run_blocking(&GPU_THREAD, opened, open);
+        self.questions[peer].open.insert(question, Question::Opening(import, opening));
+        Ok(())
+    }
+
+    pub(super) fn handle_opened_by_descriptor(
+        &mut self,
+        peer: PeerIndex,
+        question: u64,
+        links: &mut Links,
+        events: &mut Events,
+    ) {
+        if let Some(Question::Opening(import, opening)) = self.questions[peer].open.remove(&question)
+            && let Some(mapping) = opening.take()
+            && let Some(task) = self.tasks.get_mut(&import)
+        {
+            task.add(mapping, events);
+        }
+        self.ask(peer, links, events);
+    }
+
+    fn is_wanted(&self, import: u64) -> bool {
+        self.tasks.get(&import).is_some_and(|task| task.outcome.is_ok())
+    }
+
+    /// Asks for as many descriptors as may be open at once.
+    fn ask(&mut self, peer: PeerIndex, links: &mut Links, events: &mut Events) {
+        let questions = &mut self.questions[peer];
+        while questions.open.len() < MAX_QUESTIONS
+            && let Some(lacking) = questions.waiting.pop_front()
+        {
+            let task = self.tasks.get_mut(&lacking.import).filter(|task| task.outcome.is_ok());
+            let (Some(task), Some(wanted)) = (task, lacking.wanted()) else { continue };
+            // Another import may have mapped it by now.
+            if let Some(mapping) = wanted.find() {
+                task.add(Ok(mapping), events);
+                continue;
+            }
+            questions.last_number += 1;
+            let (question, extent) = (questions.last_number, wanted.exported.extents[lacking.index]);
+            questions.open.insert(question, Question::Asked(lacking, None));
+            links.post(peer, &Frame::AskDescriptor { question, extent }, events);
+        }
+    }
+}
+
+impl Task {
+    /// Takes the outcome for one of the extents that it lacked.
+    fn add(&mut self, mapping: Result<Import, String>, events: &mut Events) {
+        self.lacking -= 1;
+        match (&mut self.outcome, mapping) {
+            (Ok(mapped), Ok(mapping)) => mapped.push(mapping),
+            (Ok(_), Err(cause)) => self.outcome = Err(cause),
+            (Err(_), _) => {}
+        }
+        self.report_if_over(events);
+    }
+
+    fn report_if_over(&mut self, events: &mut Events) {
+        if let Some(then) = self.then.take_if(|_| self.lacking == 0 || self.outcome.is_err()) {
+            events.push(then);
+        }
+    }
+}

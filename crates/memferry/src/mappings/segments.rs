@@ -1,0 +1,67 @@
+//! The shared buffers of one connection. A segment's descriptor is sent once, and it stays mapped until it is withdrawn.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use rustix::io::Errno;
+
+use crate::error::Error;
+use crate::events::Events;
+use crate::link::PeerLink;
+use crate::memory::{FreedSegments, Mapped, Segment};
+use crate::protocol::signal::Signal;
+use crate::sys::memfd::{self, Mapping};
+
+#[derive(Default)]
+pub(super) struct Segments {
+    /// The number of the export under which the peer has each of our segments, by the segment's id.
+    exports: FxHashMap<u64, u64>,
+    last_export: u64,
+    /// The peer's segments, by the numbers of its exports.
+    imports: FxHashMap<u64, Arc<Mapped>>,
+}
+
+impl Segments {
+    /// The number by which frames name the segment.
+    pub(super) fn export(
+        &mut self,
+        segment: &Segment,
+        freed: &Arc<FreedSegments>,
+        link: &mut PeerLink,
+        events: &mut Events,
+    ) -> u64 {
+        *self.exports.entry(segment.id).or_insert_with(|| {
+            self.last_export += 1;
+            link.pass_descriptor(Signal::Segment(self.last_export), segment.file.clone(), events);
+            segment.report_free_to(freed);
+            self.last_export
+        })
+    }
+
+    /// The number of the segment's export, if it had one.
+    pub(super) fn withdraw(&mut self, segment: u64) -> Option<u64> {
+        self.exports.remove(&segment)
+    }
+
+    /// Maps a segment of the peer's. That touches no page, so it does not wait.
+    pub(super) fn import(&mut self, export: u64, file: Option<OwnedFd>) {
+        let file = file.ok_or_else(|| Error::system("receive a descriptor", Errno::MFILE));
+        match file.and_then(|file| Mapping::new(&file, 0, memfd::sealed_size(&file)?)) {
+            Ok(mapping) => drop(self.imports.insert(export, Arc::new(Mapped::new(mapping.not_inherited())))),
+            Err(error) => log!(WARN, "a peer's shared buffer will move like heap memory: {error}"),
+        }
+    }
+
+    pub(super) fn imported(&self, export: u64) -> Option<&Arc<Mapped>> {
+        self.imports.get(&export)
+    }
+
+    pub(super) fn drop_import(&mut self, export: u64) {
+        self.imports.remove(&export);
+    }
+
+    pub(super) fn drop_imports(&mut self) {
+        self.imports.clear();
+    }
+}

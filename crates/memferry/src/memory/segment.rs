@@ -1,0 +1,87 @@
+//! The memory of a [`SharedBuffer`](crate::SharedBuffer), which peers on this host can map.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex, RwLock};
+
+use crate::error::Result;
+use crate::sys::fork::{Generation, PerProcess};
+use crate::sys::memfd::{self, Mapping};
+use crate::sys::poll::Flag;
+
+/// Every segment by its address, so that a slice or a raw pointer into a shared buffer is recognised too.
+static SEGMENTS: PerProcess<RwLock<BTreeMap<u64, Weak<Segment>>>> = PerProcess::new();
+
+/// Where a worker learns that segments which it exported were freed. It has a lock of its own, because a segment can
+/// be freed on any thread, with the worker's lock held or not.
+pub(crate) struct FreedSegments {
+    ids: Mutex<Vec<u64>>,
+    /// Wakes the worker's service thread.
+    alarm: Arc<Flag>,
+}
+
+impl FreedSegments {
+    pub(crate) fn new(alarm: Arc<Flag>) -> Self {
+        Self { ids: Mutex::default(), alarm }
+    }
+
+    pub(crate) fn take(&self) -> Vec<u64> {
+        std::mem::take(&mut self.ids.lock())
+    }
+}
+
+pub(crate) struct Segment {
+    pub(crate) id: u64,
+    pub(crate) file: Arc<OwnedFd>,
+    mapping: Mapping,
+    /// The workers that have exported it.
+    exporters: Mutex<Vec<Weak<FreedSegments>>>,
+    generation: Generation,
+}
+
+impl Segment {
+    pub(crate) fn new(size: u64) -> Result<Arc<Self>> {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        let file = memfd::create("memferry-buffer", size)?;
+        let segment = Arc::new(Self {
+            id: IDS.fetch_add(1, Ordering::Relaxed),
+            mapping: Mapping::new(&file, 0, size)?,
+            file: Arc::new(file),
+            exporters: Mutex::default(),
+            generation: Generation::current(),
+        });
+        SEGMENTS.write().insert(segment.address(), Arc::downgrade(&segment));
+        Ok(segment)
+    }
+
+    pub(crate) fn containing(address: u64, length: u64) -> Option<Arc<Self>> {
+        let segment = SEGMENTS.read().range(..=address).next_back()?.1.upgrade()?;
+        (address + length <= segment.address() + segment.mapping.length()).then_some(segment)
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.mapping.address()
+    }
+
+    pub(crate) fn report_free_to(&self, worker: &Arc<FreedSegments>) {
+        let mut exporters = self.exporters.lock();
+        exporters.retain(|exporter| exporter.strong_count() > 0 && exporter.as_ptr() != Arc::as_ptr(worker));
+        exporters.push(Arc::downgrade(worker));
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        if !self.generation.is_current() {
+            return;
+        }
+        SEGMENTS.write().remove(&self.address());
+        for exporter in self.exporters.get_mut().iter().filter_map(Weak::upgrade) {
+            exporter.ids.lock().push(self.id);
+            exporter.alarm.set();
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Counting what we hold for each sender, and giving it credit as the application takes that.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use super::Arrival;
+use crate::cx::Cx;
+use crate::error::Result;
+use crate::peer_id::{PeerId, PeerIndex, PeerTable};
+use crate::protocol::budget::{Account, Holdings, OVERHEAD};
+use crate::protocol::frame::Frame;
+
+/// The peers that have left may hold this many times the `receive_budget` between them, as one that is connected can.
+const DEPARTED_BUDGETS: u64 = Account::ALL.len() as u64;
+/// They may hold this much however small that budget is.
+const MIN_DEPARTED_LIMIT: u64 = 16 << 20;
+
+#[derive(Default)]
+pub(super) struct Budgets {
+    connected: PeerTable<Holdings>,
+    /// What we still hold for each peer that has left, and for them all.
+    departed: BTreeMap<PeerId, u64>,
+    departed_total: u64,
+}
+
+impl Budgets {
+    pub(super) fn add_peer(&mut self, peer: PeerIndex, budget: u64) {
+        self.connected[peer] = Holdings::new(budget);
+    }
+
+    #[inline(always)]
+    pub(super) fn of(&mut self, peer: PeerIndex) -> Option<&mut Holdings> {
+        self.connected.get_mut(peer)
+    }
+
+    /// Fails if the peer sends more than it was allowed to.
+    pub(super) fn admit(&mut self, peer: PeerIndex, account: Account, bytes: u64) -> Result<()> {
+        self.connected[peer].admit(account, bytes)
+    }
+
+    /// The application has taken something that was admitted.
+    #[inline]
+    pub(super) fn release(&mut self, sender: PeerId, account: Account, bytes: u64, cx: &mut Cx) {
+        if !self.departed.is_empty() && self.release_departed(sender, bytes) {
+            return;
+        }
+        if let Some(peer) = cx.links.find(sender)
+            && let Some(amount) = self.connected[peer].release(account, bytes)
+        {
+            post_credit(peer, account, amount, cx);
+        }
+    }
+
+    pub(super) fn release_tagged(&mut self, arrival: &Arrival, cx: &mut Cx) {
+        if let Some(length) = arrival.payload.inline_length() {
+            self.release(arrival.peer, Account::Tagged, length, cx);
+        }
+    }
+
+    pub(super) fn release_active(&mut self, arrival: &Arrival, cx: &mut Cx) {
+        self.release(arrival.peer, Account::Active, arrival.active_size(), cx);
+    }
+
+    /// Returns whether the sender is among the departed.
+    fn release_departed(&mut self, sender: PeerId, bytes: u64) -> bool {
+        let Entry::Occupied(mut held) = self.departed.entry(sender) else { return false };
+        let amount = (bytes + OVERHEAD).min(*held.get());
+        self.departed_total -= amount;
+        *held.get_mut() -= amount;
+        if *held.get() == 0 {
+            held.remove();
+        }
+        true
+    }
+
+    /// `extra` is what we hold for the peer outside its budget.
+    pub(super) fn remove_peer(&mut self, sender: PeerId, extra: u64) {
+        let held = self.connected.remove(sender.index()).held() + extra;
+        if held > 0 {
+            self.departed.insert(sender, held);
+            self.departed_total += held;
+        }
+    }
+
+    /// While the departed hold too much: the one that connected first, and what it held, which must now be dropped. The
+    /// `latest` to leave is spared, so that a peer's last words are never lost just because it has gone.
+    pub(super) fn evict_departed(&mut self, latest: PeerId, budget: u64) -> Option<(PeerId, u64)> {
+        if self.departed_total <= budget.saturating_mul(DEPARTED_BUDGETS).max(MIN_DEPARTED_LIMIT) {
+            return None;
+        }
+        let oldest = *self.departed.keys().find(|&&sender| sender != latest)?;
+        let held = self.departed.remove(&oldest)?;
+        self.departed_total -= held;
+        Some((oldest, held))
+    }
+}
+
+#[cold]
+pub(super) fn post_credit(peer: PeerIndex, account: Account, amount: u64, cx: &mut Cx) {
+    cx.post(peer, &Frame::Credit { account, amount });
+}

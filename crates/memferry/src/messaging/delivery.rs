@@ -1,0 +1,201 @@
+//! Getting a message's payload into the receive that it matched.
+//!
+//! A message that follows a CUDA stream is announced and matched at once, which keeps messages in order. Only its bytes
+//! wait: for the sender's stream to fill its buffer, and for the receiver's to finish with the other.
+
+use std::collections::hash_map::Entry;
+
+use rustc_hash::FxHashMap;
+
+use super::{Arrival, Payload, settle};
+use crate::cx::Cx;
+use crate::device::StreamEvent;
+use crate::error::{Error, Result};
+use crate::events::{Dependent, TransferOwner};
+use crate::memory::Local;
+use crate::path::Path;
+use crate::peer_id::PeerId;
+use crate::protocol::matching::Named;
+use crate::requests::{Report, RequestKey};
+use crate::transfers::Transfers;
+
+/// A receive.
+pub(super) struct Posted {
+    pub(super) request: RequestKey,
+    pub(super) local: Local,
+    /// The number of its stream dependency, or 0 if it has none.
+    pub(super) dependency: u64,
+}
+
+impl Posted {
+    pub(super) fn name_of(request: RequestKey) -> (u64, u64) {
+        (0, request as u64)
+    }
+}
+
+impl Named for Posted {
+    fn name(&self) -> Option<(u64, u64)> {
+        Some(Self::name_of(self.request))
+    }
+}
+
+/// A stream that has not finished its work.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Stream {
+    Ours { dependency: u64 },
+    Theirs { from: PeerId, offer: u64 },
+}
+
+/// What waits for a stream.
+enum Waiting {
+    /// Its message or receive has not matched yet.
+    Nothing,
+    Delivery(Arrival, Posted),
+    /// The stream has failed, and so will the delivery when it comes.
+    Failure(Error),
+}
+
+#[derive(Default)]
+pub(super) struct Deliveries(FxHashMap<Stream, Waiting>);
+
+fn refuse(arrival: &Arrival, posted: &Posted, error: Error, cx: &mut Cx) {
+    settle(arrival.peer, arrival.payload.offer(), Err(&error), cx);
+    cx.requests.finish(posted.request, Err(error));
+}
+
+impl Deliveries {
+    /// The number for a receive's `dependency`.
+    #[inline]
+    pub(super) fn add_dependency(&mut self, after: Option<StreamEvent>, cx: &mut Cx) -> u64 {
+        let Some(event) = after else { return 0 };
+        let dependency = cx.fresh_id();
+        self.0.insert(Stream::Ours { dependency }, Waiting::Nothing);
+        cx.dependencies.add(event, Dependent::Receive { dependency });
+        dependency
+    }
+
+    /// The offer must not be fetched before its sender says that it is ready.
+    pub(super) fn expect_ready(&mut self, from: PeerId, offer: u64) {
+        self.0.entry(Stream::Theirs { from, offer }).or_insert(Waiting::Nothing);
+    }
+
+    pub(super) fn deliver(
+        &mut self,
+        arrival: Arrival,
+        posted: Posted,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) {
+        let length = arrival.payload.length();
+        if length > posted.local.length {
+            // An inline send would have succeeded too.
+            settle(arrival.peer, arrival.payload.offer(), Ok(None), cx);
+            return cx
+                .requests
+                .finish(posted.request, Err(Error::truncation(arrival.tag, length, posted.local.length)));
+        }
+        let Some((arrival, Posted { request, local, .. })) = self.unless_waiting(arrival, posted, cx) else {
+            return;
+        };
+        let report = Report { length, path: Path::Inline, sender: arrival.peer, tag: arrival.tag };
+        match arrival.payload {
+            Payload::Offered { offer, memory } => match cx.links.live(arrival.peer) {
+                Ok(peer) => {
+                    let owner = TransferOwner::Receive { request, report, offer: Some(offer) };
+                    transfers.fetch(peer, owner, (offer, memory), local, cx);
+                }
+                Err(error) => cx.requests.finish(request, Err(error)),
+            },
+            Payload::Inline(bytes, path) if let Some(gpu) = local.gpu().filter(|_| length > 0) => {
+                let owner =
+                    TransferOwner::Receive { request, report: Report { path, ..report }, offer: None };
+                // SAFETY: the pending receive holds at least that much.
+                unsafe { transfers.upload(owner, bytes, (gpu, local.address), cx) };
+            }
+            Payload::Inline(bytes, path) => {
+                // SAFETY: the pending receive holds at least that much, in host memory unless it is nothing.
+                unsafe { bytes.as_ptr().copy_to_nonoverlapping(local.address as *mut u8, bytes.len()) };
+                cx.requests.finish(request, Ok(Report { path, ..report }));
+            }
+            Payload::Lost { error, .. } => cx.requests.finish(request, Err(error)),
+        }
+    }
+
+    /// Gives the delivery back if no stream is in its way.
+    fn unless_waiting(&mut self, arrival: Arrival, posted: Posted, cx: &mut Cx) -> Option<(Arrival, Posted)> {
+        if self.0.is_empty() {
+            return Some((arrival, posted));
+        }
+        let theirs = arrival.payload.offer().map(|offer| Stream::Theirs { from: arrival.peer, offer });
+        for stream in theirs.into_iter().chain([Stream::Ours { dependency: posted.dependency }]) {
+            let Entry::Occupied(mut waiting) = self.0.entry(stream) else { continue };
+            match waiting.get() {
+                Waiting::Nothing => drop(waiting.insert(Waiting::Delivery(arrival, posted))),
+                Waiting::Delivery(..) => {
+                    refuse(&arrival, &posted, Error::protocol("it offers two messages under one number"), cx)
+                }
+                Waiting::Failure(error) => {
+                    refuse(&arrival, &posted, error.clone(), cx);
+                    waiting.remove();
+                }
+            }
+            return None;
+        }
+        Some((arrival, posted))
+    }
+
+    /// The sender's stream has filled an offer, or failed. Returns whether that is the offer of a message.
+    pub(super) fn handle_ready(
+        &mut self,
+        from: PeerId,
+        offer: u64,
+        outcome: &Result<()>,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) -> bool {
+        self.handle_stream(Stream::Theirs { from, offer }, outcome.clone(), transfers, cx)
+    }
+
+    /// Our stream has finished with a receive's buffer, or failed.
+    pub(super) fn handle_our_stream(
+        &mut self,
+        dependency: u64,
+        outcome: Result<()>,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) {
+        self.handle_stream(Stream::Ours { dependency }, outcome, transfers, cx);
+    }
+
+    /// Returns whether the stream was known.
+    fn handle_stream(
+        &mut self,
+        stream: Stream,
+        outcome: Result<()>,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) -> bool {
+        let Some(waiting) = self.0.remove(&stream) else { return false };
+        match (waiting, outcome) {
+            (Waiting::Delivery(arrival, posted), Ok(())) => self.deliver(arrival, posted, transfers, cx),
+            (Waiting::Delivery(arrival, posted), Err(error)) => refuse(&arrival, &posted, error, cx),
+            (_, Err(error)) => drop(self.0.insert(stream, Waiting::Failure(error))),
+            (_, Ok(())) => {}
+        }
+        true
+    }
+
+    /// Fails the deliveries whose bytes are with a peer that is leaving.
+    pub(super) fn fail_offers_of(&mut self, sender: PeerId, error: &Error, cx: &mut Cx) {
+        let is_lost = |stream: &Stream, waiting: &mut Waiting| match (stream, waiting) {
+            (_, Waiting::Delivery(arrival, _)) => arrival.peer == sender && arrival.payload.offer().is_some(),
+            (Stream::Theirs { from, .. }, _) => *from == sender,
+            _ => false,
+        };
+        for (_, waiting) in self.0.extract_if(is_lost) {
+            if let Waiting::Delivery(_, posted) = waiting {
+                cx.requests.finish(posted.request, Err(error.clone()));
+            }
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! What becomes of messages as a connection is made and closed, and as the worker stops.
+
+use super::{Arrival, Messaging, Payload};
+use crate::cx::Cx;
+use crate::error::{Error, ErrorKind};
+use crate::memory::Local;
+use crate::peer_id::{PeerId, PeerIndex};
+use crate::transfers::Transfers;
+
+impl Messaging {
+    /// The connection has its link, so the budgets are known.
+    pub(crate) fn add_peer(&mut self, peer: PeerIndex, cx: &mut Cx) {
+        self.budgets.add_peer(peer, cx.settings.receive_budget);
+        self.sender.add_peer(peer, cx);
+        self.send_queued(peer, cx);
+    }
+
+    /// Fails what has not left, and gives up on the payloads that are still with the peer.
+    pub(crate) fn close_peer(
+        &mut self,
+        peer: PeerIndex,
+        error: &Error,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) {
+        let sender = cx.links[peer].id;
+        // Their sender may have counted on them as on any small send, and dropped the requests.
+        let throttled = self.offers.throttled(peer);
+        if throttled > 0 && error.kind() == ErrorKind::Closed {
+            log!(
+                WARN,
+                "Endpoint({}) is closing with {throttled} small sends pending, which were past its receive_budget; \
+                 wait for each send, since a flush does not wait for them to be received",
+                sender.serial(),
+            );
+        }
+        self.sender.close_peer(peer, error, cx);
+        self.retain_arrivals(|arrival| {
+            if arrival.peer == sender && arrival.payload.offer().is_some() {
+                arrival.lose(error);
+            }
+            true
+        });
+        self.deliveries.fail_offers_of(sender, error, cx);
+        self.with_byte_stream(sender, transfers, cx, |stream, budgets, cx| {
+            stream.lose_offers(error, budgets, cx)
+        });
+    }
+
+    /// Nothing more will be read from the peer, so what waits for a word of its fails.
+    pub(crate) fn end_input(&mut self, peer: PeerIndex, transfers: &mut Transfers, cx: &mut Cx) {
+        let sender = cx.links[peer].id;
+        let error = cx.links.reason(sender);
+        let said_goodbye = cx.links[peer].heard_goodbye();
+        // A peer that closes answers no flush, but reads on until our goodbye.
+        self.sender.finish_flushes(peer, if said_goodbye { Ok(()) } else { Err(error.clone()) }, cx);
+        self.forget_last_losses(sender);
+        self.with_byte_stream(sender, transfers, cx, |_, _, _| ());
+        for posted in self.tagged.remove_receives(|pattern, _| pattern.sender == sender.0) {
+            cx.requests.finish(posted.request, Err(error.clone()));
+        }
+    }
+
+    /// Fails the sends to a closing peer whose buffers it can no longer reach.
+    pub(crate) fn take_back(
+        &mut self,
+        peer: PeerIndex,
+        is_out_of_reach: impl Fn(&Local) -> bool,
+        cx: &mut Cx,
+    ) {
+        self.offers.take_back(peer, is_out_of_reach, cx);
+    }
+
+    /// What the peer sent stays until it is taken, within one limit for all peers that have left.
+    pub(crate) fn remove_peer(&mut self, peer: PeerIndex, transfers: &mut Transfers, cx: &mut Cx) {
+        let sender = cx.links[peer].id;
+        self.sender.remove_peer(peer);
+        self.offers.remove_peer(peer);
+        let set_aside = self.byte_streams.get_mut(&sender).map_or(0, |stream| stream.charge_set_aside());
+        self.budgets.remove_peer(sender, set_aside);
+        while let Some((oldest, bytes)) = self.budgets.evict_departed(sender, cx.settings.receive_budget) {
+            self.drop_unread(oldest, bytes, transfers, cx);
+        }
+    }
+
+    /// Fails every receive and read. The worker has begun to close its connections.
+    pub(crate) fn shut_down(&mut self, error: &Error, transfers: &mut Transfers, cx: &mut Cx) {
+        for posted in self.tagged.remove_receives(|_, _| true) {
+            cx.requests.finish(posted.request, Err(error.clone()));
+        }
+        for sender in self.byte_streams.keys().copied().collect::<Vec<_>>() {
+            self.discard_bytes(sender, error.clone(), transfers, cx);
+        }
+    }
+
+    /// Frees what nobody can take any more.
+    pub(crate) fn clear(&mut self) {
+        self.retain_arrivals(|_| false);
+        self.notifications.clear();
+    }
+
+    fn retain_arrivals(&mut self, mut keep: impl FnMut(&mut Arrival) -> bool) {
+        self.tagged.retain_messages(&mut keep);
+        self.active.retain(&mut keep);
+    }
+
+    /// A lost message with nothing of its sender's behind it leaves no gap, and need not fail a receive.
+    fn forget_last_losses(&mut self, sender: PeerId) {
+        let is_whole =
+            |arrival: &Arrival| arrival.peer == sender && !matches!(arrival.payload, Payload::Lost { .. });
+        let mut whole_to_come = 0;
+        self.retain_arrivals(|arrival| {
+            whole_to_come += usize::from(is_whole(arrival));
+            true
+        });
+        self.retain_arrivals(|arrival| {
+            whole_to_come -= usize::from(is_whole(arrival));
+            arrival.peer != sender || is_whole(arrival) || whole_to_come > 0
+        });
+    }
+
+    /// Drops all that a departed peer had sent. Its oldest tagged message stays as a lost one, so that a receive from
+    /// any peer learns of the loss too.
+    fn drop_unread(&mut self, sender: PeerId, bytes: u64, transfers: &mut Transfers, cx: &mut Cx) {
+        let message = format!(
+            "{bytes} bytes that Endpoint({}) sent before it left were dropped unread, because peers that have left \
+             may hold only four times the receive_budget between them; take their messages sooner, or raise it",
+            sender.serial(),
+        );
+        log!(WARN, "{message}");
+        let error = Error::new(ErrorKind::PeerLost, message);
+        cx.links.amend_reason(sender, error.clone());
+        let mut is_first = true;
+        self.tagged.retain_messages(|arrival| {
+            if arrival.peer == sender && is_first {
+                arrival.lose(&error);
+            }
+            arrival.peer != sender || std::mem::take(&mut is_first)
+        });
+        self.active.retain(|arrival| arrival.peer != sender);
+        self.notifications.retain(|(from, _)| *from != sender);
+        self.discard_bytes(sender, error, transfers, cx);
+    }
+}

@@ -1,0 +1,505 @@
+//! Tagged messages, active messages, byte streams and notifications, within each peer's budget.
+//!
+//! A small payload from host memory travels inline. Any other stays with the sender as an *offer*, which the receiver
+//! fetches like a get once it has a buffer, and then *settles*.
+
+mod active;
+mod arrival;
+mod budgets;
+mod byte_stream;
+mod delivery;
+mod lifecycle;
+mod offers;
+mod sender;
+mod tagged;
+mod throttle;
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use self::active::ActiveQueues;
+pub(crate) use self::arrival::{Arrival, Payload};
+use self::budgets::Budgets;
+use self::byte_stream::ByteStream;
+use self::delivery::{Deliveries, Posted};
+use self::offers::Offers;
+pub(crate) use self::sender::{MessageKind, NewMessage};
+use self::sender::{Queued, Sender};
+use self::tagged::Tagged;
+pub(crate) use self::tagged::{RECORDS_PER_TURN, Read};
+use crate::cx::Cx;
+use crate::device::StreamEvent;
+use crate::error::{Error, Result};
+use crate::events::{Dependent, TransferOwner};
+use crate::memory::Local;
+use crate::path::Path;
+use crate::peer_id::{PeerId, PeerIndex};
+use crate::protocol::budget::Account;
+use crate::protocol::frame::{Body, Frame, WireError};
+use crate::protocol::matching::{Label, Pattern};
+use crate::protocol::select::PathKind;
+use crate::requests::{Kind, Report, RequestKey};
+use crate::transfers::Transfers;
+
+/// An unexpected message longer than this takes more to copy aside than to leave in its ring for a receive.
+const LONG_MESSAGE: usize = 1024;
+
+/// Tells the sender of an offer that we have finished with it, unless the sender has left.
+fn settle(sender: PeerId, offer: Option<u64>, outcome: Result<Option<PathKind>, &Error>, cx: &mut Cx) {
+    if let (Some(offer), Ok(peer)) = (offer, cx.links.live(sender)) {
+        cx.post(peer, &Frame::Settle { offer, outcome: outcome.map_err(WireError::from) });
+    }
+}
+
+pub(crate) struct Messaging {
+    sender: Sender,
+    offers: Offers,
+    budgets: Budgets,
+    tagged: Tagged,
+    deliveries: Deliveries,
+    active: ActiveQueues,
+    /// They outlast their connections, until they have been read.
+    byte_streams: FxHashMap<PeerId, ByteStream>,
+    notifications: Vec<(PeerId, Vec<u8>)>,
+}
+
+/// Sending.
+impl Messaging {
+    pub(crate) fn new() -> Self {
+        let (sender, offers, budgets, deliveries, active, byte_streams, notifications) = Default::default();
+        Self {
+            sender,
+            offers,
+            budgets,
+            tagged: Tagged::new(),
+            deliveries,
+            active,
+            byte_streams,
+            notifications,
+        }
+    }
+
+    /// Sends a small tagged message from host memory at once, if nothing is in its way.
+    ///
+    /// # Safety
+    ///
+    /// `length` bytes at `address` must be readable, and be no more than `MAX_TAGGED`.
+    #[inline(always)]
+    pub(crate) unsafe fn try_send(
+        &mut self,
+        to: PeerId,
+        tag: u64,
+        address: u64,
+        length: u64,
+        cx: &mut Cx,
+    ) -> Option<Path> {
+        // SAFETY: the caller vouches for the payload.
+        unsafe { self.sender.try_send(to, tag, address, length, cx) }
+    }
+
+    /// Whether the peer has run out of room for this kind of message, as far as we have heard.
+    pub(crate) fn lacks_credit(&self, peer: PeerIndex, kind: &MessageKind) -> bool {
+        self.sender.lacks_credit(peer, kind)
+    }
+
+    pub(crate) fn send(&mut self, peer: PeerIndex, message: NewMessage, cx: &mut Cx) -> RequestKey {
+        self.sender.send(peer, message, &mut self.offers, cx)
+    }
+
+    /// `request` finishes with `report` once the notification is in the link.
+    pub(crate) fn notify(
+        &mut self,
+        peer: PeerIndex,
+        bytes: Vec<u8>,
+        request: RequestKey,
+        report: Report,
+        cx: &mut Cx,
+    ) {
+        cx.requests.set_kind(request, Kind::Notification(peer));
+        self.sender.enqueue(peer, Queued::Notification { bytes, request, report }, &mut self.offers, cx);
+    }
+
+    /// `request` finishes once all earlier messages have reached the peer's worker.
+    pub(crate) fn flush(&mut self, peer: PeerIndex, request: RequestKey, cx: &mut Cx) {
+        self.sender.enqueue(peer, Queued::Flush(request), &mut self.offers, cx);
+    }
+
+    /// Moves what waits for room into the link, and returns whether anything left.
+    pub(crate) fn send_queued(&mut self, peer: PeerIndex, cx: &mut Cx) -> bool {
+        self.sender.send_queued(peer, &mut self.offers, cx)
+    }
+
+    /// Takes a message or notification back, or asks for its offer back if it has left.
+    pub(crate) fn cancel_send(
+        &mut self,
+        peer: PeerIndex,
+        request: RequestKey,
+        offer: Option<u64>,
+        cx: &mut Cx,
+    ) {
+        match offer.filter(|&offer| self.offers.contains(peer, offer)) {
+            Some(offer) => cx.post(peer, &Frame::Withdraw { offer }),
+            None => self.sender.fail_queued(peer, request, Error::cancelled(), &mut self.offers, cx),
+        }
+    }
+
+    /// The buffer of a message that we offered to the peer.
+    pub(crate) fn offered(&self, peer: PeerIndex, offer: u64) -> Option<Arc<Local>> {
+        self.offers.buffer(peer, offer)
+    }
+
+    /// Keeps an offer from being settled, while we copy it for the peer.
+    pub(crate) fn hold_offer(&mut self, peer: PeerIndex, offer: u64) {
+        self.offers.hold(peer, offer);
+    }
+
+    pub(crate) fn release_offer(&mut self, peer: PeerIndex, offer: u64) {
+        self.offers.release(peer, offer);
+    }
+
+    pub(crate) fn handle_deregistered(&mut self, peer: PeerId, offer: u64, cx: &mut Cx) {
+        self.offers.handle_deregistered(peer, offer, cx);
+    }
+
+    /// Warns of peers that leave us without credit, and returns whether any may yet need that.
+    pub(crate) fn sweep(&mut self, cx: &Cx) -> bool {
+        self.sender.sweep(&self.offers, cx)
+    }
+}
+
+/// Receiving.
+impl Messaging {
+    /// Takes a small message straight from the head of its ring, if nothing older waits on either side.
+    ///
+    /// # Safety
+    ///
+    /// `room` bytes at `address` must be writable by the processor.
+    #[inline(always)]
+    pub(crate) unsafe fn try_receive(
+        &mut self,
+        pattern: &Pattern,
+        address: u64,
+        room: u64,
+        cx: &mut Cx,
+    ) -> Option<Report> {
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { self.tagged.try_receive(pattern, address, room, &mut self.budgets, cx) }
+    }
+
+    /// Posts a receive that no waiting message matches.
+    #[inline]
+    pub(crate) fn post_receive(
+        &mut self,
+        local: Local,
+        pattern: Pattern,
+        after: Option<StreamEvent>,
+        cx: &mut Cx,
+    ) -> Result<RequestKey> {
+        if PeerId(pattern.sender) != PeerId::NOBODY {
+            cx.links.expect_more_from(PeerId(pattern.sender))?;
+        }
+        let (request, dependency) =
+            (cx.requests.insert(Kind::Receive), self.deliveries.add_dependency(after, cx));
+        self.tagged.post(pattern, Posted { request, local, dependency });
+        Ok(request)
+    }
+
+    /// Receives a message that was claimed, or given to a handler.
+    pub(crate) fn receive(
+        &mut self,
+        arrival: Arrival,
+        local: Local,
+        after: Option<StreamEvent>,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) -> RequestKey {
+        let (request, dependency) =
+            (cx.requests.insert(Kind::Other), self.deliveries.add_dependency(after, cx));
+        self.deliveries.deliver(arrival, Posted { request, local, dependency }, transfers, cx);
+        request
+    }
+
+    pub(crate) fn cancel_receive(&mut self, request: RequestKey, cx: &mut Cx) {
+        if self.tagged.remove_receive(request).is_some() {
+            cx.requests.finish(request, Err(Error::cancelled()));
+        }
+    }
+
+    pub(crate) fn probe(&mut self, pattern: Pattern) -> Option<&Arrival> {
+        self.tagged.peek_message(pattern)
+    }
+
+    #[inline]
+    pub(crate) fn has_waiting_messages(&self) -> bool {
+        self.tagged.has_messages()
+    }
+
+    /// Takes the oldest waiting message that the pattern accepts.
+    pub(crate) fn claim(&mut self, pattern: Pattern, cx: &mut Cx) -> Option<Arrival> {
+        self.tagged.take_message(pattern).inspect(|arrival| self.budgets.release_tagged(arrival, cx))
+    }
+
+    /// Lets the sender of an offer go, with nothing read. An inline send would have succeeded too.
+    pub(crate) fn decline(&mut self, sender: PeerId, offer: u64, cx: &mut Cx) {
+        settle(sender, Some(offer), Ok(None), cx);
+    }
+
+    /// From now on, the active messages with this id are ready for their handler.
+    pub(crate) fn accept_active(&mut self, id: u64, cx: &mut Cx) {
+        if self.active.accept(id) {
+            cx.requests.add_news();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn active_count(&self) -> usize {
+        self.active.ready_count()
+    }
+
+    pub(crate) fn next_active(&mut self, cx: &mut Cx) -> Option<Arrival> {
+        self.active.next_ready().inspect(|arrival| self.budgets.release_active(arrival, cx))
+    }
+
+    pub(crate) fn take_notifications(&mut self, cx: &mut Cx) -> Vec<(PeerId, Vec<u8>)> {
+        for (sender, bytes) in &self.notifications {
+            self.budgets.release(*sender, Account::Notifications, bytes.len() as u64, cx);
+        }
+        std::mem::take(&mut self.notifications)
+    }
+
+    /// Posts a read of whole units from a byte stream.
+    pub(crate) fn read(
+        &mut self,
+        sender: PeerId,
+        (local, unit): (Local, u64),
+        after: Option<StreamEvent>,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) -> RequestKey {
+        let request = cx.requests.insert(Kind::Read(sender));
+        self.with_byte_stream(sender, transfers, cx, |stream, _, cx| {
+            stream.add_read(request, local, unit, after, cx)
+        });
+        request
+    }
+
+    pub(crate) fn readable(&self, sender: PeerId) -> u64 {
+        self.byte_streams.get(&sender).map_or(0, ByteStream::readable)
+    }
+
+    pub(crate) fn cancel_read(
+        &mut self,
+        sender: PeerId,
+        request: RequestKey,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) {
+        self.with_byte_stream(sender, transfers, cx, |stream, _, cx| stream.cancel_read(request, cx));
+    }
+
+    /// Drops the unread bytes of a stream, and fails its reads.
+    pub(crate) fn discard_bytes(
+        &mut self,
+        sender: PeerId,
+        error: Error,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) {
+        self.with_byte_stream(sender, transfers, cx, |stream, budgets, cx| {
+            stream.discard(error, budgets, cx)
+        });
+    }
+
+    /// Changes a byte stream, and then moves whatever bytes can move.
+    fn with_byte_stream<T>(
+        &mut self,
+        sender: PeerId,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+        change: impl FnOnce(&mut ByteStream, &mut Budgets, &mut Cx) -> T,
+    ) -> T {
+        let stream = self.byte_streams.entry(sender).or_insert_with(|| ByteStream::new(sender));
+        let result = change(stream, &mut self.budgets, cx);
+        stream.advance(&mut self.budgets, transfers, cx);
+        if stream.is_drained() && cx.links.expect_more_from(sender).is_err() {
+            self.byte_streams.remove(&sender);
+        }
+        result
+    }
+}
+
+/// What comes from below.
+impl Messaging {
+    /// Delivers the message at the head of a link if its receive can take it at once, and otherwise says what is there.
+    #[inline(always)]
+    pub(crate) fn read_matched_record(&mut self, peer: PeerIndex, cx: &mut Cx) -> Result<Read> {
+        self.tagged.read_record(peer, &mut self.budgets, cx)
+    }
+
+    /// Takes the message that `read_matched_record` left in the link.
+    pub(crate) fn read_unmatched_record(
+        &mut self,
+        peer: PeerIndex,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) -> Result<Read> {
+        let Some((tag, bytes)) = cx.links[peer].link().map(|link| link.take_tagged()).transpose()?.flatten()
+        else {
+            return Ok(Read::Nothing);
+        };
+        let is_long = bytes.len() > LONG_MESSAGE;
+        self.handle_message(peer, tag, None, Body::Inline(bytes.into()), transfers, cx)?;
+        Ok(if is_long && !self.tagged.has_receives() { Read::Enough } else { Read::Unmatched })
+    }
+
+    pub(crate) fn handle_frame(
+        &mut self,
+        peer: PeerIndex,
+        frame: Frame,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) -> Result<()> {
+        let sender = cx.links[peer].id;
+        match frame {
+            Frame::Message { tag, header, body } => {
+                self.handle_message(peer, tag, header.map(|header| header.into_vec()), body, transfers, cx)?
+            }
+            Frame::Bytes(body) => {
+                let (is_late, payload) = (body.is_late(), Payload::new(peer, body, cx)?);
+                self.with_byte_stream(sender, transfers, cx, |stream, budgets, cx| {
+                    stream.add_write(payload, is_late, budgets, cx)
+                })?;
+            }
+            Frame::Notify(bytes) => {
+                self.budgets.admit(peer, Account::Notifications, bytes.len() as u64)?;
+                self.notifications.push((sender, bytes.into_vec()));
+                cx.requests.add_news();
+            }
+            Frame::Ready { offer, outcome } => {
+                let outcome = outcome.map_err(Error::from);
+                if !self.deliveries.handle_ready(sender, offer, &outcome, transfers, cx) {
+                    self.with_byte_stream(sender, transfers, cx, |stream, budgets, cx| {
+                        stream.handle_ready(offer, outcome, budgets, cx)
+                    });
+                }
+            }
+            Frame::Withdraw { offer } => {
+                let withdrawn = self.tagged.remove_offer(sender, offer).or_else(|| {
+                    self.active
+                        .remove_offer(sender, offer)
+                        .inspect(|arrival| self.budgets.release_active(arrival, cx))
+                });
+                settle(sender, withdrawn.map(|_| offer), Err(&Error::cancelled()), cx);
+            }
+            Frame::Settle { offer, outcome } => {
+                self.offers.handle_settle(peer, offer, outcome.map_err(Error::from), transfers, cx)
+            }
+            Frame::Credit { account, amount } => {
+                self.sender.handle_credit(peer, account, amount);
+                self.send_queued(peer, cx);
+            }
+            Frame::Flush => cx.post(peer, &Frame::Flushed),
+            Frame::Flushed => self.sender.handle_flushed(peer, cx),
+            _ => debug_assert!(false, "the frame is not for Messaging"),
+        }
+        Ok(())
+    }
+
+    fn handle_message(
+        &mut self,
+        peer: PeerIndex,
+        tag: u64,
+        header: Option<Vec<u8>>,
+        body: Body,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) -> Result<()> {
+        let (sender, is_late, payload) = (cx.links[peer].id, body.is_late(), Payload::new(peer, body, cx)?);
+        if let Some(offer) = payload.offer().filter(|_| is_late) {
+            self.deliveries.expect_ready(sender, offer);
+        }
+        if let Some(header) = header {
+            let arrival = Arrival { peer: sender, tag, header, payload };
+            self.budgets.admit(peer, Account::Active, arrival.active_size())?;
+            self.active.push(arrival);
+            cx.requests.add_news();
+            return Ok(());
+        }
+        if let Some(length) = payload.inline_length() {
+            self.budgets.admit(peer, Account::Tagged, length)?;
+        }
+        let (arrival, label) =
+            (Arrival { peer: sender, tag, header: Vec::new(), payload }, Label { tag, sender: sender.0 });
+        match self.tagged.take_receive(label) {
+            Some(posted) => {
+                self.budgets.release_tagged(&arrival, cx);
+                self.deliveries.deliver(arrival, posted, transfers, cx);
+            }
+            None => {
+                self.tagged.keep_message(label, arrival);
+                cx.requests.add_news();
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn handle_transfer_done(
+        &mut self,
+        owner: TransferOwner,
+        result: Result<Option<PathKind>>,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) {
+        match owner {
+            TransferOwner::Receive { request, report, offer } => {
+                settle(report.sender, offer, result.as_ref().copied(), cx);
+                let path_of = |kind| if offer.is_some() { Path::by(kind) } else { report.path };
+                cx.requests.finish(request, result.map(|kind| Report { path: path_of(kind), ..report }));
+            }
+            TransferOwner::ByteStream { from, length } => {
+                self.with_byte_stream(from, transfers, cx, |stream, budgets, cx| {
+                    stream.handle_moved(length, result, budgets, cx)
+                })
+            }
+            TransferOwner::Operation(_) => debug_assert!(false, "the transfer is not Messaging's"),
+        }
+    }
+
+    pub(crate) fn handle_stream_passed(
+        &mut self,
+        dependent: Dependent,
+        result: Result<()>,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) {
+        match dependent {
+            Dependent::Send { to, offer } => {
+                if let Ok(peer) = cx.links.live(to) {
+                    self.sender.handle_stream_passed(peer, offer, result, &mut self.offers, cx);
+                }
+            }
+            Dependent::Receive { dependency } => {
+                let unmatched = result.as_ref().err().and_then(|error| {
+                    self.tagged
+                        .remove_receives(|_, posted| posted.dependency == dependency)
+                        .pop()
+                        .zip(Some(error))
+                });
+                match unmatched {
+                    Some((posted, error)) => {
+                        self.deliveries.handle_our_stream(dependency, Ok(()), transfers, cx);
+                        cx.requests.finish(posted.request, Err(error.clone()));
+                    }
+                    None => self.deliveries.handle_our_stream(dependency, result, transfers, cx),
+                }
+            }
+            Dependent::Read { from, dependency } => {
+                self.with_byte_stream(from, transfers, cx, |stream, _, cx| {
+                    stream.handle_stream_passed(dependency, result, cx)
+                })
+            }
+            Dependent::Operation(_) => debug_assert!(false, "the dependent is not Messaging's"),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Our sends whose payloads a peer may fetch.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::cx::Cx;
+use crate::error::Result;
+use crate::events::Deregistered;
+use crate::memory::Local;
+use crate::path::Path;
+use crate::peer_id::{PeerId, PeerIndex, PeerTable};
+use crate::protocol::select::PathKind;
+use crate::requests::{Kind, Report, RequestKey};
+use crate::transfers::Transfers;
+
+struct Offer {
+    request: RequestKey,
+    local: Arc<Local>,
+    /// Our jobs that read it on the receiver's behalf.
+    uses: u32,
+    /// It would have gone inline, but for the receiver's budget.
+    is_throttled: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Offers {
+    open: PeerTable<FxHashMap<u64, Offer>>,
+    /// The sends that have been settled, and finish once their buffers have been taken from the NICs.
+    deregistering: FxHashMap<(PeerId, u64), (RequestKey, Result<Report>)>,
+}
+
+impl Offers {
+    pub(super) fn insert(
+        &mut self,
+        peer: PeerIndex,
+        offer: u64,
+        request: RequestKey,
+        local: Arc<Local>,
+        is_throttled: bool,
+    ) {
+        self.open[peer].insert(offer, Offer { request, local, uses: 0, is_throttled });
+    }
+
+    pub(super) fn contains(&self, peer: PeerIndex, offer: u64) -> bool {
+        self.open[peer].contains_key(&offer)
+    }
+
+    pub(super) fn has_any(&self, peer: PeerIndex) -> bool {
+        !self.open[peer].is_empty()
+    }
+
+    /// How many of the offers to this peer would have gone inline, but for its budget.
+    pub(super) fn throttled(&self, peer: PeerIndex) -> usize {
+        self.open[peer].values().filter(|offer| offer.is_throttled).count()
+    }
+
+    pub(super) fn buffer(&self, peer: PeerIndex, offer: u64) -> Option<Arc<Local>> {
+        self.open[peer].get(&offer).map(|offer| offer.local.clone())
+    }
+
+    pub(super) fn hold(&mut self, peer: PeerIndex, offer: u64) {
+        self.open[peer].entry(offer).and_modify(|offer| offer.uses += 1);
+    }
+
+    pub(super) fn release(&mut self, peer: PeerIndex, offer: u64) {
+        self.open[peer].entry(offer).and_modify(|offer| offer.uses -= 1);
+    }
+
+    pub(super) fn handle_settle(
+        &mut self,
+        peer: PeerIndex,
+        offer: u64,
+        outcome: Result<Option<PathKind>>,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) {
+        // A receiver settles only after our jobs have answered. If one breaks that rule, the buffer stays held.
+        let is_unused = self.open[peer].get(&offer).is_some_and(|offer| offer.uses == 0);
+        let Some(Offer { request, local, .. }) = is_unused.then(|| self.open[peer].remove(&offer)).flatten()
+        else {
+            return;
+        };
+        cx.watch_for_free(peer, &local);
+        if let Ok(Some(kind)) = outcome {
+            cx.links[peer].traffic.count(Path::by(Some(kind)), true, local.length);
+            if kind == PathKind::CudaIpc {
+                transfers.note_peer_used_gpu(peer, cx);
+            }
+        }
+        let (id, result) =
+            (cx.links[peer].id, outcome.map(|kind| Report::moved(local.length, Path::by(kind))));
+        if transfers.deregister(Some(peer), &[local], Deregistered::Offer(id, offer), cx) {
+            cx.requests.set_kind(request, Kind::Other);
+            self.deregistering.insert((id, offer), (request, result));
+        } else {
+            cx.requests.finish(request, result);
+        }
+    }
+
+    pub(super) fn handle_deregistered(&mut self, peer: PeerId, offer: u64, cx: &mut Cx) {
+        if let Some((request, result)) = self.deregistering.remove(&(peer, offer)) {
+            cx.requests.finish(request, result);
+        }
+    }
+
+    /// Fails the offers to a closing peer that it can no longer reach.
+    pub(super) fn take_back(
+        &mut self,
+        peer: PeerIndex,
+        is_out_of_reach: impl Fn(&Local) -> bool,
+        cx: &mut Cx,
+    ) {
+        let error = cx.links.reason(cx.links[peer].id);
+        for (_, offer) in self.open[peer].extract_if(|_, offer| is_out_of_reach(&offer.local)) {
+            cx.requests.finish(offer.request, Err(error.clone()));
+        }
+    }
+
+    pub(super) fn remove_peer(&mut self, peer: PeerIndex) {
+        self.open.remove(peer);
+    }
+}

@@ -1,0 +1,400 @@
+//! Sending messages, writes, notifications and flushes, in order.
+//!
+//! Each becomes a frame only when the link has room for it. Until then it can be cancelled, and whether it goes inline
+//! is still open.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+use serde_bytes::ByteBuf;
+
+use super::offers::Offers;
+use super::throttle::Throttle;
+use crate::cx::Cx;
+use crate::device::StreamEvent;
+use crate::error::{Error, Result};
+use crate::events::{Dependent, Wakeup};
+use crate::link::MAX_TAGGED;
+use crate::memory::Local;
+use crate::path::Path;
+use crate::peer_id::{PeerId, PeerIndex, PeerTable};
+use crate::protocol::budget::{Account, Allowance};
+use crate::protocol::frame::{Body, Frame, WireError};
+use crate::requests::{Kind, Report, RequestKey};
+
+/// In a burst, this many may wait to share a system call. Their requests stay pending, so waiting for one sends it.
+const MAX_COALESCED: usize = 256;
+
+pub(crate) enum MessageKind {
+    Plain,
+    /// Always an offer, since settling one is what tells the sender of the match.
+    Synchronous,
+    /// With its header.
+    Active(Vec<u8>),
+    /// A write to the byte stream.
+    Bytes,
+}
+
+impl MessageKind {
+    fn account(&self) -> Account {
+        match self {
+            Self::Plain | Self::Synchronous => Account::Tagged,
+            Self::Active(_) => Account::Active,
+            Self::Bytes => Account::Bytes,
+        }
+    }
+}
+
+pub(crate) struct NewMessage {
+    pub(crate) local: Local,
+    pub(crate) tag: u64,
+    pub(crate) kind: MessageKind,
+    /// The application's work that fills the buffer.
+    pub(crate) after: Option<StreamEvent>,
+}
+
+pub(super) struct Message {
+    request: RequestKey,
+    local: Local,
+    tag: u64,
+    kind: MessageKind,
+    /// Its number, should it go as an offer.
+    offer: u64,
+}
+
+impl Message {
+    /// Whether it can go inline, given that payloads from `limit` on cannot and that no stream is still filling it.
+    fn fits_inline(&self, limit: u64) -> bool {
+        self.local.length < limit && !self.local.is_on_gpu() && !matches!(self.kind, MessageKind::Synchronous)
+    }
+}
+
+pub(super) enum Queued {
+    Message(Message),
+    Notification { bytes: Vec<u8>, request: RequestKey, report: Report },
+    Flush(RequestKey),
+}
+
+impl Queued {
+    fn request(&self) -> RequestKey {
+        match self {
+            Self::Message(Message { request, .. })
+            | Self::Notification { request, .. }
+            | Self::Flush(request) => *request,
+        }
+    }
+
+    /// The account that it will be charged to.
+    pub(super) fn account(&self) -> Option<Account> {
+        match self {
+            Self::Message(message) => Some(message.kind.account()),
+            Self::Notification { .. } => Some(Account::Notifications),
+            Self::Flush(_) => None,
+        }
+    }
+}
+
+/// How far the stream is that fills a message which has not left.
+enum Filling {
+    /// It has not finished. The request is that of a message which can be failed without leaving a gap.
+    Running(Option<RequestKey>),
+    /// It has failed, and the receiver must learn that in the message's place.
+    Failed(Error),
+}
+
+#[derive(Default)]
+struct Outbound {
+    /// Payloads from this size on stay with us until they are received. It is 0 until there is a link.
+    rendezvous_threshold: u64,
+    throttle: Throttle,
+    queue: VecDeque<Queued>,
+    /// The queued messages that a stream has not filled, by their offers.
+    unfilled: FxHashMap<u64, Filling>,
+    /// The flushes that wait for `Flushed`, oldest first.
+    flushes: VecDeque<RequestKey>,
+}
+
+impl Outbound {
+    /// Payloads from this size on stay with us, as things stand.
+    #[inline(always)]
+    fn inline_limit(&self, account: Account) -> u64 {
+        if self.throttle.allowance.has_room(account) { self.rendezvous_threshold } else { 0 }
+    }
+
+    /// The message at the front of the queue, if it can have a record of its own.
+    fn next_record(&self) -> Option<&Message> {
+        let Queued::Message(message @ Message { kind: MessageKind::Plain, .. }) = self.queue.front()? else {
+            return None;
+        };
+        let fits =
+            message.local.length <= MAX_TAGGED && message.fits_inline(self.inline_limit(Account::Tagged));
+        (fits && !self.unfilled.contains_key(&message.offer)).then_some(message)
+    }
+
+    /// Moves the next that may go into the link, which must be writable. Returns false if there is none, or no room.
+    fn send_next(&mut self, peer: PeerIndex, offers: &mut Offers, cx: &mut Cx) -> bool {
+        if let Some(released) = self.throttle.release() {
+            self.write(peer, released, offers, cx);
+        } else if let Some(&Message { request, ref local, tag, .. }) = self.next_record() {
+            let (payload, length) = (local.address as *const u8, local.length);
+            // SAFETY: the pending request holds the buffer, which is in host memory.
+            let Some(path) = (unsafe { cx.links[peer].write_tagged(tag, payload, length as usize) }) else {
+                return false;
+            };
+            self.throttle.allowance.spend(Account::Tagged, length);
+            self.queue.pop_front();
+            cx.requests.finish(request, Ok(Report::moved(length, path)));
+        } else {
+            let Some(next) = self.queue.pop_front() else { return false };
+            match self.throttle.pass_or_hold(next) {
+                Some(next) => self.write(peer, next, offers, cx),
+                None => self.note_stall(cx),
+            }
+        }
+        true
+    }
+
+    fn write(&mut self, peer: PeerIndex, queued: Queued, offers: &mut Offers, cx: &mut Cx) {
+        match queued {
+            Queued::Message(message) => self.write_message(peer, message, offers, cx),
+            Queued::Notification { bytes, request, report } => {
+                self.throttle.allowance.spend(Account::Notifications, bytes.len() as u64);
+                cx.links.write(peer, &Frame::Notify(bytes.into()), Some((request, report)), &mut cx.events);
+            }
+            Queued::Flush(request) if cx.links[peer].placement.over_tcp => {
+                self.flushes.push_back(request);
+                cx.links.write(peer, &Frame::Flush, None, &mut cx.events);
+            }
+            // What is in a ring has reached the peer's worker.
+            Queued::Flush(request) => cx.requests.finish(request, Ok(Report::EMPTY)),
+        }
+    }
+
+    fn write_message(&mut self, peer: PeerIndex, message: Message, offers: &mut Offers, cx: &mut Cx) {
+        let (account, filling) = (message.kind.account(), self.unfilled.remove(&message.offer));
+        let is_inline = filling.is_none() && message.fits_inline(self.inline_limit(account));
+        let throttled = filling.is_none() && !is_inline && message.fits_inline(self.rendezvous_threshold);
+        let Message { request, local, tag, kind, offer } = message;
+        match (&kind, is_inline.then_some(local.length)) {
+            (MessageKind::Active(header), inline) => {
+                self.throttle.allowance.spend(account, header.len() as u64 + inline.unwrap_or(0))
+            }
+            (_, Some(inline)) => self.throttle.allowance.spend(account, inline),
+            _ if throttled => self.note_stall(cx),
+            _ => {}
+        }
+        let (body, then) = if is_inline {
+            let link = &mut cx.links[peer];
+            let report = Report::moved(local.length, link.inline_path());
+            link.traffic.count(report.path, true, report.length);
+            // SAFETY: the pending request holds this host memory.
+            let bytes =
+                unsafe { std::slice::from_raw_parts(local.address as *const u8, local.length as usize) };
+            (Body::Inline(ByteBuf::from(bytes)), Some((request, report)))
+        } else {
+            let local = local.into_shared();
+            let memory = cx.describe_briefly(peer, &local);
+            offers.insert(peer, offer, request, local, throttled);
+            (Body::Offer { offer, memory, late: filling.is_some(), throttled }, None)
+        };
+        let frame = match kind {
+            MessageKind::Plain | MessageKind::Synchronous => Frame::Message { tag, header: None, body },
+            MessageKind::Active(header) => Frame::Message { tag, header: Some(header.into()), body },
+            MessageKind::Bytes => Frame::Bytes(body),
+        };
+        cx.links.write(peer, &frame, then, &mut cx.events);
+        if let Some(Filling::Failed(error)) = filling {
+            cx.links.write(
+                peer,
+                &Frame::Ready { offer, outcome: Err(WireError::from(&error)) },
+                None,
+                &mut cx.events,
+            );
+        }
+    }
+
+    fn note_stall(&mut self, cx: &mut Cx) {
+        if self.throttle.note_stall(|| cx.now()) {
+            cx.events.request(Wakeup::Sweep);
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Sender(PeerTable<Outbound>);
+
+impl Sender {
+    pub(super) fn add_peer(&mut self, peer: PeerIndex, cx: &Cx) {
+        let (outbound, link) = (&mut self.0[peer], &cx.links[peer]);
+        outbound.rendezvous_threshold = cx.settings.rendezvous_threshold(link.placement.is_on_one_host());
+        outbound.throttle.allowance = Allowance::new(link.info.map_or(0, |info| info.receive_budget));
+    }
+
+    /// # Safety
+    ///
+    /// `length` bytes at `address` must be readable, and be no more than `MAX_TAGGED`.
+    #[inline(always)]
+    pub(super) unsafe fn try_send(
+        &mut self,
+        to: PeerId,
+        tag: u64,
+        address: u64,
+        length: u64,
+        cx: &mut Cx,
+    ) -> Option<Path> {
+        let outbound =
+            self.0.get_mut(to.index()).filter(|outbound| length < outbound.inline_limit(Account::Tagged))?;
+        let link = cx.links.get_mut(to.index()).filter(|link| link.id == to)?;
+        // SAFETY: the caller vouches for the payload.
+        let path = unsafe { link.try_send_tagged(tag, address as *const u8, length as usize) }?;
+        outbound.throttle.allowance.spend(Account::Tagged, length);
+        Some(path)
+    }
+
+    pub(super) fn lacks_credit(&self, peer: PeerIndex, kind: &MessageKind) -> bool {
+        !self.0[peer].throttle.allowance.has_room(kind.account())
+    }
+
+    pub(super) fn send(
+        &mut self,
+        peer: PeerIndex,
+        message: NewMessage,
+        offers: &mut Offers,
+        cx: &mut Cx,
+    ) -> RequestKey {
+        let (NewMessage { local, tag, kind, after }, offer) = (message, cx.fresh_id());
+        // A write cannot be taken back, since later writes would close up over the gap.
+        let is_write = matches!(kind, MessageKind::Bytes);
+        let request = cx.requests.insert(if is_write { Kind::Other } else { Kind::Send { peer, offer } });
+        if let Some(event) = after {
+            self.0[peer].unfilled.insert(offer, Filling::Running((!is_write).then_some(request)));
+            cx.dependencies.add(event, Dependent::Send { to: cx.links[peer].id, offer });
+        }
+        self.enqueue(peer, Queued::Message(Message { request, local, tag, kind, offer }), offers, cx);
+        request
+    }
+
+    pub(super) fn enqueue(&mut self, peer: PeerIndex, queued: Queued, offers: &mut Offers, cx: &mut Cx) {
+        if let Some(error) = cx.links[peer].closing() {
+            return cx.requests.finish(queued.request(), Err(error.clone()));
+        }
+        cx.links.activate(peer, &mut cx.events);
+        let (queue, link) = (&mut self.0[peer].queue, &mut cx.links[peer]);
+        queue.push_back(queued);
+        if queue.len() < MAX_COALESCED && link.is_in_a_burst() {
+            link.has_queued_messages = true;
+            cx.events.request(Wakeup::Poll);
+        } else {
+            self.send_queued(peer, offers, cx);
+        }
+    }
+
+    /// Returns whether anything left.
+    pub(super) fn send_queued(&mut self, peer: PeerIndex, offers: &mut Offers, cx: &mut Cx) -> bool {
+        let (outbound, link) = (&mut self.0[peer], &mut cx.links[peer]);
+        let mut moved = !link.is_writable() && link.flush(&mut cx.events);
+        while cx.links[peer].is_writable() && outbound.send_next(peer, offers, cx) {
+            moved = true;
+        }
+        let link = &mut cx.links[peer];
+        // If the link is full, what the throttle holds may have had its credit.
+        link.has_queued_messages =
+            !outbound.queue.is_empty() || (!link.is_writable() && outbound.throttle.holds_any());
+        moved | link.flush(&mut cx.events)
+    }
+
+    /// Fails a message or notification, unless it has begun to leave.
+    pub(super) fn fail_queued(
+        &mut self,
+        peer: PeerIndex,
+        request: RequestKey,
+        error: Error,
+        offers: &mut Offers,
+        cx: &mut Cx,
+    ) {
+        let Outbound { throttle, queue, unfilled, .. } = &mut self.0[peer];
+        // From both ends, since many are cancelled oldest first or newest first.
+        let remove = |queue: &mut VecDeque<Queued>| {
+            let mut indices = (0..queue.len().div_ceil(2)).flat_map(|index| [index, queue.len() - 1 - index]);
+            queue.remove(indices.find(|&index| queue[index].request() == request)?)
+        };
+        let Some(removed) = throttle.queues().chain([queue]).find_map(remove) else { return };
+        if let Queued::Message(message) = removed {
+            unfilled.remove(&message.offer);
+        }
+        cx.requests.finish(request, Err(error));
+        self.send_queued(peer, offers, cx);
+    }
+
+    /// The stream that fills a message has finished, or failed. The receiver is told only of an offer that it has.
+    pub(super) fn handle_stream_passed(
+        &mut self,
+        peer: PeerIndex,
+        offer: u64,
+        result: Result<()>,
+        offers: &mut Offers,
+        cx: &mut Cx,
+    ) {
+        let unfilled = &mut self.0[peer].unfilled;
+        match (unfilled.remove(&offer), result) {
+            (None, result) if offers.contains(peer, offer) => cx.post(
+                peer,
+                &Frame::Ready { offer, outcome: result.map_err(|error| WireError::from(&error)) },
+            ),
+            (Some(Filling::Running(Some(request))), Err(error)) => {
+                self.fail_queued(peer, request, error, offers, cx)
+            }
+            (Some(_), Err(error)) => drop(unfilled.insert(offer, Filling::Failed(error))),
+            // It was cancelled, or else it now goes like any other message.
+            _ => {}
+        }
+    }
+
+    pub(super) fn handle_credit(&mut self, peer: PeerIndex, account: Account, amount: u64) {
+        self.0[peer].throttle.credit(account, amount);
+    }
+
+    pub(super) fn handle_flushed(&mut self, peer: PeerIndex, cx: &mut Cx) {
+        if let Some(request) = self.0[peer].flushes.pop_front() {
+            cx.requests.finish(request, Ok(Report::EMPTY));
+        }
+    }
+
+    /// For a peer that will answer no more flushes.
+    pub(super) fn finish_flushes(&mut self, peer: PeerIndex, result: Result<()>, cx: &mut Cx) {
+        for request in self.0[peer].flushes.drain(..) {
+            cx.requests.finish(request, result.clone().map(|()| Report::EMPTY));
+        }
+    }
+
+    pub(super) fn close_peer(&mut self, peer: PeerIndex, error: &Error, cx: &mut Cx) {
+        let Outbound { throttle, queue, .. } = &mut self.0[peer];
+        for queued in throttle.release_all().chain(std::mem::take(queue)) {
+            cx.requests.finish(queued.request(), Err(error.clone()));
+        }
+        cx.links[peer].has_queued_messages = false;
+    }
+
+    pub(super) fn remove_peer(&mut self, peer: PeerIndex) {
+        self.0.remove(peer);
+    }
+
+    /// Returns whether any connection may yet need a warning.
+    pub(super) fn sweep(&mut self, offers: &Offers, cx: &Cx) -> bool {
+        let mut any_left = false;
+        for (peer, Outbound { throttle, .. }) in self.0.iter_mut().filter(|(_, it)| it.throttle.is_stalled())
+        {
+            if let Some(account) = throttle.take_warning(cx.now(), offers.has_any(peer)) {
+                log!(
+                    WARN,
+                    "Endpoint({}) holds its whole receive_budget of our {}, so further ones stay pending until its \
+                     application takes them",
+                    cx.links[peer].id.serial(),
+                    account.name(),
+                );
+            }
+            any_left |= throttle.is_stalled();
+        }
+        any_left
+    }
+}

@@ -1,0 +1,214 @@
+//! Copies by our GPU, in one launch: within this process, from or to a shared buffer, or through CUDA IPC.
+
+use std::sync::{Arc, OnceLock};
+
+use rustc_hash::FxHashMap;
+
+use super::{Job, Leg, Mover, Piece};
+use crate::cx::Cx;
+use crate::device::{BlockSide, CopyList, GPU_THREAD, Gpu};
+use crate::error::Result;
+use crate::events::{Event, JobId, Launcher, Pending};
+use crate::memory::{Imported, ids, imports};
+use crate::peer_id::PeerIndex;
+use crate::protocol::frame::JobError;
+use crate::protocol::select::PathKind;
+use crate::protocol::shape::{PlacedShape, Shape, Side};
+
+/// The kind of path under which this mover's events come back to it.
+const KIND: PathKind = PathKind::CudaIpc;
+
+/// The launch that a whole batch came to, kept so that the batch can run again without a look at each of its buffers.
+#[derive(Default)]
+pub(crate) struct PreparedCopy(OnceLock<(Arc<CopyList>, Vec<Imported>)>);
+
+impl PreparedCopy {
+    /// Whether a job has left its launch here.
+    pub(crate) fn is_ready(&self) -> bool {
+        self.0.get().is_some()
+    }
+}
+
+/// What it takes to launch a job.
+struct GpuCopy {
+    id: JobId,
+    peer: PeerIndex,
+    kind: PathKind,
+    gpu: Gpu,
+    prepared: Option<Arc<PreparedCopy>>,
+}
+
+enum State {
+    /// The peer's GPU memory is being mapped.
+    Importing(GpuCopy, Leg),
+    /// The peer's shared buffers are being page-locked.
+    Pinning(GpuCopy, Leg, Pending<Result<()>>),
+    /// These keep the peer's memory mapped until the launch is over.
+    Launched { imports: Vec<Imported>, prepared: Option<Arc<PreparedCopy>> },
+}
+
+#[derive(Default)]
+pub(super) struct GpuMover {
+    jobs: FxHashMap<JobId, State>,
+}
+
+impl Mover for GpuMover {
+    fn start(&mut self, job: Job<'_>, cx: &mut Cx) -> Result<(), JobError> {
+        let gpu = job.leg.gpu().ok_or(JobError::Refused(None))?;
+        let copy =
+            GpuCopy { id: job.id, peer: job.peer, kind: job.kind, gpu, prepared: job.prepared.cloned() };
+        let state = match copy.launch(job.leg, cx) {
+            Some(launched) => launched,
+            None => copy.make_reachable(job.leg, cx)?,
+        };
+        self.jobs.insert(job.id, state);
+        Ok(())
+    }
+
+    fn cancel(&mut self, id: JobId, cx: &mut Cx) {
+        match self.jobs.remove(&id) {
+            Some(State::Importing(..)) => {
+                drop(cx.mappings.finish_import(id));
+                // The GPU thread may be mapping the peer's memory right now, and then has to unmap it again.
+                cx.events.after(&GPU_THREAD, Event::JobDone(id, Ok(())));
+            }
+            Some(State::Pinning(..)) => cx.events.push(Event::JobDone(id, Ok(()))),
+            // A launch cannot be taken back.
+            Some(launched) => drop(self.jobs.insert(id, launched)),
+            None => {}
+        }
+    }
+
+    fn handle_unblocked(&mut self, id: JobId, cx: &mut Cx) {
+        // The imports keep the memory mapped until the launch holds it.
+        let (copy, leg, imports) = match self.jobs.remove(&id) {
+            Some(State::Importing(copy, leg)) => (copy, leg, cx.mappings.finish_import(id)),
+            Some(State::Pinning(copy, leg, pinned)) => {
+                let pinned = pinned.take().unwrap_or(Ok(()));
+                (copy, leg, pinned.map(|()| Vec::new()).map_err(|error| error.to_string()))
+            }
+            Some(launched) => return drop(self.jobs.insert(id, launched)),
+            None => return,
+        };
+        let launched = imports.and_then(|_imports| {
+            copy.launch(&leg, cx).ok_or_else(|| "the peer's buffer did not stay mapped".to_owned())
+        });
+        match launched {
+            Ok(launched) => drop(self.jobs.insert(id, launched)),
+            Err(cause) => {
+                cx.events.after(&GPU_THREAD, Event::JobDone(id, Err(JobError::Refused(Some(cause)))))
+            }
+        }
+    }
+
+    fn handle_launch(&mut self, id: JobId, result: Result<()>, cx: &mut Cx) {
+        let Some(State::Launched { imports, prepared }) = self.jobs.remove(&id) else { return };
+        let had_imports = !imports.is_empty();
+        drop((imports, prepared));
+        let done = Event::JobDone(id, result.map_err(JobError::Failed));
+        // The peer may free its buffer as soon as it hears, and some mappings must be closed by then.
+        if had_imports && imports::has_queued_closes() {
+            cx.events.after(&GPU_THREAD, done);
+        } else {
+            cx.events.push(done);
+        }
+    }
+}
+
+impl GpuCopy {
+    /// Queues the launch, unless the GPU cannot reach all of the peer's buffers yet.
+    fn launch(&self, leg: &Leg, cx: &mut Cx) -> Option<State> {
+        let (launcher, prepared) = (Launcher::Mover(KIND, self.id), self.prepared.clone());
+        if let Some((list, _)) = self.prepared.as_ref().and_then(|prepared| prepared.0.get()) {
+            log!(TRACE, "a batch reuses its prepared launch");
+            // SAFETY: the job holds the buffers, and its state the mappings, until the launch is over.
+            unsafe { cx.copy_queues.launch(self.gpu, list.clone(), launcher, &mut cx.events) };
+            return Some(State::Launched { imports: Vec::new(), prepared });
+        }
+        let (mut list, mut imports) = (CopyList::default(), Vec::new());
+        for piece in &leg.pieces {
+            let remote = self.address_of(piece, &mut imports, cx)?;
+            add_copies(&mut list, &leg.place(piece, remote), leg.direction.source(), self.gpu);
+        }
+        match list.as_one_span().filter(|span| self.kind == PathKind::CudaIpc && span.is_short()) {
+            // SAFETY: the job holds the buffers, and its state the mappings, until the launch is over.
+            Some(span) => unsafe { cx.copy_queues.launch_with_others(self.gpu, span, launcher) },
+            None => {
+                let list = Arc::new(list);
+                if let Some(prepared) = &prepared {
+                    // Another run of the same batch may have been first.
+                    prepared.0.get_or_init(|| (list.clone(), std::mem::take(&mut imports)));
+                }
+                // SAFETY: as above.
+                unsafe { cx.copy_queues.launch(self.gpu, list, launcher, &mut cx.events) };
+            }
+        }
+        Some(State::Launched { imports, prepared })
+    }
+
+    /// Where our GPU finds the peer's buffer. What keeps that mapped is added to `imports`.
+    fn address_of(&self, piece: &Piece, imports: &mut Vec<Imported>, cx: &Cx) -> Option<u64> {
+        match self.kind {
+            PathKind::InProcess => Some(piece.remote.address),
+            PathKind::Mapped => {
+                let (segment, offset) = piece.remote.segment()?;
+                Some(segment.device_address(self.gpu)? + offset)
+            }
+            _ => {
+                let imported = piece.remote.imported(cx.links[self.peer].incarnation(), self.gpu)?;
+                if !matches!(piece.shape, Shape::One(_)) && imported.has_small_pages() {
+                    warn_once!(
+                        "slow path: scattered blocks move up to 4 times slower, because CUDA maps the peer's \
+                         allocation with small pages; round its size up to a multiple of 64 KiB"
+                    );
+                }
+                Some(imports.push_mut(imported).address)
+            }
+        }
+    }
+
+    /// Has the GPU thread map or pin the peer's buffers.
+    fn make_reachable(self, leg: &Leg, cx: &mut Cx) -> Result<State, JobError> {
+        let (remotes, then) =
+            (leg.pieces.iter().map(|piece| &piece.remote), Event::MoverUnblocked(KIND, self.id));
+        if self.kind == PathKind::Mapped {
+            let segments: Option<Vec<_>> = remotes.map(|remote| Some(remote.segment()?.0.clone())).collect();
+            let (segments, gpu) =
+                (segments.ok_or(JobError::refused("the shared buffer is not mapped"))?, self.gpu);
+            let pinned = cx.events.run_blocking(&GPU_THREAD, then, move |may_block| {
+                segments.iter().try_for_each(|segment| segment.pin(gpu, may_block))
+            });
+            return Ok(State::Pinning(self, leg.clone(), pinned));
+        }
+        let buffers: Option<Vec<_>> = remotes.map(|remote| remote.gpu_backing().cloned()).collect();
+        let buffers = buffers.ok_or(JobError::refused("the buffer cannot be exported"))?;
+        cx.mappings.start_import(self.id, (self.peer, self.gpu), buffers, then, &cx.links, &mut cx.events);
+        Ok(State::Importing(self, leg.clone()))
+    }
+}
+
+fn add_copies(list: &mut CopyList, PlacedShape { bases, shape }: &PlacedShape, source: Side, gpu: Gpu) {
+    let sides = [source, source.other()];
+    match shape.as_runs() {
+        Ok(runs) => {
+            for run in runs {
+                let [from, to] = sides.map(|side| side.of(bases) + side.of(&run.offsets));
+                list.push_span(from, to, run.length);
+            }
+        }
+        Err(blocks) => {
+            let [from, to] = sides.map(|side| {
+                let layout = side.of(&blocks.layouts);
+                BlockSide {
+                    base: side.of(bases) + layout.offset,
+                    block_stride: layout.block_stride,
+                    row_size: layout.row_size,
+                    row_stride: layout.row_stride,
+                    ids: layout.ids.clone(),
+                    pinned_ids: ids::device_address(&layout.ids, gpu),
+                }
+            });
+            list.push_blocks(from, to, blocks.size, blocks.piece());
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! Slots in host memory, a fixed set each way for every connection.
+//!
+//! On one host they are in the link's shared memory. Over RDMA each side has its own, and a slot that has been packed is
+//! written to the peer's, ahead of the frame that announces it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Notice, Slot, Slots, User};
+use crate::cx::Cx;
+use crate::device::GPU_THREAD;
+use crate::error::{Error, ErrorKind, Result};
+use crate::events::{Event, Pending};
+use crate::link::{AREA_SIZE, SLOT_SIZE, SLOTS, StagingAreas};
+use crate::memory::Mapped;
+use crate::movers::packer::Packer;
+use crate::nic::{Access, Domain, Operation, Registration, Work};
+use crate::peer_id::{PeerIndex, PeerTable};
+use crate::protocol::frame::{Frame, JobError, JobLabel};
+use crate::protocol::select::PathKind;
+use crate::sys::blocking::{HOST_THREAD, MayBlock};
+use crate::sys::memfd::{self, Mapping};
+
+const UNBLOCKED: Event = Event::MoverUnblocked(HostSlots::KIND, 0);
+
+/// Our staging areas for one RDMA connection.
+struct RegisteredAreas {
+    /// These two are declared first, so that they are dropped before their memory.
+    outgoing: Registration,
+    incoming: Registration,
+    areas: StagingAreas,
+}
+
+impl RegisteredAreas {
+    fn new(domain: &dyn Domain, may_block: &MayBlock) -> Result<Self> {
+        let mapping = Mapping::new(&memfd::create("memferry-rdma-slots", 2 * AREA_SIZE)?, 0, 2 * AREA_SIZE)?;
+        let areas = StagingAreas { memory: Arc::new(Mapped::new(mapping)), outgoing: 0, incoming: AREA_SIZE };
+        let register = |offset: u64, remote_write| {
+            let (start, access) =
+                (areas.memory.address() + offset, Access { remote_write, ..Access::default() });
+            // SAFETY: the memory is dropped after the registrations, and what the peer writes is only ever copied.
+            unsafe { domain.register(&(start..start + AREA_SIZE), None, access, may_block) }
+        };
+        Ok(Self {
+            outgoing: register(areas.outgoing, false)?,
+            incoming: register(areas.incoming, true)?,
+            areas,
+        })
+    }
+}
+
+#[derive(Default)]
+struct PeerSlots {
+    /// Known once a job has been prepared.
+    areas: Option<StagingAreas>,
+    /// A bit for each of our slots that is being packed, or is with the peer.
+    taken: u8,
+    pinning: Option<Pending<Result<()>>>,
+    registering: Option<Pending<Result<RegisteredAreas>>>,
+    registered: Option<RegisteredAreas>,
+    /// Over RDMA, the address and key of the area to which we write our slots.
+    peers_area: Option<(u64, u32)>,
+}
+
+impl PeerSlots {
+    /// Our side of the staging areas. Over RDMA they are made for the first job, which the peer has a part in too.
+    fn find_areas(&mut self, peer: PeerIndex, cx: &mut Cx) -> Result<Option<StagingAreas>, JobError> {
+        if let Some(link) = cx.links[peer].shm() {
+            return Ok(Some(link.staging.clone()));
+        }
+        let Some(registering) = &self.registering else {
+            let channel = cx.links[peer].tcp().and_then(|link| link.rdma.as_ref());
+            let domain = channel.ok_or(JobError::Refused(None))?.domain.clone();
+            let register = move |may_block: &MayBlock| RegisteredAreas::new(&*domain, may_block);
+            self.registering = Some(cx.events.run_blocking(&HOST_THREAD, UNBLOCKED, register));
+            return Ok(None);
+        };
+        let Some(registered) = registering.take() else { return Ok(None) };
+        self.registering = None;
+        let registered = self.registered.insert(registered.map_err(JobError::refused)?);
+        let address = registered.areas.memory.address() + registered.areas.incoming;
+        cx.post(peer, &Frame::Slots { address, key: registered.incoming.remote_key });
+        Ok(Some(registered.areas.clone()))
+    }
+
+    /// Where a user finds the first bytes of a slot, in the outgoing area or the incoming one.
+    fn ranges(&self, user: User, is_outgoing: bool, slot: &HostSlot) -> Result<Vec<Range<u64>>, JobError> {
+        let areas = self.areas.as_ref().ok_or(JobError::Refused(None))?;
+        let unpinned = || JobError::Failed(Error::new(ErrorKind::Cuda, "the GPU's context has gone"));
+        let area = areas.memory.address_for(user.gpu).ok_or_else(unpinned)?
+            + if is_outgoing { areas.outgoing } else { areas.incoming };
+        let start = area + slot.offset();
+        Ok(std::iter::once(start..start + slot.length).collect())
+    }
+}
+
+/// A slot's index, and how much of it is used.
+pub(in crate::movers) struct HostSlot {
+    index: u8,
+    length: u64,
+}
+
+impl HostSlot {
+    fn offset(&self) -> u64 {
+        u64::from(self.index) * SLOT_SIZE
+    }
+}
+
+#[derive(Default)]
+pub(in crate::movers) struct HostSlots(PeerTable<PeerSlots>);
+
+impl Slots for HostSlots {
+    const KIND: PathKind = PathKind::Staged;
+    type Pool = PeerIndex;
+    type Outgoing = HostSlot;
+    type Incoming = HostSlot;
+
+    fn pool_of(&self, user: User, _cx: &Cx) -> PeerIndex {
+        user.peer
+    }
+
+    fn prepare(&mut self, user: User, cx: &mut Cx) -> Result<bool, JobError> {
+        let state = &mut self.0[user.peer];
+        if state.areas.is_none() {
+            state.areas = state.find_areas(user.peer, cx)?;
+        }
+        let Some(areas) = &state.areas else { return Ok(false) };
+        if let Some(pinned) = state.pinning.as_ref().and_then(Pending::take) {
+            state.pinning = None;
+            pinned.map_err(JobError::Failed)?;
+        }
+        let Some(gpu) = user.gpu.filter(|&gpu| areas.memory.device_address(gpu).is_none()) else {
+            return Ok(true);
+        };
+        if state.pinning.is_none() {
+            let memory = areas.memory.clone();
+            state.pinning =
+                Some(cx.events.run_blocking(&GPU_THREAD, UNBLOCKED, move |may| memory.pin(gpu, may)));
+        }
+        Ok(false)
+    }
+
+    fn acquire(
+        &mut self,
+        user: User,
+        packer: &Packer,
+        _cx: &mut Cx,
+    ) -> Result<Option<Slot<HostSlot>>, JobError> {
+        let state = &mut self.0[user.peer];
+        let index = state.taken.trailing_ones() as u8;
+        if index == SLOTS || (state.registered.is_some() && state.peers_area.is_none()) {
+            return Ok(None);
+        }
+        let handle = HostSlot { index, length: packer.next_length(SLOT_SIZE) };
+        let ranges = state.ranges(user, true, &handle)?;
+        state.taken |= 1 << index;
+        Ok(Some(Slot { handle, ranges }))
+    }
+
+    fn publish(&mut self, peer: PeerIndex, slot: HostSlot, label: JobLabel, cx: &mut Cx) {
+        if let PeerSlots { registered: Some(ours), peers_area: Some((theirs, key)), .. } = &self.0[peer]
+            && let Some(channel) = cx.links[peer].tcp().and_then(|link| link.rdma.as_mut())
+        {
+            let write = Work {
+                operation: Operation::Write(theirs.wrapping_add(slot.offset()), *key),
+                address: ours.areas.memory.address() + ours.areas.outgoing + slot.offset(),
+                length: slot.length as u32,
+                key: ours.outgoing.local_key,
+            };
+            // SAFETY: the slot is not packed again until the peer has freed it.
+            unsafe { channel.post(write) };
+        }
+        cx.post(peer, &Frame::SlotFilled { label, slot: slot.index, length: slot.length });
+    }
+
+    fn recycle(&mut self, peer: PeerIndex, slot: HostSlot, _cx: &mut Cx) {
+        self.0[peer].taken &= !(1 << slot.index);
+    }
+
+    fn open(
+        &mut self,
+        user: User,
+        slot: &mut HostSlot,
+        _cx: &mut Cx,
+    ) -> Result<Option<Vec<Range<u64>>>, JobError> {
+        self.0[user.peer].ranges(user, false, slot).map(Some)
+    }
+
+    fn release(&mut self, peer: PeerIndex, slot: HostSlot, cx: &mut Cx) {
+        cx.post(peer, &Frame::SlotFree { slot: slot.index });
+    }
+
+    fn handle_frame(&mut self, peer: PeerIndex, frame: Frame, cx: &mut Cx) -> Result<Notice<Self>> {
+        Ok(match frame {
+            Frame::SlotFilled { label, slot: index @ ..SLOTS, length: length @ ..=SLOT_SIZE } => {
+                Notice::Filled(label, HostSlot { index, length }, length)
+            }
+            Frame::SlotFilled { .. } => return Err(Error::protocol("a staged chunk does not fit its slot")),
+            Frame::SlotFree { slot } => {
+                self.0[peer].taken &= !(1 << (slot % SLOTS));
+                Notice::Freed(peer)
+            }
+            Frame::Slots { address, key } if cx.links[peer].placement.over_rdma => {
+                self.0[peer].peers_area.get_or_insert((address, key));
+                Notice::Freed(peer)
+            }
+            _ => Notice::Nothing,
+        })
+    }
+
+    fn remove_peer(&mut self, peer: PeerIndex, _cx: &mut Cx) {
+        let state = self.0.remove(peer);
+        if state.registered.is_some() || state.registering.is_some() {
+            HOST_THREAD.run(|_| drop(state));
+        }
+    }
+}

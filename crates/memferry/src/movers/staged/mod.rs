@@ -1,0 +1,357 @@
+//! Copies in two steps: one side packs its buffers into slots, while the other unpacks the slots that are full.
+//!
+//! One mover does this for every kind of [`Slots`].
+
+mod gpu_slots;
+mod host_slots;
+mod pool;
+
+use std::collections::VecDeque;
+use std::hash::Hash;
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+pub(super) use self::gpu_slots::GpuSlots;
+pub(super) use self::host_slots::HostSlots;
+use super::packer::Packer;
+use super::{Job, Mover};
+use crate::cx::Cx;
+use crate::device::Gpu;
+use crate::error::{Error, Result};
+use crate::events::{Event, JobId, Launcher};
+use crate::peer_id::PeerIndex;
+use crate::protocol::frame::{Frame, JobError, JobLabel};
+use crate::protocol::select::PathKind;
+
+/// Who uses a slot: the connection, and the GPU that packs or unpacks it, if the processor does not.
+#[derive(Clone, Copy)]
+pub(super) struct User {
+    peer: PeerIndex,
+    gpu: Option<Gpu>,
+}
+
+/// A slot, with its memory at the addresses where its user finds it.
+pub(super) struct Slot<T> {
+    handle: T,
+    ranges: Vec<Range<u64>>,
+}
+
+/// What a frame about slots means.
+pub(super) enum Notice<S: Slots> {
+    /// The peer has filled a slot with this many bytes of the job that it calls so.
+    Filled(JobLabel, S::Incoming, u64),
+    /// This pool has room again.
+    Freed(S::Pool),
+    Nothing,
+}
+
+/// Staging memory that two peers pass back and forth.
+///
+/// `acquire` and `open` may return `None` for "not yet". `Notice::Freed` or `Event::MoverUnblocked` then says when to
+/// try again.
+pub(super) trait Slots: Default + Send + 'static {
+    /// The kind of path under which the mover's events come back to it.
+    const KIND: PathKind;
+    /// Names the slots for which some jobs compete.
+    type Pool: Copy + Eq + Hash + Send;
+    /// A slot of ours, from `acquire` until `publish` or `recycle`.
+    type Outgoing: Send;
+    /// A slot of the peer's, from its announcement until `release`.
+    type Incoming: Send;
+
+    fn pool_of(&self, user: User, cx: &Cx) -> Self::Pool;
+
+    /// Gets the memory ready for a new job, and returns whether it is. Until it is, this is called again.
+    fn prepare(&mut self, user: User, cx: &mut Cx) -> Result<bool, JobError>;
+
+    /// Room for the packer's next bytes: at least one, and no more than are left.
+    fn acquire(
+        &mut self,
+        user: User,
+        packer: &Packer,
+        cx: &mut Cx,
+    ) -> Result<Option<Slot<Self::Outgoing>>, JobError>;
+
+    /// Hands a packed slot to the peer.
+    fn publish(&mut self, peer: PeerIndex, slot: Self::Outgoing, label: JobLabel, cx: &mut Cx);
+
+    /// Takes back a slot that will not be published.
+    fn recycle(&mut self, peer: PeerIndex, slot: Self::Outgoing, cx: &mut Cx);
+
+    /// Where the bytes of the peer's slot are. They stay there until it is released.
+    fn open(
+        &mut self,
+        user: User,
+        slot: &mut Self::Incoming,
+        cx: &mut Cx,
+    ) -> Result<Option<Vec<Range<u64>>>, JobError>;
+
+    /// Gives the peer its slot back, whether or not it was opened.
+    fn release(&mut self, peer: PeerIndex, slot: Self::Incoming, cx: &mut Cx);
+
+    fn handle_frame(&mut self, peer: PeerIndex, frame: Frame, cx: &mut Cx) -> Result<Notice<Self>>;
+
+    /// Takes back all that the peer still had.
+    fn remove_peer(&mut self, peer: PeerIndex, cx: &mut Cx);
+
+    /// Whether a job that waits for a slot should give up, because another peer sits on them all.
+    fn is_starved(&self, _user: User, _cx: &Cx) -> bool {
+        false
+    }
+
+    /// Frees what has gone unused, and returns whether anything is left to free later.
+    fn sweep(&mut self, _cx: &mut Cx) -> bool {
+        false
+    }
+
+    fn shut_down(&mut self) {}
+}
+
+struct StagedJob<S: Slots> {
+    user: User,
+    label: JobLabel,
+    packer: Packer,
+    is_prepared: bool,
+    /// The peer's slots that wait to be unpacked, oldest first.
+    arrived: VecDeque<S::Incoming>,
+    /// For a job that unpacks, the bytes that the peer has yet to announce.
+    unannounced: u64,
+    /// Slots that the GPU is packing or unpacking.
+    launches: u32,
+    /// Set once it has failed or been cancelled.
+    stopped: Option<Result<(), JobError>>,
+}
+
+/// A slot that is being packed or unpacked.
+enum InUse<S: Slots> {
+    Packing(S::Outgoing),
+    Unpacking(S::Incoming),
+}
+
+pub(super) struct StagedMover<S: Slots> {
+    slots: S,
+    jobs: FxHashMap<JobId, StagedJob<S>>,
+    /// The jobs that unpack, by the label that the peer gives them.
+    unpackers: FxHashMap<(PeerIndex, JobLabel), JobId>,
+    /// For each pool, the jobs that have bytes left to pack, oldest first. It may list some that have ended.
+    packers: FxHashMap<S::Pool, VecDeque<JobId>>,
+    /// The jobs that wait for a blocking call, other than at the front of a pool's queue.
+    blocked: Vec<JobId>,
+    launches: Slab<(JobId, InUse<S>)>,
+}
+
+impl<S: Slots> Default for StagedMover<S> {
+    fn default() -> Self {
+        let (slots, jobs, unpackers, packers, blocked, launches) = Default::default();
+        Self { slots, jobs, unpackers, packers, blocked, launches }
+    }
+}
+
+impl<S: Slots> Mover for StagedMover<S> {
+    fn start(&mut self, job: Job<'_>, cx: &mut Cx) -> Result<(), JobError> {
+        let packer = Packer::new(job.leg);
+        if !packer.packs {
+            self.unpackers.insert((job.peer, job.label.reversed()), job.id);
+        }
+        let staged = StagedJob {
+            user: User { peer: job.peer, gpu: packer.gpu },
+            label: job.label,
+            is_prepared: false,
+            arrived: VecDeque::new(),
+            unannounced: if packer.packs { 0 } else { packer.left() },
+            launches: 0,
+            stopped: None,
+            packer,
+        };
+        self.jobs.insert(job.id, staged);
+        self.advance(job.id, cx);
+        Ok(())
+    }
+
+    fn cancel(&mut self, id: JobId, cx: &mut Cx) {
+        self.stop(id, Ok(()), cx);
+    }
+
+    fn needs_peer(&self, id: JobId) -> bool {
+        let is_unfinished =
+            |job: &StagedJob<S>| if job.packer.packs { job.packer.left() } else { job.unannounced } > 0;
+        self.jobs.get(&id).is_some_and(|job| job.stopped.is_none() && is_unfinished(job))
+    }
+
+    fn handle_frame(&mut self, peer: PeerIndex, frame: Frame, cx: &mut Cx) -> Result<()> {
+        match self.slots.handle_frame(peer, frame, cx)? {
+            Notice::Filled(label, slot, length) => {
+                let id = self.unpackers.get(&(peer, label)).copied();
+                let job = id.and_then(|id| self.jobs.get_mut(&id)).filter(|job| job.stopped.is_none());
+                let (Some(id), Some(job)) = (id, job) else {
+                    // The job was stopped while the slot was on its way.
+                    self.slots.release(peer, slot, cx);
+                    return Ok(());
+                };
+                if !(1..=job.unannounced).contains(&length) {
+                    return Err(Error::protocol("a staged chunk does not fit its copy"));
+                }
+                job.unannounced -= length;
+                job.arrived.push_back(slot);
+                // Otherwise it is already among the blocked.
+                if job.is_prepared && job.arrived.len() == 1 {
+                    self.unpack(id, cx);
+                }
+            }
+            Notice::Freed(pool) => self.pack(pool, cx),
+            Notice::Nothing => {}
+        }
+        Ok(())
+    }
+
+    fn handle_launch(&mut self, token: u64, result: Result<()>, cx: &mut Cx) {
+        let (id, slot) = self.launches.remove(token as usize);
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.launches -= 1;
+        let (pool, packs) = (self.slots.pool_of(job.user, cx), job.packer.packs);
+        if let Err(error) = result {
+            job.stopped.get_or_insert(Err(JobError::Failed(error)));
+        }
+        self.pass_on(id, slot, cx);
+        if packs {
+            // The slot is free again if its job has stopped.
+            self.pack(pool, cx);
+        }
+    }
+
+    fn handle_unblocked(&mut self, _token: u64, cx: &mut Cx) {
+        for id in std::mem::take(&mut self.blocked) {
+            self.advance(id, cx);
+        }
+        self.pack_all(cx);
+    }
+
+    fn remove_peer(&mut self, peer: PeerIndex, cx: &mut Cx) {
+        self.slots.remove_peer(peer, cx);
+        self.pack_all(cx);
+    }
+
+    fn sweep(&mut self, cx: &mut Cx) -> bool {
+        let is_starved =
+            |id: &JobId| self.jobs.get(id).is_some_and(|job| self.slots.is_starved(job.user, cx));
+        let starved: Vec<_> = self.packers.values().flatten().copied().filter(is_starved).collect();
+        for id in starved {
+            self.stop(id, Err(JobError::refused("a stalled peer holds the staging pool")), cx);
+        }
+        self.slots.sweep(cx)
+    }
+
+    fn shut_down(&mut self, _cx: &mut Cx) {
+        self.slots.shut_down();
+    }
+}
+
+impl<S: Slots> StagedMover<S> {
+    /// Takes a job that is new, or was blocked, as far as it can go.
+    fn advance(&mut self, id: JobId, cx: &mut Cx) {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.stopped.is_none()) else { return };
+        if !job.is_prepared {
+            match self.slots.prepare(job.user, cx) {
+                Ok(true) => job.is_prepared = true,
+                Ok(false) => return self.blocked.push(id),
+                Err(error) => return self.stop(id, Err(error), cx),
+            }
+        }
+        if job.packer.packs {
+            let pool = self.slots.pool_of(job.user, cx);
+            self.packers.entry(pool).or_default().push_back(id);
+            self.pack(pool, cx);
+        } else {
+            self.unpack(id, cx);
+        }
+    }
+
+    fn pack_all(&mut self, cx: &mut Cx) {
+        for pool in self.packers.keys().copied().collect::<Vec<_>>() {
+            self.pack(pool, cx);
+        }
+    }
+
+    /// Fills every free slot of a pool, for its oldest jobs.
+    fn pack(&mut self, pool: S::Pool, cx: &mut Cx) {
+        while let Some(queue) = self.packers.get_mut(&pool) {
+            let Some(&id) = queue.front() else { return drop(self.packers.remove(&pool)) };
+            let Some(job) = self.jobs.get(&id).filter(|job| job.stopped.is_none() && job.packer.left() > 0)
+            else {
+                queue.pop_front();
+                continue;
+            };
+            match self.slots.acquire(job.user, &job.packer, cx) {
+                Ok(Some(Slot { handle, ranges })) => self.copy(id, InUse::Packing(handle), &ranges, cx),
+                Ok(None) => return,
+                Err(error) => self.stop(id, Err(error), cx),
+            }
+        }
+    }
+
+    /// Unpacks the slots that have arrived for a job, in order.
+    fn unpack(&mut self, id: JobId, cx: &mut Cx) {
+        while let Some(job) = self.jobs.get_mut(&id)
+            && let Some(mut slot) = job.arrived.pop_front()
+        {
+            match self.slots.open(job.user, &mut slot, cx) {
+                Ok(Some(ranges)) => self.copy(id, InUse::Unpacking(slot), &ranges, cx),
+                not_open => {
+                    job.arrived.push_front(slot);
+                    return match not_open {
+                        Err(error) => self.stop(id, Err(error), cx),
+                        Ok(_) => self.blocked.push(id),
+                    };
+                }
+            }
+        }
+    }
+
+    fn copy(&mut self, id: JobId, slot: InUse<S>, ranges: &[Range<u64>], cx: &mut Cx) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        // SAFETY: the job holds its buffers, the slot is ours until it is passed on, and its length has been checked.
+        let Some((gpu, list)) = (unsafe { job.packer.advance(ranges) }) else {
+            return self.pass_on(id, slot, cx);
+        };
+        job.launches += 1;
+        let launcher = Launcher::Mover(S::KIND, self.launches.insert((id, slot)) as u64);
+        // SAFETY: the job is not done, and the slot not passed on, before the launch is over.
+        unsafe { cx.copy_queues.launch(gpu, list, launcher, &mut cx.events) };
+    }
+
+    /// A slot has been packed or unpacked.
+    fn pass_on(&mut self, id: JobId, slot: InUse<S>, cx: &mut Cx) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        match slot {
+            InUse::Packing(slot) if job.stopped.is_none() => {
+                self.slots.publish(job.user.peer, slot, job.label, cx)
+            }
+            InUse::Packing(slot) => self.slots.recycle(job.user.peer, slot, cx),
+            InUse::Unpacking(slot) => self.slots.release(job.user.peer, slot, cx),
+        }
+        self.finish_if_over(id, cx);
+    }
+
+    fn stop(&mut self, id: JobId, outcome: Result<(), JobError>, cx: &mut Cx) {
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.stopped.get_or_insert(outcome);
+            self.finish_if_over(id, cx);
+        }
+    }
+
+    fn finish_if_over(&mut self, id: JobId, cx: &mut Cx) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        if job.stopped.is_some() {
+            job.arrived.drain(..).for_each(|slot| self.slots.release(job.user.peer, slot, cx));
+        }
+        if job.launches == 0
+            && (job.stopped.is_some() || job.packer.left() == 0)
+            && let Some(job) = self.jobs.remove(&id)
+        {
+            self.unpackers.remove(&(job.user.peer, job.label.reversed()));
+            cx.events.push(Event::JobDone(id, job.stopped.unwrap_or(Ok(()))));
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! Registered memory of our own.
+
+use super::{Access, Domain, Registration};
+use crate::error::Result;
+use crate::sys::blocking::MayBlock;
+use crate::sys::memfd::{self, Mapping};
+
+/// Buffers that no peer can name. They are shared memory, so a `fork` does not move them from under the NIC.
+pub(crate) struct Scratch {
+    /// Declared first, so that it is dropped before its memory.
+    registration: Registration,
+    mapping: Mapping,
+}
+
+impl Scratch {
+    pub(crate) fn new(domain: &dyn Domain, size: u64, may_block: &MayBlock) -> Result<Self> {
+        let mapping = Mapping::new(&memfd::create("memferry-rdma", size)?, 0, size)?;
+        let range = mapping.address()..mapping.address() + size;
+        let access = Access { local_write: true, ..Access::default() };
+        // SAFETY: the mapping is dropped after the registration.
+        let registration = unsafe { domain.register(&range, None, access, may_block) }?;
+        Ok(Self { registration, mapping })
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.mapping.address()
+    }
+
+    pub(crate) fn key(&self) -> u32 {
+        self.registration.local_key
+    }
+}

@@ -1,0 +1,397 @@
+//! Calling another worker: trying each of its sockets, the best first, until one works or time is up.
+//!
+//! Unix sockets come first, then TCP. There the first socket to be accepted settles the port, the other side sockets
+//! follow it, and the hello comes last. Calls to TCP ports that are slow to answer overlap, so a route that drops
+//! packets costs only a moment.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::process::{PidfdFlags, pidfd_open};
+
+use super::handshake::{Call, SIDE_SOCKETS, Sockets};
+use super::identity::{Identity, link_too_slow};
+use crate::cx::Cx;
+use crate::error::{Error, ErrorKind, Result};
+use crate::events::{Token, Wakeup};
+use crate::link::ShmLink;
+use crate::peer_id::PeerIndex;
+use crate::protocol::handshake::{Answer, Nonce, Request, Secret, WorkerInfo};
+use crate::protocol::sealed::WorkerLocation;
+use crate::settings::Settings;
+use crate::sys::poll::is_readable;
+use crate::sys::socket::{Socket, abstract_name};
+use crate::sys::socket_file::name_in;
+use crate::topology;
+
+/// A TCP port has this long to answer before the next one is called too.
+const HEAD_START: Duration = Duration::from_millis(150);
+/// A worker that is busy is called again this many times after `QUICK_RETRY_DELAY`, and then at each sweep.
+const QUICK_RETRIES: u32 = 50;
+const QUICK_RETRY_DELAY: Duration = Duration::from_micros(500);
+
+/// A socket at which the other worker may be listening.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Candidate {
+    Abstract,
+    Directory,
+    Tcp(SocketAddr),
+}
+
+impl Candidate {
+    fn is_tcp(self) -> bool {
+        matches!(self, Self::Tcp(_))
+    }
+}
+
+impl fmt::Display for Candidate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Abstract => f.write_str("its abstract socket"),
+            Self::Directory => f.write_str("its socket in socket_dir"),
+            Self::Tcp(address) => address.fmt(f),
+        }
+    }
+}
+
+/// Why a call could not be begun.
+enum CallError {
+    ThisCandidate(String),
+    /// No other candidate would do better.
+    Final(Error),
+}
+
+impl From<Error> for CallError {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+pub(super) struct Connector {
+    peer: PeerIndex,
+    began: Instant,
+    /// The `host:port`, if the application named a listener.
+    listener: Option<String>,
+    /// The listener's name is being looked up.
+    is_resolving: bool,
+    /// `None` until a listener has said where its worker is.
+    worker: Option<WorkerLocation>,
+    secret: Secret,
+    untried: VecDeque<Candidate>,
+    calls: Vec<(Candidate, Call)>,
+    next_call: Instant,
+    retries: u32,
+    side_sockets: Vec<Socket>,
+    /// Tells the other worker which side sockets belong to our hello.
+    ticket: Option<Nonce>,
+    failures: Vec<(Candidate, Error)>,
+    /// The process behind a Unix socket. After its death, a forked child can keep the socket open and never answer.
+    pidfd: Option<OwnedFd>,
+}
+
+impl Connector {
+    pub(super) fn new(peer: PeerIndex, listener: Option<String>, secret: Secret, now: Instant) -> Self {
+        Self {
+            peer,
+            began: now,
+            is_resolving: listener.is_some(),
+            listener,
+            worker: None,
+            secret,
+            untried: VecDeque::new(),
+            calls: Vec::new(),
+            next_call: now,
+            retries: 0,
+            side_sockets: Vec::new(),
+            ticket: None,
+            failures: Vec::new(),
+            pidfd: None,
+        }
+    }
+
+    /// Takes the result of looking the listener's name up.
+    pub(super) fn set_addresses(&mut self, addresses: Vec<SocketAddr>) {
+        self.is_resolving = false;
+        self.untried = addresses.into_iter().map(Candidate::Tcp).collect();
+    }
+
+    /// Lists the candidates of a worker. `ports` must be in the order to try them.
+    pub(super) fn set_target(
+        &mut self,
+        worker: WorkerLocation,
+        ports: &[SocketAddr],
+        own: &WorkerInfo,
+        settings: &Settings,
+    ) {
+        let site = own.location.site;
+        self.untried.clear();
+        if own.switches.shm && worker.offers_shm && site.shares_host(worker.site) != Some(false) {
+            // In another network namespace, anybody could have taken the abstract name.
+            if site.shares_network(worker.site) != Some(false) {
+                self.untried.push_back(Candidate::Abstract);
+            }
+            if settings.socket_dir.is_some() {
+                self.untried.push_back(Candidate::Directory);
+            }
+        }
+        if own.switches.uses_network() {
+            self.untried.extend(ports.iter().copied().map(Candidate::Tcp));
+        }
+        self.worker = Some(worker);
+        self.calls.clear();
+        self.failures.clear();
+    }
+
+    /// Whether the other worker may already be making a link for us.
+    pub(super) fn has_said_hello(&self) -> bool {
+        let is_hello = |candidate: Candidate| !candidate.is_tcp() || self.side_sockets.len() == SIDE_SOCKETS;
+        self.calls.iter().any(|(candidate, call)| call.has_asked() && is_hello(*candidate))
+    }
+
+    /// Goes as far as it can without waiting. It returns the sockets once the other worker has welcomed us.
+    pub(super) fn advance(&mut self, own: &Identity, cx: &mut Cx) -> Result<Option<(Sockets, WorkerInfo)>> {
+        loop {
+            // The exit is looked at first, so that an answer sent just before it is not missed.
+            let is_gone = self.pidfd.as_ref().is_some_and(|pidfd| is_readable(pidfd, Some(Duration::ZERO)));
+            if let Some(welcome) = self.read_answers(&own.info, cx)? {
+                return Ok(Some(welcome));
+            } else if is_gone {
+                return Err(has_exited());
+            }
+            self.check_prospects(&own.info, cx)?;
+            let may_call = self.may_call(cx.now());
+            let Some(candidate) = self.untried.pop_front_if(|_| may_call) else { break };
+            match self.call(candidate, own, cx) {
+                Ok(Some(call)) => {
+                    self.calls.push((candidate, call));
+                    self.next_call = cx.now() + HEAD_START;
+                }
+                Ok(None) => self.retry_later(candidate, cx.now()),
+                Err(CallError::Final(error)) => return Err(error),
+                Err(CallError::ThisCandidate(cause)) => {
+                    self.failures.push((candidate, Error::new(ErrorKind::Unreachable, cause)))
+                }
+            }
+        }
+        if self.calls.is_empty() && (1..QUICK_RETRIES).contains(&self.retries) {
+            cx.events.request(Wakeup::Retry);
+        }
+        cx.events.request(Wakeup::Sweep);
+        Ok(None)
+    }
+
+    fn may_call(&self, now: Instant) -> bool {
+        match self.calls[..] {
+            [] => self.retries == 0 || self.next_call <= now,
+            [(Candidate::Tcp(_), _), ..] => self.next_call <= now,
+            _ => false,
+        }
+    }
+
+    fn retry_later(&mut self, candidate: Candidate, now: Instant) {
+        self.untried.push_front(candidate);
+        self.retries += 1;
+        self.next_call = now + if self.retries < QUICK_RETRIES { QUICK_RETRY_DELAY } else { HEAD_START };
+    }
+
+    /// `None` if the listener's queue is full for now.
+    fn call(&mut self, candidate: Candidate, own: &Identity, cx: &Cx) -> Result<Option<Call>, CallError> {
+        let (worker, token) = (self.worker.map_or(0, |worker| worker.worker), Token::Peer(self.peer).into());
+        let dialled = match candidate {
+            Candidate::Abstract => abstract_name(worker).and_then(|name| Socket::dial(&name)),
+            Candidate::Directory => name_in(cx.settings.socket_dir.as_deref().unwrap_or_default(), worker)
+                .and_then(|name| Socket::dial(&name)),
+            Candidate::Tcp(address) => Socket::dial_tcp(address).map(Some),
+        };
+        let shares_network =
+            self.worker.and_then(|worker| own.info.location.site.shares_network(worker.site));
+        let socket = match dialled {
+            Ok(Some(socket)) => socket,
+            Ok(None) => return Ok(None),
+            Err(Errno::CONNREFUSED) if candidate == Candidate::Abstract && shares_network == Some(true) => {
+                return Err(has_exited().into());
+            }
+            Err(cause @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => {
+                let action = "open a socket, which each connection over TCP takes six of (see `ulimit -n`)";
+                return Err(Error::system(action, cause).into());
+            }
+            Err(cause) => return Err(CallError::ThisCandidate(std::io::Error::from(cause).to_string())),
+        };
+        if candidate.is_tcp() {
+            self.check_route(&socket, own, &cx.settings)?;
+        } else {
+            self.pidfd = match socket.peer_pid().map(|pid| pidfd_open(pid, PidfdFlags::empty())) {
+                Some(Err(Errno::SRCH)) => return Err(has_exited().into()),
+                Some(Ok(pidfd)) => cx.poller.watch(&pidfd, token).ok().map(|()| pidfd),
+                _ => None,
+            };
+        }
+        cx.poller.watch_both_ways(&socket, token)?;
+        Ok(Some(Call::new(socket)?))
+    }
+
+    /// Refuses the kernel's route if `net_devices` excludes its interface. A `host:port` that the user named is exempt.
+    fn check_route(&self, socket: &Socket, own: &Identity, settings: &Settings) -> Result<(), CallError> {
+        let (Some(setting), None, Ok(source)) =
+            (settings.quote("net_devices"), &self.listener, socket.local_address())
+        else {
+            return Ok(());
+        };
+        let usable = topology::usable(&own.interfaces, settings);
+        match own.interfaces.iter().find(|interface| interface.has(source.ip())) {
+            Some(exit) if !usable.iter().any(|usable| usable.name == exit.name) => {
+                Err(CallError::ThisCandidate(format!(
+                    "the route leaves by {}, which {setting} excludes",
+                    exit.name
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn request(&self, candidate: Candidate, call: &Call, own: &WorkerInfo) -> Request {
+        let ticket = self.ticket.unwrap_or(call.nonce());
+        match candidate {
+            _ if self.worker.is_none() => Request::Address,
+            Candidate::Tcp(_) if self.side_sockets.len() < SIDE_SOCKETS => Request::Lane { ticket },
+            _ => Request::Hello { info: *own, ticket, separate: self.listener.is_some() },
+        }
+    }
+
+    /// The first call to be answered wins, and the others are dropped.
+    fn read_answers(&mut self, own: &WorkerInfo, cx: &Cx) -> Result<Option<(Sockets, WorkerInfo)>> {
+        for (candidate, mut call) in std::mem::take(&mut self.calls) {
+            let request = self.request(candidate, &call, own);
+            match call.advance(&self.secret, &request) {
+                Ok(None) => self.calls.push((candidate, call)),
+                Ok(Some(answer)) => {
+                    self.calls.clear();
+                    return self.handle_answer(candidate, call, (request, answer), own, cx);
+                }
+                Err(error) => self.failures.push((candidate, error)),
+            }
+        }
+        Ok(None)
+    }
+
+    fn handle_answer(
+        &mut self,
+        candidate: Candidate,
+        call: Call,
+        exchange: (Request, Answer),
+        own: &WorkerInfo,
+        cx: &Cx,
+    ) -> Result<Option<(Sockets, WorkerInfo)>> {
+        let (socket, memory) = call.finish();
+        match (exchange, candidate) {
+            ((Request::Address, Answer::Address { location, salt }), Candidate::Tcp(port)) => {
+                self.secret = self.secret.for_guests(&salt);
+                self.set_target(location, &[port], own, &cx.settings);
+            }
+            ((Request::Lane { ticket }, Answer::LaneKept), _) => {
+                (self.ticket, self.untried, self.retries) = (Some(ticket), [candidate].into(), 0);
+                self.side_sockets.push(socket);
+            }
+            ((Request::Hello { .. }, Answer::Busy), _) => self.retry_later(candidate, cx.now()),
+            ((Request::Hello { .. }, Answer::Welcome(info)), Candidate::Tcp(_)) => {
+                return Ok(Some((
+                    Sockets::Tcp { socket, side_sockets: std::mem::take(&mut self.side_sockets) },
+                    info,
+                )));
+            }
+            ((Request::Hello { .. }, Answer::Welcome(info)), _) => {
+                let memory =
+                    memory.ok_or_else(|| Error::system("receive the link's memory", Errno::MFILE))?;
+                return Ok(Some((Sockets::Shm(ShmLink::new(&memory, socket, true)?), info)));
+            }
+            ((_, Answer::TcpIsOff), _) => {
+                let message = format!(
+                    "only TCP reaches the worker at {}, and one side's transports setting switches that off",
+                    self.target()
+                );
+                return Err(Error::new(ErrorKind::Unreachable, message));
+            }
+            ((_, Answer::TooSlow), _) => return Err(link_too_slow()),
+            _ => return Err(Error::protocol("it answers what was not asked")),
+        }
+        Ok(None)
+    }
+}
+
+/// Giving up.
+impl Connector {
+    /// Fails once no candidate is left, or no time.
+    fn check_prospects(&self, own: &WorkerInfo, cx: &Cx) -> Result<()> {
+        let (target, timeout) = (self.target(), cx.settings.connect_timeout);
+        if self.calls.is_empty() && self.untried.is_empty() && !self.is_resolving {
+            Err(self.failure(format!("no worker answers at {target}{}", self.why_no_tcp(own, &cx.settings))))
+        } else if cx.now() - self.began > timeout {
+            let stage = if self.is_resolving { "; its name was still being looked up" } else { "" };
+            Err(self.failure(format!(
+                "no connection to {target} within the connect_timeout of {timeout:?}{stage}"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn target(&self) -> &str {
+        self.listener.as_deref().unwrap_or("this address")
+    }
+
+    fn why_no_tcp(&self, own: &WorkerInfo, settings: &Settings) -> String {
+        match settings.quote("transports") {
+            _ if self.failures.iter().any(|(candidate, _)| candidate.is_tcp()) => String::new(),
+            Some(setting) if !own.switches.uses_network() => {
+                format!(" without TCP, which {setting} switches off")
+            }
+            _ => ", and it has no TCP port that can be reached from here: see its transports and net_devices"
+                .to_owned(),
+        }
+    }
+
+    /// A listener's refusal, if there was one. Otherwise `summary`, followed by what became of each call.
+    fn failure(&self, summary: String) -> Error {
+        let is_at_listener = self.worker.is_none();
+        let mut errors = self.failures.iter().map(|(_, error)| error).filter(|_| is_at_listener);
+        match errors
+            .find(|error| matches!(error.kind(), ErrorKind::AccessDenied | ErrorKind::VersionMismatch))
+        {
+            Some(error) if error.kind() == ErrorKind::AccessDenied => Error::new(
+                ErrorKind::AccessDenied,
+                format!(
+                    "the listener at {} refused us: its token is not ours, or only one side has one",
+                    self.target()
+                ),
+            ),
+            Some(error) => error.clone(),
+            None => {
+                let hint = if is_at_listener {
+                    ", as from a server that is not memferry's, such as real UCX"
+                } else {
+                    ""
+                };
+                let failed = self.failures.iter().map(|(candidate, error)| format!("; {candidate}: {error}"));
+                let silent =
+                    self.calls.iter().map(|(candidate, _)| format!("; {candidate}: no answer{hint}"));
+                Error::new(ErrorKind::Unreachable, summary + &failed.chain(silent).collect::<String>())
+            }
+        }
+    }
+}
+
+impl Drop for Connector {
+    fn drop(&mut self) {
+        if self.has_said_hello() {
+            self.calls.iter().for_each(|(candidate, call)| call.say_goodbye(candidate.is_tcp()));
+        }
+    }
+}
+
+fn has_exited() -> Error {
+    Error::new(ErrorKind::Unreachable, "no worker answers at this address: it has exited")
+}

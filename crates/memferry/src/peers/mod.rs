@@ -1,0 +1,323 @@
+//! A connection's life: calling and accepting, the signs of life, and closing.
+
+mod acceptor;
+mod closes;
+mod closing;
+mod connector;
+mod handshake;
+mod heartbeats;
+mod identity;
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
+
+use self::acceptor::{Acceptor, Hello};
+pub(crate) use self::closes::CloseStage;
+use self::closes::Closes;
+use self::connector::Connector;
+use self::handshake::Sockets;
+use self::heartbeats::Heartbeats;
+use self::identity::{Identity, link_too_slow, slow_link};
+use crate::cx::Cx;
+use crate::device::GPU_THREAD;
+use crate::device::cuda::fabric;
+use crate::error::{Error, Result};
+use crate::events::{Event, Token, Wakeup};
+use crate::link::{Medium, ShmLink, TcpLink};
+use crate::peer_id::{PeerId, PeerIndex};
+use crate::protocol::handshake::{Answer, Secret, WorkerInfo};
+use crate::protocol::sealed::{Address, WorkerId};
+use crate::sys::process::{self, OtherProcess};
+use crate::topology::{self, Interface};
+
+/// How many changes are kept for an application that does not take them.
+const MAX_CHANGES: usize = 1 << 16;
+
+/// A peer has joined or, with the reason, left.
+pub(crate) type Change = (PeerId, Option<Error>);
+
+pub(crate) struct Peers {
+    identity: Identity,
+    acceptor: Acceptor,
+    connectors: FxHashMap<PeerIndex, Connector>,
+    /// The connections that an address led to, until they begin to close.
+    by_worker: FxHashMap<WorkerId, PeerIndex>,
+    /// The connections whose handshake is over, and whose link waits until our GPUs' NVLink domains are known.
+    awaiting_fabric: FxHashMap<PeerIndex, (Sockets, WorkerInfo)>,
+    /// Each becomes readable when its peer's process exits, even if a child of that still holds the socket.
+    pidfds: FxHashMap<PeerIndex, OwnedFd>,
+    heartbeats: Heartbeats,
+    closes: Closes,
+    changes: VecDeque<Change>,
+}
+
+impl Peers {
+    pub(crate) fn new(interfaces: Vec<Interface>, cx: &Cx) -> Result<Self> {
+        Ok(Self {
+            acceptor: Acceptor::open(&interfaces, cx)?,
+            identity: Identity::new(cx.worker, &cx.settings, interfaces)?,
+            connectors: FxHashMap::default(),
+            by_worker: FxHashMap::default(),
+            awaiting_fabric: FxHashMap::default(),
+            pidfds: FxHashMap::default(),
+            heartbeats: Heartbeats::default(),
+            closes: Closes::default(),
+            changes: VecDeque::new(),
+        })
+    }
+
+    pub(crate) fn address(&self) -> Address {
+        self.acceptor.address(self.identity.info.location)
+    }
+
+    pub(crate) fn connect(&mut self, address: Address, cx: &mut Cx) -> Result<PeerId> {
+        let Address { location, mut ports, secret } = address;
+        if let Some(&peer) = self.by_worker.get(&location.worker) {
+            return Ok(cx.links[peer].id);
+        }
+        let (peer, own) = (self.add(Some(location.worker), cx), self.identity.info);
+        if location.worker == own.location.worker {
+            let linked =
+                ShmLink::loopback().and_then(|link| self.establish(peer, Sockets::Shm(link), own, cx));
+            linked.inspect_err(|error| self.begin_close(peer, error.clone(), cx))?;
+        } else {
+            let may_share_network = own.location.site.shares_network(location.site) != Some(false);
+            topology::order_routes(&mut ports, &self.identity.interfaces, may_share_network);
+            let mut connector = Connector::new(peer, None, Secret::new(&secret), cx.now());
+            connector.set_target(location, &ports, &own, &cx.settings);
+            self.connectors.insert(peer, connector);
+            self.advance_connector(peer, cx)?;
+        }
+        Ok(cx.links[peer].id)
+    }
+
+    /// Begins a connection to a `host:port`. The caller looks the name up, and passes it to `handle_resolved`.
+    pub(crate) fn connect_to_listener(&mut self, name: &str, cx: &mut Cx) -> PeerId {
+        let peer = self.add(None, cx);
+        self.connectors
+            .insert(peer, Connector::new(peer, Some(name.to_owned()), self.acceptor.token(), cx.now()));
+        cx.events.request(Wakeup::Sweep);
+        cx.links[peer].id
+    }
+
+    pub(crate) fn handle_resolved(
+        &mut self,
+        id: PeerId,
+        addresses: Result<Vec<SocketAddr>>,
+        cx: &mut Cx,
+    ) -> Result<()> {
+        let peer = cx.links.live(id)?;
+        let addresses = addresses.inspect_err(|error| self.begin_close(peer, error.clone(), cx))?;
+        if let Some(connector) = self.connectors.get_mut(&peer) {
+            connector.set_addresses(addresses);
+        }
+        self.advance_connector(peer, cx)
+    }
+
+    /// Listens at the first of these addresses that can be bound. It returns the listener's number and address.
+    pub(crate) fn listen(
+        &mut self,
+        name: &str,
+        addresses: &[SocketAddr],
+        cx: &mut Cx,
+    ) -> Result<(u64, SocketAddr)> {
+        self.acceptor.listen(name, addresses, cx)
+    }
+
+    pub(crate) fn stop_listening(&mut self, listener: u64) {
+        self.acceptor.stop_listening(listener);
+    }
+
+    #[inline]
+    pub(crate) fn has_changes(&self) -> bool {
+        !self.changes.is_empty()
+    }
+
+    pub(crate) fn take_changes(&mut self) -> VecDeque<Change> {
+        std::mem::take(&mut self.changes)
+    }
+
+    /// Takes the callers that are waiting, as far as their handshakes have come.
+    pub(crate) fn accept(&mut self, cx: &mut Cx) {
+        for hello in self.acceptor.poll(&self.identity.info, cx) {
+            let caller = hello.caller.socket().peer_ip();
+            if let Err(error) = self.answer(hello, cx) {
+                self.acceptor.log_refusal(caller, &error);
+            }
+        }
+    }
+
+    pub(crate) fn handle_fabric_examined(&mut self, id: PeerId, cx: &mut Cx) {
+        if let Some(peer) = cx.links.find(id)
+            && let Some((sockets, info)) = self.awaiting_fabric.remove(&peer)
+            && let Err(error) = self.attach(peer, sockets, info, cx)
+        {
+            self.begin_close(peer, error, cx);
+        }
+    }
+
+    /// Tries again what asked for `Wakeup::Retry`.
+    pub(crate) fn retry(&mut self, cx: &mut Cx) {
+        self.accept(cx);
+        self.advance_connectors(cx);
+        self.check_dying_peers(cx);
+    }
+
+    /// Looks at deadlines, and returns whether it needs another sweep.
+    pub(crate) fn sweep(&mut self, cx: &mut Cx) -> bool {
+        self.advance_connectors(cx);
+        for peer in self.heartbeats.sweep(cx) {
+            self.handle_silence(peer, cx);
+        }
+        self.acceptor.sweep(cx) | !self.connectors.is_empty() | !self.heartbeats.is_empty()
+    }
+
+    /// Makes peers treat this worker as another process, though one that `process_vm_*` does not reach.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn pose_as_process(&mut self, incarnation: u64) {
+        self.identity.info.process.incarnation = incarnation;
+    }
+
+    /// With a `worker`, this becomes the one connection that its address leads to.
+    fn add(&mut self, worker: Option<WorkerId>, cx: &mut Cx) -> PeerIndex {
+        let peer = cx.links.add(worker);
+        self.by_worker.extend(worker.map(|worker| (worker, peer)));
+        peer
+    }
+
+    fn advance_connectors(&mut self, cx: &mut Cx) {
+        for peer in self.connectors.keys().copied().collect::<Vec<_>>() {
+            // The endpoint's requests report a failure.
+            let _ = self.advance_connector(peer, cx);
+        }
+    }
+
+    /// An error has closed the connection.
+    fn advance_connector(&mut self, peer: PeerIndex, cx: &mut Cx) -> Result<()> {
+        let Some(connector) = self.connectors.get_mut(&peer) else { return Ok(()) };
+        let outcome = connector.advance(&self.identity, cx).and_then(|welcome| match welcome {
+            Some((sockets, info)) => self.establish(peer, sockets, info, cx),
+            None => Ok(()),
+        });
+        outcome.inspect_err(|error| self.begin_close(peer, error.clone(), cx))
+    }
+
+    /// Lets in a worker that has proved its secret, unless there is a connection to it. An error is why it was refused.
+    fn answer(&mut self, hello: Hello, cx: &mut Cx) -> Result<()> {
+        let Hello { info, over_tcp, ticket, is_separate, .. } = hello;
+        let placement = self.identity.placement_of(&info, over_tcp, None);
+        let worker = (!is_separate).then_some(info.location.worker);
+        let existing = worker.and_then(|worker| self.by_worker.get(&worker).copied());
+        if over_tcp && !placement.switches.uses_network() {
+            hello.answer(&Answer::TcpIsOff, None);
+            return Ok(());
+        } else if placement.switches.strict && placement.has_slow_link() {
+            hello.answer(&Answer::TooSlow, None);
+            return Err(link_too_slow());
+        } else if existing.is_some_and(|peer| self.outranks_caller(peer, info.location.worker, cx)) {
+            hello.answer(&Answer::Busy, None);
+            return Ok(());
+        }
+
+        let side_sockets = if over_tcp { self.acceptor.take_side_sockets(ticket)? } else { Vec::new() };
+        let memory = (!over_tcp).then(ShmLink::create_memory).transpose()?;
+        let welcome = Answer::Welcome(self.identity.info);
+        // The caller may have given up, or have taken our own call instead.
+        let Some(socket) = hello.answer(&welcome, memory.as_ref().map(AsFd::as_fd)) else { return Ok(()) };
+        let peer = existing.unwrap_or_else(|| self.add(worker, cx));
+        let sockets = match memory {
+            Some(memory) => ShmLink::new(&memory, socket, false).map(Sockets::Shm),
+            None => Ok(Sockets::Tcp { socket, side_sockets }),
+        };
+        sockets
+            .and_then(|sockets| self.establish(peer, sockets, info, cx))
+            .inspect_err(|error| self.begin_close(peer, error.clone(), cx))
+    }
+
+    /// When two workers have said hello to each other at once, the call of the lower id wins.
+    fn outranks_caller(&self, peer: PeerIndex, caller: WorkerId, cx: &Cx) -> bool {
+        self.connectors.get(&peer).is_none_or(|connector| connector.has_said_hello() && cx.worker < caller)
+    }
+
+    /// Makes the link of a connection whose handshake is over.
+    fn establish(&mut self, peer: PeerIndex, sockets: Sockets, info: WorkerInfo, cx: &mut Cx) -> Result<()> {
+        self.connectors.remove(&peer);
+        if let Sockets::Tcp { socket, side_sockets } = &sockets
+            && self.identity.placement_of(&info, true, None).may_use_fabric()
+            && fabric::start_examining()
+        {
+            // Nobody reads them meanwhile, so they must not wake the service thread.
+            side_sockets.iter().chain([socket]).for_each(|socket| cx.poller.unwatch(socket));
+            cx.events.run_blocking(
+                &GPU_THREAD,
+                Event::FabricExamined(cx.links[peer].id),
+                fabric::examine_all,
+            );
+            self.awaiting_fabric.insert(peer, (sockets, info));
+            return Ok(());
+        }
+        self.attach(peer, sockets, info, cx)
+    }
+
+    fn attach(&mut self, peer: PeerIndex, sockets: Sockets, info: WorkerInfo, cx: &mut Cx) -> Result<()> {
+        let (medium, placement) = match sockets {
+            Sockets::Shm(link) => {
+                cx.poller.watch(&link.socket, Token::Peer(peer).into())?;
+                let pid = link.socket.peer_pid();
+                let mut placement = self.identity.placement_of(&info, false, pid);
+                if let Some(pid) = pid.filter(|&pid| pid != getpid()) {
+                    let process = OtherProcess { pid, info: info.process };
+                    self.watch_for_exit(peer, process, cx);
+                    if self.identity.info.switches.process_vm {
+                        placement.own_vm = process::probe(process);
+                    }
+                }
+                (Medium::Shm(link), placement)
+            }
+            Sockets::Tcp { socket, mut side_sockets } => {
+                let keepalive =
+                    side_sockets.pop().ok_or_else(|| Error::protocol("it came without its other sockets"))?;
+                let link = TcpLink::new(socket, keepalive, side_sockets, cx.settings.keepalive_timeout)?;
+                (Medium::Tcp(link), self.identity.placement_of(&info, true, None))
+            }
+        };
+        let link = &mut cx.links[peer];
+        (link.worker, link.info, link.placement) = (Some(info.location.worker), Some(info), placement);
+        let id = link.id;
+        cx.links.attach(peer, medium, &mut cx.events)?;
+        self.heartbeats.add_peer(
+            peer,
+            info.answer_timeout.map(|timeout| Duration::from_millis(timeout.into())),
+            cx,
+        );
+        log!(DEBUG, "Endpoint({}) is connected: {placement:?}", id.serial());
+        if placement.has_slow_link() {
+            warn_once!("slow path: {}", slow_link());
+        }
+        cx.events.push(Event::Connected(peer));
+        self.report((id, None), cx);
+        Ok(())
+    }
+
+    fn watch_for_exit(&mut self, peer: PeerIndex, process: OtherProcess, cx: &mut Cx) {
+        cx.links[peer].process = Some(process);
+        if let Ok(pidfd) = pidfd_open(process.pid, PidfdFlags::empty())
+            && cx.poller.watch(&pidfd, Token::Peer(peer).into()).is_ok()
+        {
+            self.pidfds.insert(peer, pidfd);
+        }
+    }
+
+    fn report(&mut self, change: Change, cx: &mut Cx) {
+        if self.changes.len() == MAX_CHANGES {
+            self.changes.pop_front();
+        }
+        self.changes.push_back(change);
+        cx.requests.add_news();
+    }
+}

@@ -1,0 +1,267 @@
+//! The table of pending requests, and of results that have not been collected.
+
+use std::task::Waker;
+
+use crate::device::StreamWait;
+use crate::error::Result;
+use crate::peer_id::{PeerId, PeerIndex};
+use crate::{Error, ErrorKind, Path};
+
+/// Valid until the request has finished and its handle has taken the result or gone.
+pub(crate) type RequestKey = usize;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Report {
+    pub(crate) length: u64,
+    pub(crate) path: Path,
+    /// These two mean something only for a receive, except that an atomic has what it fetched in `tag`.
+    pub(crate) sender: PeerId,
+    pub(crate) tag: u64,
+}
+
+impl Report {
+    pub(crate) const EMPTY: Self = Self::moved(0, Path::Inline);
+
+    pub(crate) const fn moved(length: u64, path: Path) -> Self {
+        Self { length, path, sender: PeerId::NOBODY, tag: 0 }
+    }
+}
+
+/// A small message may be over before it needs a request.
+pub(crate) enum Started {
+    Finished(Report),
+    Pending(RequestKey),
+}
+
+/// What a pending request stands for, as far as cancelling it or asking about it needs to know.
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    /// Nothing can be done about it.
+    Other,
+    /// A receive that has not matched yet.
+    Receive,
+    Read(PeerId),
+    Send {
+        peer: PeerIndex,
+        offer: u64,
+    },
+    /// A get or put.
+    Operation(u64),
+    Notification(PeerIndex),
+    Close(PeerIndex),
+}
+
+/// Who else has an interest in a request. Most have none.
+#[derive(Default)]
+struct Observers {
+    waker: Option<Waker>,
+    streams: Vec<StreamWait>,
+    /// The buffer of a request whose handle was dropped.
+    orphan: Option<Box<dyn Send>>,
+}
+
+struct Slot {
+    /// `None` once it has finished.
+    kind: Option<Kind>,
+    report: Report,
+    error: Option<Error>,
+    token: Option<u64>,
+    observers: Option<Box<Observers>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Requests {
+    /// Reused in place. A slab would move each result out, which is felt on the path of a small message.
+    slots: Vec<Slot>,
+    free: Vec<RequestKey>,
+    tokens: Vec<u64>,
+    /// One death can fail thousands, so ever fewer are logged.
+    failed_orphans: u64,
+    /// Counts finished requests and arrivals, for those who wait for anything.
+    news: u64,
+    /// How many wakers and streams wait.
+    awaited: usize,
+    /// Waking and dropping run other people's code, so they wait until the engine is unlocked.
+    to_wake: Vec<Waker>,
+    to_drop: Vec<Box<dyn Send>>,
+}
+
+impl Requests {
+    /// A count that grows whenever a request finishes or something arrives for the application.
+    #[inline]
+    pub(crate) fn news(&self) -> u64 {
+        self.news
+    }
+
+    /// Something has arrived for the application.
+    #[inline]
+    pub(crate) fn add_news(&mut self) {
+        self.news += 1;
+    }
+
+    /// Whether a waker or a CUDA stream waits for any request, and so relies on somebody else to drive the worker.
+    pub(crate) fn is_any_awaited(&self) -> bool {
+        self.awaited > 0
+    }
+
+    /// Whether there is anything to wake or drop once the worker is unlocked.
+    #[inline]
+    pub(crate) fn has_deferred(&self) -> bool {
+        !self.to_wake.is_empty() | !self.to_drop.is_empty()
+    }
+
+    pub(crate) fn take_wakers(&mut self) -> Vec<Waker> {
+        std::mem::take(&mut self.to_wake)
+    }
+
+    pub(crate) fn take_buffers(&mut self) -> Vec<Box<dyn Send>> {
+        std::mem::take(&mut self.to_drop)
+    }
+
+    #[inline]
+    pub(crate) fn insert(&mut self, kind: Kind) -> RequestKey {
+        let key = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(Slot {
+                kind: None,
+                report: Report::EMPTY,
+                error: None,
+                token: None,
+                observers: None,
+            });
+            self.slots.len() - 1
+        });
+        self.slots[key].kind = Some(kind);
+        key
+    }
+
+    /// Nothing may touch the request's buffer from here on.
+    #[inline(always)]
+    pub(crate) fn finish(&mut self, key: RequestKey, result: Result<Report>) {
+        self.news += 1;
+        let slot = &mut self.slots[key];
+        debug_assert!(slot.kind.is_some(), "a request finished twice");
+        slot.kind = None;
+        match result {
+            Ok(report) => slot.report = report,
+            Err(error) => slot.error = Some(error),
+        }
+        if let Some(token) = slot.token.take() {
+            self.tokens.push(token);
+        }
+        if slot.observers.is_some() {
+            self.announce(key);
+        }
+    }
+
+    #[cold]
+    fn announce(&mut self, key: RequestKey) {
+        let Some(mut observers) = self.slots[key].observers.take() else { return };
+        self.awaited -= observers.streams.len();
+        observers.streams.drain(..).for_each(|wait| self.let_stream_go(key, wait));
+        if let Some(waker) = observers.waker.take() {
+            self.awaited -= 1;
+            self.to_wake.push(waker);
+        }
+        if let Some(buffer) = observers.orphan.take() {
+            self.to_drop.push(buffer);
+            if let Err(error) = self.take(key)
+                && !matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Closed)
+            {
+                self.failed_orphans += 1;
+                if self.failed_orphans.is_power_of_two() {
+                    log!(
+                        WARN,
+                        "a request failed after it was dropped ({} so far): {error}",
+                        self.failed_orphans
+                    );
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_finished(&self, key: RequestKey) -> bool {
+        self.slots[key].kind.is_none()
+    }
+
+    /// Removes a request that has finished.
+    #[inline]
+    pub(crate) fn take(&mut self, key: RequestKey) -> Result<Report> {
+        self.free.push(key);
+        let slot = &mut self.slots[key];
+        slot.error.take().map_or(Ok(slot.report), Err)
+    }
+
+    pub(crate) fn kind(&self, key: RequestKey) -> Kind {
+        self.slots[key].kind.unwrap_or(Kind::Other)
+    }
+
+    pub(crate) fn set_kind(&mut self, pending: RequestKey, kind: Kind) {
+        self.slots[pending].kind = Some(kind);
+    }
+
+    /// Of a request that is pending.
+    fn observers(&mut self, key: RequestKey) -> &mut Observers {
+        self.slots[key].observers.get_or_insert_default()
+    }
+
+    pub(crate) fn set_waker(&mut self, key: RequestKey, waker: &Waker) {
+        if !self.observers(key).waker.as_ref().is_some_and(|held| held.will_wake(waker)) {
+            self.clear_waker(key);
+            self.observers(key).waker = Some(waker.clone());
+            self.awaited += 1;
+        }
+    }
+
+    fn clear_waker(&mut self, key: RequestKey) {
+        if let Some(waker) = self.observers(key).waker.take() {
+            self.awaited -= 1;
+            self.to_drop.push(Box::new(waker));
+        }
+    }
+
+    pub(crate) fn hold_stream(&mut self, key: RequestKey, wait: StreamWait) {
+        if self.is_finished(key) {
+            return self.let_stream_go(key, wait);
+        }
+        self.observers(key).streams.push(wait);
+        self.awaited += 1;
+    }
+
+    fn let_stream_go(&mut self, key: RequestKey, wait: StreamWait) {
+        if !wait.end() {
+            let message = "a CUDA stream that waited for the request ran out of time, and went on without it";
+            self.slots[key].error.get_or_insert_with(|| Error::new(ErrorKind::TimedOut, message));
+        }
+    }
+
+    pub(crate) fn abandon(&mut self, key: RequestKey, buffer: Box<dyn Send>) {
+        self.clear_waker(key);
+        self.observers(key).orphan = Some(buffer);
+        if self.is_finished(key) {
+            self.announce(key);
+        }
+    }
+
+    /// A request without a key finished as it started.
+    #[inline]
+    pub(crate) fn watch(&mut self, key: Option<RequestKey>, token: u64) {
+        match key.filter(|&key| !self.is_finished(key)) {
+            Some(key) => self.slots[key].token = Some(token),
+            None => {
+                self.tokens.push(token);
+                self.news += 1;
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_tokens(&self) -> bool {
+        !self.tokens.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn take_tokens(&mut self, into: &mut Vec<u64>) {
+        if into.is_empty() { std::mem::swap(into, &mut self.tokens) } else { into.append(&mut self.tokens) }
+    }
+}

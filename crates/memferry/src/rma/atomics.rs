@@ -1,0 +1,173 @@
+//! Atomics on one word of a region.
+//!
+//! Whoever has a word of host memory in its address space updates it with the processor's own instructions, so peers
+//! that map it and peers that ask its owner exclude each other. A word on a GPU is updated by its owner's GPU thread.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use rustc_hash::FxHashMap;
+
+use super::Entry;
+use super::operations::Parts;
+use super::regions::Regions;
+use crate::cx::Cx;
+use crate::device::GPU_THREAD;
+use crate::error::{Error, Result};
+use crate::events::{Event, Pending};
+use crate::memory::Local;
+use crate::path::Path;
+use crate::peer_id::{PeerId, PeerIndex};
+use crate::protocol::frame::{Frame, Place, WireError};
+use crate::protocol::sealed::RegionId;
+use crate::protocol::select::{Class, Facts, PathKind, Route, select};
+use crate::protocol::shape::{Direction, Shape, Side};
+use crate::protocol::update::Update;
+use crate::sys::blocking::MayBlock;
+
+/// Updates a peer's word, and returns what it was and how it was reached. `None` means that its owner has been asked.
+pub(super) fn start(
+    peer: PeerIndex,
+    operation: u64,
+    &Entry { remote: place, ref shape, size, .. }: &Entry,
+    update: Update,
+    Parts { opened, cx, .. }: &mut Parts<'_>,
+) -> Result<Option<(u64, Path)>> {
+    let link = &mut cx.links[peer];
+    link.closing().cloned().map_or(Ok(()), Err)?;
+    let Shape::One(run) = shape else {
+        return Err(Error::invalid("strides apply to blocks, not to atomics"));
+    };
+    let offset = *Side::Target.of(&run.offsets);
+    let remote = opened.part(peer, place, Direction::Get).and(opened.part(peer, place, Direction::Put))?;
+    size.check(Side::Target, remote.length)?;
+    update.check_alignment(remote.address + offset)?;
+    let facts = Facts {
+        direction: Direction::Put,
+        bytes: size.bytes,
+        local: Class::Heap,
+        remote: remote.class(),
+        contiguous: true,
+        remote_is_registered: true,
+        placement: &link.placement,
+        refused: &[],
+    };
+    let within_reach = match (select(&facts).route, remote.segment()) {
+        (Route::Own(PathKind::InProcess), _) => Some((remote.address, Path::InProcess)),
+        (Route::Own(PathKind::Mapped), Some((segment, start))) => {
+            Some((segment.address() + start, Path::Mapped))
+        }
+        _ => None,
+    };
+    if let (Some((start, path)), Some(access)) = (within_reach, link.access()) {
+        update.check_alignment(start + offset)?;
+        access.begin();
+        // SAFETY: the word is aligned and within a writable host region, which its owner has not taken back.
+        let previous = access.may_access().then(|| unsafe { update_on_host(start + offset, update) });
+        access.end();
+        if let Some(previous) = previous {
+            return Ok(Some((previous, path)));
+        }
+    }
+    cx.post(peer, &Frame::Atomic { operation, place, offset, update });
+    Ok(None)
+}
+
+/// A peer's atomic that is with the GPU thread.
+struct OnGpu {
+    peer: PeerId,
+    operation: u64,
+    region: RegionId,
+    previous: Pending<Result<u64>>,
+}
+
+/// Applies the atomics that peers ask for. Those on one region are applied in the order they came.
+#[derive(Default)]
+pub(super) struct AtomicServer(FxHashMap<u64, OnGpu>);
+
+impl AtomicServer {
+    pub(super) fn handle_request(
+        &mut self,
+        peer: PeerIndex,
+        operation: u64,
+        (place, offset, update): (Place, u64, Update),
+        regions: &mut Regions,
+        cx: &mut Cx,
+    ) {
+        let word = regions.target(place, Direction::Get).and(regions.target(place, Direction::Put)).and_then(
+            |(buffer, _)| {
+                let address = buffer.at(offset, update.width() as usize)?;
+                update.check_alignment(address).map(|()| (buffer, address))
+            },
+        );
+        match word {
+            Ok((buffer, _)) if buffer.is_on_gpu() => {
+                regions.hold(place.region);
+                let token = cx.fresh_id();
+                // SAFETY: the region is held until the call is over, and peers may write it.
+                let apply =
+                    move |may_block: &MayBlock| unsafe { update_on_gpu(&buffer, offset, update, may_block) };
+                let previous = cx.events.run_blocking(&GPU_THREAD, Event::AtomicApplied(token), apply);
+                self.0.insert(
+                    token,
+                    OnGpu { peer: cx.links[peer].id, operation, region: place.region, previous },
+                );
+            }
+            // SAFETY: the word is aligned and within a live host region, which peers may write.
+            word => answer(
+                peer,
+                operation,
+                word.map(|(_, address)| unsafe { update_on_host(address, update) }),
+                cx,
+            ),
+        }
+    }
+
+    /// Answers an atomic that the GPU thread has applied, and returns the region that was held for it.
+    pub(super) fn finish(&mut self, token: u64, cx: &mut Cx) -> Option<RegionId> {
+        let OnGpu { peer, operation, region, previous } = self.0.remove(&token)?;
+        if let (Ok(peer), Some(previous)) = (cx.links.live(peer), previous.take()) {
+            answer(peer, operation, previous, cx);
+        }
+        Some(region)
+    }
+}
+
+fn answer(peer: PeerIndex, operation: u64, previous: Result<u64>, cx: &mut Cx) {
+    cx.post(peer, &Frame::Fetched { operation, outcome: previous.map_err(|error| WireError::from(&error)) });
+}
+
+/// Returns what the word was.
+///
+/// # Safety
+///
+/// The word must be aligned, and be host memory that is free to be written.
+unsafe fn update_on_host(address: u64, update: Update) -> u64 {
+    // SAFETY: the caller vouches for the word.
+    unsafe {
+        match update.is_wide {
+            true => AtomicU64::from_ptr(address as _).update(SeqCst, SeqCst, |word| update.apply(word)),
+            false => {
+                let apply = |word: u32| update.apply(word.into()) as u32;
+                AtomicU32::from_ptr(address as _).update(SeqCst, SeqCst, apply).into()
+            }
+        }
+    }
+}
+
+/// Reads the word and writes it back. That is atomic among all workers of the process, since they share one GPU thread.
+///
+/// # Safety
+///
+/// The buffer must still be valid, and be free to be written.
+unsafe fn update_on_gpu(buffer: &Local, offset: u64, update: Update, may_block: &MayBlock) -> Result<u64> {
+    let (width, mut bytes) = (update.width() as usize, [0; 8]);
+    // SAFETY: the caller vouches for the buffer.
+    unsafe { buffer.read(offset, &mut bytes[..width], may_block)? };
+    let previous = u64::from_le_bytes(bytes);
+    if update.apply(previous) != previous {
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { buffer.write(offset, &update.apply(previous).to_le_bytes()[..width], may_block)? };
+    }
+    Ok(previous)
+}

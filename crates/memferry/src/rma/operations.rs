@@ -1,0 +1,361 @@
+//! The gets, puts and atomics that we start: checking each as a whole, starting it in its turn, and finishing it.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::opened::OpenedRegions;
+use super::regions::Regions;
+use super::{Entry, Plan, atomics};
+use crate::cx::Cx;
+use crate::device::StreamEvent;
+use crate::error::{Error, ErrorKind, Result};
+use crate::events::{Dependent, Event, TransferId, TransferOutcome, TransferOwner};
+use crate::memory::{Local, read_only};
+use crate::movers::Piece;
+use crate::path::Path;
+use crate::peer_id::{PeerId, PeerIndex, PeerTable};
+use crate::protocol::frame::{Frame, Target};
+use crate::protocol::order::{Next, Order};
+use crate::protocol::sealed::RegionId;
+use crate::protocol::shape::{Direction, Side};
+use crate::protocol::update::Update;
+use crate::requests::{Kind, Report, RequestKey};
+use crate::transfers::{NewTransfer, Transfers};
+
+/// What an operation does, beside the copies of its plan or in their place.
+pub(crate) enum Extra {
+    Nothing,
+    Notify(Vec<u8>),
+    Atomic(Update),
+}
+
+pub(crate) struct NewOperation {
+    pub(crate) endpoint: PeerId,
+    pub(crate) direction: Direction,
+    pub(crate) plan: Arc<Plan>,
+    /// The unregistered buffer of a single get or put.
+    pub(crate) buffer: Option<Arc<Local>>,
+    pub(crate) extra: Extra,
+    /// The application's work that it must follow.
+    pub(crate) after: Option<StreamEvent>,
+}
+
+/// What operations work with.
+pub(super) struct Parts<'a> {
+    pub(super) regions: &'a mut Regions,
+    pub(super) opened: &'a mut OpenedRegions,
+    pub(super) transfers: &'a mut Transfers,
+    pub(super) cx: &'a mut Cx,
+}
+
+enum Stage {
+    Waiting {
+        for_turn: bool,
+        for_stream: bool,
+    },
+    /// `needs_confirming` is for a get through a lease, which counts only if the lease outlasted it.
+    Transferring {
+        transfer: TransferId,
+        needs_confirming: bool,
+        error: Option<Error>,
+    },
+    /// The bytes have landed, and the owner has been asked whether the lease still stands.
+    Confirming(Report),
+    /// The owner has been asked to update the word.
+    AwaitingAtomic,
+}
+
+struct Operation {
+    peer: PeerIndex,
+    request: RequestKey,
+    direction: Direction,
+    plan: Arc<Plan>,
+    buffer: Option<Arc<Local>>,
+    extra: Extra,
+    stage: Stage,
+}
+
+#[derive(Default)]
+pub(super) struct Operations {
+    operations: FxHashMap<u64, Operation>,
+    order: PeerTable<Order<RequestKey>>,
+}
+
+impl Operations {
+    pub(super) fn submit(&mut self, new: NewOperation, parts: &mut Parts<'_>) -> Result<RequestKey> {
+        let NewOperation { endpoint, direction, plan, buffer, extra, after } = new;
+        let peer = parts.cx.links.live(endpoint)?;
+        if plan.peer.is_some_and(|opened_on| opened_on != endpoint) {
+            return Err(Error::invalid("the remote region was opened on another endpoint"));
+        }
+        check_local_side(peer, &plan, direction, parts)?;
+        plan.local_regions.iter().for_each(|&region| parts.regions.hold(region));
+        plan.remote_regions.iter().for_each(|&region| parts.opened.add_user(peer, region, parts.cx));
+
+        let id = parts.cx.fresh_id();
+        let kind = if let Extra::Atomic(_) = extra { Kind::Other } else { Kind::Operation(id) };
+        let request = parts.cx.requests.insert(kind);
+        let stage = Stage::Waiting { for_turn: true, for_stream: after.is_some() };
+        if let Some(event) = after {
+            parts.cx.dependencies.add(event, Dependent::Operation(id));
+        }
+        self.operations.insert(id, Operation { peer, request, direction, plan, buffer, extra, stage });
+        self.order[peer].push_transfer(id);
+        self.advance(peer, parts);
+        Ok(request)
+    }
+
+    pub(super) fn fence(&mut self, peer: PeerIndex, parts: &mut Parts<'_>) {
+        self.order[peer].push_fence();
+        self.advance(peer, parts);
+    }
+
+    pub(super) fn flush(&mut self, peer: PeerIndex, request: RequestKey, parts: &mut Parts<'_>) {
+        self.order[peer].push_flush(request);
+        self.advance(peer, parts);
+    }
+
+    /// Starts whatever may start. Every public method that can finish an operation calls this last.
+    pub(super) fn advance(&mut self, peer: PeerIndex, parts: &mut Parts<'_>) {
+        loop {
+            let is_opening =
+                |&region| parts.opened.get(peer, region).is_some_and(|opened| opened.is_opening());
+            let is_ready =
+                |id| self.operations.get(&id).is_none_or(|it| !it.plan.remote_regions.iter().any(is_opening));
+            match self.order[peer].next(is_ready) {
+                Some(Next::Start(id)) => {
+                    self.start_unless_waiting(id, |for_turn, _| *for_turn = false, parts)
+                }
+                Some(Next::Flushed(request)) => parts.cx.events.push(Event::OperationsFlushed(peer, request)),
+                None => break,
+            }
+        }
+    }
+
+    pub(super) fn handle_stream_passed(&mut self, id: u64, parts: &mut Parts<'_>) {
+        if let Some(&Operation { peer, .. }) = self.operations.get(&id) {
+            self.start_unless_waiting(id, |_, for_stream| *for_stream = false, parts);
+            self.advance(peer, parts);
+        }
+    }
+
+    pub(super) fn handle_transfer_done(&mut self, id: u64, outcome: TransferOutcome, parts: &mut Parts<'_>) {
+        let Some(operation) = self.operations.get_mut(&id) else { return };
+        let Stage::Transferring { needs_confirming, error, .. } = &mut operation.stage else { return };
+        let peer = operation.peer;
+        if outcome.peer_may_have_mapped {
+            operation.plan.local_regions.iter().for_each(|&region| parts.regions.add_mapper(region, peer));
+        }
+        // It may have been stopped between its transfer's end and this event.
+        let result = outcome.result.and_then(|kind| error.take().map_or(Ok(kind), Err));
+        match result.map(|kind| Report::moved(operation.plan.bytes, Path::by(kind))) {
+            Ok(report) if *needs_confirming => {
+                operation.stage = Stage::Confirming(report);
+                parts.cx.post(peer, &Frame::Confirm { operation: id });
+            }
+            result => {
+                self.finish(id, result, parts);
+                self.advance(peer, parts);
+            }
+        }
+    }
+
+    pub(super) fn handle_confirmed(&mut self, peer: PeerIndex, id: u64, parts: &mut Parts<'_>) {
+        if let Some(&Operation { stage: Stage::Confirming(report), .. }) =
+            self.operations.get(&id).filter(|it| it.peer == peer)
+        {
+            self.finish(id, Ok(report), parts);
+            self.advance(peer, parts);
+        }
+    }
+
+    pub(super) fn handle_fetched(
+        &mut self,
+        peer: PeerIndex,
+        id: u64,
+        outcome: Result<u64>,
+        parts: &mut Parts<'_>,
+    ) {
+        if self
+            .operations
+            .get(&id)
+            .is_some_and(|it| it.peer == peer && matches!(it.stage, Stage::AwaitingAtomic))
+        {
+            let path = parts.cx.links[peer].inline_path();
+            self.finish_atomic(id, outcome.map(|previous| (previous, path)), parts);
+            self.advance(peer, parts);
+        }
+    }
+
+    /// The operations on a connection whose plans are chosen, in the order they were submitted.
+    pub(super) fn ids_of(&self, peer: PeerIndex, is_chosen: impl Fn(&Plan) -> bool) -> Vec<u64> {
+        let chosen = self.operations.iter().filter(|(_, it)| it.peer == peer && is_chosen(&it.plan));
+        let mut ids: Vec<_> = chosen.map(|(&id, _)| id).collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    /// Fails some operations of one connection, each once nothing touches its buffers.
+    pub(super) fn stop_where(
+        &mut self,
+        ids: impl IntoIterator<Item = u64>,
+        error: &Error,
+        parts: &mut Parts<'_>,
+    ) {
+        let mut their_peer = None;
+        for id in ids {
+            let Some(operation) = self.operations.get_mut(&id) else { continue };
+            their_peer = Some(operation.peer);
+            match &mut operation.stage {
+                Stage::Transferring { transfer, error: first, .. } => {
+                    first.get_or_insert_with(|| error.clone());
+                    parts.transfers.stop(*transfer, error.clone(), parts.cx);
+                }
+                _ => self.finish(id, Err(error.clone()), parts),
+            }
+        }
+        if let Some(peer) = their_peer {
+            self.advance(peer, parts);
+        }
+    }
+
+    /// The peers with which one of our regions has operations. One may be listed more than once.
+    pub(super) fn peers_using(&self, region: RegionId) -> impl Iterator<Item = PeerIndex> {
+        self.operations.values().filter(move |it| it.plan.local_regions.contains(&region)).map(|it| it.peer)
+    }
+
+    pub(super) fn remove_peer(&mut self, peer: PeerIndex) {
+        self.order.remove(peer);
+    }
+
+    /// `clear` marks what the operation no longer waits for: its turn, or its stream.
+    fn start_unless_waiting(
+        &mut self,
+        id: u64,
+        clear: impl FnOnce(&mut bool, &mut bool),
+        parts: &mut Parts<'_>,
+    ) {
+        let Some(operation) = self.operations.get_mut(&id) else { return };
+        let Stage::Waiting { for_turn, for_stream } = &mut operation.stage else { return };
+        clear(for_turn, for_stream);
+        if *for_turn || *for_stream {
+            return;
+        }
+        let peer = operation.peer;
+        operation.plan.remote_regions.iter().for_each(|&region| parts.opened.start_running(peer, region));
+        if let Extra::Atomic(update) = operation.extra {
+            operation.stage = Stage::AwaitingAtomic;
+            if let Some(outcome) =
+                atomics::start(peer, id, &operation.plan.entries[0], update, parts).transpose()
+            {
+                self.finish_atomic(id, outcome, parts);
+            }
+        } else {
+            match operation.start_transfer(id, parts) {
+                Ok(stage) => operation.stage = stage,
+                Err(error) => self.finish(id, Err(error), parts),
+            }
+        }
+    }
+
+    fn finish_atomic(&mut self, id: u64, outcome: Result<(u64, Path)>, parts: &mut Parts<'_>) {
+        let Some(operation) = self.operations.get(&id) else { return };
+        let result = outcome.map(|(previous, path)| {
+            parts.cx.links[operation.peer].traffic.count(path, true, operation.plan.bytes);
+            Report { tag: previous, ..Report::moved(operation.plan.bytes, path) }
+        });
+        self.finish(id, result, parts);
+    }
+
+    fn finish(&mut self, id: u64, result: Result<Report>, parts: &mut Parts<'_>) {
+        let Some(Operation { peer, request, plan, extra, stage, .. }) = self.operations.remove(&id) else {
+            return;
+        };
+        match (result, extra) {
+            (Ok(report), Extra::Notify(bytes)) => {
+                parts.cx.events.push(Event::Landed { peer, request, report, notification: bytes })
+            }
+            (result, _) => parts.cx.requests.finish(request, result),
+        }
+        let has_started = !matches!(stage, Stage::Waiting { for_turn, for_stream } if for_turn || for_stream);
+        for &region in &plan.local_regions {
+            parts.regions.release(region, parts.transfers, parts.cx);
+        }
+        for &region in &plan.remote_regions {
+            parts.opened.remove_user(peer, region, has_started, parts.cx);
+        }
+        self.order[peer].remove(id);
+    }
+}
+
+impl Operation {
+    fn start_transfer(&self, id: u64, parts: &mut Parts<'_>) -> Result<Stage> {
+        let &Self { peer, direction, ref plan, .. } = self;
+        parts.cx.links[peer].closing().cloned().map_or(Ok(()), Err)?;
+        let prepared = parts.opened.prepare(peer, plan, direction);
+        let is_prepared = prepared.as_ref().is_some_and(|prepared| prepared.is_ready());
+        let pieces = match plan.entries.iter().find(|entry| entry.size.bytes > 0).filter(|_| is_prepared) {
+            Some(first) => self
+                .piece_of(first, parts)?
+                .map(|piece| Piece { bytes: plan.bytes, ..piece })
+                .into_iter()
+                .collect(),
+            None => {
+                let mut pieces = Vec::with_capacity(plan.entries.len());
+                for entry in &plan.entries {
+                    pieces.extend(self.piece_of(entry, parts)?);
+                }
+                pieces
+            }
+        };
+        let is_lease = |&region| parts.opened.get(peer, region).is_some_and(|opened| opened.is_lease());
+        let needs_confirming = direction == Direction::Get && plan.remote_regions.iter().any(is_lease);
+        let (owner, is_in_regions) = (TransferOwner::Operation(id), !plan.local_regions.is_empty());
+        let new = NewTransfer { peer, owner, direction, pieces, bytes: plan.bytes, is_in_regions, prepared };
+        Ok(Stage::Transferring {
+            transfer: parts.transfers.start(new, parts.cx),
+            needs_confirming,
+            error: None,
+        })
+    }
+
+    /// Checks an entry against the remote region. It has no piece if it has no bytes.
+    fn piece_of(&self, entry: &Entry, parts: &Parts<'_>) -> Result<Option<Piece>> {
+        let remote = parts.opened.part(self.peer, entry.remote, self.direction)?;
+        entry.size.check(Side::Target, remote.length)?;
+        let local =
+            entry.local.map(|place| parts.regions.held_part(place)).transpose()?.or(self.buffer.as_ref());
+        Ok(local.filter(|_| entry.size.bytes > 0).map(|local| Piece {
+            local: local.clone(),
+            remote: remote.clone(),
+            target: Target::Region(entry.remote),
+            shape: entry.shape.clone(),
+            bytes: entry.size.bytes,
+        }))
+    }
+}
+
+fn check_local_side(
+    peer: PeerIndex,
+    plan: &Arc<Plan>,
+    direction: Direction,
+    parts: &Parts<'_>,
+) -> Result<()> {
+    let has_run = parts.opened.prepared(peer, plan, direction).is_some();
+    if has_run && plan.local_regions.iter().all(|&region| parts.regions.live(region).is_some()) {
+        return Ok(());
+    }
+    for entry in &plan.entries {
+        let Some(place) = entry.local else { continue };
+        let gone = || {
+            Error::new(ErrorKind::Revoked, "a local region of the batch was revoked, or is another worker's")
+        };
+        let region = parts.regions.live(place.region).ok_or_else(gone)?;
+        if direction == Direction::Get && !region.writable {
+            return Err(read_only());
+        }
+        entry.size.check(Side::Initiator, region.part("local", place)?.length)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,346 @@
+//! Our regions: who may reach them, who has, and taking them back.
+//!
+//! A lease is a region of its own over its parent's parts, and revoking it unmaps nothing. A revocation is over when our
+//! own uses and the leases have ended, and every peer has answered or gone.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::stale_key;
+use crate::cx::Cx;
+use crate::error::{Error, Result};
+use crate::events::{Deregistered, Wakeup};
+use crate::memory::Local;
+use crate::peer_id::PeerIndex;
+use crate::protocol::frame::{Frame, Place, RegionInfo, Rights};
+use crate::protocol::sealed::RegionId;
+use crate::protocol::shape::Direction;
+use crate::requests::{Report, RequestKey};
+use crate::transfers::Transfers;
+
+/// A revocation that takes longer gets a warning.
+pub(super) const STALL: Duration = Duration::from_secs(2);
+
+enum Family {
+    Lease {
+        parent: RegionId,
+    },
+    Parent {
+        /// Names the region to the holders of its leases, who must not learn its key.
+        serial: u64,
+        leases: FxHashSet<RegionId>,
+        /// The peers that have been told its parts under that serial.
+        lessees: Vec<PeerIndex>,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Live,
+    Revoking,
+    /// Nobody holds it any more, and its registrations with NICs are being undone.
+    Deregistering,
+}
+
+pub(super) struct Region {
+    parts: Arc<[Arc<Local>]>,
+    rights: Rights,
+    pub(super) writable: bool,
+    family: Family,
+    state: State,
+    /// Our operations, and the copies that we make for peers, that touch it.
+    uses: u32,
+    /// The peers that opened it. During a revocation, there is an entry for each `Released` that is owed.
+    holders: Vec<PeerIndex>,
+    /// The peers that were shown it under a lease, or to make a copy for us, and may have kept the mapping.
+    mappers: Vec<PeerIndex>,
+    /// The requests that finish with its revocation.
+    requests: Vec<RequestKey>,
+}
+
+impl Region {
+    fn new(parts: Arc<[Arc<Local>]>, rights: Rights, writable: bool, family: Family) -> Self {
+        let (holders, mappers, requests) = Default::default();
+        Self { parts, rights, writable, family, state: State::Live, uses: 0, holders, mappers, requests }
+    }
+
+    fn leases(&self) -> Vec<RegionId> {
+        match &self.family {
+            Family::Parent { leases, .. } => leases.iter().copied().collect(),
+            Family::Lease { .. } => Vec::new(),
+        }
+    }
+
+    /// `side` is what the error calls the region.
+    pub(super) fn part(&self, side: &str, place: Place) -> Result<&Arc<Local>> {
+        self.parts
+            .get(place.part as usize)
+            .ok_or_else(|| Error::no_such_part(side, place.part, self.parts.len()))
+    }
+
+    /// Tells peers to stop using it and to unmap it. Each owes a `Released`.
+    fn ask_to_release(&mut self, id: RegionId, peers: Vec<PeerIndex>, cx: &mut Cx) {
+        let (serial, to_unmap) = match self.family {
+            Family::Parent { serial, .. } => (Some(serial), &self.parts[..]),
+            Family::Lease { .. } => (None, &[][..]),
+        };
+        for &peer in &peers {
+            for segment in to_unmap.iter().filter_map(|part| part.segment()) {
+                cx.mappings.withdraw_segment(peer, segment.id, &mut cx.links, &mut cx.events);
+            }
+            if let Some(access) = cx.links[peer].access() {
+                access.count_posted_revocation();
+            }
+            let extents = to_unmap.iter().flat_map(|part| part.extents()).map(|extent| extent.name).collect();
+            cx.post(peer, &Frame::Revoke { region: id, serial, extents });
+        }
+        self.holders.extend(peers);
+    }
+
+    /// Whether a peer that has been asked to release it is sure never to touch it again, answer or not.
+    fn is_out_of_reach_of(&self, peer: PeerIndex, transfers: &Transfers, cx: &mut Cx) -> bool {
+        match cx.links[peer].access() {
+            Some(access) => access.is_peer_idle(),
+            // Over a network, a peer reaches by itself only what it has mapped or has a window on.
+            None => self.parts.iter().all(|part| !part.is_exported() && !transfers.has_window(peer, part)),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Regions {
+    regions: FxHashMap<RegionId, Region>,
+    last_serial: u64,
+    by_request: FxHashMap<RequestKey, RegionId>,
+    /// The revocations that have had no warning, oldest first, each with when it began. Some may be over.
+    unwarned: VecDeque<(RegionId, Instant)>,
+}
+
+impl Regions {
+    pub(super) fn register(
+        &mut self,
+        id: RegionId,
+        parts: Arc<[Arc<Local>]>,
+        rights: Rights,
+        writable: bool,
+    ) {
+        self.last_serial += 1;
+        let family =
+            Family::Parent { serial: self.last_serial, leases: FxHashSet::default(), lessees: Vec::new() };
+        self.regions.insert(id, Region::new(parts, rights, writable, family));
+    }
+
+    pub(super) fn lease(&mut self, parent: RegionId, id: RegionId, rights: Rights) {
+        if let Some(Region { parts, writable, family: Family::Parent { leases, .. }, .. }) =
+            self.regions.get_mut(&parent)
+        {
+            leases.insert(id);
+            let lease = Region::new(parts.clone(), rights, *writable, Family::Lease { parent });
+            self.regions.insert(id, lease);
+        }
+    }
+
+    /// A region that takes new work.
+    pub(super) fn live(&self, id: RegionId) -> Option<&Region> {
+        self.regions.get(&id).filter(|region| region.state == State::Live)
+    }
+
+    /// A part that a peer names, with what the peer may do to it.
+    pub(super) fn target(&self, place: Place, direction: Direction) -> Result<(Arc<Local>, Rights)> {
+        let region = self.live(place.region).ok_or_else(stale_key)?;
+        region.rights.check(direction)?;
+        Ok((region.part("remote", place)?.clone(), region.rights))
+    }
+
+    /// A part of a region that is being [held](Self::hold), even if its revocation has begun.
+    pub(super) fn held_part(&self, place: Place) -> Result<&Arc<Local>> {
+        self.regions.get(&place.region).ok_or_else(stale_key)?.part("local", place)
+    }
+
+    pub(super) fn hold(&mut self, id: RegionId) {
+        self.regions.entry(id).and_modify(|region| region.uses += 1);
+    }
+
+    pub(super) fn release(&mut self, id: RegionId, transfers: &mut Transfers, cx: &mut Cx) {
+        if let Some(region) = self.regions.get_mut(&id) {
+            region.uses -= 1;
+            if region.state == State::Revoking {
+                self.advance_revocation(id, transfers, cx);
+            }
+        }
+    }
+
+    /// The peer may have mapped the region without having opened it.
+    pub(super) fn add_mapper(&mut self, id: RegionId, peer: PeerIndex) {
+        if let Some(region) = self.regions.get_mut(&id).filter(|region| !region.mappers.contains(&peer)) {
+            region.mappers.push(peer);
+        }
+    }
+
+    pub(super) fn handle_open(&mut self, peer: PeerIndex, id: RegionId, cx: &mut Cx) {
+        let info = self.admit(peer, id, cx);
+        cx.post(peer, &Frame::Opened { region: id, info });
+    }
+
+    fn admit(&mut self, peer: PeerIndex, id: RegionId, cx: &mut Cx) -> Option<RegionInfo> {
+        let region = self.regions.get_mut(&id).filter(|region| region.state == State::Live)?;
+        if !region.holders.contains(&peer) {
+            region.holders.push(peer);
+        }
+        let (rights, mut parts, mut parent_serial) = (region.rights, region.parts.clone(), None);
+        if let Family::Lease { parent } = region.family
+            && let Family::Parent { serial, lessees, .. } = &mut self.regions.get_mut(&parent)?.family
+        {
+            parent_serial = Some(*serial);
+            if lessees.contains(&peer) {
+                parts = Arc::default();
+            } else {
+                lessees.push(peer);
+                self.add_mapper(parent, peer);
+            }
+        }
+        Some(RegionInfo {
+            rights,
+            parent_serial,
+            parts: parts.iter().map(|part| cx.describe(peer, part)).collect(),
+        })
+    }
+
+    pub(super) fn revoke(
+        &mut self,
+        id: RegionId,
+        request: Option<RequestKey>,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) {
+        let Some(region) = self.regions.get_mut(&id) else {
+            return request.map_or((), |request| cx.requests.finish(request, Ok(Report::EMPTY)));
+        };
+        region.requests.extend(request);
+        self.by_request.extend(request.map(|request| (request, id)));
+        if region.state != State::Live {
+            return;
+        }
+        region.state = State::Revoking;
+        let holders = std::mem::take(&mut region.holders);
+        region.ask_to_release(id, holders, cx);
+        for lease in region.leases() {
+            self.revoke(lease, None, transfers, cx);
+        }
+        self.advance_revocation(id, transfers, cx);
+        if self.regions.contains_key(&id) {
+            while self.unwarned.pop_front_if(|(id, _)| !self.regions.contains_key(id)).is_some() {}
+            self.unwarned.push_back((id, cx.now()));
+            cx.events.request(Wakeup::Sweep);
+        }
+    }
+
+    pub(super) fn handle_released(
+        &mut self,
+        peer: PeerIndex,
+        id: RegionId,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) {
+        if let Some(region) = self.regions.get_mut(&id).filter(|region| region.state == State::Revoking)
+            && let Some(index) = region.holders.iter().position(|&holder| holder == peer)
+        {
+            region.holders.swap_remove(index);
+            self.advance_revocation(id, transfers, cx);
+        }
+    }
+
+    fn advance_revocation(&mut self, id: RegionId, transfers: &mut Transfers, cx: &mut Cx) {
+        let Some(region) = self.regions.get_mut(&id).filter(|region| region.state == State::Revoking) else {
+            return;
+        };
+        if region.uses > 0 || matches!(&region.family, Family::Parent { leases, .. } if !leases.is_empty()) {
+            return;
+        }
+        // The mappers are asked last, because until now one of our batches could have shown it to them again.
+        let mappers = std::mem::take(&mut region.mappers);
+        region.ask_to_release(id, mappers, cx);
+        if !region.holders.is_empty() {
+            return;
+        }
+        region.state = State::Deregistering;
+        let is_parent = matches!(region.family, Family::Parent { .. });
+        if !(is_parent && transfers.deregister(None, &region.parts, Deregistered::Region(id), cx)) {
+            self.finish_revocation(id, transfers, cx);
+        }
+    }
+
+    pub(super) fn finish_revocation(&mut self, id: RegionId, transfers: &mut Transfers, cx: &mut Cx) {
+        let Some(Region { requests, family, .. }) = self.regions.remove(&id) else { return };
+        for request in requests {
+            self.by_request.remove(&request);
+            cx.requests.finish(request, Ok(Report::EMPTY));
+        }
+        if let Family::Lease { parent } = family
+            && let Some(Region { family: Family::Parent { leases, .. }, .. }) = self.regions.get_mut(&parent)
+        {
+            leases.remove(&id);
+            self.advance_revocation(parent, transfers, cx);
+        }
+    }
+
+    /// The region whose revocation this pending request is.
+    pub(super) fn revoked_by(&self, request: RequestKey) -> Option<RegionId> {
+        self.by_request.get(&request).copied()
+    }
+
+    /// The peers that have it or one of its leases open. One may be listed more than once.
+    pub(super) fn holders(&self, id: RegionId) -> Vec<PeerIndex> {
+        let Some(region) = self.regions.get(&id) else { return Vec::new() };
+        let of_leases = region.leases().into_iter().flat_map(|lease| self.holders(lease));
+        of_leases.chain(region.holders.iter().copied()).collect()
+    }
+
+    /// Whether nobody can touch a region that is being revoked any more, though a peer may still have it mapped.
+    pub(super) fn is_quiesced(&self, id: RegionId, transfers: &Transfers, cx: &mut Cx) -> bool {
+        self.regions.get(&id).is_none_or(|region| {
+            region.uses == 0
+                && region.holders.iter().all(|&peer| region.is_out_of_reach_of(peer, transfers, cx))
+                && region.leases().into_iter().all(|lease| self.is_quiesced(lease, transfers, cx))
+        })
+    }
+
+    /// The revocations that have just become overdue, and whether any other may yet.
+    pub(super) fn take_stalled(&mut self, now: Instant) -> (Vec<RegionId>, bool) {
+        let mut stalled = Vec::new();
+        let is_due =
+            |(id, since): &mut (RegionId, Instant)| now - *since >= STALL || !self.regions.contains_key(id);
+        while let Some((id, _)) = self.unwarned.pop_front_if(is_due) {
+            stalled.extend(self.regions.contains_key(&id).then_some(id));
+        }
+        (stalled, !self.unwarned.is_empty())
+    }
+
+    /// Forgets a closing peer in every region whose parts it can no longer reach.
+    pub(super) fn take_back(
+        &mut self,
+        peer: PeerIndex,
+        is_out_of_reach: impl Fn(&Local) -> bool,
+        transfers: &mut Transfers,
+        cx: &mut Cx,
+    ) {
+        let mut revoking = Vec::new();
+        for (&id, region) in &mut self.regions {
+            if !region.parts.iter().all(|part| is_out_of_reach(part)) {
+                continue;
+            }
+            region.holders.retain(|&holder| holder != peer);
+            region.mappers.retain(|&mapper| mapper != peer);
+            if let Family::Parent { lessees, .. } = &mut region.family {
+                lessees.retain(|&lessee| lessee != peer);
+            }
+            revoking.extend((region.state == State::Revoking).then_some(id));
+        }
+        for id in revoking {
+            self.advance_revocation(id, transfers, cx);
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! What runs a worker: the lock around its engine, the threads that wait on it, and its service thread.
+
+mod attention;
+mod guard;
+mod service;
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use parking_lot::lock_api::Mutex;
+
+use self::attention::{Attention, Mode};
+pub(crate) use self::guard::Guard;
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::logging;
+use crate::memory::{catalog, imports};
+use crate::protocol::sealed::WorkerId;
+use crate::requests::{Report, RequestKey};
+use crate::settings::Settings;
+use crate::sys::blocking::MayBlock;
+use crate::sys::fork::Generation;
+use crate::sys::lock::RawLock;
+use crate::sys::poll::Flag;
+use crate::sys::process;
+use crate::topology;
+
+/// How long a shutdown waits for peers to let go, and before it warns of one that holds it up.
+const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(1);
+
+/// What the worker's lock guards.
+struct State {
+    engine: Engine,
+    attention: Attention,
+}
+
+/// What a worker's handles and its service thread share.
+pub(crate) struct Runtime {
+    pub(crate) id: WorkerId,
+    pub(crate) generation: Generation,
+    state: Mutex<RawLock, State>,
+    /// The futex that waiters sleep on. It changes only under the lock.
+    wake_ups: AtomicU32,
+    /// The descriptor on which an application's event loop sleeps.
+    news_flag: Flag,
+}
+
+impl Runtime {
+    pub(crate) fn new(settings: Settings, may_block: &MayBlock) -> Result<Arc<Self>> {
+        let interfaces = topology::interfaces();
+        apply_to_process(&settings, may_block)?;
+        let names: Vec<_> = interfaces.iter().map(|interface| interface.name.as_str()).collect();
+        settings.notes(&names).into_iter().for_each(logging::warn_if_new);
+        let engine = Engine::new(settings, interfaces)?;
+        Ok(Arc::new(Self {
+            id: engine.cx.worker,
+            generation: Generation::current(),
+            state: Mutex::new(State { engine, attention: Attention::default() }),
+            wake_ups: AtomicU32::new(0),
+            news_flag: Flag::new()?,
+        }))
+    }
+
+    pub(crate) fn start_service(self: &Arc<Self>) -> Result<JoinHandle<()>> {
+        let (thread, runtime) = (std::thread::Builder::new().name("memferry".into()), self.clone());
+        let service = process::with_signals_blocked(|| thread.spawn(move || service::run(&runtime)));
+        service.map_err(|cause| Error::system("start the service thread", cause))
+    }
+
+    /// Fails in a child of `fork`. The engine is never dropped there either, since the service thread's share remains.
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Result<Guard<'_>> {
+        self.generation.check()?;
+        Ok(Guard::for_application(self))
+    }
+
+    /// For a thread of ours, which must neither drop the application's buffers nor wait for the log.
+    pub(crate) fn lock_for_service(&self) -> Guard<'_> {
+        Guard::for_service(self)
+    }
+
+    /// For a call that has no way to fail. In a child of `fork` it warns, and returns the default.
+    #[inline(always)]
+    pub(crate) fn with<T: Default>(&self, call: impl FnOnce(&mut Guard<'_>) -> T) -> T {
+        match self.lock() {
+            Ok(mut engine) => call(&mut engine),
+            Err(error) => {
+                warn_of_inherited_worker(error);
+                T::default()
+            }
+        }
+    }
+
+    /// For a drop, which a child of `fork` cannot help making, and which then does nothing.
+    pub(crate) fn clean_up(&self, call: impl FnOnce(&mut Guard<'_>)) {
+        if let Ok(mut engine) = self.lock() {
+            call(&mut engine);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_finished(&self, request: RequestKey) -> bool {
+        self.lock().map_or(true, |engine| engine.cx.requests.is_finished(request))
+    }
+
+    #[inline]
+    pub(crate) fn wait_for(&self, request: RequestKey) -> Result<Report> {
+        let mut engine = self.lock()?;
+        engine.wait_until(None, |engine| engine.cx.requests.is_finished(request));
+        engine.cx.requests.take(request)
+    }
+
+    /// Makes the next news set the descriptor, unless there is news already. It returns whether it did.
+    pub(crate) fn arm_descriptor(&self) -> bool {
+        self.with(|engine| {
+            engine.attention_mut().is_descriptor_armed = false;
+            self.news_flag.clear();
+            engine.catch_up();
+            engine.leave_to_service();
+            let is_armed = !engine.take_news();
+            engine.attention_mut().is_descriptor_armed = is_armed;
+            is_armed
+        })
+    }
+
+    pub(crate) fn news_descriptor(&self) -> BorrowedFd<'_> {
+        self.news_flag.as_fd()
+    }
+
+    /// Closes every connection, and waits for as long as it takes until no peer can touch our memory.
+    pub(crate) fn quiesce(&self) {
+        let Ok(mut engine) = self.lock() else { return };
+        engine.begin_shutdown(Error::worker_dropped());
+        let is_quiesced = |engine: &mut Guard<'_>| engine.quiesce_all().is_empty();
+        if engine.poll_until(Some(SHUTDOWN_PATIENCE), is_quiesced) {
+            return;
+        }
+        for peer in engine.quiesce_all() {
+            log!(
+                WARN,
+                "a worker's shutdown waits for Endpoint({}), which may be in the middle of a copy; it goes on when \
+                 that peer resumes or dies",
+                peer.serial(),
+            );
+        }
+        engine.poll_until(None, is_quiesced);
+    }
+
+    /// Closes every connection, and returns whether the service thread has stopped. It gives up once the network has
+    /// taken nothing of what we sent for `SHUTDOWN_PATIENCE`.
+    pub(crate) fn shut_down(&self) -> bool {
+        let Ok(mut engine) = self.lock() else { return false };
+        engine.begin_shutdown(Error::worker_dropped());
+        engine.call_service();
+        let mut undelivered = engine.cx.links.undelivered();
+        while !engine
+            .wait_until(Some(SHUTDOWN_PATIENCE), |engine| engine.attention().service == Mode::Stopped)
+        {
+            let before = std::mem::replace(&mut undelivered, engine.cx.links.undelivered());
+            // The application may free its buffers when this returns, and never asked the peer to copy them.
+            if engine.has_claimed_shares() {
+                warn_once!("dropping a worker waits for a peer that was stopped while it copied our memory");
+            } else if undelivered >= before {
+                if undelivered > 0 {
+                    log!(
+                        WARN,
+                        "a worker was dropped with {undelivered} bytes that its peers do not take; if the process \
+                         exits now, they are lost"
+                    );
+                }
+                return false;
+            }
+        }
+        true
+    }
+}
+
+#[cold]
+fn warn_of_inherited_worker(error: Error) {
+    warn_once!("{error}");
+    logging::flush(&MayBlock::OUTSIDE_LOCK);
+}
+
+/// Applies the settings that hold for the whole process. Only those that were given replace an earlier worker's.
+fn apply_to_process(settings: &Settings, may_block: &MayBlock) -> Result<()> {
+    let is_given = |name| settings.quote(name).is_some();
+    if let Some(level) = settings.log_level.filter(|_| is_given("log_level")) {
+        logging::set_level(level);
+    }
+    let count = if settings.gpu_mapping_cache { settings.idle_gpu_mappings } else { 0 };
+    imports::limit_idle(
+        (is_given("gpu_mapping_cache") || is_given("idle_gpu_mappings")).then_some(count),
+        is_given("idle_gpu_bytes").then_some(settings.idle_gpu_bytes),
+        may_block,
+    );
+    if is_given("attribute_cache") {
+        catalog::set_enabled(settings.attribute_cache);
+    }
+    if settings.allow_ptrace { process::allow_tracing() } else { Ok(()) }
+}

@@ -1,0 +1,370 @@
+//! A job is one leg of a transfer, as one side runs it.
+//!
+//! It finishes only when its mover is done with it and a peer that was asked to help has answered. That holds for
+//! failure and cancellation too, so the buffer of a finished request is safe to reuse.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::routing::Refusals;
+use crate::cx::Cx;
+use crate::error::{Error, Result};
+use crate::events::{Event, JobId, TransferId};
+use crate::memory::Local;
+use crate::movers::{self, Leg, MoverId, Movers, Piece, PreparedCopy};
+use crate::peer_id::{PeerIndex, PeerTable};
+use crate::protocol::frame::{Backing, BufferInfo, CopyItem, CopyRequest, Frame, JobError, JobLabel};
+use crate::protocol::select::{PathKind, Route};
+
+pub(super) enum Role {
+    /// A leg of a transfer of ours. `offered` is the job for the share of it that the peer may claim.
+    Own { transfer: TransferId, route: Route, refusals: Refusals, offered: Option<JobId> },
+    /// The peer asked for it, under this number.
+    Served { number: u64 },
+}
+
+pub(super) struct NewJob {
+    pub(super) id: JobId,
+    pub(super) peer: PeerIndex,
+    pub(super) kind: PathKind,
+    pub(super) leg: Leg,
+    pub(super) role: Role,
+    pub(super) is_in_regions: bool,
+    pub(super) prepared: Option<Arc<PreparedCopy>>,
+}
+
+impl NewJob {
+    /// What asks the peer to do its part. `describe` tells it how to map one of our buffers.
+    fn request(&self, mut describe: impl FnMut(&Local) -> BufferInfo) -> CopyRequest {
+        let item = |Piece { local, target, shape, .. }: &Piece| {
+            let (address, length, backing) = (local.address, local.length, Backing::Heap);
+            let memory = match self.kind {
+                PathKind::Mapped | PathKind::CudaIpc => describe(local),
+                PathKind::ProcessVm => BufferInfo { address, length, backing },
+                _ => BufferInfo { address: 0, length, backing },
+            };
+            CopyItem { target: *target, memory, shape: shape.clone() }
+        };
+        let items = self.leg.pieces.iter().map(item).collect();
+        CopyRequest { job: self.id, direction: self.leg.direction, kind: self.kind, items }
+    }
+
+    /// Whether our side reads or writes the peer's memory by itself.
+    fn accesses_peer(&self) -> bool {
+        matches!(self.kind, PathKind::InProcess | PathKind::Mapped | PathKind::ProcessVm | PathKind::CudaIpc)
+    }
+}
+
+pub(super) struct FinishedJob {
+    pub(super) id: JobId,
+    pub(super) peer: PeerIndex,
+    pub(super) leg: Leg,
+    pub(super) role: Role,
+    pub(super) error: Option<JobError>,
+}
+
+/// How far our side of a job is.
+#[derive(Clone, Copy)]
+enum OurPart {
+    /// There is none, or it is over.
+    Nothing,
+    /// It may not touch the peer's memory before some revocations of the peer's have been handled.
+    Parked,
+    Running(MoverId),
+}
+
+/// How far the peer's side of a job is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum PeersPart {
+    /// There is none, or it is over.
+    Nothing,
+    Asked,
+    /// The peer may take the job by this claim word, and we have not looked whether it has.
+    Offered(u8),
+    Claimed,
+}
+
+struct Job {
+    spec: NewJob,
+    ours: OurPart,
+    theirs: PeersPart,
+    error: Option<JobError>,
+}
+
+#[derive(Default)]
+struct PeerJobs {
+    /// The jobs that the peer asked for, by its numbers for them.
+    served: FxHashMap<u64, JobId>,
+    parked: Vec<JobId>,
+    /// How many are parked or running.
+    local: u32,
+}
+
+pub(super) struct Jobs {
+    pub(super) movers: Movers,
+    jobs: FxHashMap<JobId, Job>,
+    peers: PeerTable<PeerJobs>,
+    finished: VecDeque<FinishedJob>,
+}
+
+impl Jobs {
+    pub(super) fn new() -> Self {
+        Self {
+            movers: Movers::new(),
+            jobs: FxHashMap::default(),
+            peers: PeerTable::default(),
+            finished: VecDeque::new(),
+        }
+    }
+
+    pub(super) fn start_here(&mut self, job: NewJob, cx: &mut Cx) {
+        let id = self.insert(job, PeersPart::Nothing, cx);
+        self.begin_our_part(id, cx);
+    }
+
+    pub(super) fn start_at_peer(&mut self, job: NewJob, cx: &mut Cx) {
+        let request = job.request(|buffer| cx.describe(job.peer, buffer));
+        cx.post(job.peer, &Frame::Copy(request));
+        self.insert(job, PeersPart::Asked, cx);
+    }
+
+    pub(super) fn start_on_both_sides(&mut self, job: NewJob, cx: &mut Cx) {
+        let id = job.id;
+        self.start_at_peer(job, cx);
+        self.begin_our_part(id, cx);
+    }
+
+    /// Lets the peer claim a job that we could run ourselves. The link must have a free claim word.
+    pub(super) fn offer(&mut self, job: NewJob, urgent: bool, cx: &mut Cx) {
+        let claim = cx.links[job.peer].shm().map_or(0, |link| link.claims.issue(job.id));
+        let request = job.request(|buffer| cx.describe_briefly(job.peer, buffer));
+        cx.post(job.peer, &Frame::Share { claim, urgent, request });
+        self.insert(job, PeersPart::Offered(claim), cx);
+    }
+
+    /// Runs a job that was offered ourselves, unless the peer has claimed it. If we do, it returns the peer.
+    pub(super) fn take_back(&mut self, id: JobId, cx: &mut Cx) -> Option<PeerIndex> {
+        let job = self.jobs.get_mut(&id)?;
+        if !job.withdraw_offer(cx) {
+            return None;
+        }
+        if let Role::Own { route, .. } = &mut job.spec.role {
+            *route = Route::Own(job.spec.kind);
+        }
+        let peer = job.spec.peer;
+        self.begin_our_part(id, cx);
+        Some(peer)
+    }
+
+    /// The job finishes with this error, or with an earlier one, once both sides have let go.
+    pub(super) fn stop(&mut self, id: JobId, error: JobError, cx: &mut Cx) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.withdraw_offer(cx);
+        if job.error.is_none() {
+            job.error = Some(error);
+            if job.theirs != PeersPart::Nothing {
+                cx.post(job.spec.peer, &Frame::Abort { job: id });
+            }
+            match job.ours {
+                OurPart::Nothing => {}
+                OurPart::Parked => self.end_our_part(id, cx),
+                OurPart::Running(mover) => self.movers.get(mover).cancel(id, cx),
+            }
+        }
+        self.finish_if_over(id, cx);
+    }
+
+    /// The job's mover is done with it.
+    pub(super) fn handle_done(&mut self, id: JobId, outcome: Result<(), JobError>, cx: &mut Cx) {
+        self.end_our_part(id, cx);
+        match outcome {
+            Ok(()) => self.finish_if_over(id, cx),
+            Err(error) => self.stop(id, error, cx),
+        }
+    }
+
+    /// The peer touches nothing of the job any more.
+    pub(super) fn handle_answer(
+        &mut self,
+        peer: PeerIndex,
+        id: JobId,
+        outcome: Result<(), JobError>,
+        cx: &mut Cx,
+    ) -> Result<()> {
+        let is_awaited = |job: &&mut Job| job.spec.peer == peer && job.theirs != PeersPart::Nothing;
+        let Some(job) = self.jobs.get_mut(&id).filter(is_awaited) else {
+            // A connection that is closing may have given the job up.
+            let unknown = || Error::protocol("it names a job that it has no part in");
+            return cx.links[peer].closing().map(drop).ok_or_else(unknown);
+        };
+        job.withdraw_offer(cx);
+        if std::mem::replace(&mut job.theirs, PeersPart::Nothing) == PeersPart::Claimed && outcome.is_ok() {
+            log!(TRACE, "Endpoint({}) made its share of a copy", cx.links[peer].id.serial());
+        }
+        let needs_peer = matches!(job.ours, OurPart::Running(mover) if self.movers.get(mover).needs_peer(id));
+        match outcome {
+            Err(error) => self.stop(id, error, cx),
+            Ok(()) if needs_peer => {
+                self.stop(id, JobError::Failed(Error::protocol("it ended a staged copy early")), cx)
+            }
+            Ok(()) => self.finish_if_over(id, cx),
+        }
+        Ok(())
+    }
+
+    /// Counts one of the peer's revocations as handled, and lets the parked jobs go if that was the last they needed.
+    pub(super) fn handle_revocation(&mut self, peer: PeerIndex, cx: &mut Cx) {
+        let Some(access) = cx.links[peer].access() else { return };
+        access.count_handled_revocation();
+        if access.may_access() {
+            for id in std::mem::take(&mut self.peers[peer].parked) {
+                if self.jobs.get(&id).is_some_and(|job| matches!(job.ours, OurPart::Parked)) {
+                    self.run(id, cx);
+                }
+            }
+        }
+    }
+
+    pub(super) fn close_peer(&mut self, peer: PeerIndex, error: &Error, cx: &mut Cx) {
+        for id in self.ids_of(peer) {
+            self.stop(id, JobError::Failed(error.clone()), cx);
+        }
+        self.movers.iter_mut().for_each(|mover| mover.close_peer(peer, cx));
+    }
+
+    /// For a closing peer, whose jobs have all been stopped.
+    pub(super) fn stop_awaiting(
+        &mut self,
+        peer: PeerIndex,
+        is_out_of_reach: impl Fn(&Local) -> bool,
+        cx: &mut Cx,
+    ) {
+        for id in self.ids_of(peer) {
+            let is_safe =
+                |job: &&mut Job| job.spec.leg.pieces.iter().all(|piece| is_out_of_reach(&piece.local));
+            if let Some(job) = self.jobs.get_mut(&id).filter(is_safe) {
+                job.theirs = PeersPart::Nothing;
+                self.finish_if_over(id, cx);
+            }
+        }
+    }
+
+    pub(super) fn remove_peer(&mut self, peer: PeerIndex, cx: &mut Cx) {
+        self.peers.remove(peer);
+        self.movers.iter_mut().for_each(|mover| mover.remove_peer(peer, cx));
+    }
+
+    pub(super) fn next_finished(&mut self) -> Option<FinishedJob> {
+        self.finished.pop_front()
+    }
+
+    pub(super) fn contains(&self, id: JobId) -> bool {
+        self.jobs.contains_key(&id)
+    }
+
+    /// The job that the peer asked for under this number.
+    pub(super) fn served(&self, peer: PeerIndex, number: u64) -> Option<JobId> {
+        self.peers[peer].served.get(&number).copied()
+    }
+
+    pub(super) fn has_local_work(&self, peer: PeerIndex) -> bool {
+        self.peers[peer].local > 0 || self.movers.iter().any(|mover| mover.is_closing(peer))
+    }
+
+    pub(super) fn awaits_peers_gpu(&self) -> bool {
+        self.jobs.values().any(|job| job.theirs != PeersPart::Nothing && job.spec.leg.gpu().is_some())
+    }
+
+    pub(super) fn has_claimed_shares(&self) -> bool {
+        self.jobs.values().any(|job| job.theirs == PeersPart::Claimed)
+    }
+
+    /// In the order they were started.
+    fn ids_of(&self, peer: PeerIndex) -> Vec<JobId> {
+        let mut ids: Vec<_> =
+            self.jobs.iter().filter(|(_, job)| job.spec.peer == peer).map(|(&id, _)| id).collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    fn insert(&mut self, spec: NewJob, theirs: PeersPart, cx: &mut Cx) -> JobId {
+        let id = spec.id;
+        cx.links.count_started_job(spec.peer, &mut cx.events);
+        if let Role::Served { number } = spec.role {
+            self.peers[spec.peer].served.insert(number, id);
+        }
+        self.jobs.insert(id, Job { spec, ours: OurPart::Nothing, theirs, error: None });
+        id
+    }
+
+    fn begin_our_part(&mut self, id: JobId, cx: &mut Cx) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let peer = job.spec.peer;
+        job.ours = OurPart::Parked;
+        self.peers[peer].local += 1;
+        if let Some(access) = cx.links[peer].access().filter(|_| job.spec.accesses_peer()) {
+            access.begin();
+            if !access.may_access() {
+                return self.peers[peer].parked.push(id);
+            }
+        }
+        self.run(id, cx);
+    }
+
+    /// Hands a job to its mover.
+    fn run(&mut self, id: JobId, cx: &mut Cx) {
+        let Some(Job { spec, ours, .. }) = self.jobs.get_mut(&id) else { return };
+        let label = match spec.role {
+            Role::Own { .. } => JobLabel { number: id, from_initiator: true },
+            Role::Served { number } => JobLabel { number, from_initiator: false },
+        };
+        let NewJob { peer, kind, ref leg, is_in_regions, ref prepared, .. } = *spec;
+        let job = movers::Job { id, peer, label, kind, leg, is_in_regions, prepared: prepared.as_ref() };
+        match self.movers.start(job, cx) {
+            Ok(mover) => *ours = OurPart::Running(mover),
+            Err(error) => self.handle_done(id, Err(error), cx),
+        }
+    }
+
+    fn end_our_part(&mut self, id: JobId, cx: &mut Cx) {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| !matches!(job.ours, OurPart::Nothing)) else {
+            return;
+        };
+        let (peer, link) = (job.spec.peer, &mut cx.links[job.spec.peer]);
+        job.ours = OurPart::Nothing;
+        if let Some(access) = link.access().filter(|_| job.spec.accesses_peer()) {
+            access.end();
+        }
+        self.peers[peer].local -= 1;
+        if self.peers[peer].local == 0 && link.closing().is_some() {
+            cx.events.push(Event::CloseMayAdvance(peer));
+        }
+    }
+
+    fn finish_if_over(&mut self, id: JobId, cx: &mut Cx) {
+        let is_over = |job: &Job| matches!(job.ours, OurPart::Nothing) && job.theirs == PeersPart::Nothing;
+        if self.jobs.get(&id).is_some_and(is_over)
+            && let Some(Job { spec: NewJob { peer, leg, role, .. }, error, .. }) = self.jobs.remove(&id)
+        {
+            cx.links.count_ended_job(peer);
+            if let Role::Served { number } = role {
+                self.peers[peer].served.remove(&number);
+            }
+            self.finished.push_back(FinishedJob { id, peer, leg, role, error });
+        }
+    }
+}
+
+impl Job {
+    /// Frees the claim word of a job that was offered, and returns whether we were first to it.
+    fn withdraw_offer(&mut self, cx: &mut Cx) -> bool {
+        let (PeersPart::Offered(claim), Some(link)) = (self.theirs, cx.links[self.spec.peer].shm()) else {
+            return false;
+        };
+        let is_ours = link.claims.take_back(claim, self.spec.id);
+        self.theirs = if is_ours { PeersPart::Nothing } else { PeersPart::Claimed };
+        is_ours
+    }
+}

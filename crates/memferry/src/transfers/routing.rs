@@ -1,0 +1,210 @@
+//! Dividing a transfer's pieces by the route that each takes, and remembering the routes that did not work.
+
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashSet;
+
+use super::explain;
+use crate::cx::Cx;
+use crate::error::{Error, ErrorKind, Result};
+use crate::logging;
+use crate::memory::{Local, Remote};
+use crate::movers::Leg;
+use crate::peer_id::{PeerIndex, PeerTable};
+use crate::protocol::frame::Target;
+use crate::protocol::placement::Placement;
+use crate::protocol::select::{Choice, Facts, PathKind, Route, select};
+use crate::protocol::shape::{Direction, Shape};
+
+/// Between containers, CUDA IPC may never work, and finding that out takes milliseconds. So it is tried this seldom.
+const GPU_RETRY: Duration = Duration::from_secs(10);
+const GPU_ROUTES: [Route; 3] =
+    [Route::Own(PathKind::CudaIpc), Route::Peer(PathKind::CudaIpc), Route::Both(PathKind::GpuStaged)];
+
+/// How a leg came to its route.
+#[derive(Clone, Default)]
+pub(super) struct Refusals {
+    /// The routes that have not worked for its pieces.
+    routes: Vec<Route>,
+    /// What the system or the driver said about the first of them.
+    cause: Option<String>,
+    /// The choice of its route, if that is a slow one.
+    slow: Option<Choice>,
+}
+
+impl Refusals {
+    /// Whether the route is a fast one, and no other was tried before it.
+    pub(super) fn is_first_choice(&self) -> bool {
+        self.slow.is_none() && self.routes.is_empty()
+    }
+
+    /// A route that was given up for no cause worth naming was given up because the peer is exiting.
+    fn are_worth_telling(&self) -> bool {
+        self.routes.is_empty() || self.cause.is_some()
+    }
+
+    pub(super) fn warn_if_slow(&self) {
+        if let Some(slow) = self.slow.as_ref().filter(|_| self.are_worth_telling()) {
+            explain::warn_once(slow, self.cause.as_deref());
+        }
+    }
+}
+
+/// What the pieces of one leg have in common.
+#[derive(PartialEq, Eq)]
+struct LegKey {
+    route: Route,
+    slow: Option<Choice>,
+    /// The ids of the two sides' contexts, where they matter. Whichever side runs a job does so in one context.
+    contexts: [Option<u64>; 2],
+}
+
+#[derive(Default)]
+struct PeerRoutes {
+    /// When no way of mapping the peer's GPU memory last worked, and why.
+    gpu_refusal: Option<(Instant, Option<String>)>,
+    /// What the `explain` setting has already said about this peer.
+    explained: FxHashSet<String>,
+}
+
+#[derive(Default)]
+pub(super) struct Router(PeerTable<PeerRoutes>);
+
+impl Router {
+    /// How we can fetch a message by ourselves, if we can and there is nothing to tell the user. Most messages come to
+    /// this, and it spares them `plan`.
+    pub(super) fn plain_route(
+        &self,
+        peer: PeerIndex,
+        local: &Local,
+        remote: &Remote,
+        bytes: u64,
+        cx: &Cx,
+    ) -> Option<PathKind> {
+        if cx.settings.explain || self.0[peer].gpu_refusal.is_some() || bytes == 0 {
+            return None;
+        }
+        let placement = &cx.links[peer].placement;
+        let choice = select(&Facts {
+            direction: Direction::Get,
+            bytes,
+            local: local.class(placement),
+            remote: remote.class(),
+            contiguous: true,
+            remote_is_registered: false,
+            placement,
+            refused: &[],
+        });
+        if let (Route::Own(kind), false) = (choice.route, choice.is_slow) { Some(kind) } else { None }
+    }
+
+    /// Divides pieces of a transfer of `bytes` into a leg for each route. It fails if the settings forbid one of those.
+    pub(super) fn plan(
+        &mut self,
+        peer: PeerIndex,
+        bytes: u64,
+        Leg { side, direction, pieces }: Leg,
+        mut refusals: Refusals,
+        cx: &Cx,
+    ) -> Result<impl Iterator<Item = (Route, Leg, Refusals)> + use<>> {
+        let (placement, state) = (&cx.links[peer].placement, &mut self.0[peer]);
+        let is_recent =
+            |(when, _): &&(Instant, _)| refusals.routes.is_empty() && cx.now() - *when < GPU_RETRY;
+        if let Some((_, cause)) = state.gpu_refusal.as_ref().filter(is_recent) {
+            refusals.routes = GPU_ROUTES.into();
+            refusals.cause = cause.clone();
+        }
+        let may_fall_back = placement.switches.tcp || !placement.over_tcp;
+        let mut legs: Vec<(LegKey, Leg)> = Vec::new();
+        // Thousands of pieces, as in a model's weights, are usually all alike. So a choice serves until one differs.
+        let (mut latest, count) = (None, pieces.len());
+        for piece in pieces {
+            let facts = Facts {
+                direction,
+                bytes,
+                local: piece.local.class(placement),
+                remote: piece.remote.class(),
+                contiguous: matches!(piece.shape, Shape::One(_)),
+                remote_is_registered: matches!(piece.target, Target::Region(_)),
+                placement,
+                refused: &refusals.routes,
+            };
+            let likeness = (facts.local, facts.remote, facts.contiguous, facts.remote_is_registered);
+            let choice @ Choice { route, .. } = match latest {
+                Some((known, choice)) if known == likeness => choice,
+                _ => {
+                    let choice = latest.insert((likeness, select(&facts))).1;
+                    if cx.settings.explain {
+                        state.explain_once(explain::route(
+                            cx.links[peer].id,
+                            &facts,
+                            &choice,
+                            refusals.cause.as_deref(),
+                        ));
+                    }
+                    choice
+                }
+            };
+            let (local, remote) = (facts.local.context(), facts.remote.context());
+            // Between two contexts of one process, the driver copies one piece at a time.
+            let goes_alone = route == Route::Own(PathKind::InProcess) && local != remote;
+            let involves_peer = !matches!(route, Route::Own(kind) if kind != PathKind::Rdma);
+            let is_slow = choice.is_slow && !(piece.remote.is_throttled && may_fall_back);
+            let contexts = [local, remote.filter(|_| goes_alone || involves_peer)];
+            let key = LegKey { route, slow: is_slow.then_some(choice), contexts };
+            match legs.iter_mut().find(|(known, _)| *known == key && !goes_alone) {
+                Some((_, leg)) => leg.pieces.push(piece),
+                None => {
+                    let mut pieces = Vec::with_capacity(if legs.is_empty() { count } else { 1 });
+                    pieces.push(piece);
+                    legs.push((key, Leg { side, direction, pieces }));
+                }
+            }
+        }
+        legs.iter().try_for_each(|(key, _)| check_allowed(key, &refusals, placement))?;
+        Ok(legs
+            .into_iter()
+            .map(move |(key, leg)| (key.route, leg, Refusals { slow: key.slow, ..refusals.clone() })))
+    }
+
+    pub(super) fn add_refusal(
+        &mut self,
+        peer: PeerIndex,
+        refusals: &mut Refusals,
+        route: Route,
+        cause: Option<String>,
+        cx: &Cx,
+    ) {
+        refusals.routes.push(route);
+        refusals.cause = refusals.cause.take().or(cause);
+        let could_not_map = refusals.routes.iter().any(|route| route.kind() == PathKind::CudaIpc);
+        if cx.links[peer].placement.over_tcp && route.kind() == PathKind::GpuStaged && could_not_map {
+            self.0[peer].gpu_refusal = Some((cx.now(), refusals.cause.clone()));
+        }
+    }
+
+    pub(super) fn remove_peer(&mut self, peer: PeerIndex) {
+        self.0.remove(peer);
+    }
+}
+
+impl PeerRoutes {
+    fn explain_once(&mut self, text: String) {
+        if self.explained.insert(text.clone()) {
+            logging::explain(text);
+        }
+    }
+}
+
+fn check_allowed(leg: &LegKey, refusals: &Refusals, placement: &Placement) -> Result<()> {
+    let Some(slow) = &leg.slow else { return Ok(()) };
+    let account = || explain::slow_route(slow, refusals.cause.as_deref());
+    if placement.switches.strict && refusals.are_worth_telling() {
+        Err(Error::slow_path(&format!("memory would move {}", account())))
+    } else if !placement.switches.tcp && leg.route.kind() == PathKind::Tcp {
+        let message = format!("transports switches TCP off, and memory would move {}", account());
+        Err(Error::new(ErrorKind::SlowPath, message))
+    } else {
+        Ok(())
+    }
+}
