@@ -1,7 +1,7 @@
 //! Region keys that carry strides.
 //!
-//! A region whose parts are all C-contiguous has the core's key, which Rust programs open too. Any other has `MAGIC`,
-//! `VERSION`, the core's key and the strides in postcard's encoding, and a CRC-32 of all that.
+//! A region whose parts are all C-contiguous has the core's key. Any other has `MAGIC`, `VERSION`, the core's key and
+//! the strides in postcard's encoding, and a CRC-32 of all that. The core opens both forms, and ignores the strides.
 
 use pyo3::prelude::*;
 

@@ -6,8 +6,10 @@ use std::sync::Once;
 use super::inspect;
 use crate::device::cuda::{Context, GpuInfo};
 use crate::error::Result;
+use crate::logging;
 use crate::memory::Local;
 use crate::memory::catalog::{self, Found};
+use crate::sys::blocking::MayBlock;
 use crate::{Buffer, CudaStream, Error, ErrorKind, Memory, MemoryKind};
 
 /// A processor that memory can be near.
@@ -106,6 +108,7 @@ pub fn advise(buffer: &impl Buffer, hints: &[Hint]) -> Result<Vec<Advised>> {
 fn skip(reason: SkipReason) -> Advised {
     static WARNED: [Once; 3] = [const { Once::new() }; 3];
     WARNED[reason as usize].call_once(|| log!(WARN, "a memory hint was skipped: {reason}"));
+    logging::flush(&MayBlock::OUTSIDE_LOCK);
     Advised::Skipped(reason)
 }
 

@@ -350,12 +350,13 @@ impl AsFd for Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        // A worker without a service thread is stepped, and shut down, by a test.
+        let Some(service) = self.service.take() else { return };
         if !self.runtime.generation.is_current() {
             // A child of `fork` has no service thread, and detaching its handle could hit a thread that took its place.
-            return std::mem::forget(self.service.take());
+            return std::mem::forget(service);
         }
-        let stopped = self.runtime.shut_down();
-        if let Some(service) = self.service.take().filter(|_| stopped) {
+        if self.runtime.shut_down() {
             let _ = service.join();
             // Unlocking drops the buffers that the service thread left behind.
             drop(self.runtime.lock());

@@ -97,12 +97,19 @@ impl Address {
     }
 }
 
+/// The key inside one that the Python package has wrapped with an array's strides. A program that opens such a key
+/// through this crate names bytes by their offsets, so it has no use for the strides.
+fn without_strides(bytes: &[u8]) -> Option<&[u8]> {
+    let (key, _strides) = postcard::take_from_bytes(bytes.strip_prefix(b"MFst\x01")?).ok()?;
+    Some(key)
+}
+
 impl Key {
     pub(crate) fn seal(&self) -> Vec<u8> {
         KEY.apply(self)
     }
 
     pub(crate) fn unseal(bytes: &[u8]) -> Result<Self> {
-        KEY.open(bytes)
+        KEY.open(without_strides(bytes).unwrap_or(bytes))
     }
 }

@@ -12,11 +12,12 @@ pub(crate) mod socket_file;
 pub(crate) mod sysfs;
 pub(crate) mod tcp;
 
+use parking_lot::Mutex;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::Error;
-use crate::error::Result;
+use self::fork::PerProcess;
+use crate::error::{Error, Result};
 
 /// 128 bits that cannot be guessed.
 pub(crate) fn random() -> Result<u128> {
@@ -24,11 +25,18 @@ pub(crate) fn random() -> Result<u128> {
 }
 
 pub(crate) fn random_bytes() -> Result<[u8; 16]> {
-    let mut bytes = [0; 16];
+    /// Registering a region draws an id, and a system call for each would be most of its cost.
+    static UNUSED: PerProcess<Mutex<Vec<[u8; 16]>>> = PerProcess::new();
+    let mut unused = UNUSED.lock();
+    if let Some(bytes) = unused.pop() {
+        return Ok(bytes);
+    }
     // The kernel fills a request of up to 256 bytes whole.
-    retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+    let mut batch = [[0; 16]; 16];
+    retry_on_intr(|| getrandom(batch.as_flattened_mut(), GetRandomFlags::empty()))
         .map_err(|cause| Error::system("get random bytes", cause))?;
-    Ok(bytes)
+    unused.extend(&batch[1..]);
+    Ok(batch[0])
 }
 
 fn last_error() -> Errno {
