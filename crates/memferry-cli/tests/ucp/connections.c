@@ -136,7 +136,17 @@ CASE(messages_wait_at_fences_without_holding_their_caller) {
     close_window(window);
 }
 
-/* Through shared memory a stopped peer could still read the buffer when it resumes, so there the close waits. */
+CASE(a_forced_close_finishes_while_an_idle_peer_stays_stopped) {
+    stop_twin();
+    if (!first) return;
+    void *send = ucp_tag_send_nbx(peer, pattern(1, LARGE), LARGE, 1, &PLAIN);
+    DONE(ucp_ep_close_nb(peer, UCP_EP_CLOSE_MODE_FORCE));
+    peer = NULL;
+    CHECK(finish(send) == UCS_ERR_CANCELED);
+    kill(twin, SIGCONT);
+}
+
+/* Through shared memory a stopped peer could read the buffer when it resumes, until the connection itself has closed. */
 CASE(a_forced_close_outlasts_a_stopped_peer_only_if_that_can_reach_the_buffer) {
     stop_twin();
     if (!first) return;

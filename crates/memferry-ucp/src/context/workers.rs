@@ -72,11 +72,12 @@ impl CoreWorkers {
         Ok(worker)
     }
 
-    /// Shuts a worker down. The caller must pass the only reference that exists outside the list.
+    /// Shuts a worker down, and returns once no peer can touch its memory. The caller must pass the only reference that
+    /// exists outside the list.
     pub(crate) fn stop(&self, worker: Arc<CoreWorker>) {
         self.list.lock().in_use.retain(|other| !Arc::ptr_eq(other, &worker));
         if let Some(CoreWorker { worker, .. }) = Arc::into_inner(worker) {
-            drop(worker);
+            worker.shut_down();
         }
     }
 

@@ -16,8 +16,9 @@ use crate::context::Context;
 use crate::context::workers::CoreWorker;
 use crate::ffi::status::{Result, Status};
 
-/// How long unmapping waits for peers to release a region. Only a stopped peer takes that long, and the core logs which.
-const UNMAP_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long unmapping GPU memory waits for peers that can no longer touch it to drop their mappings as well. Only a
+/// stopped peer takes that long.
+const GPU_RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Returns a number that identifies a memory handle or a remote key. Unlike an address it is never reused, and never 0.
 pub(super) fn next_serial() -> u64 {
@@ -98,13 +99,17 @@ impl MemoryHandle {
         self.context.workers.map_for_key(|worker| Ok(self.region_in(worker)?.key().to_vec()))
     }
 
-    /// Revokes every region, and waits for peers to release them, because the program may free the memory next.
+    /// Revokes every region, and waits until no peer can touch them, because the program may free the memory next.
     pub(crate) fn unmap(self) {
         let regions = self.regions.into_inner().into_iter().filter_map(|(_, region)| Arc::into_inner(region));
         // All revocations start before the first wait, so that their round trips overlap.
         let revocations: Vec<_> = regions.map(Region::revoke).collect();
         for revocation in revocations {
-            let _ = revocation.wait_timeout(UNMAP_TIMEOUT);
+            // A peer that was stopped in the middle of a copy holds this up, and the core logs which.
+            while !revocation.wait_quiesced(Duration::MAX) {}
+            if self.memory_type == UCS_MEMORY_TYPE_CUDA {
+                let _ = revocation.wait_timeout(GPU_RELEASE_TIMEOUT);
+            }
         }
     }
 }

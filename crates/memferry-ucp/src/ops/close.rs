@@ -105,7 +105,7 @@ fn cancel_unmatched_sends(worker: &Worker, ep: &Ep) {
 
 /// Closes a shared connection that no other endpoint of ours uses, because its peer does not acknowledge cancellations.
 ///
-/// That finishes every operation whose buffer the peer can reach only through a socket.
+/// That finishes every operation, unless the peer is on this host and was stopped in the middle of a copy.
 fn close_unused_connection(worker: &Worker, ep: &Ep) {
     if let Some(connection) =
         ep.link.connection().filter(|connection| worker.eps.first_on(connection).is_none())
