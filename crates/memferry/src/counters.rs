@@ -6,9 +6,9 @@ use crate::Path;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Tally {
-    /// Messages, gets and puts. A batch that took several paths counts under each.
+    /// The number of messages, gets and puts. A batch that took several paths counts under each.
     pub transfers: u64,
-    /// Their payload.
+    /// The total payload in bytes.
     pub bytes: u64,
 }
 
@@ -24,7 +24,7 @@ pub struct Counters {
     pub received: Tally,
 }
 
-/// By path: what was received, and what was sent.
+/// One connection's tallies, indexed by path and then by direction: received, sent.
 #[derive(Default)]
 pub(crate) struct Traffic([[Tally; 2]; Path::ALL.len()]);
 
@@ -37,7 +37,8 @@ impl Traffic {
     #[inline]
     pub(crate) fn add(&mut self, path: Path, was_sent: bool, transfers: u64, bytes: u64) {
         let tally = &mut self.0[path as usize][usize::from(was_sent)];
-        (tally.transfers, tally.bytes) = (tally.transfers + transfers, tally.bytes.wrapping_add(bytes));
+        tally.transfers += transfers;
+        tally.bytes = tally.bytes.wrapping_add(bytes);
     }
 
     pub(crate) fn counters(&self) -> Vec<Counters> {

@@ -27,7 +27,7 @@ pub enum ErrorKind {
     Truncated,
     /// The request was cancelled.
     Cancelled,
-    /// A CUDA stream that waited for the request ran out of time, and went on before it had finished.
+    /// A CUDA stream that waited for the request timed out, and resumed before the request had finished.
     TimedOut,
     /// The connection or the worker was closed, by either side, or was inherited through `fork`.
     Closed,
@@ -82,8 +82,8 @@ impl Error {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
-    pub(crate) fn slow_path(account: &str) -> Self {
-        Self::new(ErrorKind::SlowPath, format!("strict mode refuses a slow path: {account}"))
+    pub(crate) fn slow_path(explanation: &str) -> Self {
+        Self::new(ErrorKind::SlowPath, format!("strict mode refuses a slow path: {explanation}"))
     }
 
     pub(crate) fn no_such_part(side: &str, part: u64, count: usize) -> Self {
@@ -128,7 +128,7 @@ impl std::error::Error for Error {}
 pub struct Failure<B = ()> {
     /// What went wrong.
     pub error: Error,
-    /// Nothing touches it any more. A destination may have been partly written.
+    /// The operation's buffer, which nothing touches any more. A destination may have been partly written.
     pub buffer: B,
 }
 

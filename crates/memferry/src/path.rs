@@ -7,10 +7,11 @@ use crate::protocol::select::PathKind;
 /// How a request's bytes travelled. A batch that took several paths reports the slowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-// A whole word: copying the padding after a byte stalls the processor on every small message.
+// A whole word, because copying the padding after a single byte stalls the processor on every small message.
 #[repr(u64)]
 pub enum Path {
-    /// Inside the messages of a shared-memory link: a small payload. Also what has no payload, on any link.
+    /// A small payload, inside the messages of a shared-memory link. Requests without a payload report this on any
+    /// link.
     Inline,
     /// One copy, between two workers of the same process.
     InProcess,
@@ -24,20 +25,20 @@ pub enum Path {
     ProcessVm,
     /// Two pipelined copies, through shared host memory.
     Staged,
-    /// Inside the messages of an RDMA link: a small payload.
+    /// A small payload, inside the messages of an RDMA link.
     RdmaInline,
-    /// One copy by the network cards, between the two buffers.
+    /// One copy by the NICs, directly between the two buffers.
     Rdma,
-    /// By the network cards, pipelined through pinned memory on both sides.
+    /// RDMA, pipelined through pinned memory on both sides.
     RdmaStaged,
-    /// Inside the messages of a TCP link: a small payload.
+    /// A small payload, inside the messages of a TCP link.
     TcpInline,
     /// Over the sockets that a TCP link keeps for bulk data. GPU memory is pipelined through pinned memory.
     Tcp,
 }
 
 impl Path {
-    /// In the order of their discriminants.
+    /// Every path, in the order of the discriminants.
     pub(crate) const ALL: [Self; 12] = {
         use Path::*;
         [

@@ -12,7 +12,7 @@ use crate::memory::catalog::{self, Found};
 use crate::sys::blocking::MayBlock;
 use crate::{Buffer, CudaStream, Error, ErrorKind, Memory, MemoryKind};
 
-/// A processor that memory can be near.
+/// A processor that managed memory can be placed at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Location {
@@ -22,33 +22,33 @@ pub enum Location {
     Gpu(u32),
 }
 
-/// A hint for [`advise`]. None changes what the memory holds.
+/// A hint for [`advise`]. No hint changes the memory's contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Hint {
-    /// Keep a copy wherever it is read.
+    /// Keep a copy of the memory at every processor that reads it.
     ReadMostly,
     /// Undoes `ReadMostly`.
     UnsetReadMostly,
-    /// Keep it here where possible.
+    /// Keep the memory at this location where possible.
     PreferredLocation(Location),
     /// Undoes `PreferredLocation`.
     UnsetPreferredLocation,
-    /// Keep it mapped here, so that access does not fault.
+    /// Keep the memory mapped at this location, so that access from there does not fault.
     AccessedBy(Location),
     /// Undoes `AccessedBy`.
     UnsetAccessedBy(Location),
-    /// Move it here, in the order of this stream.
+    /// Migrate the memory to this location, in order with the work on this stream.
     Prefetch(Location, CudaStream),
 }
 
-/// What became of a [`Hint`].
+/// The outcome of one [`Hint`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Advised {
-    /// The driver took it.
+    /// The driver accepted the hint.
     Applied,
-    /// It cannot apply here, and nothing was done.
+    /// The hint does not apply to this memory or GPU, and nothing was done.
     Skipped(SkipReason),
 }
 
@@ -74,7 +74,7 @@ impl fmt::Display for SkipReason {
     }
 }
 
-/// Gives the driver hints about a buffer, in order, and says what became of each.
+/// Gives the driver hints about a buffer, in order, and returns the outcome of each.
 ///
 /// A hint that the memory or the GPU cannot take is skipped, with one warning for each reason. The others still
 /// apply, and the work around a skipped prefetch keeps its order. A buffer that runs past its allocation, a GPU
@@ -113,7 +113,7 @@ fn skip(reason: SkipReason) -> Advised {
 }
 
 impl Hint {
-    /// The ordinal of the GPU that it names.
+    /// The ordinal of the GPU that the hint names, if it names one.
     fn target(self) -> Option<i32> {
         use Hint::{AccessedBy, PreferredLocation, Prefetch, UnsetAccessedBy};
         match self {
@@ -125,19 +125,19 @@ impl Hint {
         }
     }
 
-    /// By the rules that `cuda.h` gives for `cuMemAdvise` and `cuMemPrefetchAsync`.
+    /// Why the hint cannot apply, by the rules that `cuda.h` gives for `cuMemAdvise` and `cuMemPrefetchAsync`.
     fn obstacle(self, kind: MemoryKind, context: &Context) -> Result<Option<SkipReason>> {
         let describe = |ordinal| {
             GpuInfo::with_ordinal(ordinal)
                 .map_err(|cause| Error::invalid(format!("there is no GPU {ordinal}: {cause}")))
         };
         let target = self.target().map(describe).transpose()?;
-        let (worker, needs_concurrency) = match self {
+        let (stream_gpu, needs_concurrency) = match self {
             Self::Prefetch(_, stream) => (Some(stream.inspect()?.context.gpu()), true),
             Self::PreferredLocation(_) | Self::AccessedBy(_) => (None, target.is_some()),
             _ => (None, false),
         };
-        let mut involved: Vec<_> = target.iter().chain(worker).collect();
+        let mut involved: Vec<_> = target.iter().chain(stream_gpu).collect();
         if involved.is_empty() {
             involved.push(context.gpu());
         }
@@ -154,7 +154,7 @@ impl Hint {
 
     fn apply(self, local: &Local, context: &Context) -> Result<()> {
         let (address, size) = (local.address, local.length as usize);
-        // `CUmem_advise`.
+        // The values of `CUmem_advise`.
         let advice = match self {
             Self::ReadMostly => 1,
             Self::UnsetReadMostly => 2,

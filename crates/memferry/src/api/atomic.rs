@@ -43,13 +43,13 @@ pub enum Atomic<W> {
     Or(W),
     /// Bitwise exclusive or.
     Xor(W),
-    /// Replaces it.
+    /// Replaces the word.
     Swap(W),
-    /// Replaces it only if it is as expected.
+    /// Replaces the word only if it equals `expected`.
     CompareSwap {
-        /// What it must be.
+        /// The value that the word must have.
         expected: W,
-        /// What it then becomes.
+        /// The value to store if the comparison succeeds.
         new: W,
     },
 }
@@ -72,9 +72,9 @@ impl<W: Word> Atomic<W> {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Fetched<W> {
-    /// What the word was before.
+    /// The word's value before the update.
     pub previous: W,
-    /// How it was reached.
+    /// The path by which the word was reached.
     pub path: Path,
 }
 

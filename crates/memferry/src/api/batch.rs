@@ -11,7 +11,7 @@ use crate::protocol::shape::{Blocks, Layout, Run, Shape};
 use crate::rma::{Entry, Plan};
 use crate::{Error, ErrorKind, Region, RemoteRegion, View};
 
-/// These two limits keep a batch that the peer has to run within the largest frame.
+/// `MAX_ITEMS` and `MAX_ENTRIES` keep a batch within `MAX_FRAME`, in case the peer has to make the copies.
 const MAX_ITEMS: u64 = 1 << 24;
 const MAX_ENTRIES: usize = 1 << 20;
 
@@ -36,6 +36,7 @@ pub struct Span {
 pub struct Batch {
     plan: Arc<Plan>,
     keep_open: Vec<RemoteRegion>,
+    /// The first error in building the batch. Submitting the batch reports it.
     mistake: Option<Error>,
 }
 
@@ -115,7 +116,7 @@ impl Batch {
         self
     }
 
-    /// The batch of a single get or put. Its buffer is the first block of the view.
+    /// The batch for `get_into`, `put_from` or an atomic. In a strided view, the buffer pairs with the first block.
     pub(crate) fn single(length: u64, remote: View<'_, RemoteRegion>) -> Self {
         let shape = if remote.is_strided() {
             let first_block = Arc::new(Ids::new(vec![0]));
@@ -148,7 +149,8 @@ impl Batch {
     }
 
     fn try_add(&mut self, local: Option<Place>, remote: View<'_, RemoteRegion>, shape: Shape) -> Result<()> {
-        let (plan, size) = (Arc::make_mut(&mut self.plan), shape.measure()?);
+        let plan = Arc::make_mut(&mut self.plan);
+        let size = shape.measure()?;
         let peer = remote.region.endpoint().id();
         if *plan.peer.get_or_insert(peer) != peer {
             return Err(Error::invalid(
@@ -180,7 +182,8 @@ fn place<B: Send + 'static>(view: &View<'_, Region<B>>) -> Place {
     Place { region: view.region.id(), part: view.part as u64 }
 }
 
-/// The layers of a paged cache all use the same pages, so ids that equal the `earlier` ones are kept once.
+/// Converts one side's ids to 32 bits. If they equal the previous entry's (`earlier`), that list is shared, because all
+/// layers of a paged cache use the same pages.
 fn ids<I: Copy + TryInto<u32>>(side: &str, ids: &[I], earlier: Option<&Arc<Ids>>) -> Result<Arc<Ids>> {
     if let Some(earlier) = earlier.filter(|earlier| are_equal(ids, earlier)) {
         return Ok(earlier.clone());

@@ -26,8 +26,9 @@ impl WorkerBuilder {
         self
     }
 
-    /// The secret that this worker's [listeners](Worker::listen) demand, and that it proves when it connects to
-    /// one. It never travels. Make it long and random: whoever overhears a connection can try guesses at it.
+    /// The secret that this worker's [listeners](Worker::listen) require, and that the worker proves it knows when it
+    /// connects to a listener. The token is never sent. Make it long and random: an eavesdropper can test guesses
+    /// against a recorded handshake.
     pub fn token(self, token: &str) -> Self {
         self.set("token", token)
     }
@@ -38,8 +39,8 @@ impl WorkerBuilder {
         self.set("strict", strict)
     }
 
-    /// The most of a GPU's multiprocessors that this worker's copy kernel takes, from 1 to 100 percent.
-    /// The default is 100. A single contiguous copy is made by the driver and is not capped.
+    /// The largest share of a GPU's multiprocessors that this worker's copy kernel uses, from 1 to 100 percent. The
+    /// default is 100. A single contiguous copy is made by the driver and is not capped.
     pub fn gpu_share(self, percent: u8) -> Self {
         self.set("gpu_share", percent)
     }
@@ -67,9 +68,9 @@ impl WorkerBuilder {
     /// How many idle mappings of peers' GPU memory stay open, and how many bytes they may cover. The
     /// defaults are 4096 and 16 GiB. All workers of a process share one cache, so this sets it for all.
     ///
-    /// With 0, a mapping is closed before its owner's request finishes. CUDA calls it undefined to free memory that
-    /// another process has mapped, and set so in every process, that never happens. No stream can then
-    /// [wait for](crate::CudaStream::wait_for) a request.
+    /// With 0, a mapping is closed before its owner's request finishes. CUDA leaves it undefined to free memory that
+    /// another process has mapped; with 0 in every process, that cannot happen. No stream can then [wait
+    /// for](crate::CudaStream::wait_for) a request.
     pub fn idle_gpu_mappings(self, count: usize, bytes: u64) -> Self {
         self.set("idle_gpu_mappings", count).set("idle_gpu_bytes", bytes)
     }
@@ -84,7 +85,7 @@ impl WorkerBuilder {
     }
 }
 
-/// Only the names, because one value may be the token.
+/// Prints the settings' names but not their values, because one may be the token.
 impl fmt::Debug for WorkerBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("WorkerBuilder")

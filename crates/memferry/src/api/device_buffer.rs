@@ -11,7 +11,8 @@ use crate::{Buffer, Error, Memory, allocations};
 
 /// Zeroed GPU memory, as from `cudaMalloc`, in the GPU's primary context. Peers can always map it.
 ///
-/// If that context is reset, and in a child of `fork`, every later use fails with [`BadPointer`](crate::ErrorKind::BadPointer).
+/// After a reset of that context, and in a child of `fork`, every use fails with
+/// [`BadPointer`](crate::ErrorKind::BadPointer).
 #[derive(Debug)]
 pub struct DeviceBuffer {
     allocation: ManuallyDrop<DeviceAllocation>,
@@ -49,13 +50,13 @@ impl DeviceBuffer {
         self.length == 0
     }
 
-    /// Copies bytes to the host, and waits for it.
+    /// Copies bytes to the host, and waits for the copy.
     pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         // SAFETY: the memory is ours.
         unsafe { inspect(self.memory())?.read(offset, out, &MayBlock::OUTSIDE_LOCK) }
     }
 
-    /// Copies bytes from the host, and waits for it.
+    /// Copies bytes from the host, and waits for the copy.
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         // SAFETY: the memory is ours, and nobody else is using it.
         unsafe { inspect(self.memory())?.write(offset, bytes, &MayBlock::OUTSIDE_LOCK) }
@@ -70,17 +71,18 @@ impl Drop for DeviceBuffer {
         if !allocations::are_hooked() && self.allocation.context().is_alive() {
             allocations::report_free(self.memory());
         }
-        // SAFETY: nothing uses it after this.
+        // SAFETY: the allocation is not used after `drop`.
         unsafe { ManuallyDrop::drop(&mut self.allocation) };
     }
 }
 
-// SAFETY: the allocation stays in place until the buffer is dropped, or else it is null, which is refused.
+// SAFETY: the allocation stays in place until the buffer is dropped. If its context has gone, the buffer describes it
+// as null, which every operation refuses.
 unsafe impl Buffer for DeviceBuffer {
     fn memory(&self) -> Memory {
-        // After a reset, the address may be anybody's.
-        let is_there = self.generation.is_current() && self.allocation.context().is_alive();
-        let address = if is_there { self.allocation.address() } else { 0 };
+        // After a context reset, the address may belong to another allocation.
+        let is_valid = self.generation.is_current() && self.allocation.context().is_alive();
+        let address = if is_valid { self.allocation.address() } else { 0 };
         Memory::new(address as *const u8, self.length)
     }
 

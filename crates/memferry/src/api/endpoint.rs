@@ -36,10 +36,10 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// The same connection, on which each operation, fence and flush follows the work that is
-    /// queued on the stream when it is called. Neither the host nor the device waits for that.
+    /// The same connection, on which each operation, fence and flush starts after the work that is queued on the stream
+    /// at the time of the call. Neither the host nor the device blocks for that.
     ///
-    /// Messages still match in the order they were sent. One that is late holds up no other operation.
+    /// Messages still match in the order they were sent. A message whose stream is slow delays no other operation.
     #[must_use]
     pub fn after(&self, stream: CudaStream) -> Self {
         Self { runtime: self.runtime.clone(), id: self.id, after: Some(stream) }
@@ -47,8 +47,9 @@ impl Endpoint {
 
     /// Sends a tagged message. Messages from one sender match receives in the order they were sent.
     ///
-    /// A small one from host memory finishes once it is on its way, until the peer holds its `receive_budget` of
-    /// them; any other once it has been received. So two peers that both wait for a send before they receive can deadlock.
+    /// A small message from host memory finishes as soon as it is on its way, unless the peer already holds its
+    /// `receive_budget` of unreceived messages. Any other finishes once it has been received, so two peers that both
+    /// wait for a send before they receive can deadlock.
     #[inline(always)]
     pub fn send<B: Buffer>(&self, buffer: B, tag: u64) -> Request<Done<B>> {
         let memory @ Memory { address, length, .. } = buffer.memory();
@@ -65,7 +66,8 @@ impl Endpoint {
         }
     }
 
-    /// Its arguments are scalars because, on this path, copying a struct costs as much as the message.
+    /// Sends a small message inline, without a request, or returns `None` if it must take the general path. The
+    /// arguments are scalars because copying a struct would cost as much as the message.
     ///
     /// # Safety
     ///
@@ -99,8 +101,8 @@ impl Endpoint {
         self.send_as(buffer, tag, Ok(MessageKind::Synchronous))
     }
 
-    /// Sends a message to the peer's [handler](crate::Worker::set_handler) for `id`. The header, of at most
-    /// 1 MiB, is copied. It stays pending while the peer holds its `receive_budget` of unhandled ones.
+    /// Sends a message to the peer's [handler](crate::Worker::set_handler) for `id`. The header, of at most 1 MiB, is
+    /// copied. The request stays pending while the peer holds its `receive_budget` of unhandled active messages.
     pub fn send_active<B: Buffer>(&self, payload: B, id: u64, header: &[u8]) -> Request<Done<B>> {
         self.send_as(payload, id, attachment("header", header).map(MessageKind::Active))
     }
@@ -113,8 +115,8 @@ impl Endpoint {
         self.send_as(buffer, 0, Ok(MessageKind::Bytes))
     }
 
-    /// Takes the next bytes of the peer's [writes](Self::write): as many as have arrived and fit, and at least one.
-    /// Reads are served in order. After the connection's end they fail, once all that had arrived has been read.
+    /// Reads the next bytes of the peer's [writes](Self::write): as many as have arrived and fit, and at least one.
+    /// Reads are served in order. Once the connection has ended and all that arrived has been read, reads fail.
     pub fn read<B: Buffer>(&self, buffer: B) -> Request<Done<B>> {
         self.read_items(buffer, 1)
     }
@@ -148,7 +150,8 @@ impl Endpoint {
 
     fn send_as<B: Buffer>(&self, buffer: B, tag: u64, kind: Result<MessageKind>) -> Request<Done<B>> {
         let started = inspect(buffer.memory()).and_then(|local| {
-            let (kind, after) = (kind?, stream::event_after(self.after)?);
+            let kind = kind?;
+            let after = stream::event_after(self.after)?;
             self.runtime.lock()?.send(self.id, NewMessage { local, tag, kind, after })
         });
         Request::new(&self.runtime, started, buffer)
@@ -162,11 +165,11 @@ impl Endpoint {
         Ok(RemoteRegion::new(self.clone(), key))
     }
 
-    /// Copies the batch from the peer's regions into ours. Then, only if all of it has landed, it gives the
-    /// peer the notification, of at most 1 MiB.
+    /// Copies the batch from the peer's regions into ours. If all of it lands, the peer then gets the notification, of
+    /// at most 1 MiB.
     ///
-    /// The peer's application takes no part. Gets and puts are unordered unless a [fence](Self::fence)
-    /// parts them. They can start [after](Self::after) one of our CUDA streams, but know nothing of the peer's.
+    /// The peer's application takes no part. Gets and puts are unordered unless a [fence](Self::fence) separates them.
+    /// They can start [after](Self::after) one of our CUDA streams, but are not ordered with the peer's streams.
     pub fn get(&self, batch: &Batch, notify: Option<&[u8]>) -> Request {
         Request::new(&self.runtime, self.transfer(Direction::Get, batch.plan(), None, notify), ())
     }
@@ -204,11 +207,12 @@ impl Endpoint {
         )
     }
 
-    /// Updates the word at the start of the view, and gives what it was. The key must allow reading and writing, and
-    /// the word must be aligned to its size in its owner's memory. It is ordered like a [put](Self::put).
+    /// Updates the word at the start of the view, and returns its previous value. The key must allow reading and
+    /// writing, and the word must be aligned to its size in its owner's memory. An atomic is ordered like a
+    /// [put](Self::put).
     ///
-    /// It is atomic against every other atomic on that word, from any peer. In host memory that includes the owner's
-    /// own atomic instructions; in GPU memory it does not include its kernels.
+    /// The update is atomic with respect to every other atomic on that word, from any peer. In host memory that
+    /// includes the owner's own atomic instructions; in GPU memory it does not include the owner's kernels.
     pub fn atomic<'a, W: Word>(
         &self,
         at: impl Into<View<'a, RemoteRegion>>,
@@ -239,7 +243,8 @@ impl Endpoint {
         buffer: Option<Arc<Local>>,
         notify: Option<&[u8]>,
     ) -> Result<RequestKey> {
-        let (plan, notify) = (plan?, notify.map(|bytes| attachment("notification", bytes)).transpose()?);
+        let plan = plan?;
+        let notify = notify.map(|bytes| attachment("notification", bytes)).transpose()?;
         self.submit(direction, plan, buffer, notify.map_or(Extra::Nothing, Extra::Notify))
     }
 
@@ -272,14 +277,14 @@ impl Endpoint {
     /// not they succeeded. It fails only if the stream given to [`after`](Self::after) cannot be followed.
     pub fn fence(&self) -> Result<()> {
         if let after @ Some(_) = stream::event_after(self.after)? {
-            // An empty put stands for the stream's work. If the peer has left, later requests will say so.
-            let (direction, plan, extra) = (Direction::Put, Arc::default(), Extra::Nothing);
+            // An empty put that waits for the stream puts the stream's work in front of the fence. Its error can be
+            // ignored: if the peer has left, later requests report that.
             let started = self.runtime.lock()?.submit(NewOperation {
                 endpoint: self.id,
-                direction,
-                plan,
+                direction: Direction::Put,
+                plan: Arc::default(),
                 buffer: None,
-                extra,
+                extra: Extra::Nothing,
                 after,
             });
             drop(Request::<Done>::new(&self.runtime, started, ()));
@@ -291,10 +296,10 @@ impl Endpoint {
     /// Finishes when the connection is made, all earlier gets, puts, atomics and notifications have finished, and all
     /// earlier messages have reached the peer's worker. Their own requests tell whether they succeeded.
     ///
-    /// Of a send or write that waits to be received, by its size or for the peer's budget, only the envelope has gone.
-    /// Wait for its request before you [close](Self::close).
+    /// If a send or write is waiting to be received, because of its size or the peer's budget, only its envelope has
+    /// reached the peer. Wait for its own request before you [close](Self::close).
     pub fn flush(&self) -> Request {
-        // An empty put stands for the stream's work.
+        // An empty put that waits for the stream makes the flush cover the stream's work.
         match self.after.map(|_| self.put(&Batch::new(), None)) {
             Some(put) if put.pending().is_none() => return put,
             put => drop(put),
@@ -303,16 +308,16 @@ impl Endpoint {
         Request::new(&self.runtime, started, ())
     }
 
-    /// Ends the connection for both sides. Pending requests fail with [`Closed`](crate::ErrorKind::Closed); messages and
-    /// notifications whose requests had finished are still delivered, but our unread bytes are dropped. The request finishes when the peer
-    /// has let go of all our memory, or died.
+    /// Ends the connection for both sides. Pending requests fail with [`Closed`](crate::ErrorKind::Closed). Messages
+    /// and notifications whose requests had finished are still delivered, but stream bytes that we have not read are
+    /// dropped. The request finishes when the peer has released all our memory, or died.
     pub fn close(&self) -> Request {
         let started = self.runtime.lock().map(|mut engine| engine.close(self.id));
         Request::new(&self.runtime, started, ())
     }
 
-    /// What this connection has moved so far, for each path that it has used. The peer's own gets and puts count on
-    /// its side alone. The figures outlast the connection.
+    /// What this connection has moved so far, for each path that it has used. The peer's own gets and puts are counted
+    /// only on its side. The counters remain after the connection ends.
     pub fn counters(&self) -> Vec<Counters> {
         self.runtime.with(|engine| engine.cx.links.counters(self.id))
     }
@@ -343,11 +348,12 @@ fn attachment(what: &str, bytes: &[u8]) -> Result<Vec<u8>> {
     Ok(bytes.to_vec())
 }
 
-/// Dropping a field in place takes its address, which would keep all of a `Received` out of registers.
+/// Moves the `Arc` out before dropping it. Dropping a field in place takes its address, which would keep a whole
+/// `Received` out of registers.
 impl Drop for Endpoint {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: it is not used again.
+        // SAFETY: the field is not used after `drop`.
         drop(unsafe { ManuallyDrop::take(&mut self.runtime) });
     }
 }

@@ -29,9 +29,9 @@ impl Lease {
 
     /// Withdraws the key.
     ///
-    /// The bytes may be overwritten as soon as this returns: a get that could have seen that fails with
+    /// The bytes may be overwritten as soon as this returns: a get that could have read the new bytes fails with
     /// [`ErrorKind::Revoked`](crate::ErrorKind::Revoked), even if its process is stopped now. A put may still be
-    /// writing until the request has finished, which is when every peer has let go or died.
+    /// writing until the request has finished, which is when every peer has released the lease or died.
     pub fn revoke(self) -> Request {
         let started = self.runtime.lock().map(|mut engine| engine.revoke(self.id));
         Request::new(&self.runtime, started, ())

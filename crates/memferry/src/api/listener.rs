@@ -1,4 +1,4 @@
-//! Being reached at a `host:port`, and reaching one.
+//! Listening at a `host:port`, and connecting to one.
 
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -10,8 +10,8 @@ use crate::runtime::Runtime;
 use crate::sys::process::with_signals_blocked;
 use crate::{Error, ErrorKind};
 
-/// A port at which workers that have the token can [connect](crate::Worker::connect). Each shows up as an
-/// [`Event::Joined`](crate::Event::Joined). Dropping it closes the port, and leaves the connections.
+/// A port at which workers that have the token can [connect](crate::Worker::connect). Each connection is reported as an
+/// [`Event::Joined`](crate::Event::Joined). Dropping the listener closes the port, but not those connections.
 #[must_use = "dropping it closes the port"]
 pub struct Listener {
     runtime: Arc<Runtime>,
@@ -27,7 +27,7 @@ impl Listener {
         Ok(Self { runtime: runtime.clone(), id, address })
     }
 
-    /// Where it listens, with the port that the system chose if 0 was asked for.
+    /// The listening address. If port 0 was asked for, this has the port that the system chose.
     pub fn local_address(&self) -> SocketAddr {
         self.address
     }
@@ -70,22 +70,21 @@ fn resolve(name: &str, kind: ErrorKind) -> Result<Vec<SocketAddr>> {
     addresses.map_err(|cause| Error::new(kind, format!("cannot find the host of {name}: {cause}")))
 }
 
-/// Looking a name up blocks, so that has a thread of its own.
+/// Starts connecting to a `host:port`. Resolving a host name blocks, so it runs on a thread of its own.
 pub(crate) fn connect(runtime: &Arc<Runtime>, name: &str) -> Result<PeerId> {
     let endpoint = runtime.lock()?.connect_to_listener(name)?;
     if let Ok(address) = name.parse() {
         return runtime.lock()?.handle_resolved(endpoint, Ok(vec![address])).map(|()| endpoint);
     }
-    let (thread, name, waiting) = (
-        std::thread::Builder::new().name("memferry-lookup".into()),
-        name.to_owned(),
-        Arc::downgrade(runtime),
-    );
+    let thread = std::thread::Builder::new().name("memferry-lookup".into());
+    let name = name.to_owned();
+    let weak_runtime = Arc::downgrade(runtime);
     let look_up = move || {
         let addresses = resolve(&name, ErrorKind::Unreachable);
-        // The endpoint's requests report a failure.
-        let _ =
-            waiting.upgrade().map(|runtime| runtime.lock_for_service().handle_resolved(endpoint, addresses));
+        // An error can be ignored here, because the endpoint's requests report it.
+        if let Some(runtime) = weak_runtime.upgrade() {
+            let _ = runtime.lock_for_service().handle_resolved(endpoint, addresses);
+        }
     };
     match with_signals_blocked(|| thread.spawn(look_up)) {
         Ok(_) => Ok(endpoint),

@@ -38,14 +38,15 @@ impl<'a> Filter<'a> {
         Self { mask, ..self }
     }
 
-    /// Accepts only this sender. Such a receive fails when the connection ends; one for any peer waits on.
+    /// Accepts only this sender. Such a receive fails when the connection ends, whereas a receive from any peer keeps
+    /// waiting.
     #[must_use]
     pub fn peer(self, peer: &'a Endpoint) -> Self {
         Self { peer: Some(peer), ..self }
     }
 
-    /// Makes a receive write its buffer only after the work that is queued on the stream when it is posted. It
-    /// still matches in its turn.
+    /// Makes a receive write its buffer only after the work that is queued on the stream when the receive is posted.
+    /// The order of matching does not change.
     #[must_use]
     pub fn after(self, stream: CudaStream) -> Self {
         Self { after: Some(stream), ..self }
@@ -69,9 +70,9 @@ impl From<u64> for Filter<'_> {
 pub struct Envelope {
     /// The sender.
     pub peer: Endpoint,
-    /// The tag that it was sent with, or the id of an active message.
+    /// The message's tag, or the id of an active message.
     pub tag: u64,
-    /// The length of its payload in bytes.
+    /// The length of the payload in bytes.
     pub length: u64,
 }
 
@@ -100,7 +101,7 @@ impl Message {
         Self { envelope, header: arrival.header, payload: arrival.payload, after: None }
     }
 
-    /// Its sender, tag and length.
+    /// The message's sender, tag and length.
     pub fn envelope(&self) -> &Envelope {
         &self.envelope
     }
@@ -110,7 +111,7 @@ impl Message {
         &self.header
     }
 
-    /// The payload, if it came with the message, as small ones from host memory do within the `receive_budget`.
+    /// The payload, if it came inline. Small payloads from host memory do, within the `receive_budget`.
     pub fn payload(&self) -> Option<&[u8]> {
         match &self.payload {
             Payload::Inline(bytes, _) => Some(bytes),
@@ -118,7 +119,7 @@ impl Message {
         }
     }
 
-    /// Makes [`recv`](Self::recv) write its buffer only after the work that is queued on the stream by then.
+    /// Makes [`recv`](Self::recv) write its buffer only after the work that is queued on the stream when it is called.
     #[must_use]
     pub fn after(mut self, stream: CudaStream) -> Self {
         self.after = Some(stream);
@@ -128,8 +129,8 @@ impl Message {
     /// Receives the payload.
     pub fn recv<B: Buffer>(mut self, mut buffer: B) -> Request<Received<B>> {
         let started = buffer.memory_mut().ok_or_else(read_only).and_then(inspect).and_then(|local| {
-            let (peer, tag, after) =
-                (self.envelope.peer.id(), self.envelope.tag, stream::event_after(self.after)?);
+            let after = stream::event_after(self.after)?;
+            let (peer, tag) = (self.envelope.peer.id(), self.envelope.tag);
             let arrival = Arrival { peer, tag, header: Vec::new(), payload: self.take_payload() };
             self.envelope.peer.runtime().lock()?.receive_claimed(arrival, local, after)
         });

@@ -21,11 +21,11 @@ const MAX_PARTS: usize = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Access {
-    /// Get.
+    /// The peer may get from the region.
     Read,
-    /// Put.
+    /// The peer may put into the region.
     Write,
-    /// Get and put.
+    /// The peer may get and put.
     ReadWrite,
 }
 
@@ -47,7 +47,7 @@ struct Registration {
 
 /// One or many registered buffers, its *parts*, under one key. Dropping it revokes it.
 ///
-/// Transfers may change its bytes at any time, so it lends no references to them. Copy with
+/// Transfers may change the bytes at any time, so a region gives out no references to them. Copy with
 /// [`read`](Self::read) and [`write`](Self::write), or [`revoke`](Self::revoke) it to get the buffer back.
 pub struct Region<B: Send + 'static> {
     registration: Registration,
@@ -55,7 +55,7 @@ pub struct Region<B: Send + 'static> {
 }
 
 impl<B: Send + 'static> Region<B> {
-    /// `parts` describes `buffer`, each part with whether it can be written.
+    /// `parts` describes the memory of `buffer`. Each flag is true if that part is writable.
     pub(crate) fn register(
         runtime: &Arc<Runtime>,
         buffer: B,
@@ -76,7 +76,8 @@ impl<B: Send + 'static> Region<B> {
     /// Makes another key to the region, with rights of its own, that can be revoked alone.
     pub fn lease(&self, access: Access) -> Result<Lease> {
         let Registration { runtime, id: region, lengths, writable, .. } = &self.registration;
-        let (id, rights) = (sys::random()?, access.rights(*writable)?);
+        let id = sys::random()?;
+        let rights = access.rights(*writable)?;
         runtime.lock()?.lease(*region, id, rights);
         Ok(Lease::new(
             runtime.clone(),
@@ -95,29 +96,29 @@ impl<B: Send + 'static> Region<B> {
         self.into()
     }
 
-    /// Copies bytes out of a part, on the host or a GPU, and waits for it. Bytes that a transfer writes
-    /// meanwhile may be old or new.
+    /// Copies bytes out of a part, on the host or a GPU, and waits for the copy. Bytes that a transfer writes meanwhile
+    /// may be old or new.
     pub fn read(&self, part: usize, offset: u64, out: &mut [u8]) -> Result<()> {
         // SAFETY: the region keeps its parts valid.
         unsafe { self.part(part)?.read(offset, out, &MayBlock::OUTSIDE_LOCK) }
     }
 
-    /// Copies bytes into a part, on the host or a GPU, and waits for it. A transfer that reads them meanwhile
-    /// may see old or new ones.
+    /// Copies bytes into a part, on the host or a GPU, and waits for the copy. A transfer that reads them meanwhile may
+    /// see old or new bytes.
     pub fn write(&self, part: usize, offset: u64, bytes: &[u8]) -> Result<()> {
         if !self.registration.writable {
             return Err(read_only());
         }
-        // SAFETY: the region keeps its parts valid, they are writable, and it lends no references to them.
+        // SAFETY: the region keeps its parts valid, they are writable, and it gives out no references to them.
         unsafe { self.part(part)?.write(offset, bytes, &MayBlock::OUTSIDE_LOCK) }
     }
 
     /// Withdraws the key and every lease, and fails peers' unfinished gets and puts with [`ErrorKind::Revoked`].
     ///
-    /// The request gives the buffer back when our own batches on the region have finished, and every peer that
-    /// used it has let go and unmapped it, or died. Peers' applications take no part, but a stopped process
-    /// holds the request up until it resumes: [`Request::held_up_by`] names it, and so does a warning.
-    /// [`Request::wait_quiesced`] does not wait for such a peer unless it is in the middle of a copy.
+    /// The request gives the buffer back when our own batches on the region have finished, and every peer that used the
+    /// region has released and unmapped it, or died. Peers' applications take no part, but a stopped process holds the
+    /// request up until it resumes: [`Request::held_up_by`] names it, and so does a warning. [`Request::wait_quiesced`]
+    /// does not wait for such a peer unless it is in the middle of a copy.
     pub fn revoke(mut self) -> Request<Done<B>> {
         let buffer = self.buffer.take().expect("only revoking takes the buffer");
         self.registration.revoke(buffer)
@@ -147,11 +148,14 @@ impl Registration {
         let prepare = |(memory, _): &(Memory, bool)| {
             let local = inspect(*memory)?;
             // Loading the copy kernel takes milliseconds, which the first batch should not have to wait for.
-            local.gpu().map_or(Ok(()), |gpu| gpu.load_kernel(&MayBlock::OUTSIDE_LOCK))?;
+            if let Some(gpu) = local.gpu() {
+                gpu.load_kernel(&MayBlock::OUTSIDE_LOCK)?;
+            }
             Ok(local.into_shared())
         };
         let parts: Arc<[_]> = parts.iter().map(prepare).collect::<Result<_>>()?;
-        let (id, lengths) = (sys::random()?, parts.iter().map(|part| part.length).collect());
+        let id = sys::random()?;
+        let lengths = parts.iter().map(|part| part.length).collect();
         let key = Key { worker: runtime.id, region: id, lengths };
         runtime.lock()?.register(id, parts.clone(), rights, writable);
         Ok(Self { runtime: runtime.clone(), id, key: key.seal(), lengths: key.lengths, parts, writable })
@@ -182,7 +186,7 @@ struct Opened {
     key: Key,
 }
 
-/// A peer's region. Its mappings stay open for as long as it, a clone or a batch that names it lives.
+/// A peer's region. Its mappings stay open as long as this handle, a clone, or a batch that names it exists.
 #[derive(Clone)]
 pub struct RemoteRegion(Arc<Opened>);
 

@@ -1,4 +1,4 @@
-//! Operations in flight, and what they end with.
+//! Operations in flight, and their results.
 
 use std::fmt;
 use std::mem::ManuallyDrop;
@@ -20,29 +20,30 @@ pub struct Done<B = ()> {
     pub buffer: B,
     /// How many bytes moved.
     pub length: u64,
-    /// How they travelled.
+    /// The path that the bytes took.
     pub path: Path,
 }
 
 /// A receive that succeeded.
 #[non_exhaustive]
 pub struct Received<B> {
-    /// The message is in its first `length` bytes. The rest is unchanged.
+    /// The receive buffer, with the message in its first `length` bytes. The rest is unchanged.
     pub buffer: B,
     /// The sender.
     pub peer: Endpoint,
-    /// The tag that it was sent with, or the id of an active message.
+    /// The message's tag, or the id of an active message.
     pub tag: u64,
     /// The length of the message in bytes.
     pub length: u64,
-    /// How it travelled.
+    /// The path that the message took.
     pub path: Path,
 }
 
-/// What a [`Request`] ends in if it succeeds: [`Done`], [`Received`] or [`Fetched`](crate::Fetched). No other type can implement this.
+/// The result of a [`Request`] that succeeds: [`Done`], [`Received`] or [`Fetched`](crate::Fetched). No other type can
+/// implement this.
 #[allow(private_interfaces, reason = "they seal the trait")]
 pub trait Outcome: Sized {
-    /// What the request holds, and gives back.
+    /// The buffer that the request holds, and gives back.
     type Buffer: Send + 'static;
 
     #[doc(hidden)]
@@ -77,7 +78,7 @@ enum State<T: Outcome> {
         key: RequestKey,
         buffer: T::Buffer,
     },
-    /// It finished as it started.
+    /// The operation finished or failed within the call that started it.
     Finished(Ending<T>),
     Taken,
 }
@@ -106,7 +107,7 @@ impl<T: Outcome> Request<T> {
         Self(State::Finished(Ok(outcome)))
     }
 
-    /// Makes progress without blocking, and says whether [`wait`](Self::wait) would return at once.
+    /// Makes progress without blocking, and returns true if [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
         let Some((runtime, key)) = self.pending() else { return true };
         let Ok(mut engine) = runtime.lock() else { return true };
@@ -116,14 +117,14 @@ impl<T: Outcome> Request<T> {
         engine.cx.requests.is_finished(key)
     }
 
-    /// Like [`is_finished`](Self::is_finished), but makes no progress, for a loop that
-    /// [does so](crate::Worker::progress) once for all its requests.
+    /// Like [`is_finished`](Self::is_finished), but makes no progress. Use it in a loop that calls
+    /// [`progress`](crate::Worker::progress) once for all its requests.
     #[inline(always)]
     pub fn peek(&self) -> bool {
         self.pending().is_none_or(|(runtime, key)| runtime.has_finished(key))
     }
 
-    /// Waits at most `timeout`, and says whether the request has finished. If not, it stays pending.
+    /// Waits at most `timeout`, and returns true if the request has finished. Otherwise it stays pending.
     #[must_use = "the request may still be pending"]
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
         let Some((runtime, key)) = self.pending() else { return true };
@@ -131,13 +132,13 @@ impl<T: Outcome> Request<T> {
         engine.wait_until(Some(timeout), |engine| engine.cx.requests.is_finished(key))
     }
 
-    /// Waits at most `timeout` until neither this worker nor a peer can touch the memory that the request is about, and
-    /// says whether that is so.
+    /// Waits at most `timeout` until neither this worker nor a peer can touch the request's memory. Returns false if
+    /// the time ran out first.
     ///
     /// For a [revocation](crate::Region::revoke) or a [close](Endpoint::close) this can be well before the request
-    /// finishes, since it does not wait for a peer that has begun nothing, even a stopped one. Host memory may then be
-    /// reused or freed, and GPU memory reused: a peer may have that mapped until the request has finished. For any other
-    /// request it is the same as [`wait_timeout`](Self::wait_timeout).
+    /// finishes, since it does not wait for a peer that has no copy under way, even a stopped one. Host memory may then
+    /// be reused or freed. GPU memory may be reused but not freed, because a peer may have it mapped until the request
+    /// has finished. For any other request this is the same as [`wait_timeout`](Self::wait_timeout).
     #[must_use = "a peer may still be touching the memory"]
     pub fn wait_quiesced(&self, timeout: Duration) -> bool {
         let Some((runtime, key)) = self.pending() else { return true };
@@ -145,7 +146,7 @@ impl<T: Outcome> Request<T> {
         engine.poll_until(Some(timeout), |engine| engine.is_quiesced(key))
     }
 
-    /// Waits for the end, and gives the buffer back.
+    /// Waits until the request has finished, and gives the buffer back.
     ///
     /// # Panics
     ///
@@ -153,7 +154,7 @@ impl<T: Outcome> Request<T> {
     #[inline(always)]
     pub fn wait(self) -> Ending<T> {
         let result = self.pending().map(|(runtime, key)| runtime.wait_for(key));
-        // Moving the whole state out, as safe code would, costs a third of a small message.
+        // Moving the whole state out, as safe code would, costs a third of a small message's time.
         let this = ManuallyDrop::new(self);
         // SAFETY: each field is read once, and never dropped in place.
         unsafe {
@@ -168,11 +169,11 @@ impl<T: Outcome> Request<T> {
         }
     }
 
-    /// Asks for the operation to stop. It has only once the request has finished: with
-    /// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), or as usual if it was too late.
+    /// Asks the operation to stop. It has stopped only once the request has finished: with
+    /// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), or normally if it was too late to cancel.
     ///
-    /// It is too late for a message once it has matched a receive. A read that has taken bytes succeeds with
-    /// just those. Writes, atomics, flushes, revocations and closes cannot be cancelled.
+    /// A message cannot be cancelled once it has matched a receive. A read that has taken bytes succeeds with just
+    /// those. Writes, atomics, flushes, revocations and closes cannot be cancelled.
     pub fn cancel(&self) {
         if let Some((runtime, key)) = self.pending() {
             runtime.with(|engine| engine.cancel(key));

@@ -18,7 +18,7 @@ pub struct SharedBuffer {
 }
 
 impl SharedBuffer {
-    /// Allocates `length` bytes, starting on a page.
+    /// Allocates `length` bytes, aligned to a page.
     pub fn new(length: usize) -> Result<Self> {
         let buffer = Self { segment: Segment::new(length.max(1) as u64)?, length };
         let attributes = Attributes { export: Some(Export::Descriptor), ..Attributes::new(MemoryKind::Host) };

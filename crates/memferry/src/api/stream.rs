@@ -17,6 +17,7 @@ use crate::{Error, Outcome, Request};
 const LEGACY: NonZeroUsize = NonZeroUsize::MIN;
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD: usize = 2;
+/// In place of an ordinal: the GPU of the calling thread's current context.
 const CURRENT: u64 = u64::MAX;
 
 /// One of the application's CUDA streams, which operations can start [after](crate::Endpoint::after) and which
@@ -24,37 +25,39 @@ const CURRENT: u64 = u64::MAX;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CudaStream {
     handle: NonZeroUsize,
-    /// An ordinal, or `CURRENT`. An `Option` would lend half a word as a tag to whatever holds an endpoint, whose moves then stall.
+    /// A GPU's ordinal, or `CURRENT`. With an `Option`, enums that hold an endpoint would keep their tag in its
+    /// half-word niche, and moving them would stall the processor.
     gpu: u64,
 }
 
 impl CudaStream {
-    /// Wraps a `CUstream` or `cudaStream_t` without owning it. Null and the other default streams stand for
-    /// those of the context that is current whenever this is used.
+    /// Wraps a `CUstream` or `cudaStream_t` without owning it. Null and the other default handles mean the default
+    /// stream of whichever context is current at each use.
     ///
     /// # Safety
     ///
-    /// The stream must exist during every call that is given this or a copy, directly or in an endpoint or
+    /// The stream must exist during every call that is given this value or a copy, directly or in an endpoint or
     /// filter. It need not outlive the requests that those calls start.
     pub unsafe fn from_raw(stream: *mut c_void) -> Self {
         Self { handle: NonZeroUsize::new(stream as usize).unwrap_or(LEGACY), gpu: CURRENT }
     }
 
-    /// Makes a default stream stand for that of this GPU's primary context, as in the CUDA runtime, whichever
-    /// context is current. Any other stream knows its context.
+    /// Binds a default stream to this GPU's primary context, as the CUDA runtime does, whichever context is current.
+    /// Any other stream already has a context, and is not affected.
     #[must_use]
     pub fn on_gpu(self, ordinal: u32) -> Self {
         Self { gpu: if self.handle.get() <= PER_THREAD { ordinal.into() } else { CURRENT }, ..self }
     }
 
-    /// Makes the work that is queued on the stream from now on wait until the request has finished, whether or
-    /// not it succeeded. The request goes on without further calls. This does not wait, except that the first call
-    /// in a context loads memferry's kernel if no region has, for which CUDA waits for the running ones.
+    /// Makes the work that is queued on the stream from now on wait until the request has finished, whether or not it
+    /// succeeded. The request needs no further calls to progress. This call does not block, with one exception: unless
+    /// a region has done so, the first call in a context loads memferry's kernel, and for that CUDA waits for the
+    /// kernels that are running.
     ///
-    /// While a stream waits, a CUDA call that waits for the whole device blocks every thread's CUDA calls, ours
-    /// too. `cudaFree` is one, and so is a kernel's first launch under lazy loading. So after `timeout` the
-    /// stream goes on regardless. So does the request, which then cannot succeed: if nothing else fails it, it
-    /// ends in [`TimedOut`](crate::ErrorKind::TimedOut).
+    /// While a stream waits, a CUDA call that waits for the whole device blocks every thread's CUDA calls, ours too.
+    /// `cudaFree` is such a call, and so is a kernel's first launch under lazy loading. To break that deadlock, the
+    /// stream resumes after `timeout` regardless. The request continues but can no longer succeed: if nothing else
+    /// fails it, it ends in [`TimedOut`](crate::ErrorKind::TimedOut).
     pub fn wait_for<T: Outcome>(self, request: &Request<T>, timeout: Duration) -> Result<()> {
         let stream = self.inspect()?;
         if imports::closes_before_completion() {
@@ -79,7 +82,7 @@ impl CudaStream {
     }
 }
 
-/// The end of the work that is queued on a stream now, if there is a stream and it has any.
+/// An event that follows the work now queued on the stream. `None` if there is no stream, or it is idle.
 #[inline]
 pub(crate) fn event_after(stream: Option<CudaStream>) -> Result<Option<StreamEvent>> {
     stream.map_or(Ok(None), |stream| stream.inspect()?.mark().map_err(Error::cuda))

@@ -47,7 +47,7 @@ impl<R> View<'_, R> {
         self.rows.is_some() || self.block_stride.is_some()
     }
 
-    /// An offset that overflows stays past the end of any buffer.
+    /// The offset in the part of a position in the view. It saturates, so an overflow fails the bounds check.
     pub(crate) fn at(&self, offset: u64) -> u64 {
         self.offset.saturating_add(offset)
     }

@@ -29,7 +29,7 @@ use crate::{
 use crate::{device, logging};
 
 /// How long dropping a worker waits for the GPU memory that it held to be released.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Handler = Arc<dyn Fn(Message) + Send + Sync>;
 
@@ -39,7 +39,7 @@ type Handler = Arc<dyn Fn(Message) + Send + Sync>;
 pub struct Notification {
     /// The sender.
     pub peer: Endpoint,
-    /// What it sent.
+    /// The bytes that the peer sent.
     pub bytes: Vec<u8>,
 }
 
@@ -49,7 +49,7 @@ pub struct Notification {
 pub enum Event {
     /// A connection was made, by either side.
     Joined(Endpoint),
-    /// A connection has ended, and the peer touches none of our memory. The error says why.
+    /// A connection has ended, and the peer can no longer touch our memory. The error gives the reason.
     Left(Endpoint, Error),
 }
 
@@ -59,8 +59,9 @@ pub enum Event {
 /// sleeps when there is nothing to do.
 ///
 /// Dropping the worker closes its connections and fails its pending requests. It waits for as long as the network is
-/// still taking what was sent, and a second for peers to let go. Buffers that a stopped peer could still touch stay held
-/// after that, so a program that frees such memory by itself needs [`shut_down`](Self::shut_down).
+/// still accepting what was sent, and one second for peers to release our memory. Buffers that a stopped peer could
+/// still touch stay held after that, so a program that frees such memory by itself needs
+/// [`shut_down`](Self::shut_down).
 pub struct Worker {
     runtime: Arc<Runtime>,
     address: Vec<u8>,
@@ -87,12 +88,12 @@ impl Worker {
     }
 
     pub(crate) fn around(runtime: Arc<Runtime>, service: Option<JoinHandle<()>>) -> Self {
-        let (address, (handlers, dispatching)) =
-            (runtime.with(|engine| engine.peers.address().seal()), Default::default());
-        Self { runtime, address, handlers, dispatching, service }
+        let address = runtime.with(|engine| engine.peers.address().seal());
+        Self { runtime, address, handlers: Mutex::default(), dispatching: Mutex::default(), service }
     }
 
-    /// The bytes with which others [connect](Self::connect), from any host. They hold a secret: whoever has them is trusted.
+    /// The bytes with which other workers [connect](Self::connect), from any host. They contain a secret: whoever has
+    /// them is trusted.
     pub fn address(&self) -> &[u8] {
         &self.address
     }
@@ -101,8 +102,8 @@ impl Worker {
     /// This never blocks, and the endpoint can be used at once. If the connection is not made within the
     /// `connect_timeout`, its requests fail.
     ///
-    /// Addresses give two workers one connection, whichever of them asks and however often, and a worker may
-    /// connect to its own. Each call with a `host:port` makes a connection of its own, as with sockets.
+    /// Connecting by address gives two workers a single connection, whichever of them connects and however often. A
+    /// worker may connect to itself. Each call with a `host:port` makes a separate connection, as with sockets.
     pub fn connect(&self, address: impl AsRef<[u8]>) -> Result<Endpoint> {
         let bytes = address.as_ref();
         let id = match listener::host_and_port(bytes) {
@@ -113,8 +114,8 @@ impl Worker {
         Ok(self.endpoint(id))
     }
 
-    /// Lets workers connect at `"host:port"`. Port 0 takes any free one. A caller on this host moves up to shared
-    /// memory and CUDA IPC.
+    /// Lets workers connect at `"host:port"`. Port 0 takes any free one. A connection from this host is upgraded to
+    /// shared memory and CUDA IPC.
     ///
     /// Callers must have this worker's [token](WorkerBuilder::token). Without one, only a loopback address is
     /// allowed, unless the setting `listen_without_token` is on.
@@ -187,11 +188,14 @@ impl Worker {
             &self.runtime,
             self.caught_up(|engine| engine.messaging.claim(filter.pattern(), &mut engine.cx))?,
         );
-        Some(filter.after.into_iter().fold(message, Message::after))
+        Some(match filter.after {
+            Some(stream) => message.after(stream),
+            None => message,
+        })
     }
 
-    /// Sets the handler of [active messages](Endpoint::send_active) for `id`. Those that came earlier have
-    /// waited for it.
+    /// Sets the handler of [active messages](Endpoint::send_active) for `id`. Messages that arrived earlier have been
+    /// kept, and go to it too.
     ///
     /// Handlers run only inside [`progress`](Self::progress) and [`wait`](Self::wait), one at a time and in the
     /// order of arrival. They may call the library.
@@ -235,8 +239,8 @@ impl Worker {
         events.map_or_else(Vec::new, |events| events.into_iter().map(event).collect())
     }
 
-    /// Makes [`finished`](Self::finished) report `token` when the request has finished, so that thousands of
-    /// requests need not be polled one by one. A request has one token, the latest.
+    /// Makes [`finished`](Self::finished) report `token` when the request has finished, so that thousands of requests
+    /// need not be polled one by one. Watching a request again replaces its token.
     #[inline]
     pub fn watch<T: Outcome>(&self, request: &Request<T>, token: u64) -> Result<()> {
         match request.pending() {
@@ -250,14 +254,14 @@ impl Worker {
         }
     }
 
-    /// Takes the tokens of the [watched](Self::watch) requests that have finished, in that order.
+    /// Takes the tokens of the [watched](Self::watch) requests that have finished, in the order they finished.
     pub fn finished(&self) -> Vec<u64> {
         let mut tokens = Vec::new();
         self.finished_into(&mut tokens);
         tokens
     }
 
-    /// Appends what [`finished`](Self::finished) would return, for a loop that is too tight to allocate.
+    /// Appends what [`finished`](Self::finished) would return, for a loop that cannot afford to allocate.
     #[inline]
     pub fn finished_into(&self, tokens: &mut Vec<u64>) {
         self.runtime.with(|engine| {
@@ -268,8 +272,8 @@ impl Worker {
         })
     }
 
-    /// Does a bounded amount of work without blocking, and runs handlers. It says whether there was any, or
-    /// [news](Self::wait) since the last call. After false, there is nothing new to look for.
+    /// Does a bounded amount of work without blocking, and runs handlers. Returns true if there was any work, or any
+    /// [news](Self::wait) since the last call. After false, there is nothing new to check for.
     #[inline]
     pub fn progress(&self) -> bool {
         let (busy, has_active) = self.runtime.with(|engine| {
@@ -287,8 +291,8 @@ impl Worker {
         self.run_handlers() || news
     }
 
-    /// Prepares to sleep on the worker's [descriptor](AsFd), as [`wait`](Self::wait) does for an event loop of
-    /// your own. If it returns true, the descriptor becomes readable at the next news. If false, there already
+    /// Prepares to sleep on the worker's [descriptor](AsFd), for an event loop of your own that cannot call
+    /// [`wait`](Self::wait). After true, the descriptor becomes readable at the next news. After false, there already
     /// is news: handle it, and arm again.
     #[must_use = "sleeping after false would miss news"]
     pub fn arm(&self) -> bool {
@@ -297,8 +301,8 @@ impl Worker {
 
     /// Drops the worker, and returns only when no peer can read or write its memory any more.
     ///
-    /// A peer that has begun nothing does not hold this up, even if it is stopped. One that was stopped in the middle of
-    /// a copy does, until it resumes or dies, and a warning names it.
+    /// A peer that has no copy under way does not hold this up, even if it is stopped. One that was stopped in the
+    /// middle of a copy does, until it resumes or dies, and a warning names it.
     pub fn shut_down(self) {
         self.runtime.quiesce();
     }
@@ -320,7 +324,8 @@ impl Worker {
 
     fn run_handlers(&self) -> bool {
         let Some(_dispatching) = self.dispatching.try_lock() else { return false };
-        // Only those that are here now: handlers that answer each other must not keep the caller for ever.
+        // Handle only the messages that have already arrived, or handlers that answer each other would never let the
+        // caller return.
         let count = self.runtime.with(|engine| engine.messaging.active_count());
         for _ in 0..count {
             let Some(arrival) = self.with_engine(|engine| engine.messaging.next_active(&mut engine.cx))
@@ -350,17 +355,18 @@ impl AsFd for Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        // A worker without a service thread is stepped, and shut down, by a test.
+        // Only tests make a worker without a service thread, and they shut it down themselves.
         let Some(service) = self.service.take() else { return };
         if !self.runtime.generation.is_current() {
-            // A child of `fork` has no service thread, and detaching its handle could hit a thread that took its place.
+            // A child of `fork` has no service thread. Dropping the handle would detach whichever thread has reused its
+            // id.
             return std::mem::forget(service);
         }
         if self.runtime.shut_down() {
             let _ = service.join();
             // Unlocking drops the buffers that the service thread left behind.
             drop(self.runtime.lock());
-            device::finish_releases(RELEASE_PATIENCE, &MayBlock::OUTSIDE_LOCK);
+            device::finish_releases(RELEASE_TIMEOUT, &MayBlock::OUTSIDE_LOCK);
         }
         logging::flush(&MayBlock::OUTSIDE_LOCK);
     }

@@ -1,7 +1,7 @@
-//! Allocation events: hearing of them, and reporting an allocator's own.
+//! Allocation events: subscribing to them, and reporting those of your own allocator.
 //!
-//! Events come from memferry's own buffers, from [`report`] and [`report_free`], and from the hooks that
-//! `memferry run --hooks` preloads. They spare questions to the CUDA driver. Nothing depends on them.
+//! Events come from memferry's own buffers, from [`report`] and [`report_free`], and from the hooks that `memferry run
+//! --hooks` preloads. They save queries to the CUDA driver, but correctness never depends on them.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -15,20 +15,20 @@ use crate::device::cuda::{Pointee, attributes_of};
 use crate::sys::fork::PerProcess;
 use crate::{Attributes, Memory};
 
-/// Memory came or went. [`Attributes::range`] has its address and size.
+/// An allocation or a free. [`Attributes::range`] has the address and size.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// It was allocated, mapped or page-locked.
+    /// The memory was allocated, mapped or page-locked.
     Allocated(Attributes),
-    /// It was freed, unmapped or unlocked.
+    /// The memory was freed, unmapped or unlocked.
     Freed(Attributes),
 }
 
 static SUBSCRIBERS: PerProcess<Mutex<Vec<Sender<Event>>>> = PerProcess::new();
 
-/// Gives every event of this process from now on, in order, until the receiver is dropped. Events that are
-/// not taken pile up. They are queued, not called back, because they can arise deep inside any library.
+/// Returns a channel that gets every event of this process from now on, in order, until it is dropped. Events that are
+/// not taken pile up. They are queued, not passed to a callback, because they can arise deep inside any library.
 pub fn subscribe() -> Receiver<Event> {
     are_hooked();
     let (sender, receiver) = channel();
@@ -38,8 +38,8 @@ pub fn subscribe() -> Receiver<Event> {
 
 /// Reports memory that was just allocated.
 ///
-/// Complete attributes are taken on trust, and the driver is not asked. If there are none, or those of GPU
-/// memory name no GPU, the driver is asked, now. It always is for pinned and VMM memory. Their range is ignored.
+/// Complete attributes are trusted, and the driver is not queried. This call queries it if there are no attributes, if
+/// those of GPU memory name no GPU, and always for pinned and VMM memory. The attributes' range is ignored.
 ///
 /// # Safety
 ///
@@ -72,7 +72,7 @@ fn allocated(range: Range<u64>, attributes: Option<Attributes>) {
     }
 }
 
-/// An empty range stands for the whole allocation at its start.
+/// Records a free. An empty range means the whole allocation at its start address.
 fn freed(range: Range<u64>) {
     let reported = catalog::forget(range.start..range.end.max(range.start.saturating_add(1)));
     if has_subscribers() {
@@ -86,7 +86,8 @@ fn ask_driver(range: &Range<u64>) -> Vec<Attributes> {
     if range.is_empty() {
         return describe(range.start).filter(|whole| !whole.range.is_empty()).into_iter().collect();
     }
-    let (mut allocations, mut address) = (Vec::new(), range.start);
+    let mut allocations = Vec::new();
+    let mut address = range.start;
     while address < range.end
         && let Some(attributes) = describe(address)
     {
@@ -107,7 +108,7 @@ fn publish(event: Event) {
     SUBSCRIBERS.lock().retain(|subscriber| subscriber.send(event.clone()).is_ok());
 }
 
-/// Whether the hooks are preloaded. The first call starts listening to them.
+/// True if the hooks library is preloaded. The first call subscribes to its events.
 pub(crate) fn are_hooked() -> bool {
     type Listener = extern "C" fn(is_allocation: bool, address: u64, size: u64);
 

@@ -1,4 +1,4 @@
-//! What requests and regions can own.
+//! The buffers that requests and regions can own.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,7 +13,8 @@ pub struct Memory {
     pub(crate) locality: Locality,
 }
 
-/// A whole word: copying the padding around a byte stalls the processor at each move of a request.
+/// Whether memory is known to be on the host. It fills a word, because copying the padding around a single byte stalls
+/// the processor each time a request is moved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u64)]
 pub(crate) enum Locality {
@@ -28,7 +29,7 @@ impl Memory {
         Self { address: pointer as u64, length: length as u64, locality: Locality::Unknown }
     }
 
-    /// Memory that the CPU can access, which spares the question to the driver.
+    /// Memory that the CPU can access. Saying so saves a query to the CUDA driver.
     #[inline]
     pub fn host(pointer: *const u8, length: usize) -> Self {
         Self { locality: Locality::Host, ..Self::new(pointer, length) }
@@ -145,7 +146,7 @@ impl RawBuffer {
     }
 }
 
-// SAFETY: the caller of `new` promised it.
+// SAFETY: the caller of `new` vouched for the memory.
 unsafe impl Buffer for RawBuffer {
     fn memory(&self) -> Memory {
         self.0

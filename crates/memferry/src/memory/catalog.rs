@@ -1,7 +1,7 @@
-//! The attribute cache, for the whole process.
+//! The process-wide cache of pointer attributes.
 //!
-//! A miss proves nothing, so it asks the driver. A hit on what was reported is trusted, because its free will
-//! be reported too. Any other hit is checked by buffer id, the cheapest question that the driver answers.
+//! A miss proves nothing, so it queries the driver. A hit on reported memory is trusted, because the free will be
+//! reported too. Any other hit is validated by its buffer id, which is the driver's cheapest query.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -19,7 +19,7 @@ use crate::error::Result;
 use crate::sys::fork::PerProcess;
 use crate::{Attributes, Error, MemoryKind};
 
-/// Nobody tells us when these are freed, so the map is emptied when it has grown this large.
+/// `SEEN` is emptied when it reaches this size, because nothing reports when its allocations are freed.
 const MAX_SEEN: usize = 1 << 16;
 
 #[derive(Clone)]
@@ -37,7 +37,7 @@ impl Found {
     }
 }
 
-/// Ranges that do not overlap, by their starts, each with its end.
+/// Disjoint address ranges, keyed by start. Each value is stored with its range's end.
 struct Ranges<T>(BTreeMap<u64, (u64, T)>);
 
 impl<T> Default for Ranges<T> {
@@ -71,36 +71,41 @@ impl<T> Ranges<T> {
 #[derive(Clone)]
 struct Report {
     found: Found,
-    /// The end of a context frees its memory, and nobody reports that.
+    /// The context that owns the memory. Destroying a context frees its memory, and nothing reports that.
     owner: Option<&'static Context>,
 }
 
 type Table<T> = PerProcess<RwLock<Ranges<T>>>;
 
 static REPORTED: Table<Report> = PerProcess::new();
-/// What the driver told us, with the buffer id that it had.
+/// GPU allocations that the driver has described, each with the buffer id that it had then.
 static SEEN: Table<(u64, Arc<GpuAllocation>)> = PerProcess::new();
 
 static ENABLED: AtomicBool = AtomicBool::new(true);
 
-/// While it is off, every lookup misses. It is still filled, so that it is right when it is turned on again.
+/// Turns the cache on or off. While it is off, lookups miss, but it is still updated so that it can be turned on again.
 pub(crate) fn set_enabled(enabled: bool) {
     ENABLED.store(enabled, Relaxed);
 }
 
-/// Counts changes to `REPORTED`.
-static EDITION: AtomicU64 = AtomicU64::new(0);
+/// Counts changes to `REPORTED`, which invalidate every thread's `RECENT_HOST_RANGES`.
+static VERSION: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
-    /// The start and end of the latest two reports of host memory that this thread found, and the edition of each.
-    static JUST_FOUND: Cell<[[u64; 3]; 2]> = const { Cell::new([[0; 3]; 2]) };
+    /// The last two reported host ranges that this thread found, as start, end and `VERSION`. Two, because a program
+    /// often has one send buffer and one receive buffer.
+    static RECENT_HOST_RANGES: Cell<[[u64; 3]; 2]> = const { Cell::new([[0; 3]; 2]) };
 }
 
-/// It takes no lock, which would cost as much as a small message. A program often has one buffer each way.
+/// True if the address is in a host range that this thread found recently. This takes no lock, because a lock would
+/// cost as much as a small message.
 #[inline]
 pub(crate) fn was_just_found_on_host(address: u64) -> bool {
-    let now = EDITION.load(Acquire);
-    JUST_FOUND.get().iter().any(|&[start, end, edition]| (start..end).contains(&address) && edition == now)
+    let now = VERSION.load(Acquire);
+    RECENT_HOST_RANGES
+        .get()
+        .iter()
+        .any(|&[start, end, version]| (start..end).contains(&address) && version == now)
 }
 
 impl Attributes {
@@ -116,7 +121,7 @@ impl Attributes {
 
 pub(crate) fn find(address: u64) -> Result<Found> {
     allocations::are_hooked();
-    // Only a report tells that heap memory is a shared buffer.
+    // Reports of host memory are used even when the cache is off, since nothing else identifies a shared buffer.
     let is_used = |found: &Found| ENABLED.load(Relaxed) || found.attributes().kind == MemoryKind::Host;
     reported(address).filter(is_used).map_or_else(|| find_unreported(address), Ok)
 }
@@ -128,16 +133,16 @@ pub(crate) fn find_unreported(address: u64) -> Result<Found> {
         Some((buffer_id, allocation)) if buffer_id_at(address) == Some(buffer_id) => {
             Ok(Found::Gpu(allocation))
         }
-        _ => take_in(address, Pointee::at(address).map_err(Error::cuda)?),
+        _ => describe_and_cache(address, Pointee::at(address).map_err(Error::cuda)?),
     }
 }
 
 fn reported(address: u64) -> Option<Found> {
-    let edition = EDITION.load(Acquire);
+    let version = VERSION.load(Acquire);
     let (range, Report { found, owner }) =
         REPORTED.read().containing(address).map(|(range, report)| (range, report.clone()))?;
     if let (Found::Host(_), None) = (&found, owner) {
-        JUST_FOUND.set([[range.start, range.end, edition], JUST_FOUND.get()[0]]);
+        RECENT_HOST_RANGES.set([[range.start, range.end, version], RECENT_HOST_RANGES.get()[0]]);
     }
     if owner.is_none_or(Context::is_alive) {
         return Some(found);
@@ -146,12 +151,12 @@ fn reported(address: u64) -> Option<Found> {
     None
 }
 
-fn take_in(address: u64, pointee: Pointee) -> Result<Found> {
+fn describe_and_cache(address: u64, pointee: Pointee) -> Result<Found> {
     let attributes = attributes_of(address, &pointee)?;
     let Pointee::Device(memory) = pointee else { return Ok(Found::Host(attributes)) };
     let (range, buffer_id) = (memory.range.clone(), memory.buffer_id);
     let allocation = Arc::new(GpuAllocation::described(attributes, memory)?);
-    // Access is granted after a chunk is mapped, so its absence must not be remembered.
+    // Access to a VMM chunk is granted after it is mapped, so an inaccessible chunk must not be cached.
     if allocation.accessible {
         let mut seen = SEEN.write();
         if seen.0.len() >= MAX_SEEN {
@@ -162,18 +167,22 @@ fn take_in(address: u64, pointee: Pointee) -> Result<Found> {
     Ok(Found::Gpu(allocation))
 }
 
-/// Takes a report, and completes it now if it needs that. What cannot be trusted is treated as unreported.
+/// Records a reported allocation, querying the driver if its attributes are incomplete. A report that cannot be trusted
+/// is dropped.
 pub(crate) fn remember(range: Range<u64>, claimed: Option<Attributes>) {
-    let report = claimed.and_then(|claimed| believe(claimed.within(&range))).or_else(|| complete(&range));
+    let report = claimed
+        .and_then(|claimed| report_from_claim(claimed.within(&range)))
+        .or_else(|| report_from_driver(&range));
     match report {
         Some(report) => REPORTED.write().insert(range, report),
         None => drop(forget(range)),
     }
-    EDITION.fetch_add(1, Release);
+    VERSION.fetch_add(1, Release);
 }
 
-/// Only the driver knows a VMM range's chunks, and the context of pinned memory.
-fn believe(claimed: Attributes) -> Option<Report> {
+/// Makes a report from the caller's attributes alone. Returns `None` if the driver must be queried: only it knows a VMM
+/// range's chunks, and the context of pinned memory.
+fn report_from_claim(claimed: Attributes) -> Option<Report> {
     match claimed.kind {
         MemoryKind::Host => Some(Report { found: Found::Host(claimed), owner: None }),
         MemoryKind::Pinned | MemoryKind::Vmm => None,
@@ -187,11 +196,12 @@ fn believe(claimed: Attributes) -> Option<Report> {
     }
 }
 
-/// `None` unless one answer holds for the whole range until it is freed. For a chunk, access comes later.
-fn complete(range: &Range<u64>) -> Option<Report> {
+/// Makes a report by querying the driver. Returns `None` unless the answer holds for the whole range until it is freed,
+/// which is not so for a VMM chunk whose access is yet to be granted.
+fn report_from_driver(range: &Range<u64>) -> Option<Report> {
     let pointee = Pointee::at(range.start).ok()?;
     let pinned_in = if let Pointee::Pinned(_, owner) = &pointee { owner.context().ok()? } else { None };
-    let found = take_in(range.start, pointee).ok()?;
+    let found = describe_and_cache(range.start, pointee).ok()?;
     let owner = match &found {
         Found::Gpu(allocation) if allocation.accessible => allocation.owner,
         _ => Some(pinned_in?),
@@ -199,10 +209,10 @@ fn complete(range: &Range<u64>) -> Option<Report> {
     (range.end <= found.attributes().range.end as u64).then_some(Report { found, owner })
 }
 
-/// Returns the attributes of the reports that it drops, in the order of their addresses.
+/// Drops the reports that overlap the range, and returns their attributes in address order.
 pub(crate) fn forget(range: Range<u64>) -> Vec<Attributes> {
     let removed = REPORTED.write().remove_overlapping(&range).into_iter().rev();
-    EDITION.fetch_add(1, Release);
+    VERSION.fetch_add(1, Release);
     let live = removed.filter(|(_, report)| report.owner.is_none_or(Context::is_alive));
     live.map(|(range, report)| report.found.attributes().clone().within(&range)).collect()
 }

@@ -1,7 +1,7 @@
 //! Converting the application's block ids, and keeping long lists where a GPU can fetch them.
 //!
-//! With small blocks, each pass over a long list takes longer than the GPU's copy, and faulting in fresh pages longer
-//! still. So such a list is written once, to pinned memory that is kept for the purpose.
+//! With small blocks, each pass over a long list takes longer than the GPU's copy, and faulting in fresh pages takes
+//! longer still. So a long list is written once, into a reusable pinned buffer.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -17,12 +17,13 @@ use crate::sys::fork::{Generation, PerProcess};
 use crate::sys::memfd::{self, Mapping};
 use crate::sys::with_wide_vectors;
 
-/// Shorter lists stay in the cache, and longer ones are too rare to keep memory for.
+/// The lengths of the lists that get a pinned buffer. Shorter lists stay in the CPU's cache, and longer ones are too
+/// rare to keep memory for.
 const PINNED_LENGTHS: RangeInclusive<usize> = 1 << 15..=1 << 19;
 const BUFFER_SIZE: u64 = (*PINNED_LENGTHS.end() * size_of::<u32>()) as u64;
 /// One id buffer for each side of four concurrent batches.
 const MAX_BUFFERS: usize = 8;
-/// This many ids at a time are converted in the first-level cache, and copied from there to their buffer.
+/// Ids are converted in steps of this many, which fit the L1 cache, and each step is then copied to the pinned buffer.
 const IDS_PER_STEP: usize = 4096;
 
 /// The id buffers of the process. They are never freed.
@@ -34,7 +35,7 @@ struct Buffers {
 
 static BUFFERS: PerProcess<Mutex<Buffers>> = PerProcess::new();
 
-/// A list of ids in one of the buffers, which it gives back when it is dropped.
+/// A list of ids in a pinned buffer. Dropping it returns the buffer to `BUFFERS`.
 struct PinnedIds {
     buffer: Arc<Mapped>,
     length: usize,
@@ -43,7 +44,7 @@ struct PinnedIds {
 }
 
 impl PinnedIds {
-    /// Room for `length` ids, if such a list is worth a buffer and one is free.
+    /// Takes a buffer for `length` ids, if that length is in `PINNED_LENGTHS` and a buffer is free.
     fn reserve(length: usize) -> Option<Self> {
         if !PINNED_LENGTHS.contains(&length) {
             return None;
@@ -74,7 +75,7 @@ impl Drop for PinnedIds {
         if self.generation.is_current() {
             BUFFERS.lock().spare.push(self.buffer.clone());
         } else {
-            // The child must not unmap addresses that may hold something else by now.
+            // Leak the mapping: in a child of `fork`, its addresses may hold something else by now.
             std::mem::forget(self.buffer.clone());
         }
     }
@@ -118,14 +119,16 @@ pub(crate) fn are_equal<I: Copy + TryInto<u32>>(ids: &[I], known: &[u32]) -> boo
     ids.len() == known.len() && start_alike(ids.len().min(4)) && start_alike(ids.len())
 }
 
-/// Where a GPU can fetch the ids. A buffer that is not pinned yet is pinned in the background, for later launches.
+/// The address at which a GPU can read the ids, if there is one. A buffer that is not pinned yet is pinned in the
+/// background, for later launches.
 pub(crate) fn device_address(ids: &Ids, gpu: Gpu) -> Option<u64> {
     let buffer = &ids.storage::<PinnedIds>()?.buffer;
     let address = buffer.device_address(gpu);
     if address.is_none() && !GPU_THREAD.is_busy() {
         let buffer = buffer.clone();
         GPU_THREAD.run(move |may_block| {
-            // Pinning may wait for the device, which would be waiting for us. Without it, launches are only slower.
+            // Pinning may wait for the device, which deadlocks if a stream is waiting for us. Skipping it only makes
+            // launches slower.
             if !any_stream_waits() {
                 let _ = buffer.pin(gpu, may_block);
             }

@@ -1,7 +1,7 @@
 //! The mappings of other processes' GPU memory: one cache for all workers, endpoints and threads.
 //!
 //! Finding a mapping takes the table's read lock, and is safe under a worker's lock. Opening and closing can block for
-//! as long as a kernel runs, so only the GPU thread does those, and it holds the write lock only to change the table.
+//! as long as a kernel runs, so only the GPU thread does them, and it holds the write lock only to change the table.
 
 use std::collections::BTreeMap;
 use std::mem::{Discriminant, discriminant};
@@ -21,7 +21,7 @@ use crate::protocol::export::{Exported, Extent, Handle};
 use crate::sys::blocking::MayBlock;
 use crate::sys::fork::PerProcess;
 
-/// Identifies a mapping. An address would not do, since it comes back after a free.
+/// Identifies a mapping. An address would not do, because it is reused after a free.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
     exporter: u64,
@@ -38,12 +38,13 @@ struct Entry {
     /// Where the first byte is mapped.
     address: u64,
     is_ipc: bool,
-    /// Taken when the entry leaves the table, so that it is closed before anything takes its place.
+    /// Taken and closed as soon as the entry leaves the table, so that the mapping is gone before another replaces it.
     memory: Mutex<Option<ImportedMemory>>,
-    /// It leaves 0 only under the table's lock, so an entry that is idle under the write lock stays idle.
+    /// The number of `Import`s. It rises from 0 only under the table's lock, so an entry that is idle under the write
+    /// lock stays idle.
     users: AtomicU64,
     last_used: AtomicU64,
-    /// It closes as soon as it is idle: its exporter has asked for it back, or it is pool memory.
+    /// Close the mapping as soon as it is idle, because its exporter has asked for it back or it is pool memory.
     transient: AtomicBool,
 }
 
@@ -51,14 +52,14 @@ struct Entry {
 type GpuPair = (Uuid, Uuid, Discriminant<Handle>);
 
 static TABLE: PerProcess<RwLock<BTreeMap<Key, Arc<Entry>>>> = PerProcess::new();
-/// The pairs that have no peer access, each with the driver's words for that.
+/// The pairs that have no peer access, each with the driver's error text.
 static UNREACHABLE: RwLock<Vec<(GpuPair, String)>> = RwLock::new(Vec::new());
-/// Orders the entries by when they were last used.
+/// A logical clock for `Entry::last_used`.
 static USES: AtomicU64 = AtomicU64::new(0);
 /// How many closes `Import::drop` has queued that the GPU thread has not finished.
 static QUEUED_CLOSES: AtomicU64 = AtomicU64::new(0);
 
-/// These two are signed, because two threads' updates may land in either order.
+/// The idle mappings' count and bytes. Both are signed, because two threads' updates may land in either order.
 static IDLE_COUNT: AtomicI64 = AtomicI64::new(0);
 static IDLE_BYTES: AtomicI64 = AtomicI64::new(0);
 static MAX_IDLE_COUNT: AtomicI64 = AtomicI64::new(4096);
@@ -108,7 +109,7 @@ impl Import {
         self.0.address + (address - self.0.range.start)
     }
 
-    /// Whether the mapping has so many small pages that random access misses the GPU's address cache.
+    /// True if the mapping has so many small pages that random access misses the GPU's TLB.
     pub(crate) fn has_small_pages(&self) -> bool {
         self.0.is_ipc && self.0.size() > 64 << 20 && !self.0.size().is_multiple_of(LARGE_PAGE as u64)
     }
@@ -144,7 +145,7 @@ impl Drop for Import {
     }
 }
 
-/// One extent of a peer's buffer, and the GPU that wants it.
+/// One extent of a peer's buffer, and the GPU on which to map it.
 #[derive(Clone, Copy)]
 pub(crate) struct Wanted<'a> {
     /// The incarnation of the peer's process.
@@ -160,7 +161,8 @@ impl Wanted<'_> {
         TABLE.read().get(&self.key()).filter(|entry| entry.range == self.extent().range()).map(Import::of)
     }
 
-    /// Finds the mapping, or opens it. `None` means that opening it takes a descriptor. The error is the cause in words.
+    /// Finds the mapping, or opens it. Returns `None` if opening it needs a descriptor and none was given. The error is
+    /// a cause to show the user.
     pub(crate) fn open(
         self,
         descriptor: Option<BorrowedFd<'_>>,
@@ -183,7 +185,8 @@ impl Wanted<'_> {
             if self.is_ipc() { self.open_ipc(may_block) } else { self.open_shareable(descriptor, may_block) };
         match opened {
             Ok(memory) => Ok(Some(self.insert(memory))),
-            // Any other failure may be this allocation's or this moment's alone, so it is not remembered.
+            // Only a lack of peer access is remembered. Any other failure may be temporary, or specific to this
+            // allocation.
             Err(ImportError::NoPeerAccess(cause)) if pair.0 != pair.1 => {
                 UNREACHABLE.write().push((pair, cause.clone()));
                 Err(cause)
@@ -212,8 +215,9 @@ impl Wanted<'_> {
         Key { exporter: self.exporter, extent: self.extent().name, context: self.gpu.id(), window }
     }
 
-    /// Whether an entry is of memory that the exporter had at these addresses before, and so has freed. The driver
-    /// maps a place in a pool once for the whole process, so there another context's mapping is in the way too.
+    /// True if an entry must be closed to make way for this mapping: it maps older memory at the same addresses, which
+    /// the exporter must have freed. The driver maps pool memory once for the whole process, so there another context's
+    /// mapping is in the way too.
     fn displaces(&self, entry: &Entry) -> bool {
         entry.overlaps(&self.extent().range()) && (self.is_pool() || entry.key.extent != self.extent().name)
     }
@@ -227,7 +231,8 @@ impl Wanted<'_> {
         let import = || self.gpu.import(self.exported, self.index, None, None, may_block);
         let (freed, others): (Vec<_>, Vec<_>) =
             entries_of(self.exporter).into_iter().partition(|entry| self.displaces(entry));
-        // Closing the freed memory would stall a busy application, and the driver can map the new beside it.
+        // Closing the stale mappings now would stall a busy application, and the driver can map the new memory beside
+        // them.
         if !freed.is_empty()
             && device::is_any_gpu_busy(may_block)
             && let Ok(memory) = import()
@@ -239,7 +244,8 @@ impl Wanted<'_> {
             entry.evict(may_block);
         }
         match import() {
-            // Only one context on a GPU may have an exporter's handles open, so those of the others have to go.
+            // Only one context on a GPU may have an exporter's handles open, so close the other contexts' mappings and
+            // retry.
             Err(ImportError::HandleRefused(_)) => {
                 for entry in others.iter().filter(|entry| entry.is_ipc && entry.key.context != self.gpu.id())
                 {
@@ -251,7 +257,7 @@ impl Wanted<'_> {
         }
     }
 
-    /// Opens a chunk or pool memory.
+    /// Maps a VMM chunk or pool memory.
     fn open_shareable(
         &self,
         descriptor: Option<BorrowedFd<'_>>,

@@ -19,11 +19,11 @@ enum Kind {
     Host,
     Shared(Arc<Segment>),
     Gpu(Gpu, Arc<GpuAllocation>),
-    /// It spans several VMM chunks.
+    /// A buffer that spans several VMM chunks.
     Chunks(Box<(Gpu, Vec<Arc<GpuAllocation>>)>),
 }
 
-/// A range and its kind. The request or region that it came from keeps it valid.
+/// An address range of this process, and its kind of memory. The request or region that owns the buffer keeps it valid.
 pub(crate) struct Local {
     pub(crate) address: u64,
     pub(crate) length: u64,
@@ -31,7 +31,7 @@ pub(crate) struct Local {
 }
 
 impl Local {
-    /// Tells host from GPU memory.
+    /// Validates the range, and finds out whether it is host or GPU memory.
     #[inline]
     pub(crate) fn inspect(
         Memory { address, length, locality }: Memory,
@@ -66,13 +66,14 @@ impl Local {
             && (locality == Locality::Host || needs_no_lookup(address))
     }
 
-    /// Of memory that `is_plainly_host`.
+    /// Wraps memory that is already known to be on the host, as by `is_plainly_host`.
     #[inline]
     pub(crate) fn on_host(address: u64, length: u64) -> Self {
         Self { address, length, kind: Kind::Host }
     }
 
-    /// Prepares for a mover, which also needs to know whether host memory can be mapped.
+    /// Prepares the buffer for a mover, which also needs to know whether host memory lies in a segment that peers can
+    /// map.
     pub(crate) fn into_shared(mut self) -> Arc<Self> {
         if let Kind::Host = self.kind
             && let Some(segment) = Segment::containing(self.address, self.length)
@@ -103,17 +104,17 @@ impl Local {
         }
     }
 
-    /// The name that peers know its allocation by, if it has one and no more.
+    /// The name by which peers know the buffer's allocation, if the buffer lies in a single exported one.
     pub(crate) fn only_extent(&self) -> Option<u64> {
         if let Kind::Gpu(_, allocation) = &self.kind { Some(allocation.extent()?.name) } else { None }
     }
 
-    /// The allocations under it that some peer may have mapped.
+    /// The buffer's allocations that some peer may have mapped.
     pub(crate) fn extents(&self) -> impl Iterator<Item = Extent> {
         self.allocations().iter().filter_map(|allocation| allocation.extent())
     }
 
-    /// Whether a peer may have mapped it on a GPU, and so has to unmap it.
+    /// True if a peer may have mapped the buffer on a GPU, and so has to unmap it.
     pub(crate) fn is_exported(&self) -> bool {
         self.extents().next().is_some()
     }
@@ -140,7 +141,7 @@ impl Local {
         })
     }
 
-    /// What a peer needs to map it, if the driver will export all of it.
+    /// What a peer needs to map the buffer, or `None` if the driver will not export all of it.
     pub(crate) fn export(&self, by_fabric: bool) -> Option<Exported> {
         let gpu = self.gpu()?;
         let each: Vec<_> =
@@ -159,7 +160,7 @@ impl Local {
         exported.covers(&(self.address..self.address + self.length)).then_some(exported)
     }
 
-    /// Copies out, and waits for it.
+    /// Copies bytes out of the buffer, and waits for the copy.
     ///
     /// # Safety
     ///
@@ -169,7 +170,7 @@ impl Local {
         unsafe { self.copy(self.at(offset, out.len())?, out.as_mut_ptr() as u64, out.len(), may_block) }
     }
 
-    /// Copies in, and waits for it.
+    /// Copies bytes into the buffer, and waits for the copy.
     ///
     /// # Safety
     ///
@@ -216,13 +217,14 @@ fn needs_no_lookup(address: u64) -> bool {
 
 fn classify(address: u64, length: u64, may_block: &MayBlock) -> Result<Kind> {
     let Found::Gpu(mut allocation) = catalog::find(address)? else { return Ok(Kind::Host) };
-    // A report may be of a part of an allocation, and the buffer longer than that.
+    // A report may cover only part of an allocation. If the buffer is longer, ask the driver for the whole.
     if allocation.range().end < address + length
         && let Found::Gpu(whole) = catalog::find_unreported(address)?
     {
         allocation = whole;
     }
-    let (gpu, mut allocations) = (allocation.gpu(may_block)?, Vec::new());
+    let gpu = allocation.gpu(may_block)?;
+    let mut allocations = Vec::new();
     let is_chunk = |allocation: &GpuAllocation| allocation.attributes.kind == MemoryKind::Vmm;
     loop {
         let Range { start, end } = allocation.range();

@@ -9,12 +9,12 @@ use crate::error::Result;
 use crate::sys::blocking::{HOST_THREAD, MayBlock};
 use crate::sys::memfd::Mapping;
 
-/// Unmapping takes time for each page. From this size on, it is left to another thread.
+/// Unmapping takes time for each page, so mappings of this size or more are unmapped on another thread.
 const SLOW_TO_UNMAP: u64 = 16 << 20;
 
 /// A mapping that may be dropped anywhere, also under a worker's lock.
 pub(crate) struct Mapped {
-    /// Never locked across a call that can block.
+    /// This lock is never held across a call that can block.
     pinned: Mutex<Option<Pinned>>,
     mapping: Mapping,
 }
@@ -30,7 +30,7 @@ impl Mapped {
         Self { pinned: Mutex::new(None), mapping }
     }
 
-    /// Where the CPU finds the first byte.
+    /// The address of the first byte, for the CPU.
     pub(crate) fn address(&self) -> u64 {
         self.mapping.address()
     }
@@ -39,14 +39,14 @@ impl Mapped {
         self.mapping.length()
     }
 
-    /// Where a GPU's kernels find the first byte. `None` until it has been [pinned](Self::pin) for that GPU.
+    /// The address of the first byte, for a GPU's kernels. `None` until the memory is [pinned](Self::pin) for that GPU.
     pub(crate) fn device_address(&self, gpu: Gpu) -> Option<u64> {
         let pinned = self.pinned.lock();
         let pinned = pinned.as_ref().filter(|pinned| pinned.range.is_alive())?;
         pinned.addresses.iter().find(|(context, _)| *context == gpu.id()).map(|(_, address)| *address)
     }
 
-    /// Like `device_address`, or with `None` like `address`.
+    /// The address of the first byte for this GPU, or for the CPU if `gpu` is `None`.
     pub(crate) fn address_for(&self, gpu: Option<Gpu>) -> Option<u64> {
         gpu.map_or(Some(self.address()), |gpu| self.device_address(gpu))
     }
@@ -56,7 +56,7 @@ impl Mapped {
         if self.device_address(gpu).is_some() {
             return Ok(());
         }
-        // The pinning ends with the context that made it.
+        // A registration ends with the context that made it.
         let stale = self.pinned.lock().take_if(|pinned| !pinned.range.is_alive());
         drop(stale);
         let known = self.pinned.lock().as_ref().map(|pinned| pinned.range.clone());

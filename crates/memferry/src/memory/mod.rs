@@ -1,4 +1,4 @@
-//! What is known about buffers, ours and peers', and the mappings through which we reach the latter.
+//! What is known about our own and our peers' buffers, and the mappings through which we reach those of peers.
 
 pub mod allocations;
 mod buffer;

@@ -41,7 +41,7 @@ impl Imported {
     }
 }
 
-/// What an RDMA window's rails were chosen for.
+/// The kind of transfer that an RDMA window's rails were chosen for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct WindowUse {
     /// The id of our buffer's context, if it is on a GPU.
@@ -55,16 +55,18 @@ pub(crate) struct Remote {
     /// The address in the peer's address space.
     pub(crate) address: u64,
     pub(crate) length: u64,
-    /// It is a message that would have come inline but for our budget, so no path counts as slow for it.
+    /// The buffer is a message that would have come inline if our budget had had room, so no path counts as slow for
+    /// it.
     pub(crate) is_throttled: bool,
-    /// It is a part of a region, and so worth keeping mapped.
+    /// The buffer is part of a region, and so worth keeping mapped.
     pub(crate) is_registered: bool,
     kind: Kind,
     windows: Mutex<Vec<(WindowUse, Window)>>,
 }
 
 impl Remote {
-    /// A shared buffer whose segment we could not map counts as heap memory of the peer.
+    /// Checks a peer's description. A shared buffer whose segment we could not map is treated as the peer's heap
+    /// memory.
     pub(crate) fn new(
         info: BufferInfo,
         find_segment: impl FnOnce(u64) -> Option<Arc<Mapped>>,
@@ -88,7 +90,7 @@ impl Remote {
                 (Kind::Gpu { backing, kept: Mutex::new(None) }, is_valid)
             }
         };
-        // No real buffer ends at the top of the address space, and `Size` counts on that.
+        // Reject a buffer that ends at `u64::MAX`: no real one does, and `Size` uses that value to mark an overflow.
         if !is_valid || !fits(address, u64::MAX - 1) {
             return Err(Error::protocol("a buffer lies outside its allocation"));
         }
@@ -126,7 +128,7 @@ impl Remote {
         windows.push((made_for, window));
     }
 
-    /// For a shared buffer, our mapping of its segment, and its offset in that.
+    /// For a shared buffer, our mapping of its segment and the buffer's offset in that segment.
     pub(crate) fn segment(&self) -> Option<(&Arc<Mapped>, u64)> {
         if let Kind::Shared { segment, offset } = &self.kind { Some((segment, *offset)) } else { None }
     }
@@ -155,7 +157,7 @@ impl Remote {
         Some(imported)
     }
 
-    /// Lets the mappings that `imported` kept become idle.
+    /// Drops the mappings that `imported` cached, so that they can become idle.
     pub(crate) fn forget_imports(&self) {
         if let Kind::Gpu { kept, .. } = &self.kind {
             kept.lock().take();

@@ -15,17 +15,17 @@ use crate::sys::poll::Flag;
 /// Every segment by its address, so that a slice or a raw pointer into a shared buffer is recognised too.
 static SEGMENTS: PerProcess<RwLock<BTreeMap<u64, Weak<Segment>>>> = PerProcess::new();
 
-/// Where a worker learns that segments which it exported were freed. It has a lock of its own, because a segment can
-/// be freed on any thread, with the worker's lock held or not.
+/// Tells a worker that segments which it exported were freed. This has its own lock, because a segment can be freed on
+/// any thread, with or without the worker's lock held.
 pub(crate) struct FreedSegments {
     ids: Mutex<Vec<u64>>,
     /// Wakes the worker's service thread.
-    alarm: Arc<Flag>,
+    wake_flag: Arc<Flag>,
 }
 
 impl FreedSegments {
-    pub(crate) fn new(alarm: Arc<Flag>) -> Self {
-        Self { ids: Mutex::default(), alarm }
+    pub(crate) fn new(wake_flag: Arc<Flag>) -> Self {
+        Self { ids: Mutex::default(), wake_flag }
     }
 
     pub(crate) fn take(&self) -> Vec<u64> {
@@ -37,7 +37,7 @@ pub(crate) struct Segment {
     pub(crate) id: u64,
     pub(crate) file: Arc<OwnedFd>,
     mapping: Mapping,
-    /// The workers that have exported it.
+    /// The workers that have exported the segment, and must hear when it is freed.
     exporters: Mutex<Vec<Weak<FreedSegments>>>,
     generation: Generation,
 }
@@ -81,7 +81,7 @@ impl Drop for Segment {
         SEGMENTS.write().remove(&self.address());
         for exporter in self.exporters.get_mut().iter().filter_map(Weak::upgrade) {
             exporter.ids.lock().push(self.id);
-            exporter.alarm.set();
+            exporter.wake_flag.set();
         }
     }
 }

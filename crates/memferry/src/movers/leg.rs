@@ -7,21 +7,21 @@ use crate::memory::{Local, Remote};
 use crate::protocol::frame::Target;
 use crate::protocol::shape::{Direction, PlacedShape, Shape, Side};
 
-/// The copies between one of our buffers and one of a peer's. The shape has bytes, and fits both.
+/// The copies between one of our buffers and one of a peer's. The shape is not empty, and fits both buffers.
 #[derive(Clone)]
 pub(crate) struct Piece {
     pub(crate) local: Arc<Local>,
     pub(crate) remote: Arc<Remote>,
-    /// How the side that did not start the transfer knows its buffer.
+    /// How frames name the buffer at the side that did not start the transfer.
     pub(crate) target: Target,
     pub(crate) shape: Shape,
     pub(crate) bytes: u64,
 }
 
-/// Pieces that take one route. Our buffers in them are all on the host, or all in one CUDA context.
+/// The pieces of a transfer that take one route. Our buffers in them are all on the host, or all in one CUDA context.
 #[derive(Clone)]
 pub(crate) struct Leg {
-    /// Which side we are.
+    /// Our side of the transfer.
     pub(crate) side: Side,
     pub(crate) direction: Direction,
     pub(crate) pieces: Vec<Piece>,
@@ -42,7 +42,7 @@ impl Leg {
         self.direction.source() == self.side
     }
 
-    /// Keeps no more than `wanted` of its bytes, and returns the rest, unless either part would have none.
+    /// Keeps at most `wanted` bytes, and returns the rest as a new leg. Returns `None` if either part would be empty.
     pub(crate) fn split_off(&mut self, mut wanted: u64) -> Option<Self> {
         let index = self
             .pieces

@@ -48,7 +48,7 @@ struct Pending {
 
 /// A socket that came ahead of its connection's hello.
 struct SideSocket {
-    ticket: Nonce,
+    link_id: Nonce,
     socket: Socket,
     since: Instant,
 }
@@ -60,7 +60,7 @@ pub(super) struct Hello {
     pub(super) info: WorkerInfo,
     pub(super) over_tcp: bool,
     /// Names the side sockets that it has opened.
-    pub(super) ticket: Nonce,
+    pub(super) link_id: Nonce,
     /// It wants a connection apart from the one that our addresses lead to.
     pub(super) is_separate: bool,
 }
@@ -221,9 +221,12 @@ impl Acceptor {
         hellos
     }
 
-    pub(super) fn take_side_sockets(&mut self, ticket: Nonce) -> Result<Vec<Socket>> {
-        let sockets: Vec<_> =
-            self.side_sockets.extract_if(.., |side| side.ticket == ticket).map(|side| side.socket).collect();
+    pub(super) fn take_side_sockets(&mut self, link_id: Nonce) -> Result<Vec<Socket>> {
+        let sockets: Vec<_> = self
+            .side_sockets
+            .extract_if(.., |side| side.link_id == link_id)
+            .map(|side| side.socket)
+            .collect();
         match sockets.len() {
             SIDE_SOCKETS => Ok(sockets),
             _ => Err(Error::new(ErrorKind::Unreachable, "not all of its sockets arrived in time")),
@@ -292,8 +295,11 @@ impl Acceptor {
         // Indices into `secrets`.
         const GUEST: usize = 1;
         const TOKEN: usize = 2;
-        let secrets =
-            [Secret::new(&self.address_secret), self.token.for_guests(&self.salt), self.token.clone()];
+        let secrets = [
+            Secret::new(&self.address_secret),
+            self.token.for_listener_address(&self.salt),
+            self.token.clone(),
+        ];
         let has_listener = self.listening.iter().any(|(origin, _)| matches!(origin, Origin::Listener(_)));
         let allowed =
             1 + usize::from(has_listener) + usize::from(matches!(pending.origin, Origin::Listener(_)));
@@ -320,17 +326,21 @@ impl Acceptor {
             _ if over_tcp && !own.switches.uses_network() => {
                 caller.answer(secret, &Answer::TcpIsOff, None);
             }
-            Request::Lane { ticket } => {
+            Request::Lane { link_id } => {
                 let socket = caller.answer(secret, &Answer::LaneKept, None).filter(|_| over_tcp);
-                self.side_sockets.extend(socket.map(|socket| SideSocket { ticket, socket, since: cx.now() }));
+                self.side_sockets.extend(socket.map(|socket| SideSocket {
+                    link_id,
+                    socket,
+                    since: cx.now(),
+                }));
             }
-            Request::Hello { info, ticket, separate } => {
+            Request::Hello { info, link_id, separate } => {
                 return Ok(Some(Hello {
                     caller,
                     secret: secret.clone(),
                     info,
                     over_tcp,
-                    ticket,
+                    link_id,
                     is_separate: separate,
                 }));
             }

@@ -87,7 +87,7 @@ pub(super) struct Connector {
     retries: u32,
     side_sockets: Vec<Socket>,
     /// Tells the other worker which side sockets belong to our hello.
-    ticket: Option<Nonce>,
+    link_id: Option<Nonce>,
     failures: Vec<(Candidate, Error)>,
     /// The process behind a Unix socket. After its death, a forked child can keep the socket open and never answer.
     pidfd: Option<OwnedFd>,
@@ -107,7 +107,7 @@ impl Connector {
             next_call: now,
             retries: 0,
             side_sockets: Vec::new(),
-            ticket: None,
+            link_id: None,
             failures: Vec::new(),
             pidfd: None,
         }
@@ -254,11 +254,11 @@ impl Connector {
     }
 
     fn request(&self, candidate: Candidate, call: &Call, own: &WorkerInfo) -> Request {
-        let ticket = self.ticket.unwrap_or(call.nonce());
+        let link_id = self.link_id.unwrap_or(call.nonce());
         match candidate {
             _ if self.worker.is_none() => Request::Address,
-            Candidate::Tcp(_) if self.side_sockets.len() < SIDE_SOCKETS => Request::Lane { ticket },
-            _ => Request::Hello { info: *own, ticket, separate: self.listener.is_some() },
+            Candidate::Tcp(_) if self.side_sockets.len() < SIDE_SOCKETS => Request::Lane { link_id },
+            _ => Request::Hello { info: *own, link_id, separate: self.listener.is_some() },
         }
     }
 
@@ -289,11 +289,11 @@ impl Connector {
         let (socket, memory) = call.finish();
         match (exchange, candidate) {
             ((Request::Address, Answer::Address { location, salt }), Candidate::Tcp(port)) => {
-                self.secret = self.secret.for_guests(&salt);
+                self.secret = self.secret.for_listener_address(&salt);
                 self.set_target(location, &[port], own, &cx.settings);
             }
-            ((Request::Lane { ticket }, Answer::LaneKept), _) => {
-                (self.ticket, self.untried, self.retries) = (Some(ticket), [candidate].into(), 0);
+            ((Request::Lane { link_id }, Answer::LaneKept), _) => {
+                (self.link_id, self.untried, self.retries) = (Some(link_id), [candidate].into(), 0);
                 self.side_sockets.push(socket);
             }
             ((Request::Hello { .. }, Answer::Busy), _) => self.retry_later(candidate, cx.now()),

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use crate::error::Result;
 use crate::link::{LANES, ShmLink, TcpLink};
 use crate::protocol::handshake::{
-    Answer, GREETING_SIZE, LETTER_SIZE, Nonce, Request, Secret, Writer, greeting, read_greeting,
+    Answer, GREETING_SIZE, Nonce, Request, SIGNED_MESSAGE_SIZE, Secret, Writer, greeting, read_greeting,
 };
 use crate::protocol::signal::Signal;
 use crate::sys::random_bytes;
@@ -50,9 +50,9 @@ impl Exchange {
 
     /// Returns whether the next message has come whole.
     fn receive(&mut self) -> Result<bool, Gone> {
-        let size = if self.greeted { LETTER_SIZE } else { GREETING_SIZE };
+        let size = if self.greeted { SIGNED_MESSAGE_SIZE } else { GREETING_SIZE };
         while self.received.len() < size {
-            match self.socket.receive(&mut [0; LETTER_SIZE][self.received.len()..size]) {
+            match self.socket.receive(&mut [0; SIGNED_MESSAGE_SIZE][self.received.len()..size]) {
                 Reading::Message(bytes, descriptor) => {
                     self.received.extend(bytes);
                     self.descriptor = descriptor;
@@ -117,8 +117,8 @@ impl Call {
             if !exchange.take_greeting(Writer::Listener)? {
                 return received.map(|_| None).map_err(hung_up);
             }
-            let letter = secret.write(Writer::Caller, &exchange.nonces, request);
-            exchange.socket.send(&letter, None).map_err(unreachable)?;
+            let message = secret.write(Writer::Caller, &exchange.nonces, request);
+            exchange.socket.send(&message, None).map_err(unreachable)?;
         }
         if !exchange.receive().map_err(hung_up)? {
             return Ok(None);
@@ -190,8 +190,8 @@ impl PendingPeer {
             Some(Proof::Given { secret: index, request })
         };
         secrets.iter().enumerate().find_map(read).ok_or_else(|| {
-            // A letter that proves nothing, so that the caller can tell a refusal from a crash.
-            let _ = exchange.socket.send(&[0; LETTER_SIZE], None);
+            // A message with an invalid proof, so that the caller can tell a refusal from a crash.
+            let _ = exchange.socket.send(&[0; SIGNED_MESSAGE_SIZE], None);
             Error::new(ErrorKind::AccessDenied, "it has the wrong token or secret")
         })
     }

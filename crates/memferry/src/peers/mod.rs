@@ -209,7 +209,7 @@ impl Peers {
 
     /// Lets in a worker that has proved its secret, unless there is a connection to it. An error is why it was refused.
     fn answer(&mut self, hello: Hello, cx: &mut Cx) -> Result<()> {
-        let Hello { info, over_tcp, ticket, is_separate, .. } = hello;
+        let Hello { info, over_tcp, link_id, is_separate, .. } = hello;
         let placement = self.identity.placement_of(&info, over_tcp, None);
         let worker = (!is_separate).then_some(info.location.worker);
         let existing = worker.and_then(|worker| self.by_worker.get(&worker).copied());
@@ -224,7 +224,7 @@ impl Peers {
             return Ok(());
         }
 
-        let side_sockets = if over_tcp { self.acceptor.take_side_sockets(ticket)? } else { Vec::new() };
+        let side_sockets = if over_tcp { self.acceptor.take_side_sockets(link_id)? } else { Vec::new() };
         let memory = (!over_tcp).then(ShmLink::create_memory).transpose()?;
         let welcome = Answer::Welcome(self.identity.info);
         // The caller may have given up, or have taken our own call instead.

@@ -1,22 +1,23 @@
-//! How much a worker holds for one peer of what its application has not taken.
+//! Credit-based flow control, which bounds what a worker buffers from one peer until its application takes it.
 //!
-//! The sender spends an allowance, and the receiver credits it back as its application takes things. Each kind of
-//! traffic has an account of its own, so that a flood of one kind holds up no other.
+//! The sender spends an allowance, and the receiver credits it back as its application takes messages. Each kind of
+//! traffic has its own account, so that a flood of one kind blocks no other.
 
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::error::Result;
 
-/// What holding anything costs, beside its bytes.
+/// The bytes charged for each buffered item, on top of its payload.
 pub(crate) const OVERHEAD: u64 = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Account {
-    /// Past the budget, these two leave their payloads with the sender.
+    /// Over budget, tagged messages and byte-stream writes are still announced, but their payloads stay with the
+    /// sender.
     Tagged,
     Bytes,
-    /// These two wait there whole.
+    /// Over budget, active messages and notifications are not sent at all until credit returns.
     Active,
     Notifications,
 }
@@ -29,7 +30,8 @@ impl Account {
     }
 }
 
-/// What the sender may still spend. The last thing may overdraw it, so that nothing is too large ever to go.
+/// The bytes that the sender may still spend on each account. The last item may overdraw, so that no item is too large
+/// ever to be sent.
 #[derive(Default)]
 pub(crate) struct Allowance([i64; 4]);
 
@@ -53,20 +55,20 @@ impl Allowance {
     }
 }
 
-/// The receiver's side.
+/// The receiver's record of what it buffers from one peer, and of the credit that it owes.
 #[derive(Default)]
 pub(crate) struct Holdings {
-    /// The sender's, once it has had every credit.
+    /// What the sender's allowance will be once every credit that we sent has reached it.
     allowance: Allowance,
     uncredited: [u64; 4],
-    worth_crediting: u64,
+    credit_threshold: u64,
     budget: i64,
 }
 
 impl Holdings {
     pub(crate) fn new(budget: u64) -> Self {
         let allowance = Allowance::new(budget);
-        Self { budget: allowance.0[0], allowance, uncredited: [0; 4], worth_crediting: budget / 4 }
+        Self { budget: allowance.0[0], allowance, uncredited: [0; 4], credit_threshold: budget / 4 }
     }
 
     #[inline]
@@ -78,18 +80,18 @@ impl Holdings {
         Ok(())
     }
 
-    /// What has been admitted and not released, on all accounts together.
+    /// The bytes admitted and not yet released, summed over all accounts.
     pub(crate) fn held(&self) -> u64 {
         let spent = |account: usize| self.budget.saturating_sub(self.allowance.0[account]).unsigned_abs();
         (0..Account::ALL.len()).map(|account| spent(account).saturating_sub(self.uncredited[account])).sum()
     }
 
-    /// The application has taken something that was admitted. This gives the credit to send, if one is due.
+    /// Records that the application has taken an admitted item. Returns the credit to send, once enough has built up.
     #[inline]
     pub(crate) fn release(&mut self, account: Account, bytes: u64) -> Option<u64> {
         let uncredited = &mut self.uncredited[account as usize];
         *uncredited += bytes + OVERHEAD;
-        let amount = (*uncredited >= self.worth_crediting).then(|| std::mem::take(uncredited))?;
+        let amount = (*uncredited >= self.credit_threshold).then(|| std::mem::take(uncredited))?;
         self.allowance.credit(account, amount);
         Some(amount)
     }

@@ -11,16 +11,16 @@ pub(crate) struct Exported {
     #[serde(with = "serde_bytes")]
     pub(crate) gpu: [u8; 16],
     pub(crate) handle: Handle,
-    /// Each starts where the last one ends. Only VMM memory has several.
+    /// Each extent starts where the previous one ends. Only VMM memory has several.
     pub(crate) extents: Vec<Extent>,
-    /// One for each extent, in place of its descriptor, or none at all.
+    /// Either empty, or one handle for each extent, which replaces its file descriptor.
     pub(crate) fabric_handles: Vec<ByteArray<64>>,
 }
 
 /// One allocation or chunk, in its exporter's address space.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Extent {
-    /// Never used again by its exporter, unlike the address.
+    /// Identifies the allocation. Unlike an address, a name is never reused by its exporter.
     pub(crate) name: u64,
     pub(crate) base: u64,
     pub(crate) size: u64,
@@ -29,10 +29,10 @@ pub(crate) struct Extent {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Handle {
     Ipc(#[serde(with = "serde_bytes")] [u8; 64]),
-    /// It also takes the pool's descriptor.
+    /// An allocation in a memory pool. Importing it also needs the pool's file descriptor.
     Pool(#[serde(with = "serde_bytes")] [u8; 64]),
-    /// It takes each chunk's descriptor. The importer mirrors these reserved addresses, so that chunks which
-    /// it maps at different times still lie side by side.
+    /// VMM chunks. Importing one needs its file descriptor. `window` is the exporter's address reservation, which the
+    /// importer mirrors so that chunks mapped at different times still lie side by side.
     Chunks {
         window: Range<u64>,
     },
@@ -45,7 +45,7 @@ impl Extent {
 }
 
 impl Exported {
-    /// Whether it is well formed, and has all of these addresses.
+    /// True if the description is well formed and its extents contain the whole buffer.
     pub(crate) fn covers(&self, buffer: &Range<u64>) -> bool {
         let (Some(first), Some(last)) = (self.extents.first(), self.extents.last()) else { return false };
         let whole = first.base..last.range().end;

@@ -26,7 +26,7 @@ pub(crate) const MAX_FRAME: usize = 1 << 30;
 /// A variant's position is its code on the wire, so a new one goes last.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Frame {
-    /// What the sender can do to the receiver's heap. It is the first frame, and is repeated on a change.
+    /// Which `process_vm_*` calls the sender can make on the receiver. Sent as the first frame, and again on a change.
     VmRights(VmRights),
 
     /// A tagged message or, with a header, an active one.
@@ -37,16 +37,16 @@ pub(crate) enum Frame {
     },
     /// A write to the connection's byte stream.
     Bytes(Body),
-    /// The stream that a late offer waited for has filled it, or has failed. It never comes before that offer.
+    /// The CUDA stream that a late offer waited for has filled the buffer, or has failed. Never sent before that offer.
     Ready {
         offer: u64,
         outcome: Result<(), WireError>,
     },
-    /// Asks for an offer back. If it has not matched yet, `Settle` answers.
+    /// Cancels an offer. If the offer has not matched yet, the receiver answers with `Settle`.
     Withdraw {
         offer: u64,
     },
-    /// The receiver has finished with an offer, and says by which path it fetched the payload, if it did.
+    /// The receiver has finished with an offer. If it fetched the payload, `outcome` has the path that it used.
     Settle {
         offer: u64,
         outcome: Result<Option<PathKind>, WireError>,
@@ -55,7 +55,7 @@ pub(crate) enum Frame {
     /// Asks for `Flushed`. Over TCP, nothing else shows that earlier frames have arrived.
     Flush,
     Flushed,
-    /// The sender's application has taken this much of what the receiver sent.
+    /// Returns `amount` bytes of budget, because the sender's application has taken what the receiver sent.
     Credit {
         account: Account,
         amount: u64,
@@ -73,11 +73,11 @@ pub(crate) enum Frame {
     /// Tells the receiver to stop using a region or lease, to unmap these extents, and to answer with `Released`.
     Revoke {
         region: RegionId,
-        /// For a region, its serial, under which the receiver may have kept its parts for leases.
+        /// For a region, its serial number, under which the receiver may have cached its parts for leases.
         serial: Option<u64>,
         extents: Vec<u64>,
     },
-    /// Asks whether a lease outlasted a get. Any `Revoke` from before then arrives ahead of `Confirmed`.
+    /// Asks whether a lease was still valid when a get ended. If it was not, its `Revoke` arrives ahead of `Confirmed`.
     Confirm {
         operation: u64,
     },
@@ -92,7 +92,7 @@ pub(crate) enum Frame {
         offset: u64,
         update: Update,
     },
-    /// Answers `Atomic` with what the word was.
+    /// Answers `Atomic` with the word's previous value.
     Fetched {
         operation: u64,
         outcome: Result<u64, WireError>,
@@ -102,7 +102,7 @@ pub(crate) enum Frame {
         export: u64,
     },
 
-    /// Asks for the descriptor of a chunk, or of an allocation's pool.
+    /// Asks for the file descriptor of a VMM chunk, or of an allocation's pool. The answer repeats `question`.
     AskDescriptor {
         question: u64,
         extent: Extent,
@@ -112,14 +112,15 @@ pub(crate) enum Frame {
         question: u64,
         refusal: Option<String>,
     },
-    /// These extents were freed, or have not been used for long.
+    /// Tells the receiver to unmap these extents, which were freed or have been unused for a long time.
     Unmap {
         extents: Vec<u64>,
     },
 
     /// Asks the receiver to make a copy that the sender cannot, or its half of a staged one.
     Copy(CopyRequest),
-    /// Offers the receiver a copy that the sender can make too. If the receiver wins the claim word, this is a `Copy`.
+    /// Offers the receiver a copy that the sender can make too. If the receiver wins the claim word, it treats this as
+    /// a `Copy`.
     Share {
         claim: u8,
         /// The copy is long enough to be worth waking a thread for.
@@ -130,7 +131,7 @@ pub(crate) enum Frame {
     Abort {
         job: u64,
     },
-    /// The one answer to a `Copy`. From here on its sender touches nothing of that job.
+    /// The only answer to a `Copy`. From here on, the sender of this frame touches none of that job's memory.
     Copied {
         job: u64,
         outcome: Result<(), JobError<WireError>>,
@@ -144,7 +145,7 @@ pub(crate) enum Frame {
     SlotFree {
         slot: u8,
     },
-    /// Some ranges of the sender's staging pool on the GPU hold a job's next bytes.
+    /// These ranges of the sender's staging pool on the GPU hold a job's next bytes.
     GpuSlotFilled {
         label: JobLabel,
         slot: u64,
@@ -154,7 +155,7 @@ pub(crate) enum Frame {
         slot: u64,
     },
 
-    /// A step in setting RDMA up. These come before any other frame.
+    /// A step in setting up RDMA. These steps come before any other frame.
     Rdma(Step),
     OpenWindows(WindowRequest),
     /// Answers `OpenWindows`. Each window lasts until its region's revocation is answered, or its offer is settled.
@@ -162,7 +163,7 @@ pub(crate) enum Frame {
         job: u64,
         outcome: Result<Vec<Window>, JobError<WireError>>,
     },
-    /// Where to write the slots that `SlotFilled` announces over RDMA.
+    /// The address and RDMA key of the sender's staging slots, which the receiver writes before each `SlotFilled`.
     Slots {
         address: u64,
         key: u32,
@@ -172,9 +173,9 @@ pub(crate) enum Frame {
 /// How the sender of a frame or segment names a job in which both sides have a part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct JobLabel {
-    /// The number that the job has in its `CopyRequest`.
+    /// The job's number in its `CopyRequest`.
     pub(crate) number: u64,
-    /// The sender is the side that made that request.
+    /// True if the sender of the label is the side that made the `CopyRequest`.
     pub(crate) from_initiator: bool,
 }
 
@@ -199,7 +200,8 @@ pub(crate) struct WindowRequest {
     pub(crate) job: u64,
     pub(crate) direction: Direction,
     pub(crate) targets: Vec<Target>,
-    /// How far each rail is from the sender's buffer, so that the receiver can choose those nearest to both.
+    /// How far each rail is from the sender's buffer, so that the receiver can choose the rails nearest to both
+    /// buffers.
     pub(crate) costs: Vec<Cost>,
     /// The transfer is long enough to be striped over several rails.
     pub(crate) stripes: bool,
@@ -208,12 +210,13 @@ pub(crate) struct WindowRequest {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Body {
     Inline(ByteBuf),
-    /// The payload stays with the sender until `Settle`. A late one must not be read before `Ready`.
+    /// The payload stays with the sender until `Settle`. If `late`, a CUDA stream is still filling it, and it must not
+    /// be read before `Ready`.
     Offer {
         offer: u64,
         memory: BufferInfo,
         late: bool,
-        /// It would have come inline, but for the receiver's budget.
+        /// The payload is small enough to go inline, but the receiver's budget was full.
         throttled: bool,
     },
 }
@@ -224,11 +227,11 @@ impl Body {
     }
 }
 
-/// What a key opens.
+/// The region or lease behind a key, as its owner describes it in `Opened`.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RegionInfo {
     pub(crate) rights: Rights,
-    /// For a lease, the serial of its region. Only the first lease on a region lists the parts.
+    /// For a lease, the serial number of its region. Only the first lease on a region lists the parts.
     pub(crate) parent_serial: Option<u64>,
     pub(crate) parts: Vec<BufferInfo>,
 }
@@ -240,7 +243,7 @@ pub(crate) struct Rights {
 }
 
 impl Rights {
-    /// Whether a peer may do this.
+    /// Fails unless these rights allow a transfer in this direction.
     pub(crate) fn check(self, direction: Direction) -> Result<()> {
         let refusal = match direction {
             Direction::Get if !self.read => "the remote region is write-only",
@@ -290,7 +293,7 @@ pub(crate) enum Backing {
         offset: u64,
     },
     Gpu(Arc<GpuBacking>),
-    /// Like the latest message from the one extent of this name.
+    /// Stands for the latest `Gpu` backing that had only the extent of this name. See `RecentExports`.
     GpuAgain(#[serde(with = "postcard::fixint::le")] u64),
 }
 
@@ -304,7 +307,7 @@ pub(crate) struct GpuBacking {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum JobError<E = Error> {
     Failed(E),
-    /// This route does not work, but another may. The text, if any, is worth a warning.
+    /// This route does not work, but another may. The text, if any, is a cause to warn the user about.
     Refused(Option<String>),
 }
 
@@ -313,7 +316,7 @@ impl<E> JobError<E> {
         Self::Refused(Some(cause.to_string()))
     }
 
-    /// For the way to the wire, or from it.
+    /// Converts the error, to or from its wire form.
     pub(crate) fn map<F>(self, convert: impl FnOnce(E) -> F) -> JobError<F> {
         match self {
             Self::Failed(error) => JobError::Failed(convert(error)),
@@ -326,7 +329,7 @@ impl<E> JobError<E> {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct WireError(u8, String);
 
-/// A kind's code is its index here. Those that a peer has no cause to report come back as `Protocol`.
+/// A kind's wire code is its index here. Kinds that a peer has no reason to report are sent as `Protocol`.
 const ERROR_KINDS: [ErrorKind; 9] = {
     use ErrorKind::*;
     [Protocol, OutOfBounds, AccessDenied, Revoked, Cancelled, BadPointer, Cuda, System, SlowPath]
@@ -352,7 +355,7 @@ impl Frame {
         self.encode_in(Vec::new())
     }
 
-    /// Appends to `bytes`.
+    /// Appends the encoded frame to `bytes`.
     pub(crate) fn encode_in(&self, mut bytes: Vec<u8>) -> Vec<u8> {
         let ids = match self {
             Self::Copy(request) | Self::Share { request, .. } => request
@@ -371,8 +374,8 @@ impl Frame {
         decode(bytes).ok_or_else(|| Error::protocol("a frame does not decode"))
     }
 
-    /// Whether the sender may be waiting for an answer, so that the frame must not wait until the
-    /// receiver's application next calls the library.
+    /// True if the sender may be waiting for an answer, so that the frame must be handled without waiting for the
+    /// receiver's application to call the library.
     pub(crate) fn is_urgent(&self) -> bool {
         !matches!(
             self,

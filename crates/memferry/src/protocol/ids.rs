@@ -28,7 +28,7 @@ impl Ids {
         Self::on_heap(ids, highest)
     }
 
-    /// For a caller that found the highest id while it made the list.
+    /// Like `new`, for a caller that already knows the highest id.
     pub(crate) fn on_heap(ids: Vec<u32>, highest: u32) -> Self {
         Self { storage: Storage::Heap(ids), highest }
     }
@@ -65,7 +65,7 @@ impl AsRef<[u32]> for Ids {
     }
 }
 
-/// Ids travel as plain words. Coding each as a varint would take longer than the GPU takes to copy its block.
+/// Ids are encoded as fixed-size words. A varint for each would take longer than the GPU takes to copy its block.
 impl Serialize for Ids {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_bytes(self.as_bytes())

@@ -1,7 +1,7 @@
-//! Pairing tagged messages with receives: on both sides, the oldest that fits wins.
+//! Tag matching. On both sides, the oldest entry that matches wins.
 //!
-//! Most match in the order they came, so each side starts out in a plain queue. Whatever a search passes over moves
-//! into hash tables, one for each mask, and is never passed over again.
+//! Most messages and receives match in order, so each side starts as a plain queue. Entries that a search skips move
+//! into hash tables, one for each mask, so that no entry is scanned twice.
 
 use std::collections::VecDeque;
 
@@ -10,16 +10,17 @@ use slab::Slab;
 
 use super::queues::KeyedQueues;
 
-/// Waiting messages have a table for each mask that was asked for. Past this many, the oldest table goes.
+/// Skipped messages are indexed in a table for each mask that was searched. Past this many, the oldest table is
+/// dropped.
 const MAX_MESSAGE_TABLES: usize = 32;
-/// An empty queue gives back the room of a flood.
+/// A queue that has grown past this capacity frees its memory when it becomes empty.
 const KEPT_CAPACITY: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Pattern {
     pub(crate) tag: u64,
     pub(crate) mask: u64,
-    /// 0 for any.
+    /// The sender's peer id, or 0 for any sender.
     pub(crate) sender: u64,
 }
 
@@ -47,45 +48,50 @@ impl Pattern {
         (self.tag ^ label.tag) & self.mask == 0 && (self.sender == 0 || self.sender == label.sender)
     }
 
-    /// It accepts the labels that the mask turns into this one.
+    /// The pattern as a hash key: it accepts exactly the labels that the returned mask turns into the returned label.
     fn split(&self) -> (Mask, Label) {
         let mask = Mask(Label { tag: self.mask, sender: if self.sender == 0 { 0 } else { u64::MAX } });
         (mask, mask.apply(Label { tag: self.tag, sender: self.sender }))
     }
 }
 
-/// What can be taken out of its turn, when it is cancelled.
+/// An entry that can be removed by name, out of order, when it is cancelled.
 pub(crate) trait Named {
     fn name(&self) -> Option<(u64, u64)>;
 }
 
-/// What was passed over. All of it is older than what is still in the queue.
-struct Passed<T> {
+/// The entries that searches have skipped. All of them are older than those still in the queue.
+struct Skipped<T> {
     entries: Slab<T>,
     names: FxHashMap<(u64, u64), usize>,
 }
 
-impl<T> Default for Passed<T> {
+impl<T> Default for Skipped<T> {
     fn default() -> Self {
         Self { entries: Slab::new(), names: FxHashMap::default() }
     }
 }
 
-impl<T> Passed<T> {
+impl<T> Skipped<T> {
     fn insert(&mut self, name: Option<(u64, u64)>, entry: T) -> usize {
         let slot = self.entries.insert(entry);
-        self.names.extend(name.map(|name| (name, slot)));
+        if let Some(name) = name {
+            self.names.insert(name, slot);
+        }
         slot
     }
 
-    /// Says whether a flood has just ended, and its room was given back.
+    /// Drops a name from the index. Returns true if that freed a large, empty table, so the caller can free its indexes
+    /// too.
     fn forget(&mut self, name: Option<(u64, u64)>) -> bool {
-        name.and_then(|name| self.names.remove(&name));
-        let is_over = self.entries.is_empty() && self.entries.capacity() > KEPT_CAPACITY;
-        if is_over {
+        if let Some(name) = name {
+            self.names.remove(&name);
+        }
+        let should_shrink = self.entries.is_empty() && self.entries.capacity() > KEPT_CAPACITY;
+        if should_shrink {
             *self = Self::default();
         }
-        is_over
+        should_shrink
     }
 }
 
@@ -98,21 +104,21 @@ fn pop_and_shrink<T>(queue: &mut VecDeque<T>) -> Option<T> {
     first
 }
 
-/// Where `Receives::find` found one.
+/// Where a search found an entry.
 #[derive(Clone, Copy)]
 pub(crate) enum Spot {
     Front,
-    Passed(usize),
+    Skipped(usize),
 }
 
 /// Receives that wait for a message.
 pub(crate) struct Receives<R> {
     queue: VecDeque<(Pattern, R)>,
-    /// Each with its age.
-    passed: Passed<(u64, Pattern, R)>,
-    passes: u64,
-    lines: KeyedQueues<(Mask, Label)>,
-    /// Each with how many of those that were passed over have it.
+    /// Each skipped receive has a sequence number, by which the oldest is found among several masks.
+    skipped: Skipped<(u64, Pattern, R)>,
+    skip_count: u64,
+    queues: KeyedQueues<(Mask, Label)>,
+    /// The masks of the skipped receives, each with the number of receives that use it.
     masks: Vec<(Mask, usize)>,
 }
 
@@ -120,16 +126,16 @@ impl<R: Named> Receives<R> {
     pub(crate) fn new() -> Self {
         Self {
             queue: VecDeque::new(),
-            passed: Passed::default(),
-            passes: 0,
-            lines: KeyedQueues::default(),
+            skipped: Skipped::default(),
+            skip_count: 0,
+            queues: KeyedQueues::default(),
             masks: Vec::new(),
         }
     }
 
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.queue.is_empty() && self.passed.entries.is_empty()
+        self.queue.is_empty() && self.skipped.entries.is_empty()
     }
 
     #[inline]
@@ -137,10 +143,10 @@ impl<R: Named> Receives<R> {
         self.queue.push_back((pattern, receive));
     }
 
-    /// The receive that a message matches.
+    /// Finds the oldest receive that accepts a message.
     #[inline]
     pub(crate) fn find(&mut self, label: Label) -> Option<(Spot, &R)> {
-        if self.passed.entries.is_empty() && self.queue.front()?.0.accepts(label) {
+        if self.skipped.entries.is_empty() && self.queue.front()?.0.accepts(label) {
             return Some((Spot::Front, &self.queue[0].1));
         }
         self.search(label)
@@ -148,20 +154,21 @@ impl<R: Named> Receives<R> {
 
     #[inline(never)]
     fn search(&mut self, label: Label) -> Option<(Spot, &R)> {
-        let firsts = self.masks.iter().filter_map(|&(mask, _)| self.lines.first(&(mask, mask.apply(label))));
-        if let Some(slot) = firsts.min_by_key(|&slot| self.passed.entries[slot].0) {
-            return Some((Spot::Passed(slot), &self.passed.entries[slot].2));
+        let firsts = self.masks.iter().filter_map(|&(mask, _)| self.queues.first(&(mask, mask.apply(label))));
+        if let Some(slot) = firsts.min_by_key(|&slot| self.skipped.entries[slot].0) {
+            return Some((Spot::Skipped(slot), &self.skipped.entries[slot].2));
         }
-        self.pass_until(|pattern, _| pattern.accepts(label));
+        self.skip_until(|pattern, _| pattern.accepts(label));
         self.queue.front().map(|(_, receive)| (Spot::Front, receive))
     }
 
-    fn pass_until(&mut self, is_wanted: impl Fn(&Pattern, &R) -> bool) {
+    fn skip_until(&mut self, is_wanted: impl Fn(&Pattern, &R) -> bool) {
         while let Some((pattern, receive)) = self.queue.pop_front_if(|(pattern, it)| !is_wanted(pattern, it))
         {
             let (mask, key) = pattern.split();
-            self.passes += 1;
-            self.lines.push((mask, key), self.passed.insert(receive.name(), (self.passes, pattern, receive)));
+            self.skip_count += 1;
+            self.queues
+                .push((mask, key), self.skipped.insert(receive.name(), (self.skip_count, pattern, receive)));
             match self.masks.iter_mut().find(|(known, _)| *known == mask) {
                 Some((_, count)) => *count += 1,
                 None => self.masks.push((mask, 1)),
@@ -173,21 +180,21 @@ impl<R: Named> Receives<R> {
     pub(crate) fn take_at(&mut self, spot: Spot) -> Option<R> {
         match spot {
             Spot::Front => self.queue.pop_front().map(|(_, receive)| receive),
-            Spot::Passed(slot) => self.take_passed(slot),
+            Spot::Skipped(slot) => self.take_skipped(slot),
         }
     }
 
     #[inline(never)]
-    fn take_passed(&mut self, slot: usize) -> Option<R> {
-        let (_, pattern, receive) = self.passed.entries.try_remove(slot)?;
+    fn take_skipped(&mut self, slot: usize) -> Option<R> {
+        let (_, pattern, receive) = self.skipped.entries.try_remove(slot)?;
         let (mask, key) = pattern.split();
-        self.lines.remove((mask, key), slot);
+        self.queues.remove((mask, key), slot);
         self.masks.retain_mut(|(known, count)| {
             *count -= usize::from(*known == mask);
             *count > 0
         });
-        if self.passed.forget(receive.name()) {
-            self.lines = KeyedQueues::default();
+        if self.skipped.forget(receive.name()) {
+            self.queues = KeyedQueues::default();
         }
         Some(receive)
     }
@@ -198,40 +205,41 @@ impl<R: Named> Receives<R> {
     }
 
     pub(crate) fn remove(&mut self, name: (u64, u64)) -> Option<R> {
-        let spot = self.passed.names.get(&name).map(|&slot| Spot::Passed(slot)).unwrap_or_else(|| {
-            self.pass_until(|_, receive| receive.name() == Some(name));
+        let spot = self.skipped.names.get(&name).map(|&slot| Spot::Skipped(slot)).unwrap_or_else(|| {
+            self.skip_until(|_, receive| receive.name() == Some(name));
             Spot::Front
         });
         self.take_at(spot)
     }
 
-    /// Oldest first.
+    /// Removes the chosen receives, and returns them oldest first.
     pub(crate) fn remove_all(&mut self, is_chosen: impl Fn(&Pattern, &R) -> bool) -> Vec<R> {
-        self.pass_until(|_, _| false);
+        self.skip_until(|_, _| false);
         let chosen =
-            self.passed.entries.iter().filter(|(_, (_, pattern, receive))| is_chosen(pattern, receive));
+            self.skipped.entries.iter().filter(|(_, (_, pattern, receive))| is_chosen(pattern, receive));
         let mut chosen: Vec<_> = chosen.map(|(slot, (age, ..))| (*age, slot)).collect();
         chosen.sort_unstable();
-        chosen.into_iter().filter_map(|(_, slot)| self.take_passed(slot)).collect()
+        chosen.into_iter().filter_map(|(_, slot)| self.take_skipped(slot)).collect()
     }
 }
 
 /// Messages that wait for a receive.
 pub(crate) struct Messages<M> {
     queue: VecDeque<(Label, M)>,
-    passed: Passed<(Label, M)>,
-    /// Each has all that were passed over. The first one's mask is `NOTHING`, so its one line gives their order.
+    skipped: Skipped<(Label, M)>,
+    /// Each table indexes every skipped message. The first has the mask `NOTHING`, so its single queue is in arrival
+    /// order.
     tables: Vec<(Mask, KeyedQueues<Label>)>,
 }
 
 impl<M: Named> Messages<M> {
     pub(crate) fn new() -> Self {
-        Self { queue: VecDeque::new(), passed: Passed::default(), tables: Vec::new() }
+        Self { queue: VecDeque::new(), skipped: Skipped::default(), tables: Vec::new() }
     }
 
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.queue.is_empty() && self.passed.entries.is_empty()
+        self.queue.is_empty() && self.skipped.entries.is_empty()
     }
 
     pub(crate) fn push(&mut self, label: Label, message: M) {
@@ -241,7 +249,7 @@ impl<M: Named> Messages<M> {
     pub(crate) fn peek(&mut self, pattern: Pattern) -> Option<&M> {
         match self.find(pattern) {
             Spot::Front => self.queue.front(),
-            Spot::Passed(slot) => self.passed.entries.get(slot),
+            Spot::Skipped(slot) => self.skipped.entries.get(slot),
         }
         .map(|(_, message)| message)
     }
@@ -252,31 +260,32 @@ impl<M: Named> Messages<M> {
     }
 
     pub(crate) fn remove(&mut self, name: (u64, u64)) -> Option<M> {
-        let spot = self.passed.names.get(&name).map(|&slot| Spot::Passed(slot)).unwrap_or_else(|| {
-            self.pass_until(|_, message| message.name() == Some(name));
+        let spot = self.skipped.names.get(&name).map(|&slot| Spot::Skipped(slot)).unwrap_or_else(|| {
+            self.skip_until(|_, message| message.name() == Some(name));
             Spot::Front
         });
         self.take_at(spot)
     }
 
-    /// Visits them in order. It may take a message's name away.
+    /// Keeps the messages for which `keep` returns true, visiting them oldest first. `keep` may clear a message's name.
     pub(crate) fn retain(&mut self, mut keep: impl FnMut(&mut M) -> bool) {
         for slot in self.slots_in_order() {
-            let message = &mut self.passed.entries[slot].1;
-            let (name, is_kept) = (message.name(), keep(message));
+            let message = &mut self.skipped.entries[slot].1;
+            let name = message.name();
+            let is_kept = keep(message);
             if message.name() != name {
-                self.passed.forget(name);
+                self.skipped.forget(name);
             }
             if !is_kept {
-                self.take_at(Spot::Passed(slot));
+                self.take_at(Spot::Skipped(slot));
             }
         }
         self.queue.retain_mut(|(_, message)| keep(message));
     }
 
-    /// If none fits, the queue is left empty.
+    /// Finds the oldest message that the pattern accepts. If there is none, returns `Front` and leaves the queue empty.
     fn find(&mut self, pattern: Pattern) -> Spot {
-        if !self.passed.entries.is_empty() {
+        if !self.skipped.entries.is_empty() {
             let (mask, key) = pattern.split();
             let table = self
                 .tables
@@ -284,10 +293,10 @@ impl<M: Named> Messages<M> {
                 .position(|(known, _)| *known == mask)
                 .unwrap_or_else(|| self.add_table(mask));
             if let Some(slot) = self.tables[table].1.first(&key) {
-                return Spot::Passed(slot);
+                return Spot::Skipped(slot);
             }
         }
-        self.pass_until(|label, _| pattern.accepts(label));
+        self.skip_until(|label, _| pattern.accepts(label));
         Spot::Front
     }
 
@@ -300,33 +309,33 @@ impl<M: Named> Messages<M> {
         if self.tables.len() > MAX_MESSAGE_TABLES {
             self.tables.remove(1);
         }
-        let mut lines = KeyedQueues::default();
+        let mut queues = KeyedQueues::default();
         for slot in self.slots_in_order() {
-            lines.push(mask.apply(self.passed.entries[slot].0), slot);
+            queues.push(mask.apply(self.skipped.entries[slot].0), slot);
         }
-        self.tables.push((mask, lines));
+        self.tables.push((mask, queues));
         self.tables.len() - 1
     }
 
-    fn pass_until(&mut self, is_wanted: impl Fn(Label, &M) -> bool) {
+    fn skip_until(&mut self, is_wanted: impl Fn(Label, &M) -> bool) {
         while self.queue.front().is_some_and(|(label, message)| !is_wanted(*label, message))
             && let Some((label, message)) = pop_and_shrink(&mut self.queue)
         {
             if self.tables.is_empty() {
                 self.add_table(Mask::NOTHING);
             }
-            let slot = self.passed.insert(message.name(), (label, message));
-            self.tables.iter_mut().for_each(|(mask, lines)| lines.push(mask.apply(label), slot));
+            let slot = self.skipped.insert(message.name(), (label, message));
+            self.tables.iter_mut().for_each(|(mask, queues)| queues.push(mask.apply(label), slot));
         }
     }
 
     fn take_at(&mut self, spot: Spot) -> Option<M> {
-        let Spot::Passed(slot) = spot else {
+        let Spot::Skipped(slot) = spot else {
             return pop_and_shrink(&mut self.queue).map(|(_, message)| message);
         };
-        let (label, message) = self.passed.entries.try_remove(slot)?;
-        self.tables.iter_mut().for_each(|(mask, lines)| lines.remove(mask.apply(label), slot));
-        if self.passed.forget(message.name()) {
+        let (label, message) = self.skipped.entries.try_remove(slot)?;
+        self.tables.iter_mut().for_each(|(mask, queues)| queues.remove(mask.apply(label), slot));
+        if self.skipped.forget(message.name()) {
             self.tables.clear();
         }
         Some(message)

@@ -20,11 +20,12 @@ pub(crate) mod shape;
 pub(crate) mod signal;
 pub(crate) mod update;
 
-/// Of the handshake, frames, signals, rings, addresses and keys together. A release that changes one of them needs a new version.
+/// One version covers the handshake, frames, signals, rings, addresses and keys. A release that changes any of them
+/// needs a new version.
 const WIRE_VERSION: u16 = 1;
 
 fn encode(value: &impl serde::Serialize, prefix: Vec<u8>) -> Vec<u8> {
-    // This fails only for a sequence of unknown length, and we have none.
+    // Encoding fails only for a sequence of unknown length, and no wire type has one.
     postcard::to_extend(value, prefix).unwrap_or_default()
 }
 

@@ -1,4 +1,4 @@
-//! Why a route loses, in words for the user.
+//! Why a route was not taken, and the cause and cure to show the user.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ pub(crate) enum Obstacle {
     OtherHost,
     NotShared,
     TooSmallToWakeThePeer,
-    /// The same mover, run by the other side, comes later and is better.
+    /// The same kind of path, run by the other side, is a later candidate and is cheaper.
     NotPreferred,
 
     SelfOff,
@@ -40,7 +40,7 @@ pub(crate) enum Obstacle {
 }
 
 impl Obstacle {
-    /// Whether it could be what makes a transfer slow, and not only a reason why another good route is taken.
+    /// True if the obstacle could explain a slow transfer. The others only explain why another good route was taken.
     pub(crate) fn is_notable(self) -> bool {
         !matches!(
             self,
@@ -49,15 +49,15 @@ impl Obstacle {
     }
 
     pub(crate) fn cause(self) -> &'static str {
-        self.words().0
+        self.texts().0
     }
 
-    /// Empty if there is none.
+    /// What the user can do about the obstacle, or an empty string if nothing helps.
     pub(crate) fn cure(self) -> &'static str {
-        self.words().1
+        self.texts().1
     }
 
-    fn words(self) -> (&'static str, &'static str) {
+    fn texts(self) -> (&'static str, &'static str) {
         match self {
             Self::OtherProcess => ("the workers are in different processes", ""),
             Self::OtherHost => ("the peer is on another host", ""),
@@ -144,11 +144,11 @@ impl Obstacle {
                 "use NVIDIA's open kernel modules, or run `modprobe nvidia-peermem`",
             ),
             Self::NotRegistrable => (
-                "a network card cannot register this kind of GPU memory",
+                "a NIC cannot register this kind of GPU memory",
                 "allocate it with cudaMalloc, or as VMM memory with gpuDirectRDMACapable",
             ),
             Self::RegistrationFailed => (
-                "memory could not be registered with a network card",
+                "memory could not be registered with a NIC",
                 "check `ulimit -l`, and for GPU memory `memferry explain`",
             ),
         }
@@ -157,7 +157,7 @@ impl Obstacle {
 
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.words() {
+        match self.texts() {
             (cause, "") => f.write_str(cause),
             (cause, cure) => write!(f, "{cause}; {cure}"),
         }

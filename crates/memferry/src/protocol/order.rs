@@ -1,4 +1,4 @@
-//! When the gets, puts and notifications of one connection start, and when a flush is over.
+//! Orders one connection's gets, puts and notifications around its fences, and decides when a flush is complete.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -13,11 +13,12 @@ pub(crate) enum Next<F> {
     Flushed(F),
 }
 
-/// Transfers start in the order they were submitted, which must be the order of their numbers.
+/// The queue of one connection. Transfers start in the order they were submitted, and their numbers must rise in that
+/// order.
 pub(crate) struct Order<F> {
     queued: VecDeque<Step<F>>,
     running: BTreeSet<u64>,
-    /// Each with the latest transfer that was running when its turn came.
+    /// Waiting flushes, each with the newest transfer that was running when it reached the front of the queue.
     flushes: VecDeque<(u64, F)>,
 }
 
@@ -50,7 +51,7 @@ impl<F> Order<F> {
         }
     }
 
-    /// What to do now. A transfer that is not `ready` holds up those behind it.
+    /// The next transfer to start or flush to complete. A transfer that is not `ready` blocks those behind it.
     pub(crate) fn next(&mut self, ready: impl Fn(u64) -> bool) -> Option<Next<F>> {
         loop {
             if let Some((last, _)) = self.flushes.front()

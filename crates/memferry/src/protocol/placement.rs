@@ -1,4 +1,4 @@
-//! Where two workers are, and what that and their settings leave open between them.
+//! Where two workers are relative to each other, and which transports that and their settings allow.
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -18,7 +18,7 @@ impl Site {
         Self { host: digest(host), network: digest(network) }
     }
 
-    /// `None` if that is not known.
+    /// Whether both sites are on one host, or `None` if either host is unknown.
     pub(crate) fn shares_host(self, other: Self) -> Option<bool> {
         Some(self.host? == other.host?)
     }
@@ -28,7 +28,7 @@ impl Site {
     }
 }
 
-/// The switch of multi-node NVLink.
+/// The setting for multi-node NVLink.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Mnnvl {
     No,
@@ -44,7 +44,7 @@ pub(crate) struct Switches {
     pub(crate) shm: bool,
     pub(crate) process_vm: bool,
     pub(crate) tcp: bool,
-    /// It also has a card.
+    /// RDMA is allowed, and the worker has a NIC for it.
     pub(crate) rdma: bool,
     pub(crate) cuda_ipc: bool,
     pub(crate) gpu_staging: bool,
@@ -53,12 +53,12 @@ pub(crate) struct Switches {
 }
 
 impl Switches {
-    /// TCP sets RDMA up, even where it may carry nothing else.
+    /// True if the worker needs TCP sockets. RDMA is set up over TCP, even where TCP may carry no data.
     pub(crate) fn uses_network(self) -> bool {
         self.tcp || self.rdma
     }
 
-    /// What holds between two workers. One side is enough to call `process_vm_*`.
+    /// The switches that apply between two workers. `process_vm_*` needs only one side to allow it.
     pub(crate) fn with(self, other: Self) -> Self {
         let either = |mnnvl| [self.mnnvl, other.mnnvl].contains(&mnnvl).then_some(mnnvl);
         Self {
@@ -113,12 +113,12 @@ pub(crate) struct Placement {
     pub(crate) distance: Distance,
     /// The connection was made by TCP. Otherwise the link is shared memory.
     pub(crate) over_tcp: bool,
-    /// And RDMA has taken over from that.
+    /// The connection was made by TCP, and has since switched to RDMA.
     pub(crate) over_rdma: bool,
-    /// Whether our cards, and the peer's, could reach a GPU's memory.
+    /// Whether NICs can reach GPU memory: ours, then the peer's.
     pub(crate) nics_reach_gpus: [bool; 2],
     pub(crate) switches: Switches,
-    /// What we can do to the peer's heap, and what it can do to ours.
+    /// The `process_vm_*` calls that we can make on the peer. `peer_vm` has those that it can make on us.
     pub(crate) own_vm: VmRights,
     pub(crate) peer_vm: VmRights,
 }
@@ -128,12 +128,12 @@ impl Placement {
         self.distance < Distance::Network
     }
 
-    /// Whether the GPUs' memberships bear on any choice.
+    /// True if multi-node NVLink could be used, so that the GPUs' memberships have to be looked up.
     pub(crate) fn may_use_fabric(&self) -> bool {
         !self.is_on_one_host() && self.switches.cuda_ipc && self.switches.mnnvl != Mnnvl::No
     }
 
-    /// Why there is no shared memory between them.
+    /// Why the two workers cannot share memory, or `None` if they can.
     pub(crate) fn bars_shared_memory(&self) -> Option<Obstacle> {
         self.over_tcp.then_some(match self.distance {
             Distance::Network => Obstacle::OtherHost,
@@ -142,21 +142,22 @@ impl Placement {
         })
     }
 
-    /// Whether TCP stands in for shared memory that nobody switched off.
+    /// True if the link is TCP on one host, although neither side switched shared memory off.
     pub(crate) fn has_slow_link(&self) -> bool {
         self.bars_shared_memory() == Some(Obstacle::NoSharedSocket)
     }
 
-    /// Whether this is a worker's link to itself, where its settings leave it nothing but TCP.
+    /// True for a worker's link to itself when its settings allow only TCP. That link is still shared memory, and its
+    /// slow paths are not reported.
     pub(crate) fn stands_in_for_tcp(&self) -> bool {
         self.distance == Distance::Itself && !self.switches.to_itself && !self.switches.shm
     }
 
-    /// Why GPUs with these memberships can map nothing of each other's.
+    /// Why GPUs with these memberships cannot map each other's memory, or `None` if they can.
     pub(crate) fn bars_cuda_ipc(&self, [local, remote]: [Membership; 2]) -> Option<Obstacle> {
         Some(match (self.distance, local.clique, remote.clique) {
             _ if !self.switches.cuda_ipc => Obstacle::CudaIpcOff,
-            // CUDA maps nothing of a process's own.
+            // CUDA IPC cannot map a process's own memory.
             (Distance::Itself | Distance::Process, ..) => {
                 self.bars_shared_memory().unwrap_or(Obstacle::OtherContext)
             }
@@ -170,7 +171,7 @@ impl Placement {
         })
     }
 
-    /// Whether the peer is given a fabric handle to memory that has these, or else an IPC handle or a descriptor.
+    /// How to export memory that has these handles: true for a fabric handle, false for an IPC handle or a descriptor.
     pub(crate) fn shares_by_fabric(&self, handles: Handles) -> Result<bool, Obstacle> {
         match (self.is_on_one_host(), handles) {
             (true, Handles { ipc: true, .. }) => Ok(false),

@@ -1,11 +1,11 @@
-//! Many queues in one table, each under a key, from any of which a member leaves in constant time.
+//! Many FIFO queues in one table, each under a key. Any member can be removed in constant time.
 
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
 
-const NOBODY: u32 = u32::MAX;
+const NONE: u32 = u32::MAX;
 
 #[derive(Clone, Copy)]
 struct Neighbours {
@@ -13,9 +13,9 @@ struct Neighbours {
     after: u32,
 }
 
-/// Members are the keys of a slab, and each is in one line at a time.
+/// Doubly linked lists whose members are the keys of a slab. A member is in at most one queue at a time.
 pub(super) struct KeyedQueues<K> {
-    /// The first and the last of each line that has any.
+    /// The first and the last member of each non-empty queue.
     ends: FxHashMap<K, (u32, u32)>,
     neighbours: Vec<Neighbours>,
 }
@@ -28,12 +28,12 @@ impl<K> Default for KeyedQueues<K> {
 
 impl<K: Hash + Eq> KeyedQueues<K> {
     pub(super) fn push(&mut self, key: K, member: usize) {
-        let alone = Neighbours { before: NOBODY, after: NOBODY };
+        let alone = Neighbours { before: NONE, after: NONE };
         self.neighbours.resize(self.neighbours.len().max(member + 1), alone);
-        let (_, last) = self.ends.entry(key).or_insert((member as u32, NOBODY));
+        let (_, last) = self.ends.entry(key).or_insert((member as u32, NONE));
         let before = std::mem::replace(last, member as u32);
         self.neighbours[member] = Neighbours { before, ..alone };
-        if before != NOBODY {
+        if before != NONE {
             self.neighbours[before as usize].after = member as u32;
         }
     }
@@ -44,7 +44,7 @@ impl<K: Hash + Eq> KeyedQueues<K> {
 
     pub(super) fn members(&self, key: &K) -> impl Iterator<Item = usize> {
         std::iter::successors(self.first(key), |&member| {
-            Some(self.neighbours[member].after).filter(|&after| after != NOBODY).map(|after| after as usize)
+            Some(self.neighbours[member].after).filter(|&after| after != NONE).map(|after| after as usize)
         })
     }
 
@@ -52,12 +52,12 @@ impl<K: Hash + Eq> KeyedQueues<K> {
         let Entry::Occupied(mut ends) = self.ends.entry(key) else { return };
         let Neighbours { before, after } = self.neighbours[member];
         match before {
-            NOBODY if after == NOBODY => return drop(ends.remove_entry()),
-            NOBODY => ends.get_mut().0 = after,
+            NONE if after == NONE => return drop(ends.remove_entry()),
+            NONE => ends.get_mut().0 = after,
             _ => self.neighbours[before as usize].after = after,
         }
         match after {
-            NOBODY => ends.get_mut().1 = before,
+            NONE => ends.get_mut().1 = before,
             _ => self.neighbours[after as usize].before = before,
         }
     }

@@ -1,4 +1,4 @@
-//! RDMA as two workers agree on it. A *rail* is a port of each, and a queue pair between them.
+//! How two workers agree on their RDMA connections. A *rail* is one port on each side, and a queue pair between them.
 
 use std::net::Ipv6Addr;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::frame::Rights;
 
 pub(crate) const MAX_PORTS: usize = 16;
-/// Each rail that a transfer uses registers its memory anew.
+/// The most rails for one transfer. Each costs another registration of the memory.
 const MAX_STRIPES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -21,14 +21,14 @@ pub(crate) enum Fabric {
 pub(crate) struct Gid {
     pub(crate) fabric: Fabric,
     pub(crate) bytes: [u8; 16],
-    /// How many leading bits it shares with its subnet.
+    /// The length of the subnet prefix in bits.
     pub(crate) prefix: u8,
 }
 
-/// How far a port is from some memory. Only the order, and equality, mean anything.
+/// How far a port is from some memory. Costs are only compared: lower is nearer.
 pub(crate) type Cost = u16;
 
-/// A port, as the peer is told of it.
+/// What a peer needs to know about one of our ports.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct PortInfo {
     pub(crate) gid: Gid,
@@ -36,11 +36,11 @@ pub(crate) struct PortInfo {
     pub(crate) mtu: u8,
     pub(crate) max_message: u32,
     pub(crate) max_reads: u8,
-    /// From the GPU that its process works on, or else from host memory.
+    /// The port's distance from the GPU that its process uses, or else from host memory.
     pub(crate) cost: Cost,
 }
 
-/// Both sides take these steps in this order, over TCP, each once it has the other's previous one.
+/// The steps of RDMA set-up, sent over TCP. Both sides send them in this order, each after the other's previous step.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Step {
     Ports {
@@ -50,19 +50,19 @@ pub(crate) enum Step {
     },
     /// The number of each rail's queue pair.
     Pairs(Vec<u32>),
-    /// They are connected, and may be probed.
+    /// The sender's queue pairs are connected, and may be probed.
     Connected,
-    /// Which rails answered.
+    /// For each rail, whether its probe succeeded.
     Verdict(Vec<bool>),
-    /// The number of the queue pair for messages, on the first rail that is left.
+    /// The number of the queue pair for frames, on the first rail that passed its probe.
     Link(u32),
-    /// All that follows comes by RDMA.
+    /// Everything after this step comes by RDMA.
     Switch,
-    /// In place of any step, with the cause. All that follows comes by TCP.
+    /// Abandons the set-up in place of any step, and gives the cause. Everything after it comes by TCP.
     GiveUp(String),
 }
 
-/// Access to one buffer: a key for each rail to use, the best first.
+/// Remote access to one buffer: the index and RDMA key of each rail to use, the best first.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Window {
     pub(crate) rights: Rights,
@@ -74,24 +74,25 @@ impl Gid {
         self.bytes.into()
     }
 
-    fn is_neighbour_of(&self, other: &Self) -> bool {
+    fn shares_subnet_with(&self, other: &Self) -> bool {
         (self.address().to_bits() ^ other.address().to_bits()).leading_zeros()
             >= self.prefix.min(other.prefix).into()
     }
 
-    /// Only RoCE v2 is routed.
+    /// False if the two ports certainly cannot connect. InfiniBand ports must share a subnet; of the fabrics, only RoCE
+    /// v2 is routed.
     fn may_reach(&self, other: &Self) -> bool {
         let is_ipv4 = |gid: &Self| gid.address().to_ipv4_mapped().is_some();
         self.fabric == other.fabric
             && is_ipv4(self) == is_ipv4(other)
-            && (self.fabric != Fabric::InfiniBand || self.is_neighbour_of(other))
+            && (self.fabric != Fabric::InfiniBand || self.shares_subnet_with(other))
     }
 }
 
-/// The rails to try, as an index into each side's ports, the nearest to both first.
+/// Chooses the rails to try, each as an index into both sides' ports, cheapest first.
 ///
-/// Every port gets one, to its like on the other side, since many clusters connect only those. One more joins the
-/// nearest port of each.
+/// Every port gets a rail to its counterpart on the other side, since many clusters connect only those. One more rail
+/// joins the two sides' nearest ports, if it is cheaper than all the others.
 pub(crate) fn pair_up(ports: [&[PortInfo]; 2]) -> Vec<[usize; 2]> {
     let all = (0..ports[0].len()).flat_map(|first| (0..ports[1].len()).map(move |second| [first, second]));
     let ends = |&[first, second]: &[usize; 2]| (ports[0][first], ports[1][second]);
@@ -102,7 +103,7 @@ pub(crate) fn pair_up(ports: [&[PortInfo]; 2]) -> Vec<[usize; 2]> {
         let uses = |side: usize, port| rails.iter().filter(|rail| rail[side] == port).count();
         let best =
             possible.iter().filter(|rail| rail[side] == port && uses(side, port) == 0).min_by_key(|rail| {
-                let is_routed = !ends(rail).0.gid.is_neighbour_of(&ends(rail).1.gid);
+                let is_routed = !ends(rail).0.gid.shares_subnet_with(&ends(rail).1.gid);
                 (is_routed, uses(1 - side, rail[1 - side]), rail[0] != rail[1])
             });
         rails.extend(best);
@@ -113,7 +114,7 @@ pub(crate) fn pair_up(ports: [&[PortInfo]; 2]) -> Vec<[usize; 2]> {
     rails
 }
 
-/// The rails that are nearest to a transfer's two buffers together, from the costs of each.
+/// The rails with the lowest total cost to a transfer's two buffers: one, or up to `MAX_STRIPES` if it is striped.
 pub(crate) fn nearest([local, remote]: [&[Cost]; 2], stripes: bool) -> Vec<usize> {
     let costs: Vec<_> =
         local.iter().zip(remote).map(|(&local, &remote)| u32::from(local) + u32::from(remote)).collect();

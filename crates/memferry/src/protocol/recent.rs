@@ -1,6 +1,7 @@
-//! Describing a GPU allocation once for a run of messages from it. Its description costs more than a short copy.
+//! A cache that lets consecutive messages from one GPU allocation describe it only once, because encoding the
+//! description costs more than a short copy.
 //!
-//! Both ends of a link keep the same table, by showing it the same exposures in the same order.
+//! Both ends of a link keep identical tables, by noting the same backings in the same order.
 
 use std::sync::Arc;
 
@@ -17,7 +18,8 @@ impl RecentExports {
         (*known == name).then_some(backing)
     }
 
-    /// Remembers a description, or puts one back in place of its name. An unknown name stays, and is refused later.
+    /// Remembers a `Gpu` backing, or replaces a `GpuAgain` with the backing that it names. An unknown name is left for
+    /// `Remote::new` to reject.
     pub(crate) fn note(&mut self, backing: &mut Backing) {
         match backing {
             Backing::Gpu(gpu)

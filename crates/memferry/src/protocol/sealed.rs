@@ -1,4 +1,5 @@
-//! Addresses and keys, which users carry between processes: four letters, the version, the body, a checksum.
+//! Addresses and keys, which users carry between processes. Sealed, each is a four-byte magic number, the wire version,
+//! the body and a checksum.
 
 use std::net::SocketAddr;
 
@@ -10,24 +11,24 @@ use super::{WIRE_VERSION, decode, encode};
 use crate::error::Result;
 use crate::{Error, ErrorKind};
 
-/// Random, so that a restarted worker is a different one.
+/// Random, so that a restarted worker has a different id.
 pub(crate) type WorkerId = u128;
-/// Random, so that knowing it is the right to use the region.
+/// Random and unguessable, because knowing the id is what grants access to the region.
 pub(crate) type RegionId = u128;
 
-/// Where a worker is, and how to knock.
+/// Where a worker is, and how to connect to it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct WorkerLocation {
     pub(crate) worker: WorkerId,
     pub(crate) site: Site,
-    /// It listens on Unix sockets, whose names follow from its id.
+    /// The worker listens on Unix sockets, whose names are derived from its id.
     pub(crate) offers_shm: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Address {
     pub(crate) location: WorkerLocation,
-    /// The best first.
+    /// The worker's TCP addresses, the best first.
     pub(crate) ports: Vec<SocketAddr>,
     pub(crate) secret: [u8; 16],
 }

@@ -6,7 +6,7 @@ use super::obstacle::Obstacle;
 use super::placement::{Distance, Handles, Membership, Mnnvl, Placement};
 use super::shape::Direction;
 
-/// Below this, a copy of our own through the kernel ends before a peer would have woken up for its faster one.
+/// Below this size, our own `process_vm_*` copy finishes before the peer could wake up to make its faster, mapped copy.
 pub(crate) const WORTH_WAKING_THE_PEER: u64 = 64 << 10;
 
 /// A way to move bulk data. Its position here is its code on the wire, so a new one goes last.
@@ -26,7 +26,7 @@ pub(crate) enum PathKind {
 impl PathKind {
     pub(crate) const COUNT: usize = Self::Tcp as usize + 1;
 
-    /// The lower, the faster.
+    /// Orders the kinds by speed: 0 is the fastest.
     pub(crate) fn rank(self) -> u8 {
         match self {
             Self::InProcess => 0,
@@ -52,7 +52,7 @@ pub(crate) enum Route {
 }
 
 impl Route {
-    /// Each link has one that always works.
+    /// True for the routes that always work. Every link has one of them.
     pub(crate) fn is_last_resort(self) -> bool {
         matches!(self, Self::Both(PathKind::Staged | PathKind::Tcp))
     }
@@ -77,11 +77,11 @@ pub(crate) struct GpuClass {
     pub(crate) origin: Origin,
     pub(crate) handles: Handles,
     pub(crate) is_registrable: bool,
-    /// Looked up only where it matters.
+    /// Looked up only if `Placement::may_use_fabric`, and otherwise the default.
     pub(crate) membership: Membership,
 }
 
-/// As much of a GPU buffer's allocator as bears on its route.
+/// How a GPU buffer was allocated, as far as that affects its route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Origin {
     /// `cudaMalloc`.
@@ -106,7 +106,7 @@ pub(crate) struct Facts<'a> {
     pub(crate) local: Class,
     pub(crate) remote: Class,
     pub(crate) contiguous: bool,
-    /// The far buffer is a region's, and so stays mapped from one transfer to the next.
+    /// The remote buffer is part of a region, and so stays mapped from one transfer to the next.
     pub(crate) remote_is_registered: bool,
     pub(crate) placement: &'a Placement,
     /// Routes that were tried for this transfer and did not work.
@@ -117,9 +117,9 @@ pub(crate) struct Facts<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Choice {
     pub(crate) route: Route,
-    /// The most telling obstacle of each kind of path that was tried first.
+    /// For each kind of path that was tried and rejected, its most specific obstacle.
     losers: [Option<(PathKind, Obstacle)>; PathKind::COUNT],
-    /// It is of a slower class than such memory, so placed, could take.
+    /// The route is of a slower class than this memory and placement could reach, which calls for a warning.
     pub(crate) is_slow: bool,
 }
 
@@ -134,7 +134,8 @@ impl Choice {
 
     fn add_loser(&mut self, kind: PathKind, obstacle: Obstacle) {
         use Obstacle::{NoFabricHandle, NotExportable, NotPreferred, NotShared};
-        // A kind is tried from either side. What is wrong with one buffer counts only if the other has nothing to add.
+        // A kind is tried from both sides. Report an obstacle that concerns only one buffer if there is no more
+        // specific one.
         let vagueness = |obstacle| match obstacle {
             NotPreferred => 2,
             NotShared | NotExportable | NoFabricHandle => 1,
@@ -159,7 +160,7 @@ pub(crate) fn select(facts: &Facts<'_>) -> Choice {
     choice
 }
 
-/// Why the cards cannot reach both buffers in place.
+/// Why the NICs cannot reach both buffers in place, or `None` if they can.
 fn bars_registration(facts: &Facts<'_>) -> Option<Obstacle> {
     let bars = |(class, nic_reaches_gpus)| match class {
         Class::Gpu(gpu) => unless(nic_reaches_gpus, Obstacle::SoftwareNic)
@@ -177,20 +178,20 @@ fn by_class(facts: &Facts<'_>) -> Choice {
     let no_sharing = placement.bars_shared_memory();
     let mut choice = match (facts.local, facts.remote) {
         (Gpu(local), Gpu(remote)) => return between_gpus(facts, local, remote),
-        (Gpu(_), Shared) => first_open(facts, &[(Own(PathKind::Mapped), no_sharing)]),
-        (Shared, Gpu(_)) => first_open(facts, &[(Peer(PathKind::Mapped), no_sharing)]),
+        (Gpu(_), Shared) => first_usable(facts, &[(Own(PathKind::Mapped), no_sharing)]),
+        (Shared, Gpu(_)) => first_usable(facts, &[(Peer(PathKind::Mapped), no_sharing)]),
         // A GPU cannot reach pageable memory, so some copy through a pinned buffer is the best there is.
         (Gpu(_), Heap) | (Heap, Gpu(_)) => {
-            return first_open(facts, &[(Own(PathKind::Mapped), no_sharing.or(Some(Obstacle::NotShared)))]);
+            return first_usable(facts, &[(Own(PathKind::Mapped), no_sharing.or(Some(Obstacle::NotShared)))]);
         }
         _ => on_the_host(facts),
     };
-    // A link that is slow is reported when it is made.
+    // TCP is not marked slow here, because a slow link is reported when it is made.
     choice.is_slow = choice.route == Route::Both(PathKind::Staged) && !placement.stands_in_for_tcp();
     choice
 }
 
-fn first_open(facts: &Facts<'_>, candidates: &[(Route, Option<Obstacle>)]) -> Choice {
+fn first_usable(facts: &Facts<'_>, candidates: &[(Route, Option<Obstacle>)]) -> Choice {
     let last_resort = Route::Both(if facts.placement.over_tcp { PathKind::Tcp } else { PathKind::Staged });
     let mut choice = Choice { route: last_resort, losers: [None; PathKind::COUNT], is_slow: false };
     let by_rdma = (facts.placement.over_rdma).then(|| {
@@ -219,7 +220,7 @@ fn unless(condition: bool, obstacle: Obstacle) -> Option<Obstacle> {
 
 fn bars_in_process(placement: &Placement) -> Option<Obstacle> {
     match placement.distance {
-        // Over TCP, the distance is only the peer's claim.
+        // Over TCP, the distance is only the peer's claim, so its addresses must not be used.
         Distance::Itself => {
             placement.bars_shared_memory().or(unless(placement.switches.to_itself, Obstacle::SelfOff))
         }
@@ -250,7 +251,7 @@ fn on_the_host(facts: &Facts<'_>) -> Choice {
         (Peer(ProcessVm), no_sharing.or(unless(peer_vm, no_vm))),
     ];
     // A process does not call `process_vm_*` on itself.
-    first_open(facts, &candidates[..if placement.distance <= Distance::Process { 3 } else { 5 }])
+    first_usable(facts, &candidates[..if placement.distance <= Distance::Process { 3 } else { 5 }])
 }
 
 fn between_gpus(facts: &Facts<'_>, local: GpuClass, remote: GpuClass) -> Choice {
@@ -260,23 +261,26 @@ fn between_gpus(facts: &Facts<'_>, local: GpuClass, remote: GpuClass) -> Choice 
     let Placement { distance, switches, .. } = *facts.placement;
     let barrier = facts.placement.bars_cuda_ipc([local.membership, remote.membership]);
     let mapping = |gpu: GpuClass| barrier.or(facts.placement.shares_by_fabric(gpu.handles).err());
-    // Our kernel reaches one context. The driver's copy crosses them, but for plain memory alone.
-    let one_copy_does = local.context == remote.context
+    // Our kernel works within one context. The driver's copy can cross contexts, but only for `cudaMalloc` memory.
+    let one_copy_suffices = local.context == remote.context
         || (facts.contiguous && [local.origin, remote.origin] == [Origin::Plain; 2]);
-    // Pool memory is mapped anew for each message, where ours would be mapped once.
+    // The peer's pool memory would be mapped anew for each message, whereas the peer would map ours only once.
     let ours_is_cheaper =
         local.origin != Origin::Pool && remote.origin == Origin::Pool && !facts.remote_is_registered;
     let candidates = [
-        (Own(InProcess), bars_in_process(facts.placement).or(unless(one_copy_does, Obstacle::OtherContext))),
+        (
+            Own(InProcess),
+            bars_in_process(facts.placement).or(unless(one_copy_suffices, Obstacle::OtherContext)),
+        ),
         (Peer(CudaIpc), unless(ours_is_cheaper, Obstacle::NotPreferred).or(mapping(local))),
         (Own(CudaIpc), mapping(remote)),
         (Peer(CudaIpc), mapping(local)),
         (Both(GpuStaged), barrier.or(unless(switches.gpu_staging, Obstacle::GpuStagingOff))),
     ];
-    let mut choice = first_open(facts, &candidates[..if distance <= Distance::Process { 1 } else { 5 }]);
+    let mut choice = first_usable(facts, &candidates[..if distance <= Distance::Process { 1 } else { 5 }]);
 
     let is_as_asked = match barrier {
-        // Whoever switches shared memory off wants the network.
+        // A user who switches shared memory off has asked for the network.
         Some(Obstacle::CudaIpcOff | Obstacle::ShmOff) if !switches.shm && facts.placement.over_tcp => true,
         _ if facts.placement.stands_in_for_tcp() => true,
         None | Some(Obstacle::NoImex) => false,

@@ -11,14 +11,15 @@ use super::ids::Ids;
 use crate::error::Result;
 use crate::{Error, ErrorKind};
 
-/// Blocks may overlap, so their buffers do not bound their total. This keeps every sum of them in 64 bits.
+/// Caps a shape's bytes so that every sum of them fits in 64 bits. Blocks may overlap, so their buffers' sizes are no
+/// bound.
 const MAX_BYTES: u64 = 1 << 43;
 /// A contiguous copy is split at a multiple of this, so that both halves keep their offsets within a page.
 const PAGE: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Side {
-    /// Issued the get or put, or is receiving the message.
+    /// The side that issued the get or put, or is receiving the message.
     Initiator,
     Target,
 }
@@ -84,15 +85,15 @@ pub(crate) enum Shape {
 /// What [`Shape::measure`] finds.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Size {
-    /// Blocks or runs.
+    /// The number of blocks or runs.
     pub(crate) items: u64,
     pub(crate) bytes: u64,
-    /// How long each side's buffer must be. An overflow leaves `u64::MAX`, which none is.
+    /// How long each side's buffer must be. An overflow leaves `u64::MAX`, which is longer than any buffer.
     ends: [u64; 2],
 }
 
 impl Size {
-    /// Checks one side against its buffer.
+    /// Checks that one side of the shape fits in a buffer of `length` bytes.
     pub(crate) fn check(&self, side: Side, length: u64) -> Result<()> {
         let (end, name) = (*side.of(&self.ends), side.of(&["local", "remote"]));
         let message = match end {
@@ -129,7 +130,8 @@ impl Layout {
 }
 
 impl Blocks {
-    /// The longest equal pieces into which a block can be cut so that none crosses a row on either side.
+    /// The size of the longest equal pieces that divide a block without crossing a row on either side: the GCD of the
+    /// row sizes.
     pub(crate) fn piece(&self) -> u64 {
         let [mut a, mut b] = self.layouts.each_ref().map(|layout| layout.row_size);
         while b != 0 {
@@ -148,7 +150,8 @@ impl Shape {
         }
     }
 
-    /// Validates the shape. Only one that passed this, has bytes, and fits both buffers may be walked.
+    /// Validates the shape. A `Cursor` may only walk a shape that passed this check, is not empty, and fits both
+    /// buffers.
     pub(crate) fn measure(&self) -> Result<Size> {
         let size = match self.as_runs() {
             Ok(runs) => {
@@ -176,17 +179,17 @@ impl Shape {
         Ok(size)
     }
 
-    /// A bound on what its runs or ids take in a frame.
+    /// An upper bound on the bytes that the shape's runs or ids take in a frame.
     pub(crate) fn most_bytes_of_items(&self) -> usize {
-        const MOST_FOR_A_RUN: usize = 30;
+        const MAX_BYTES_PER_RUN: usize = 30;
         self.as_runs().map_or_else(
             |blocks| blocks.layouts.iter().map(|layout| size_of_val(&**layout.ids)).sum(),
-            |runs| runs.len() * MOST_FOR_A_RUN,
+            |runs| runs.len() * MAX_BYTES_PER_RUN,
         )
     }
 
-    /// Cuts a measured shape in two, after no more than `wanted` of its bytes and fewer than all. It gives how many
-    /// the first part has, and nothing if that would be none.
+    /// Splits a measured shape in two, with at most `wanted` bytes in the first part. `wanted` must be less than the
+    /// shape's total. Returns the first part's bytes and both parts, or `None` if the first part would be empty.
     pub(crate) fn split(&self, wanted: u64) -> Option<(u64, [Self; 2])> {
         let (bytes, parts) = match self {
             Self::One(run) => {
@@ -218,7 +221,8 @@ impl Shape {
         (bytes > 0).then_some((bytes, parts))
     }
 
-    /// What is contiguous from `byte` of an item on, and the item's length. `None` is past the last item.
+    /// The contiguous run that starts at `byte` of an item, and the item's whole length. Returns `None` past the last
+    /// item.
     fn run_at(&self, item: usize, byte: u64) -> Option<(Run, u64)> {
         match self.as_runs() {
             Ok(runs) => {
@@ -247,33 +251,33 @@ pub(crate) struct PlacedShape {
     pub(crate) shape: Shape,
 }
 
-/// Walks stretches in steps of any size. Both sides of a transfer meet their bytes in the same order.
+/// Walks a list of shapes in steps of any size. Both sides of a transfer visit their bytes in the same order.
 pub(crate) struct Cursor {
-    stretches: Vec<PlacedShape>,
-    stretch: usize,
+    shapes: Vec<PlacedShape>,
+    shape_index: usize,
     item: usize,
     byte: u64,
 }
 
 impl Cursor {
-    pub(crate) fn new(stretches: Vec<PlacedShape>) -> Self {
-        Self { stretches, stretch: 0, item: 0, byte: 0 }
+    pub(crate) fn new(shapes: Vec<PlacedShape>) -> Self {
+        Self { shapes, shape_index: 0, item: 0, byte: 0 }
     }
 
-    /// The index of the stretch that the latest run was of.
-    pub(crate) fn stretch(&self) -> usize {
-        self.stretch
+    /// The index of the shape that the latest run came from.
+    pub(crate) fn shape_index(&self) -> usize {
+        self.shape_index
     }
 
-    /// The next 1 to `limit` contiguous bytes, with addresses for offsets.
+    /// The next run, of 1 to `limit` bytes. Its offsets are absolute addresses.
     pub(crate) fn next(&mut self, limit: u64) -> Option<Run> {
         if limit == 0 {
             return None;
         }
         loop {
-            let PlacedShape { bases, shape } = self.stretches.get(self.stretch)?;
+            let PlacedShape { bases, shape } = self.shapes.get(self.shape_index)?;
             let Some((run, item_length)) = shape.run_at(self.item, self.byte) else {
-                (self.stretch, self.item) = (self.stretch + 1, 0);
+                (self.shape_index, self.item) = (self.shape_index + 1, 0);
                 continue;
             };
             let length = run.length.min(limit);

@@ -1,21 +1,21 @@
-//! What travels on the socket beside a shared-memory link: wake-ups, descriptors and the farewell.
+//! What travels on the Unix socket beside a shared-memory link: wake-ups, file descriptors and the goodbye.
 
 use serde::{Deserialize, Serialize};
 
 use super::{decode, encode};
 
-/// No signal is longer.
+/// The longest encoded signal, in bytes.
 pub(crate) const MAX_SIGNAL: usize = 16;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Signal {
-    /// Look at the ring.
+    /// Wakes the receiver to poll the ring.
     Doorbell,
     /// Carries the descriptor of a shared buffer, which frames then name by this number.
     Segment(u64),
-    /// Carries the descriptor that a `AskDescriptor` with this number asked for.
+    /// Carries the descriptor that the `AskDescriptor` with this number asked for.
     Descriptor(u64),
-    /// The end of the stream that follows is a close, not a death.
+    /// The sender is closing the socket on purpose, so the end of file that follows does not mean that it died.
     Goodbye,
 }
 

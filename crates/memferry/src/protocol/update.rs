@@ -19,7 +19,7 @@ pub(crate) enum Operation {
 pub(crate) struct Update {
     pub(crate) operation: Operation,
     pub(crate) operand: u64,
-    /// Of 64 bits, and otherwise of 32.
+    /// True for a 64-bit word, false for a 32-bit one.
     pub(crate) is_wide: bool,
 }
 
@@ -28,7 +28,7 @@ impl Update {
         if self.is_wide { 8 } else { 4 }
     }
 
-    /// A narrow word takes the low half of this.
+    /// The word's new value. For a 32-bit word, the caller keeps the low half.
     pub(crate) fn apply(self, word: u64) -> u64 {
         match self.operation {
             Operation::Add => word.wrapping_add(self.operand),

@@ -49,10 +49,10 @@ pub fn handshake(input: &[u8]) {
 
     let mut body = [[0; 32]; 5];
     body.as_flattened_mut().iter_mut().zip(input).for_each(|(byte, given)| *byte = *given);
-    let letter = secret.write(Writer::Caller, &nonces, &body);
-    let _ = secret.read::<Request>(Writer::Caller, &nonces, &letter);
-    let _ = secret.read::<Answer>(Writer::Caller, &nonces, &letter);
-    assert!(secret.read::<Answer>(Writer::Listener, &nonces, &letter).is_none());
+    let message = secret.write(Writer::Caller, &nonces, &body);
+    let _ = secret.read::<Request>(Writer::Caller, &nonces, &message);
+    let _ = secret.read::<Answer>(Writer::Caller, &nonces, &message);
+    assert!(secret.read::<Answer>(Writer::Listener, &nonces, &message).is_none());
 }
 
 /// Addresses and keys, as given and with a right checksum, and `host:port`.

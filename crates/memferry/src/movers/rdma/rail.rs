@@ -172,7 +172,7 @@ impl RdmaCopy {
         while runs.len() < rail.chain_length as usize
             && let Some(run) = self.cursor.next((CHAIN_BYTES - bytes).min(rail.max_message))
         {
-            let piece = self.cursor.stretch();
+            let piece = self.cursor.shape_index();
             let goes_on = |(last, of): &&mut (Run, usize)| {
                 *of == piece
                     && last.offsets.map(|start| start + last.length) == run.offsets
