@@ -36,16 +36,17 @@ pub enum Export {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Attributes {
-    /// Its kind.
+    /// The kind of memory.
     pub kind: MemoryKind,
-    /// The ordinal of its GPU in this process. Managed memory has that of the context that allocated it.
+    /// The ordinal of the memory's GPU in this process. For managed memory, it is the GPU of the context that allocated
+    /// it.
     pub gpu: Option<u32>,
-    /// Its addresses; for VMM memory, those of one chunk. Nobody knows the bounds of heap memory, so there
-    /// the range is empty.
+    /// The addresses of the allocation, or for VMM memory of one chunk. For heap memory the bounds are unknown, and the
+    /// range is empty.
     pub range: Range<usize>,
-    /// Whether a network card can register it and reach it directly.
+    /// Whether a NIC can register the memory and reach it directly.
     pub registrable: bool,
-    /// How another process can map it, if it can.
+    /// How another process can map the memory, if it can.
     pub export: Option<Export>,
 }
 

@@ -22,7 +22,7 @@ use crate::sys::blocking::MayBlock;
 /// The back end that this build uses.
 pub(crate) type Gpu = cuda::CudaDevice;
 
-/// Why a peer's memory could not be mapped. Each has the driver's words for the cause.
+/// Why a peer's memory could not be mapped. Each variant has the cause as text.
 #[derive(Debug)]
 pub(crate) enum ImportError {
     /// This GPU cannot reach the exporter's GPU.
@@ -42,10 +42,10 @@ impl ImportError {
 
 /// One of the application's contexts on a GPU. A method that takes no [`MayBlock`] is safe under a worker's lock.
 pub(crate) trait Device: Copy + Send + Sync + 'static {
-    /// Names the context. It is never reused within the process.
+    /// Identifies the context. An id is never reused within the process.
     fn id(self) -> u64;
 
-    /// Names the GPU, the same in every process.
+    /// Identifies the GPU, the same in every process.
     fn uuid(self) -> Uuid;
 
     /// False once the application has destroyed or reset the context.
@@ -65,12 +65,12 @@ pub(crate) trait Device: Copy + Send + Sync + 'static {
     /// Allocates memory that peers can map: on this host, or `on_fabric` in its whole NVLink domain.
     fn allocate(self, size: u64, on_fabric: bool, _: &MayBlock) -> Result<DeviceAllocation>;
 
-    /// The size of which every such allocation must be a multiple to be mapped with large pages.
+    /// The size that such an allocation must be a multiple of, to be mapped with large pages.
     fn granularity(self, on_fabric: bool) -> u64;
 
     /// Maps the extent with this index of a peer's buffer.
     ///
-    /// A chunk or a pool takes its `descriptor`, unless the export has fabric handles. A chunk is placed beside its
+    /// A chunk or a pool needs its `descriptor`, unless the export has fabric handles. A chunk is placed beside its
     /// `sibling`, which is any mapped chunk of the same reservation.
     fn import(
         self,
@@ -91,7 +91,7 @@ pub(crate) trait Device: Copy + Send + Sync + 'static {
     /// Where this context's kernels find the first byte of page-locked memory.
     fn address_of(self, pinned: &PinnedRange, _: &MayBlock) -> Result<u64>;
 
-    /// Copies between any two kinds of memory, and waits for it.
+    /// Copies between any two kinds of memory, and waits for the copy.
     ///
     /// # Safety
     ///

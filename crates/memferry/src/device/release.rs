@@ -1,4 +1,4 @@
-//! The thread that makes the GPU driver's blocking calls, and choosing a moment for those that stall the application.
+//! The thread that makes the GPU driver's blocking calls, and the deferral of those that would stall the application.
 //!
 //! Freeing, unpinning and closing an IPC mapping wait for the kernels that are running, and block every thread's
 //! launches meanwhile. So a release that nobody waits for is put off until the GPU has no work.
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::cuda::Context;
 use crate::sys::blocking::{BlockingThread, MayBlock};
 
-/// A GPU that is never seen idle must still give its memory back.
+/// The longest that a release is put off, so that a GPU which is never idle still gets its memory back.
 const MAX_DELAY: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -19,8 +19,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 pub(crate) static GPU_THREAD: BlockingThread = BlockingThread::new("memferry-gpu");
 /// Holds releases back until the GPU is idle, so that the calls which somebody waits for can pass them.
 static WAITING_THREAD: BlockingThread = BlockingThread::new("memferry-idle");
-/// The number of threads in `finish_releases`.
-static HURRYING: AtomicU32 = AtomicU32::new(0);
+/// The number of threads in `finish_releases`. While there are any, no release is put off.
+static FINISHING_THREADS: AtomicU32 = AtomicU32::new(0);
 
 /// Whether the application is seen to have work on a GPU, so that a release would stall it.
 pub(crate) fn is_any_gpu_busy(_: &MayBlock) -> bool {
@@ -31,7 +31,8 @@ pub(crate) fn is_any_gpu_busy(_: &MayBlock) -> bool {
 pub(crate) fn when_idle(release: impl FnOnce(&MayBlock) + Send + 'static) {
     let deadline = Instant::now() + MAX_DELAY;
     WAITING_THREAD.run(move |may_block| {
-        while HURRYING.load(Relaxed) == 0 && Instant::now() < deadline && is_any_gpu_busy(may_block) {
+        while FINISHING_THREADS.load(Relaxed) == 0 && Instant::now() < deadline && is_any_gpu_busy(may_block)
+        {
             std::thread::sleep(POLL_INTERVAL);
         }
         GPU_THREAD.run(release);
@@ -43,11 +44,11 @@ pub(crate) fn drop_when_idle(value: impl Send + 'static) {
     when_idle(move |_| drop(value));
 }
 
-/// Makes the releases that were put off, and waits for them. After a worker has gone, the application may destroy its
-/// contexts or exit, and no thread of ours should be inside the driver then.
+/// Runs the releases that were put off, and waits for them. Once a worker has been dropped, the application may destroy
+/// its contexts or exit, and no thread of ours should be inside the driver then.
 pub(crate) fn finish_releases(timeout: Duration, may_block: &MayBlock) {
-    HURRYING.fetch_add(1, Relaxed);
+    FINISHING_THREADS.fetch_add(1, Relaxed);
     WAITING_THREAD.wait_until_idle(timeout, may_block);
-    HURRYING.fetch_sub(1, Relaxed);
+    FINISHING_THREADS.fetch_sub(1, Relaxed);
     GPU_THREAD.wait_until_idle(timeout, may_block);
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// Which device list chooses a device. It says nothing of how far the device reaches.
+/// Which of the device-list settings selects a device. The class does not say how far the device reaches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceClass {
@@ -33,26 +33,26 @@ impl fmt::Display for DeviceClass {
 pub struct Capabilities(u64);
 
 impl Capabilities {
-    /// It carries a link's messages.
+    /// The device carries a link's messages.
     pub const MESSAGES: Self = Self(1 << 0);
-    /// It moves host memory in bulk.
+    /// The device moves host memory in bulk.
     pub const HOST_MEMORY: Self = Self(1 << 1);
-    /// It moves GPU memory in bulk.
+    /// The device moves GPU memory in bulk.
     pub const GPU_MEMORY: Self = Self(1 << 2);
-    /// It reaches other hosts.
+    /// The device reaches other hosts.
     pub const INTER_NODE: Self = Self(1 << 3);
 
-    /// Whether it has all of `other`.
+    /// Whether this set has every flag of `other`.
     pub const fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
     }
 
-    /// For a foreign interface.
+    /// The flags as an integer, for a foreign interface.
     pub const fn bits(self) -> u64 {
         self.0
     }
 
-    /// The name of each flag that it has.
+    /// The name of each flag in the set.
     pub fn names(self) -> impl Iterator<Item = &'static str> {
         let names = [
             (Self::MESSAGES, "messages"),

@@ -1,4 +1,4 @@
-//! Links and devices, each tried where it can be.
+//! Lists this host's links and devices, and tests each where that is possible.
 
 use std::fmt::Display;
 
@@ -22,7 +22,7 @@ use crate::topology::{self, Interface};
 pub struct Link {
     /// `shm`, `rdma` or `tcp`.
     pub name: &'static str,
-    /// Why it cannot be used.
+    /// Why the link cannot be used, or `None` if it can.
     pub unavailable: Option<Hindrance>,
 }
 
@@ -30,25 +30,25 @@ pub struct Link {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Device {
-    /// As the device list of its class names it.
+    /// The device's name in the device list of its class.
     pub name: String,
-    /// Its class.
+    /// Which device list selects the device.
     pub class: DeviceClass,
-    /// As the setting `transports` names it.
+    /// The transport's name in the setting `transports`.
     pub transport: &'static str,
-    /// What it can do.
+    /// What the device can do.
     pub capabilities: Capabilities,
-    /// Of a network interface, or the GID of an RDMA port.
+    /// The addresses of a network interface, or the GID of an RDMA port.
     pub addresses: Vec<std::net::IpAddr>,
-    /// Of a network interface or RDMA port, where it reports one.
+    /// The speed of a network interface or RDMA port, if it reports one.
     pub megabits_per_second: Option<u32>,
-    /// The one that it is attached to.
+    /// The NUMA node that the device is attached to.
     pub numa_node: Option<u32>,
-    /// Why it cannot be used.
+    /// Why the device cannot be used, or `None` if it can.
     pub unavailable: Option<Hindrance>,
 }
 
-/// Blames those of these settings that were given.
+/// Unless `is_on`, a hindrance that quotes those of the named settings that the user gave.
 fn switched_off(is_on: bool, settings: &Settings, names: &[&str]) -> Option<Hindrance> {
     let given: Vec<_> = names.iter().filter_map(|name| settings.quote(name)).collect();
     (!is_on).then(|| Hindrance::new(format!("switched off by {}", given.join(" or ")), "allow it there"))
@@ -59,8 +59,8 @@ fn failure<T>(result: Result<T, impl Display>, doing: &str, cure: &str) -> Optio
 }
 
 fn shm_hindrance(settings: &Settings) -> Option<Hindrance> {
-    let (id, cure) =
-        (sys::random().unwrap_or_default(), "check the sandbox's rules and the limit on open files");
+    let id = sys::random().unwrap_or_default();
+    let cure = "check the sandbox's rules and the limit on open files";
     switched_off(settings.switches().shm, settings, &["transports", "shm_devices"])
         .or_else(|| ShmLink::create_memory().err().map(|error| Hindrance::new(error, cure)))
         .or_else(|| {
@@ -97,7 +97,7 @@ pub(super) fn process_vm_hindrance(settings: &Settings) -> Option<Hindrance> {
         })
 }
 
-/// Tries the port by making the queues that a connection would, so a low locked-memory limit shows too.
+/// Tests the port by creating the queues that a connection would, so that a low locked-memory limit shows up too.
 pub(super) fn port_hindrance(settings: &Settings, port: &Port) -> Option<Hindrance> {
     let may_block = &MayBlock::OUTSIDE_LOCK;
     let try_out = || RdmaChannel::new(&*nic::open(&port.device, may_block)?, port.number, may_block);
@@ -127,7 +127,8 @@ pub(super) fn devices(
         numa_node: None,
         unavailable,
     };
-    let (switches, everything) = (settings.switches(), Can::MESSAGES | Can::HOST_MEMORY | Can::GPU_MEMORY);
+    let switches = settings.switches();
+    let everything = Can::MESSAGES | Can::HOST_MEMORY | Can::GPU_MEMORY;
     let off = |is_on, list| switched_off(is_on, settings, &["transports", list]);
     let on_gpu = |is_on, list| off(is_on, list).or(gpus.as_ref().err().cloned());
     let is_on_fabric = gpus.iter().flatten().any(|gpu| gpu.not_inter_node.is_none());
@@ -149,7 +150,7 @@ pub(super) fn devices(
         Device {
             addresses: port.gid.iter().map(|(gid, _)| gid.address().to_canonical()).collect(),
             megabits_per_second: port.megabits,
-            numa_node: port.seat.as_ref().and_then(|seat| seat.numa_node),
+            numa_node: port.pci_location.as_ref().and_then(|pci_location| pci_location.numa_node),
             ..device(
                 &port.name(),
                 Network,
@@ -161,8 +162,8 @@ pub(super) fn devices(
     }));
     let usable = topology::usable(interfaces, settings);
     devices.extend(interfaces.iter().map(|interface| {
-        let (name, addresses) =
-            (&interface.name, interface.addresses.iter().map(|(ip, _)| *ip).collect::<Vec<_>>());
+        let name = &interface.name;
+        let addresses: Vec<_> = interface.addresses.iter().map(|(ip, _)| *ip).collect();
         let unavailable = switched_off(switches.tcp, settings, &["transports"])
             .or((!interface.is_running)
                 .then(|| Hindrance::new("it is down, or has no carrier", "see `ip link`")))
@@ -186,9 +187,9 @@ pub(super) fn links(settings: &Settings, devices: &[Device]) -> Vec<Link> {
         || Hindrance::new("no network interface is up", "bring one up, or share the host's network");
     let tcp = switched_off(settings.switches().tcp, settings, &["transports"])
         .or_else(|| of("tcp").all(|device| device.unavailable.is_some()).then(no_interface));
-    let no_card = Hindrance::new("this host has no InfiniBand or RoCE card", "");
+    let no_nic = Hindrance::new("this host has no InfiniBand or RoCE card", "");
     let rdma = (of("rc").all(|port| port.unavailable.is_some()))
-        .then(|| of("rc").find_map(|port| port.unavailable.clone()).unwrap_or(no_card));
+        .then(|| of("rc").find_map(|port| port.unavailable.clone()).unwrap_or(no_nic));
     vec![
         Link { name: "shm", unavailable: of("posix").find_map(|device| device.unavailable.clone()) },
         Link { name: "rdma", unavailable: rdma },

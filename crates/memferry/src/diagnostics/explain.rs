@@ -1,4 +1,4 @@
-//! Asking the function that chooses paths about a transfer that is only imagined.
+//! Predicts the path of a hypothetical transfer, with the same function that routes real ones.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -49,7 +49,7 @@ impl fmt::Display for Operation {
     }
 }
 
-/// A transfer to [`explain`]. The peer is taken to have our settings.
+/// A transfer to [`explain`]. The peer is assumed to have our settings.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Question {
@@ -60,7 +60,7 @@ pub struct Question {
 }
 
 impl Question {
-    /// Of the attributes, only `kind`, `export` and `registrable` count.
+    /// A transfer between two kinds of memory. Of their attributes, only `kind`, `export` and `registrable` are used.
     pub fn new(source: Attributes, destination: Attributes, placement: Placement) -> Self {
         Self { memory: [source, destination], placement, peer_clique: None, peer_has_imex: None }
     }
@@ -82,11 +82,11 @@ impl Question {
 pub struct Explanation {
     /// The operation.
     pub operation: Operation,
-    /// In bytes. The last range ends at `u64::MAX`.
+    /// The range of sizes in bytes. An operation's last range ends at `u64::MAX`.
     pub sizes: RangeInclusive<u64>,
-    /// The path that is tried first. A mapping that then fails falls to the next.
+    /// The path that is tried first. If a mapping then fails, the transfer falls back to the next path.
     pub path: Path,
-    /// Whether it warns or, in strict mode, fails.
+    /// Whether the path is a slow one, which causes a warning or, in strict mode, an error.
     pub is_slow: bool,
     /// Each faster path, and why it lost.
     pub rejected: Vec<(Path, Hindrance)>,
@@ -98,7 +98,7 @@ pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Expla
     let settings = builder.resolve()?;
     let (placement, no_rdma) = placement_of(&settings, question.placement)?;
     let [source, destination] = classes_of(question, &placement);
-    // A connection finds this out only by trying.
+    // A real connection learns that GPUDirect RDMA is missing only when a registration fails, so predict that failure.
     let lacks_gpu_direct = placement.over_rdma
         && source.context().or(destination.context()).is_some()
         && !rdma::has_peer_memory()
@@ -126,7 +126,8 @@ pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Expla
             placement: &placement,
             refused: if lacks_gpu_direct { &[Route::Own(PathKind::Rdma)] } else { &[] },
         };
-        let (choice, is_slow) = (select(&facts), placement.has_slow_link() || no_rdma.is_some());
+        let choice = select(&facts);
+        let is_slow = placement.has_slow_link() || no_rdma.is_some();
         if operation == Operation::Send && source.context().is_none() && bytes < threshold {
             let rejected =
                 placement.bars_shared_memory().map(|obstacle| (Path::Inline, Hindrance::of(obstacle)));
@@ -175,7 +176,7 @@ pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Expla
     Ok(explanations)
 }
 
-/// With why RDMA would not work, though there is a card.
+/// The placement that such a peer would have and, if there is a NIC but RDMA would not work, the reason.
 fn placement_of(
     settings: &Settings,
     placement: Placement,

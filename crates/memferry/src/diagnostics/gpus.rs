@@ -41,25 +41,25 @@ impl FromStr for Clique {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Gpu {
-    /// Its number in this process.
+    /// The GPU's ordinal in this process.
     pub ordinal: u32,
-    /// Its model.
+    /// The GPU's model name.
     pub name: String,
-    /// As `nvidia-smi` prints it.
+    /// The UUID, as `nvidia-smi` prints it.
     pub uuid: String,
-    /// As sysfs names it.
+    /// The PCI address, as sysfs names it.
     pub pci_address: Option<String>,
-    /// The one that it is attached to.
+    /// The NUMA node that the GPU is attached to.
     pub numa_node: Option<u32>,
-    /// The ordinals of the other GPUs whose memory it can map.
+    /// The ordinals of the other GPUs whose memory this one can map.
     pub peers: Vec<u32>,
-    /// The multi-node NVLink domain that it is in.
+    /// The multi-node NVLink domain that the GPU is in.
     pub clique: Option<Clique>,
-    /// Why CUDA IPC does not reach other hosts from it.
+    /// Why CUDA IPC does not reach other hosts from this GPU, or `None` if it does.
     pub not_inter_node: Option<Hindrance>,
 }
 
-/// This initialises CUDA, but creates no context.
+/// Describes every GPU. This initialises CUDA, but creates no context.
 pub(super) fn gpus(switches: Switches) -> Result<Vec<Gpu>, Hindrance> {
     let all = cuda::gpus().map_err(|error| {
         Hindrance::new(

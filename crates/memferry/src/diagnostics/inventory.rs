@@ -10,9 +10,9 @@ use crate::{WorkerBuilder, topology};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Inventory {
-    /// Two processes are on one host if they have the same.
+    /// Identifies the host. Two processes with the same id are on one host.
     pub host_id: Option<String>,
-    /// The newest CUDA that the driver supports, major and minor.
+    /// The newest CUDA version that the driver supports, major and minor.
     pub cuda_version: Option<(u32, u32)>,
     /// The GPUs, or why there are none.
     pub gpus: Result<Vec<Gpu>, Hindrance>,
@@ -22,7 +22,7 @@ pub struct Inventory {
     pub devices: Vec<Device>,
     /// Every setting.
     pub settings: Vec<Setting>,
-    /// What is no error in the settings, but may not do what was meant. A worker logs these as warnings.
+    /// Settings that are valid but may not do what was meant. A worker logs these as warnings.
     pub notes: Vec<String>,
 }
 
@@ -30,17 +30,17 @@ pub struct Inventory {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Setting {
-    /// For [`WorkerBuilder::set`].
+    /// The name to give [`WorkerBuilder::set`].
     pub name: &'static str,
-    /// Its `MEMFERRY_*` variable.
+    /// The setting's `MEMFERRY_*` variable.
     pub variable: String,
-    /// The UCX variable that counts when that is unset.
+    /// The UCX variable that applies when the `MEMFERRY_*` one is unset.
     pub ucx_variable: Option<&'static str>,
-    /// What it does.
+    /// What the setting does.
     pub meaning: &'static str,
-    /// Empty if it has none.
+    /// The default value, or an empty string if there is none.
     pub default: &'static str,
-    /// A token is hidden.
+    /// The value in force. A token is shown as `(hidden)`.
     pub value: String,
     /// `default`, `builder`, or the variable that gave the value.
     pub origin: String,

@@ -16,7 +16,7 @@ pub use inventory::{Inventory, Setting, inventory, settings};
 
 use crate::protocol::obstacle::Obstacle;
 
-/// Why something is unavailable, or a path lost.
+/// Why something is unavailable, or why a path was not chosen.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Hindrance {
@@ -43,7 +43,7 @@ impl fmt::Display for Hindrance {
     }
 }
 
-/// From a device's directory in sysfs.
+/// The NUMA node of the device that has this directory in sysfs.
 fn numa_node(directory: &str) -> Option<u32> {
     std::fs::read_to_string(format!("{directory}/numa_node")).ok()?.trim().parse().ok()
 }

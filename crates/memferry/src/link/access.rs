@@ -1,9 +1,10 @@
-//! Words in a link's shared memory by which an owner proves, without an answer, that its peer has stopped touching it.
+//! Words in a link's shared memory that let a memory owner prove, without a reply, that its peer has stopped accessing
+//! that memory.
 //!
-//! A peer on this host reads and writes our memory by itself. It marks itself busy before it begins, and then reads how
-//! many revocations we have posted; it goes on only once it has handled that many. We count a revocation, and then read
-//! its mark. Both pairs are sequentially consistent, so if we find the peer idle, it will see the revocation before it
-//! begins anything, even if its process is stopped now.
+//! A peer on this host reads and writes our memory directly. Before it begins, it marks itself busy and then reads how
+//! many revocations we have posted; it proceeds only once it has handled that many. We count a revocation, and then
+//! read its mark. Both pairs of operations are sequentially consistent, so if we find the peer idle, it will see the
+//! revocation before it begins anything, even if its process is stopped now.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -11,18 +12,19 @@ use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use crate::sys::memfd::Mapping;
 
-/// The marks. A release that knows nothing of them leaves 0, and so is never taken for idle.
+/// The values of `Words::mark`. An older release that does not use the words leaves 0, and so is never taken for idle.
 const IDLE: u64 = 1;
 const BUSY: u64 = 2;
-/// A count of revocations that nobody catches up with, for a connection that is closing.
+/// A revocation count that the peer can never reach, which blocks all access on a closing connection.
 const ALL_REVOKED: u64 = u64::MAX;
 
-/// One side's access to the other's memory. Processors fetch cache lines in pairs, so it has a pair to itself.
+/// The words for one side's access to the other's memory. Processors fetch cache lines in pairs, so this has a pair to
+/// itself.
 #[repr(C, align(128))]
 struct Words {
-    /// Written by the side that accesses.
+    /// `IDLE` or `BUSY`, written by the side that accesses the memory.
     mark: AtomicU64,
-    /// Written by the side that owns.
+    /// The number of revocations posted, written by the side that owns the memory.
     revocations: AtomicU64,
 }
 
@@ -63,7 +65,8 @@ impl AccessWords {
         unsafe { &*((self.mapping.address() + offset) as *const Words) }
     }
 
-    /// Announces an access to the peer's memory. It must wait for `may_access`, and be followed by `end`.
+    /// Announces an access to the peer's memory. The access may start only once `may_access` is true, and `end` must
+    /// follow.
     pub(crate) fn begin(&mut self) {
         if self.running == 0 {
             self.at(self.ours).mark.store(BUSY, SeqCst);
@@ -72,7 +75,7 @@ impl AccessWords {
         self.running += 1;
     }
 
-    /// False while a revocation that the peer may take as effective is still on its way to us.
+    /// False while a revocation that the peer may already rely on has yet to be handled here.
     pub(crate) fn may_access(&self) -> bool {
         self.revocations_handled >= self.revocations_due
     }
@@ -84,7 +87,7 @@ impl AccessWords {
         }
     }
 
-    /// We have stopped whatever one more of the peer's `Revoke` frames forbids.
+    /// Call after handling each of the peer's `Revoke` frames, once the accesses that it forbids have stopped.
     pub(crate) fn count_handled_revocation(&mut self) {
         self.revocations_handled += 1;
     }

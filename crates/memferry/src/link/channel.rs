@@ -1,4 +1,4 @@
-//! What a link over a network needs of the stream of bytes beneath it.
+//! The byte stream beneath a network link: a TCP socket or an RDMA channel.
 
 use rustix::io::Errno;
 
@@ -6,7 +6,7 @@ use crate::sys::socket::Socket;
 
 /// An ordered, reliable stream of bytes each way. No call blocks: each fails with `AGAIN` instead.
 pub(crate) trait ByteChannel {
-    /// Takes some of the bytes, at least one, and returns how many.
+    /// Writes at least one of the bytes, and returns how many it wrote.
     fn write(&mut self, bytes: &[u8]) -> Result<usize, Errno>;
 
     /// Returns how many bytes it read. 0 is the end of the stream.

@@ -1,8 +1,8 @@
-//! Words in shared memory that settle which side makes a copy that either could.
+//! Words in shared memory that decide which side makes a copy that either could make.
 //!
-//! The side that asks for help writes the job's number into a claim word. Whoever exchanges that for 0 has the job. So the
-//! asker can take it back without an answer from a peer that is busy or stopped, and still knows that the peer will
-//! never start it.
+//! The side that asks for help writes the job's number into a claim word. Whichever side swaps that number for 0 owns
+//! the job. So the asking side can take a job back without a reply from a busy or stopped peer, and still knows that
+//! the peer will never start it.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -12,20 +12,20 @@ use crate::sys::copy::LINE;
 use crate::sys::memfd::Mapping;
 
 const COUNT: u64 = u64::BITS as u64;
-/// The room that both sides' words take, at a cache line each.
+/// The size of both sides' words, at one cache line each.
 pub(super) const CLAIMS_SIZE: u64 = 2 * COUNT * LINE;
 
 pub(crate) struct ClaimWords {
     mapping: Arc<Mapping>,
-    /// Where they start in it.
+    /// The offsets in the mapping of our words and of the peer's.
     ours: u64,
     theirs: u64,
-    /// A bit for each of ours.
+    /// A bit for each of our words, set while the word is free.
     free: u64,
 }
 
 impl ClaimWords {
-    /// `halves` are the indices of ours and of the peer's.
+    /// `halves` are the indices of our words and of the peer's.
     pub(super) fn new(mapping: Arc<Mapping>, offset: u64, halves: [u64; 2]) -> Self {
         let offsets @ [ours, theirs] = halves.map(|half| offset + half * COUNT * LINE);
         assert!(offsets.iter().all(|offset| offset + COUNT * LINE <= mapping.length()));
@@ -42,7 +42,7 @@ impl ClaimWords {
         self.free != 0
     }
 
-    /// One must be free.
+    /// Writes the job's number into a free word, and returns the word's index. The caller must have checked `has_free`.
     pub(crate) fn issue(&mut self, job: u64) -> u8 {
         let index = self.free.trailing_zeros() as u8;
         self.free &= !(1 << index);
@@ -50,12 +50,13 @@ impl ClaimWords {
         index
     }
 
-    /// Says whether the peer's job is now ours to do. Numbers are never used again, so a stale request claims nothing.
+    /// Tries to claim a job that the peer offered. Job numbers are never reused, so a stale request claims nothing.
     pub(crate) fn claim(&self, index: u8, job: u64) -> bool {
         self.word(self.theirs, index).compare_exchange(job, 0, AcqRel, Relaxed).is_ok()
     }
 
-    /// Says whether our job is ours again. The word is free either way.
+    /// Tries to take back a job that we offered, and returns false if the peer claimed it first. The word is freed
+    /// either way.
     pub(crate) fn take_back(&mut self, index: u8, job: u64) -> bool {
         self.free |= 1 << index;
         self.word(self.ours, index).compare_exchange(job, 0, AcqRel, Relaxed).is_ok()

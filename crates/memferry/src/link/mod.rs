@@ -1,6 +1,6 @@
-//! Links carry small ordered records, wake-ups and the signs of life. Bulk data goes by a mover.
+//! Links carry small ordered records, wake-ups and signs of life. Bulk data goes through a mover.
 //!
-//! [`Links`] has an entry for every connection, from its first call until it is removed, and gives it its index.
+//! [`Links`] has an entry for every connection, from the start of connecting until its removal, and assigns its index.
 
 mod access;
 mod channel;
@@ -40,15 +40,16 @@ use crate::protocol::sealed::WorkerId;
 use crate::requests::{Report, RequestKey};
 use crate::sys::poll::Poller;
 
-/// For how many connections the reason for their end is remembered.
+/// The number of ended connections whose reason for closing is remembered.
 const MAX_HISTORY: usize = 1 << 16;
-/// The buffer for encoding frames is kept up to this size. A larger frame is rare, and long enough to allocate for.
+/// The buffer for encoding frames is reused up to this size. A larger frame is rare, and its allocation costs little
+/// beside its encoding.
 const KEPT_CAPACITY: usize = 1 << 20;
 
 /// What is remembered of a connection that has begun to close.
 struct Closed {
     reason: Error,
-    /// What it had moved when it was removed.
+    /// The connection's counters at the time it was removed.
     counters: Vec<Counters>,
 }
 
@@ -58,7 +59,7 @@ pub(crate) struct Links {
     history: BTreeMap<PeerId, Closed>,
     /// The jobs that are running, with all peers together.
     jobs: usize,
-    /// Empty between frames, and kept for its capacity.
+    /// The buffer for encoding frames. It is empty between frames, and kept for its capacity.
     encoded: Vec<u8>,
 }
 
@@ -91,7 +92,8 @@ impl Links {
         Ok(())
     }
 
-    /// Sends what still fits, drops the rest, and keeps the peer from beginning another access to our memory.
+    /// Sends what still fits in the link, drops the rest of the outbox, and keeps the peer from beginning another
+    /// access to our memory.
     pub(crate) fn begin_closing(&mut self, peer: PeerIndex, reason: Error, events: &mut Events) {
         self.activate(peer, events);
         let entry = &mut self.entries[peer];
@@ -112,7 +114,7 @@ impl Links {
         self.entries[peer].has_input_ended = true;
     }
 
-    /// Changes the error that requests on a connection which has been removed fail with.
+    /// Replaces the error with which requests on a removed connection fail.
     pub(crate) fn amend_reason(&mut self, id: PeerId, reason: Error) {
         self.history.entry(id).and_modify(|closed| closed.reason = reason);
     }
@@ -138,13 +140,13 @@ impl Links {
         self.entries.get_mut(peer)
     }
 
-    /// The connection's index, until it has been removed.
+    /// The connection's index, or `None` once it has been removed.
     #[inline]
     pub(crate) fn find(&self, id: PeerId) -> Option<PeerIndex> {
         self.entries.get(id.index()).filter(|entry| entry.id == id).map(|_| id.index())
     }
 
-    /// The connection's index until it begins to close, and from then on the reason.
+    /// The connection's index, or once it has begun to close, the reason why.
     #[inline]
     pub(crate) fn live(&self, id: PeerId) -> Result<PeerIndex> {
         self.find(id).filter(|&peer| self.entries[peer].closing.is_none()).ok_or_else(|| self.reason(id))
@@ -185,7 +187,8 @@ impl Links {
         }
     }
 
-    /// Like `post`, but a [flush](PeerLink::flush) must follow. `then` finishes when the whole frame is in the link.
+    /// Like `post`, but the caller must [flush](PeerLink::flush). The request in `then` finishes when the whole frame
+    /// is in the link.
     pub(crate) fn write(
         &mut self,
         peer: PeerIndex,
@@ -202,18 +205,19 @@ impl Links {
         }
     }
 
-    /// Keeps the link polled, or brings it back from rest, because something is happening on the connection.
+    /// Notes activity on the connection, which keeps its link polled, or makes a resting link polled again.
     #[inline]
     pub(crate) fn activate(&mut self, peer: PeerIndex, events: &mut Events) {
         self.poll_set.activate(&mut self.entries[peer], events);
     }
 
-    /// For a link that can no longer be trusted.
+    /// Stops polling a link whose contents can no longer be trusted.
     pub(crate) fn stop_reading(&mut self, peer: PeerIndex, events: &mut Events) {
         self.poll_set.stop_polling(&mut self.entries[peer], events);
     }
 
-    /// A link does not rest while it has jobs, and sockets are then looked at in every round.
+    /// Counts a job with this peer. A link does not rest while it has jobs, and sockets are then checked in every
+    /// round.
     pub(crate) fn count_started_job(&mut self, peer: PeerIndex, events: &mut Events) {
         self.activate(peer, events);
         self.entries[peer].jobs += 1;
@@ -225,7 +229,7 @@ impl Links {
         self.jobs -= 1;
     }
 
-    /// The link that has this place in a round of polling.
+    /// The link at this position in a round of polling.
     #[inline]
     pub(crate) fn polled(&self, place: usize) -> Option<PeerIndex> {
         self.poll_set.polled.get(place).copied()
@@ -243,7 +247,7 @@ impl Links {
         self.poll_set.rest_idle_links(&mut self.entries);
     }
 
-    /// Makes the next round ask which sockets are ready, so that it misses nothing.
+    /// Makes the next round check which sockets are ready, so that it misses nothing.
     #[inline]
     pub(crate) fn look_next_time(&mut self) {
         self.poll_set.look_next_time();
@@ -254,12 +258,12 @@ impl Links {
         self.poll_set.arm(level, &mut self.entries, events);
     }
 
-    /// The service thread was woken by `Token::Network`.
+    /// Call when `Token::Network` has woken the service thread.
     pub(crate) fn handle_network_wakeup(&mut self) {
         self.poll_set.disarm();
     }
 
-    /// Makes the NIC's completions count as news of the network.
+    /// Adds the NIC to the network's poller, so that its completions are noticed like socket events.
     pub(crate) fn watch_nic(&mut self, nic: Arc<dyn Nic>) -> Result<()> {
         self.poll_set.watch_nic(nic)
     }

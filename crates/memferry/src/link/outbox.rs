@@ -1,4 +1,4 @@
-//! What waits for a connection to be made, or for room in its link. It leaves in the order it came.
+//! The FIFO queue of frames and descriptors that wait for a connection to be made, or for room in its link.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
@@ -21,7 +21,7 @@ pub(super) enum Outgoing {
         /// A request that finishes when the whole frame is in the link.
         then: Option<(RequestKey, Report)>,
     },
-    /// It goes on the socket beside the ring, and the frames behind it may name it.
+    /// A descriptor for the socket beside the ring. It is queued with the frames because those behind it may name it.
     Descriptor(Signal, Arc<OwnedFd>),
 }
 
@@ -42,7 +42,7 @@ impl Outbox {
         self.0.push_front(outgoing);
     }
 
-    /// Moves what fits into the link, and returns whether that was anything.
+    /// Moves what fits into the link, and returns true if anything moved.
     pub(super) fn flush(&mut self, link: &mut Link, events: &mut Events) -> bool {
         let mut moved = false;
         while let Some(next) = self.0.front_mut() {
@@ -58,7 +58,7 @@ impl Outbox {
                     }
                 }
                 Outgoing::Descriptor(signal, descriptor) => {
-                    // Any other error is the peer's death, which its socket reports.
+                    // These errors are temporary. Any other means that the peer died, which its socket reports.
                     if let Medium::Shm(shm) = &link.medium
                         && let Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::NOBUFS | Errno::NOMEM) =
                             shm.signal(signal, Some(descriptor.as_fd()))

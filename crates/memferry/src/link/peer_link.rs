@@ -1,4 +1,4 @@
-//! One connection as the link layer has it: who is there, the link once it is made, and what waits to enter it.
+//! The link layer's state for one connection: the peer's identity, the link once it is made, and its outbox.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -23,29 +23,29 @@ use crate::sys::process::OtherProcess;
 
 pub(crate) struct PeerLink {
     pub(crate) id: PeerId,
-    /// `None` while a listener is being called.
+    /// `None` while we are connecting to a listener, and do not know yet which worker is behind it.
     pub(crate) worker: Option<WorkerId>,
-    /// How the peer introduced itself. `None` until the link is made.
+    /// What the peer said about itself in the handshake. `None` until the link is made.
     pub(crate) info: Option<WorkerInfo>,
     /// The peer's process, if it is another one on this host that we can see.
     pub(crate) process: Option<OtherProcess>,
     pub(crate) placement: Placement,
     pub(crate) traffic: Traffic,
-    /// A record has been read since the last look for signs of life.
+    /// A record has been read since the last liveness check.
     pub(crate) was_heard: bool,
-    /// Messages wait above the link for room in it, so nothing may pass them, and the link must not rest.
+    /// Messaging has messages queued for room in the link, so nothing may overtake them and the link must not rest.
     pub(crate) has_queued_messages: bool,
 
     pub(super) link: Option<Link>,
     pub(super) outbox: Outbox,
     pub(super) polling: Polling,
-    /// RDMA is being set up, and until that is over only its steps are sent.
+    /// RDMA is being set up. Until that is over, only the set-up steps are sent.
     pub(super) is_paused: bool,
     /// How many jobs are running with this peer.
     pub(super) jobs: u32,
-    /// Why the connection is closing.
+    /// Why the connection is closing, or `None` while it is open.
     pub(super) closing: Option<Error>,
-    /// The peer's last message has been read, though it may still hold memory of ours.
+    /// The peer's last message has been read, though the peer may still hold memory of ours.
     pub(super) has_input_ended: bool,
 }
 
@@ -98,7 +98,7 @@ impl PeerLink {
         self.is_paused
     }
 
-    /// Whether the link is read, sooner or later.
+    /// True if the link is polled, or is resting and will be polled again when something arrives.
     pub(crate) fn is_read(&self) -> bool {
         self.polling != Polling::Never
     }
@@ -117,7 +117,7 @@ impl PeerLink {
         if let Medium::Shm(link) = &mut self.link.as_mut()?.medium { Some(link) } else { None }
     }
 
-    /// The ring of a link that is being polled, for a receive to look into by itself.
+    /// The shared-memory link, if it is being polled, so that a receive can read from its ring directly.
     #[inline(always)]
     pub(crate) fn active_ring(&mut self) -> Option<&mut ShmLink> {
         if self.polling == Polling::Active { self.shm() } else { None }
@@ -127,7 +127,7 @@ impl PeerLink {
         if let Medium::Tcp(link) = &mut self.link.as_mut()?.medium { Some(link) } else { None }
     }
 
-    /// `None` over a network, where the two sides share no memory to keep them in.
+    /// The link's access words. `None` over a network, where the two sides share no memory.
     pub(crate) fn access(&mut self) -> Option<&mut AccessWords> {
         self.shm().map(|link| &mut link.access)
     }
@@ -138,7 +138,7 @@ impl PeerLink {
         self.link.as_ref().map_or(Path::Inline, Link::inline_path)
     }
 
-    /// Whether a record could enter the link now, without passing anything in the outbox.
+    /// True if a record could enter the link now without overtaking anything in the outbox.
     #[inline(always)]
     pub(crate) fn is_writable(&self) -> bool {
         self.link.is_some() && self.outbox.is_empty() && !self.is_paused && self.closing.is_none()
@@ -150,19 +150,20 @@ impl PeerLink {
         !self.outbox.is_empty() | self.has_queued_messages
     }
 
-    /// Whether a turn at this link takes more than reading its records.
+    /// True if polling this link involves more than reading its records.
     #[inline(always)]
     pub(crate) fn needs_full_turn(&self) -> bool {
         self.placement.over_tcp | self.has_output() | (self.polling != Polling::Active)
     }
 
-    /// Whether more is likely to be sent at once, so that a record had better wait to share a system call.
+    /// True if more records are likely to follow at once, so that this one should wait to share their system call.
     #[inline(always)]
     pub(crate) fn is_in_a_burst(&self) -> bool {
         self.link.as_ref().is_some_and(Link::is_in_a_burst)
     }
 
-    /// Sends a small tagged message at once, unless anything is in its way.
+    /// Sends a small tagged message at once. Returns `None` if the link is not ready or is full, or if earlier output
+    /// is waiting.
     ///
     /// # Safety
     ///
@@ -174,7 +175,8 @@ impl PeerLink {
         payload: *const u8,
         length: usize,
     ) -> Option<Path> {
-        // A paused link has the first frame in its outbox, and a resting one would have to be activated.
+        // `has_output` also covers a paused link, whose first frame is in the outbox. A resting link needs `activate`,
+        // so it takes the general path.
         let is_clear = !self.has_output() && self.closing.is_none() && self.polling != Polling::Resting;
         let link = self.link.as_mut().filter(|link| is_clear && !link.is_in_a_burst())?;
         // SAFETY: the caller vouches for the payload.
@@ -187,7 +189,8 @@ impl PeerLink {
         Some(link.inline_path())
     }
 
-    /// Writes a small tagged message, unless the link is full. It must be writable, and a `flush` must follow.
+    /// Writes a small tagged message, unless the link is full. The caller must have checked `is_writable`, and must
+    /// `flush`.
     ///
     /// # Safety
     ///
@@ -205,7 +208,7 @@ impl PeerLink {
         Some(path)
     }
 
-    /// Writes an encoded frame, and queues what does not fit. It gives the buffer back if all of it did.
+    /// Writes an encoded frame, and queues what does not fit. Returns the buffer for reuse unless it was queued.
     pub(super) fn write(
         &mut self,
         bytes: Vec<u8>,
@@ -226,7 +229,8 @@ impl PeerLink {
         Some(bytes)
     }
 
-    /// Sends a step of the RDMA set-up, past the paused outbox. So little fits any socket.
+    /// Sends a step of the RDMA set-up, ahead of the paused outbox. The steps are small enough to fit any socket
+    /// buffer.
     pub(crate) fn send_while_paused(&mut self, frame: &Frame) {
         if let Some(link) = &mut self.link {
             link.send_frame(&frame.encode(), true);
@@ -242,13 +246,13 @@ impl PeerLink {
         }
     }
 
-    /// Sends what waits, as far as there is room, and returns whether anything left.
+    /// Sends as much of the waiting output as fits, and returns true if anything was sent.
     pub(crate) fn flush(&mut self, events: &mut Events) -> bool {
         let Some(link) = &mut self.link else { return false };
         (!self.is_paused && self.outbox.flush(link, events)) | link.push()
     }
 
-    /// Lets the outbox go, now that the RDMA set-up is over.
+    /// Lets the outbox drain again, once the RDMA set-up is over.
     pub(crate) fn resume(&mut self) {
         self.is_paused = false;
     }

@@ -1,10 +1,11 @@
-//! Which links are polled, and finding out which sockets and NICs are ready.
+//! Decides which links are polled, and finds out which sockets and NICs are ready.
 //!
-//! Idle links are left out of the polling, so that a thousand of them cost an active one nothing. A link that rests is
-//! armed: its next record makes a descriptor ready, which brings it back.
+//! Idle links *rest*: they are left out of the polling, so that a thousand of them cost an active link nothing. A
+//! resting link is armed, so its next record makes a descriptor ready, and it is then polled again.
 //!
-//! TCP sockets, NICs and resting links share a poller, which whoever drives the worker asks. The service thread hears of
-//! that poller only while the links are armed, so a message to an application that is polling wakes nobody.
+//! TCP sockets, NICs and resting links share one poller, which the thread that drives the worker checks. That poller
+//! wakes the service thread only while the links are armed, so a message to an application that is polling wakes
+//! nobody.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,17 +21,17 @@ use crate::nic::Nic;
 use crate::peer_id::PeerIndex;
 use crate::sys::poll::Poller;
 
-/// Polling this many links costs less than the system calls with which one is brought back.
+/// No link rests while there are at most this many: polling them costs less than the system calls that wake one.
 const ALWAYS_POLLED: usize = 8;
-/// A link rests after one or two such periods with no traffic.
+/// A link rests after one to two of these periods without traffic.
 const PERIOD: Duration = Duration::from_millis(50);
 const VISITS_PER_CLOCK_READING: usize = 1 << 12;
 
-/// Asking the poller is a system call, which would slow the rings down. So once it has had no news this many times in a
-/// row, it is asked only after every `SKIPS` rounds.
-const QUIET_LOOKS: u32 = 256;
+/// Checking the poller is a system call, which would slow the rings down. So once this many checks in a row have found
+/// nothing, it is checked only after every `SKIPS` rounds.
+const QUIET_CHECKS: u32 = 256;
 const SKIPS: u32 = 15;
-/// The rounds to skip while every link that the poller could announce is resting.
+/// The rounds to skip between checks while every link in the poller is resting.
 const SKIPS_AT_REST: u32 = 1023;
 /// The poller's token for every NIC.
 const NIC_TOKEN: u64 = u64::MAX;
@@ -40,12 +41,12 @@ pub(super) enum Polling {
     /// There is no link, or one that cannot be trusted.
     Never,
     Active,
-    /// Still polled, but nothing has happened in this period.
+    /// Still polled, but nothing has happened on the link in this period.
     Idle,
     Resting,
 }
 
-/// What a socket is to its connection.
+/// A socket's role in its connection.
 #[derive(Clone, Copy)]
 enum Role {
     Link,
@@ -76,9 +77,9 @@ pub(super) struct PollSet {
     nics: Vec<Arc<dyn Nic>>,
     network: Arc<Poller>,
     service: Arc<Poller>,
-    /// The service thread will hear when `network` has news.
+    /// The service thread will be woken when a descriptor in `network` is ready.
     is_armed: bool,
-    quiet_looks: u32,
+    quiet_checks: u32,
     skips: u32,
 }
 
@@ -94,7 +95,7 @@ impl PollSet {
             network: Arc::new(Poller::new()?),
             service,
             is_armed: false,
-            quiet_looks: 0,
+            quiet_checks: 0,
             skips: 0,
         })
     }
@@ -126,7 +127,7 @@ impl PollSet {
         link.polling = Polling::Active;
         self.polled.push(link.id.index());
         self.look_next_time();
-        // The link is not armed, so nobody would ring for what arrives on it.
+        // The link is not armed, so what arrives on it would wake nobody.
         events.request(Wakeup::Poll);
     }
 
@@ -151,7 +152,7 @@ impl PollSet {
         }
     }
 
-    /// For a round of progress that must miss nothing.
+    /// Makes the next round check the poller, so that it misses nothing.
     #[inline]
     pub(super) fn look_next_time(&mut self) {
         self.skips = 0;
@@ -168,24 +169,24 @@ impl PollSet {
         let only = self.polled.first().filter(|_| self.polled.len() == 1).copied();
         if self.skips > 0 && (!has_jobs || self.skips > SKIPS) {
             self.skips -= 1;
-            // Trying the only socket saves the second system call that a message would take.
+            // With a single socket, try reading it directly. A message then takes one system call, not two.
             if let Some(link) = only.and_then(|peer| links[peer].tcp()).filter(|link| link.rdma.is_none()) {
                 link.try_reading();
             }
             return;
         }
-        self.quiet_looks = self.quiet_looks.saturating_add(1);
+        self.quiet_checks = self.quiet_checks.saturating_add(1);
         let network = self.network.clone();
         while network.for_each_ready(|token, has_ended| self.handle_ready(token, has_ended, links, events)) {}
         self.skips = match self.polled.iter().any(|&peer| links[peer].placement.over_tcp) {
             false => SKIPS_AT_REST,
-            true if only.is_some() || self.quiet_looks > QUIET_LOOKS => SKIPS,
+            true if only.is_some() || self.quiet_checks > QUIET_CHECKS => SKIPS,
             true => 0,
         };
     }
 
     fn handle_ready(&mut self, token: u64, has_ended: bool, links: &mut Slab<PeerLink>, events: &mut Events) {
-        self.quiet_looks = 0;
+        self.quiet_checks = 0;
         events.request(Wakeup::Poll);
         if token == NIC_TOKEN {
             return self.handle_nic_events(links, events);
@@ -201,7 +202,7 @@ impl PollSet {
         self.activate(link, events);
     }
 
-    /// A NIC does not say which of its queues has news, so every resting link over it is asked.
+    /// A NIC does not say which of its queues has a completion, so every resting network link is checked.
     fn handle_nic_events(&mut self, links: &mut Slab<PeerLink>, events: &mut Events) {
         self.nics.iter().for_each(|nic| nic.take_events());
         if self.resting == 0 {
@@ -233,12 +234,12 @@ impl PollSet {
         }
     }
 
-    /// The service thread has heard of the network's poller, which it does once for each arming.
+    /// Records that `network` has woken the service thread, which it does only once for each `arm`.
     pub(super) fn disarm(&mut self) {
         self.is_armed = false;
     }
 
-    /// For the end of a whole round of polling.
+    /// Lets idle links rest. Call at the end of a whole round of polling.
     #[inline]
     pub(super) fn rest_idle_links(&mut self, links: &mut Slab<PeerLink>) {
         if self.polled.len() + self.resting > ALWAYS_POLLED {
@@ -268,13 +269,14 @@ impl PollSet {
         self.period_began = Instant::now();
     }
 
-    /// Returns whether whatever happens next on the link will be announced.
+    /// Arms an idle link. Returns true if it may rest, because a descriptor will announce whatever happens on it next.
     fn prepare_to_rest(&self, link: &mut PeerLink) -> bool {
         // The jobs of a closing connection only wait for its end, which a descriptor announces.
         let has_work = link.has_output() || link.is_paused || (link.jobs > 0 && link.closing.is_none());
         let token = Role::Link.token(link.id.index());
         match link.link.as_mut().map(|link| &mut link.medium).filter(|_| !has_work) {
-            // The service thread hears the doorbell too, but a thread that catches up cannot wait for that.
+            // The doorbell also wakes the service thread, but a thread that is catching up cannot wait for that, so the
+            // network's poller watches the socket too.
             Some(Medium::Shm(shm)) => shm.may_rest() && self.network.watch(&shm.socket, token).is_ok(),
             Some(Medium::Tcp(tcp)) => tcp.may_rest(),
             None => false,

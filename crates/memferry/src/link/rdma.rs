@@ -1,7 +1,7 @@
 //! A stream of bytes each way over one queue pair, by sends and receives.
 //!
-//! A send takes a *credit*, which stands for a receive that the peer has posted. The word that goes with each send gives
-//! back those whose bytes have been read.
+//! Each send uses a *credit*, which stands for a receive that the peer has posted. The immediate word of each send
+//! returns the credits of the receives that its sender has finished reading.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,26 +16,26 @@ use crate::sys::blocking::MayBlock;
 
 const CREDITS: u32 = 32;
 const BUFFER_SIZE: usize = 8 << 10;
-/// A send with nothing but credits takes none. It has half of them, so at most two are on their way.
+/// A send that only returns credits uses none itself. It returns at least half of them, so at most two are in flight.
 const RECEIVES: u32 = CREDITS + 2;
-/// Leaves room for the writes of staging, each of which is followed by a send.
+/// The send queue's depth. It leaves room for the RDMA writes of staging, each of which is followed by a send.
 pub(crate) const QUEUE_DEPTH: u32 = 2 * (RECEIVES + SLOTS as u32);
-/// The ids below it are receives.
+/// The id of every send-queue work request. A receive's id is the index of its buffer.
 const SENT: u64 = u64::MAX;
 
 pub(crate) struct RdmaChannel {
-    /// First, so that it goes before its memory.
+    /// Declared first, so that it is dropped before its memory.
     pair: Box<dyn QueuePair>,
     pub(crate) domain: Arc<dyn Domain>,
-    /// The buffers of receives, and then those of sends.
+    /// The receive buffers, followed by the send buffers.
     memory: Scratch,
     credits: u32,
-    owed: u32,
-    /// The buffer of the next send. With a credit in hand, its last one has arrived.
+    credits_owed: u32,
+    /// The index of the next send buffer. Having a credit proves that the previous send from it has arrived.
     next: u32,
     /// The length of each of our work requests that has not completed.
     unacknowledged: VecDeque<u32>,
-    /// Each with how many bytes of it have been read.
+    /// Completed receives, each with the number of its bytes that have been read.
     arrived: VecDeque<(Completion, usize)>,
     pub(super) failure: Option<String>,
 }
@@ -48,13 +48,13 @@ impl RdmaChannel {
             memory: Scratch::new(&*domain, u64::from(RECEIVES + CREDITS) * BUFFER_SIZE as u64, may_block)?,
             domain,
             credits: CREDITS,
-            owed: 0,
+            credits_owed: 0,
             next: 0,
             unacknowledged: VecDeque::new(),
             arrived: VecDeque::new(),
             failure: None,
         };
-        (0..RECEIVES).for_each(|buffer| channel.await_into(buffer.into()));
+        (0..RECEIVES).for_each(|buffer| channel.post_receive(buffer.into()));
         Ok(channel)
     }
 
@@ -70,28 +70,28 @@ impl RdmaChannel {
         self.memory.address() + index * BUFFER_SIZE as u64
     }
 
-    fn note(&mut self, outcome: Result<()>) {
+    fn record_failure(&mut self, outcome: Result<()>) {
         self.failure = self.failure.take().or(outcome.err().map(|error| error.to_string()));
     }
 
-    fn await_into(&mut self, buffer: u64) {
+    fn post_receive(&mut self, buffer: u64) {
         // SAFETY: the buffer is ours, and is not read until its completion.
         let posted = unsafe {
             self.pair.post_receive(buffer, self.buffer(buffer), BUFFER_SIZE as u32, self.memory.key())
         };
-        self.note(posted);
+        self.record_failure(posted);
     }
 
-    /// It lands before anything that is sent later.
+    /// Posts a work request, which lands before anything that is sent later.
     ///
     /// # Safety
     ///
-    /// The local bytes must be held until the peer has answered something later, or this is dropped.
+    /// The local bytes must be held until the peer has answered something sent later, or the channel is dropped.
     pub(crate) unsafe fn post(&mut self, work: Work) {
         self.unacknowledged.push_back(work.length);
         // SAFETY: the caller vouches for the bytes.
         let posted = unsafe { self.pair.post(SENT, &[work]) };
-        self.note(posted);
+        self.record_failure(posted);
     }
 
     fn has_room(&self) -> bool {
@@ -99,8 +99,8 @@ impl RdmaChannel {
     }
 
     fn send(&mut self, address: u64, length: usize) {
-        let operation = Operation::Send(std::mem::take(&mut self.owed));
-        // SAFETY: the buffer is used again only with the credit that its arrival gives back.
+        let operation = Operation::Send(std::mem::take(&mut self.credits_owed));
+        // SAFETY: the buffer is reused only with the credit that is returned after its arrival.
         unsafe { self.post(Work { operation, address, length: length as u32, key: self.memory.key() }) };
     }
 
@@ -112,11 +112,11 @@ impl RdmaChannel {
                 Ok(Some(receive)) => {
                     self.credits = self.credits.saturating_add(receive.word).min(CREDITS);
                     match receive.length {
-                        0 => self.await_into(receive.id),
+                        0 => self.post_receive(receive.id),
                         _ => self.arrived.push_back((receive, 0)),
                     }
                 }
-                Err(error) => self.note(Err(error)),
+                Err(error) => self.record_failure(Err(error)),
             }
         }
     }
@@ -127,11 +127,11 @@ impl RdmaChannel {
 
     pub(crate) fn arm(&mut self) {
         let armed = self.pair.arm();
-        self.note(armed);
+        self.record_failure(armed);
     }
 }
 
-/// The stream never ends by itself. If the queue pair fails, it stands still, and `failure` has the cause.
+/// This stream never reports its end. If the queue pair fails, it stops moving bytes, and `failure` has the cause.
 impl ByteChannel for RdmaChannel {
     fn write(&mut self, bytes: &[u8]) -> Result<usize, Errno> {
         let mut written = 0;
@@ -142,8 +142,9 @@ impl ByteChannel for RdmaChannel {
             let buffer = self.buffer((RECEIVES + self.next).into());
             // SAFETY: the buffer is ours, is free, and has room for the part.
             unsafe { part.as_ptr().copy_to_nonoverlapping(buffer as *mut u8, part.len()) };
-            (self.credits, self.next, written) =
-                (self.credits - 1, (self.next + 1) % CREDITS, written + part.len());
+            self.credits -= 1;
+            self.next = (self.next + 1) % CREDITS;
+            written += part.len();
             self.send(buffer, part.len());
         }
         if written > 0 { Ok(written) } else { Err(Errno::AGAIN) }
@@ -157,17 +158,17 @@ impl ByteChannel for RdmaChannel {
         {
             let left = (receive.length as usize).min(BUFFER_SIZE) - taken;
             let (from, length) = (self.buffer(receive.id) + taken as u64, left.min(out.len() - filled));
-            // SAFETY: the card has finished with the buffer, and both have that many bytes.
+            // SAFETY: the NIC has finished with the buffer, and both ranges have that many bytes.
             unsafe { (from as *const u8).copy_to_nonoverlapping(out[filled..].as_mut_ptr(), length) };
             filled += length;
             if length < left {
                 self.arrived.push_front((receive, taken + length));
             } else {
-                self.await_into(receive.id);
-                self.owed += 1;
+                self.post_receive(receive.id);
+                self.credits_owed += 1;
             }
         }
-        if self.owed >= CREDITS / 2 && self.has_room() {
+        if self.credits_owed >= CREDITS / 2 && self.has_room() {
             self.send(0, 0);
         }
         if filled > 0 { Ok(filled) } else { Err(Errno::AGAIN) }

@@ -10,9 +10,9 @@ pub(super) const MAX_PAYLOAD: usize = (64 << 10) - 16;
 pub(super) const TAGGED: u8 = 1;
 pub(super) const FRAME_END: u8 = 2;
 pub(super) const FRAME_PART: u8 = 3;
-/// Over TCP, the last record of a connection that is closed.
+/// Over TCP, the last record of a connection that is closed in order.
 pub(super) const GOODBYE: u8 = 4;
-/// Over TCP, why the sender reads no more, or why the RDMA link beside it has failed.
+/// Over TCP, an abort. Its payload says why the sender has stopped reading, or why the RDMA channel has failed.
 pub(super) const BROKEN: u8 = 5;
 
 /// A record that is still in its link, where a peer may be able to change its bytes.
@@ -49,7 +49,7 @@ impl Record<'_> {
 
     pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
         bytes.reserve(self.length);
-        // SAFETY: the room was just reserved, and is initialised before it counts.
+        // SAFETY: the room was just reserved, and is initialised before `set_len` covers it.
         unsafe {
             self.copy_to(bytes.as_mut_ptr().add(bytes.len()));
             bytes.set_len(bytes.len() + self.length);

@@ -21,38 +21,38 @@ const HEADER: u64 = 16;
 /// What a reader wants to be woken for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Wake {
-    /// Only for what the writer is waiting on.
+    /// Only for records that the writer is waiting on.
     Urgent = 1,
     Always = 2,
 }
 
-/// Processors fetch lines in pairs.
+/// Gives a value its own pair of cache lines, because processors fetch lines in pairs.
 #[derive(Default)]
 #[repr(align(128))]
-struct Apart<T>(T);
+struct CachePadded<T>(T);
 
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct Control<W> {
-    /// Where the reader was when it last said so.
-    tail: Apart<W>,
-    /// A `Wake`, or 0. The writer that acts on it clears it.
-    wake: Apart<W>,
-    /// The writer found no room, and wants to hear when there is some.
-    stalled: Apart<W>,
+    /// The reader's position, as it last published it.
+    tail: CachePadded<W>,
+    /// The `Wake` level that the reader has asked for, or 0. The writer clears it when it wakes the reader.
+    wake: CachePadded<W>,
+    /// Nonzero if the writer found no room, and wants to be woken when there is some.
+    stalled: CachePadded<W>,
 }
 
-/// An atomic: the processor's, or the model checker's.
+/// An atomic word: the processor's, or the model checker's.
 pub(super) trait Word {
     fn load(&self, order: Ordering) -> u64;
     fn store(&self, value: u64, order: Ordering);
     fn swap(&self, value: u64, order: Ordering) -> u64;
 }
 
-/// What a ring is in. Positions are multiples of the line, and count on from one lap to the next.
+/// The memory behind a ring. Positions are multiples of the cache line, and keep growing from one lap to the next.
 pub(super) trait Storage {
     type Word: Word;
-    /// No record is longer than a quarter of it.
+    /// The ring's size in bytes. No record is longer than a quarter of it.
     const CAPACITY: u64;
 
     fn control(&self) -> &Control<Self::Word>;
@@ -62,9 +62,9 @@ pub(super) trait Storage {
     ///
     /// `length` bytes at `payload` must be readable, and fit a record.
     unsafe fn write_payload(&self, position: u64, payload: *const u8, length: usize);
-    /// The writer has come this far, with a record of this size.
+    /// Prefetches for the next write, after a record of this size that ended at this position.
     fn prefetch(&self, _position: u64, _size: u64) {}
-    /// A sequentially consistent one.
+    /// A sequentially consistent fence.
     fn fence();
 }
 
@@ -82,7 +82,7 @@ pub(super) struct Writer<S = Ring> {
     ring: S,
     head: u64,
     known_tail: u64,
-    /// Up to here, a line may start with old payload that could pass for a header.
+    /// Up to this position, a line may start with old payload that could be mistaken for a header.
     dirty_until: u64,
 }
 
@@ -91,7 +91,7 @@ impl<S: Storage> Writer<S> {
         Self { ring, head: 0, known_tail: 0, dirty_until: 0 }
     }
 
-    /// Appends a record whose kind is not 0, unless there is no room.
+    /// Appends a record, or returns false if there is no room. `kind` must not be 0.
     ///
     /// # Safety
     ///
@@ -108,7 +108,7 @@ impl<S: Storage> Writer<S> {
         if end - self.head > LINE {
             self.dirty_until = end + S::CAPACITY;
         }
-        // SAFETY: the reader has left these bytes, and the caller vouches for the source.
+        // SAFETY: the reader has finished with these bytes, and the caller vouches for the source.
         unsafe { self.ring.write_payload(self.head, payload, length) };
         let [word, tag_word] = self.ring.header(self.head);
         tag_word.store(tag, Relaxed);
@@ -118,7 +118,7 @@ impl<S: Storage> Writer<S> {
         true
     }
 
-    /// The line after the record must be free too, as it may have to be cleared.
+    /// True if a record that ends here fits. The line after it must be free too, as `write` may have to clear it.
     #[inline(always)]
     fn has_room(&self, end: u64) -> bool {
         (end + LINE).wrapping_sub(self.known_tail) <= S::CAPACITY
@@ -144,10 +144,10 @@ impl<S: Storage> Writer<S> {
         self.has_room(end)
     }
 
-    /// Whether it falls to us to wake the reader, which asked for that from `level` on.
+    /// True if the caller must wake the reader, which has asked to be woken at this level. The request is consumed.
     #[inline(always)]
     pub(super) fn must_wake(&self, level: Wake) -> bool {
-        // Pairs with the fence in `Reader::arm`: we see its wish, or it sees our record.
+        // Pairs with the fence in `Reader::arm`: we see its request, or it sees our record.
         S::fence();
         let wake = &self.ring.control().wake.0;
         wake.load(Relaxed) >= level as u64 && wake.swap(0, AcqRel) != 0
@@ -157,12 +157,12 @@ impl<S: Storage> Writer<S> {
 pub(super) struct Reader<S = Ring> {
     ring: S,
     tail: u64,
-    told_tail: u64,
+    published_tail: u64,
 }
 
 impl<S: Storage> Reader<S> {
     pub(super) fn new(ring: S) -> Self {
-        Self { ring, tail: 0, told_tail: 0 }
+        Self { ring, tail: 0, published_tail: 0 }
     }
 
     /// The next record's kind, tag and length.
@@ -180,22 +180,23 @@ impl<S: Storage> Reader<S> {
         Ok(Some((kind, tag.load(Relaxed), length)))
     }
 
-    /// Moves past a record of this length, and says whether the writer was waiting for the room.
+    /// Moves past a record of this length. Returns true if the writer was waiting for room, and must be woken.
     #[inline(always)]
     pub(super) fn advance(&mut self, length: usize) -> bool {
         self.tail += record_size(length);
-        // Telling it seldom keeps that line from bouncing. An empty ring still has room for any record.
-        if self.tail - self.told_tail < S::CAPACITY / 4 {
+        // Publishing the tail only every quarter of the ring keeps its cache line from bouncing. Even so, an empty ring
+        // has room for any record.
+        if self.tail - self.published_tail < S::CAPACITY / 4 {
             return false;
         }
-        self.told_tail = self.tail;
+        self.published_tail = self.tail;
         let control = self.ring.control();
         control.tail.0.store(self.tail, Release);
         S::fence();
         control.stalled.0.load(Relaxed) != 0 && control.stalled.0.swap(0, AcqRel) != 0
     }
 
-    /// Asks to be woken. The caller must look at the ring once more before it sleeps.
+    /// Asks to be woken. The caller must check the ring once more before it sleeps.
     pub(super) fn arm(&self, level: Wake) {
         self.ring.control().wake.0.store(level as u64, Relaxed);
         S::fence();

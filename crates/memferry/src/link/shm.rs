@@ -21,7 +21,7 @@ pub(crate) const AREA_SIZE: u64 = SLOTS as u64 * SLOT_SIZE;
 
 const CLAIMS_OFFSET: u64 = 2 * RING_SIZE;
 const ACCESS_OFFSET: u64 = CLAIMS_OFFSET + CLAIMS_SIZE;
-/// The staging areas are mapped apart from the rest, so they start at a multiple of every page size.
+/// The staging areas are mapped separately, so they start at a multiple of every page size.
 const AREAS_OFFSET: u64 = CLAIMS_OFFSET + (64 << 10);
 const SIZE: u64 = AREAS_OFFSET + 2 * AREA_SIZE;
 
@@ -43,8 +43,8 @@ pub(crate) struct ShmLink {
     pub(crate) staging: StagingAreas,
     pub(crate) socket: Socket,
     /// A worker's link to itself sends on the other end of its own socket.
-    own_far_end: Option<Socket>,
-    /// The peer has said that the end of its socket is a close, not a death.
+    loopback_socket: Option<Socket>,
+    /// The peer has sent `Goodbye`, so the end of its socket means a close, not a death.
     heard_goodbye: bool,
 }
 
@@ -53,22 +53,22 @@ impl ShmLink {
         memfd::create("memferry-link", SIZE)
     }
 
-    /// One end of a link. The side that accepted writes the first ring, and the side that dialled the second.
-    pub(crate) fn new(memory: &OwnedFd, socket: Socket, dialled: bool) -> Result<Self> {
-        Self::with_halves(memory, [dialled.into(), (!dialled).into()], socket, None)
+    /// One end of a link. The side that accepted writes the first ring, and the side that connected writes the second.
+    pub(crate) fn new(memory: &OwnedFd, socket: Socket, is_connector: bool) -> Result<Self> {
+        Self::with_halves(memory, [is_connector.into(), (!is_connector).into()], socket, None)
     }
 
-    /// A link that reads what it writes.
+    /// A worker's link to itself, which reads what it writes.
     pub(crate) fn loopback() -> Result<Self> {
-        let (socket, far_end) = Socket::pair().map_err(|cause| Error::system("create a socket", cause))?;
-        Self::with_halves(&Self::create_memory()?, [0, 0], socket, Some(far_end))
+        let (socket, other_end) = Socket::pair().map_err(|cause| Error::system("create a socket", cause))?;
+        Self::with_halves(&Self::create_memory()?, [0, 0], socket, Some(other_end))
     }
 
     fn with_halves(
         memory: &OwnedFd,
         [out, into]: [u64; 2],
         socket: Socket,
-        own_far_end: Option<Socket>,
+        loopback_socket: Option<Socket>,
     ) -> Result<Self> {
         if memfd::sealed_size(memory)? != SIZE {
             return Err(Error::protocol("the link's memory has the wrong size"));
@@ -86,7 +86,7 @@ impl ShmLink {
                 incoming: into * AREA_SIZE,
             },
             socket,
-            own_far_end,
+            loopback_socket,
             heard_goodbye: false,
         })
     }
@@ -107,7 +107,7 @@ impl ShmLink {
         }
     }
 
-    /// If the socket is full the peer has cause to wake anyway, and if it is closed, nobody is there.
+    /// Errors can be ignored: if the socket is full the peer will wake anyway, and if it is closed the peer has gone.
     #[cold]
     fn ring_doorbell(&self) {
         let _ = self.signal(&Signal::Doorbell, None);
@@ -121,7 +121,7 @@ impl ShmLink {
         self.sending_socket().send(&signal.encode(), descriptor)
     }
 
-    /// Empties the socket, and returns whether its stream has ended.
+    /// Handles every signal on the socket, and returns true if the socket has reached its end.
     pub(crate) fn read_signals(&mut self, mut handle: impl FnMut(Signal, Option<OwnedFd>)) -> bool {
         loop {
             match self.socket.receive(&mut [0; MAX_SIGNAL]) {
@@ -146,7 +146,7 @@ impl ShmLink {
     }
 
     fn sending_socket(&self) -> &Socket {
-        self.own_far_end.as_ref().unwrap_or(&self.socket)
+        self.loopback_socket.as_ref().unwrap_or(&self.socket)
     }
 
     #[inline(always)]
@@ -166,18 +166,18 @@ impl ShmLink {
         self.writer.fetch_head();
     }
 
-    /// Whether the peer has been reading, so that what is sent without need takes no room from anything else.
+    /// True if the outgoing ring is at least half empty, so that an optional frame takes no room from a necessary one.
     pub(crate) fn is_roomy(&mut self) -> bool {
         self.writer.is_half_empty()
     }
 
-    /// Says whether the next record will ring the doorbell.
+    /// Arms the link, and returns true if its ring is empty, so that the next record will ring the doorbell.
     pub(crate) fn may_rest(&self) -> bool {
         self.arm(Wake::Always);
         matches!(self.peek(), Ok(None))
     }
 
-    /// Asks to be woken. The caller must look at the link once more before it sleeps.
+    /// Asks to be woken. The caller must check the link once more before it sleeps.
     pub(crate) fn arm(&self, level: Wake) {
         self.reader.arm(level);
     }

@@ -8,19 +8,20 @@ use crate::error::Result;
 use crate::protocol::frame::{Frame, MAX_FRAME};
 use crate::{Error, Path};
 
-/// Enough for a batch of 100,000 blocks. Growing the buffer anew would cost more than decoding it.
+/// The frame buffer keeps this capacity, enough for a batch of 100,000 blocks. Growing it again would cost more than
+/// decoding them.
 const KEPT_FRAME_CAPACITY: usize = 1 << 20;
 /// The longest message that can have a record of its own.
 pub(crate) const MAX_TAGGED: u64 = MAX_PAYLOAD as u64;
 
 pub(crate) enum Incoming<'a> {
-    /// A small tagged message. `advance` past it once it is copied.
+    /// A small tagged message. Call `advance` once it has been copied.
     Tagged(Record<'a>),
-    /// Some or all of a frame, for `read_frame`.
+    /// Some or all of a frame. Call `read_frame`.
     Frame,
 }
 
-/// With a tag of its own, which is quicker to test than a niche.
+/// What carries a link. `repr(u8)` gives it an explicit tag, which is quicker to test than a niche.
 #[repr(u8)]
 pub(crate) enum Medium {
     Shm(ShmLink),
@@ -33,7 +34,7 @@ pub(crate) struct Link {
 }
 
 impl Medium {
-    /// Unless there is no room.
+    /// Writes one record, or returns false if there is no room.
     ///
     /// # Safety
     ///
@@ -89,7 +90,7 @@ impl Link {
         assert!(length <= MAX_PAYLOAD);
         // SAFETY: the caller vouches for the payload.
         let written = unsafe { self.medium.write(TAGGED, tag, payload, length) };
-        // A full ring is urgent: what waits behind it may be.
+        // A full ring counts as urgent, because what waits behind this message may be urgent.
         self.medium.wake_peer(!written);
         written
     }
@@ -109,7 +110,7 @@ impl Link {
         sent
     }
 
-    /// Says whether anything left that had been waiting.
+    /// Hands a TCP link's buffered records to the network, and returns true if any bytes were sent.
     #[inline(always)]
     pub(crate) fn push(&mut self) -> bool {
         if let Medium::Tcp(link) = &mut self.medium { link.push() } else { false }
@@ -142,7 +143,7 @@ impl Link {
         }
     }
 
-    /// A small message has come, so an answer may follow.
+    /// Prefetches for a send. Call when a small message has arrived, since an answer may follow.
     #[inline(always)]
     pub(crate) fn expect_to_send(&self) {
         if let Medium::Shm(link) = &self.medium {
@@ -150,7 +151,7 @@ impl Link {
         }
     }
 
-    /// Copies the small tagged message at the head of the link out, with its tag.
+    /// Takes the small tagged message at the head of the link, and returns its tag and a copy of its payload.
     pub(crate) fn take_tagged(&mut self) -> Result<Option<(u64, Vec<u8>)>> {
         let Some(Incoming::Tagged(record)) = self.peek()? else { return Ok(None) };
         let (tag, mut bytes) = (record.tag, Vec::new());
@@ -159,7 +160,7 @@ impl Link {
         Ok(Some((tag, bytes)))
     }
 
-    /// Takes the next part of a frame, and returns the frame if that was its last.
+    /// Takes the next part of a frame, and returns the frame if that was its last part.
     pub(crate) fn read_frame(&mut self) -> Result<Option<Frame>> {
         let Some(record) = self.medium.peek()? else { return Ok(None) };
         let (kind, length) = (record.kind, record.length);

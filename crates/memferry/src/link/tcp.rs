@@ -1,7 +1,7 @@
-//! The link over a network: records on one stream of bytes, which carries no bulk data.
+//! The link over a network: records on one byte stream, which carries no bulk data.
 //!
-//! The stream is a TCP socket's, until an RDMA channel takes over. The socket then stays silent, so anything on it means
-//! that the channel is over, and it carries the connection's last words.
+//! The stream is a TCP socket until an RDMA channel takes over. The socket then stays silent, so anything on it means
+//! that the channel has ended, and it carries only the final `GOODBYE` or `BROKEN` record.
 
 use std::time::{Duration, Instant};
 
@@ -17,16 +17,16 @@ use crate::{Error, ErrorKind};
 
 /// The number of sockets for bulk data beside each link.
 pub(crate) const LANES: usize = 4;
-/// A word with the kind above the length, and the tag.
+/// A record's header: a 32-bit word with the kind in its top byte and the length below, then the 64-bit tag.
 const HEADER: usize = 12;
-/// An inbox grows to its full size once it has been filled, so that an endpoint which is hardly used is small.
+/// The inbox starts at this size and grows only once it has been filled, so that a little-used endpoint stays small.
 const FIRST_INBOX_SIZE: usize = 4 << 10;
 const INBOX_SIZE: usize = 128 << 10;
-/// Once this much waits for the socket, the link takes no more.
+/// Once this many bytes wait for the socket, the link accepts no more records.
 const MAX_BACKLOG: usize = 64 << 10;
 
-/// A burst is this many writes, each so soon after the last, with nothing read between them. A lone message and an
-/// exchange of them never make one.
+/// A burst is this many writes, each within `BURST_GAP` of the last, with nothing read between them. A single message
+/// or a ping-pong is never a burst.
 const BURST: u32 = 4;
 const BURST_GAP: Duration = Duration::from_micros(20);
 
@@ -34,38 +34,38 @@ const BURST_GAP: Duration = Duration::from_micros(20);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum HangUp {
     Goodbye,
-    /// The peer's host closed it.
+    /// The peer's host closed or reset the socket.
     Closed,
-    /// Nothing came back. That does not prove that the peer has stopped.
+    /// The peer's host stopped answering. That does not prove that the peer has stopped running.
     Silence(Errno),
 }
 
 pub(crate) struct TcpLink {
     pub(crate) socket: Socket,
-    /// It carries nothing. The kernel sends keep-alives only on such a socket, and the peer's kernel answers them
-    /// however busy or full the others are.
+    /// A socket that carries no data. The kernel sends keep-alives only on an idle socket, and the peer's kernel
+    /// answers them however busy or full the other sockets are.
     pub(super) keepalive_socket: Socket,
     /// The sockets for bulk data, until their mover takes them.
     pub(crate) lanes: Vec<Socket>,
-    /// The poller has had news of a lane since their mover last looked.
+    /// The poller has reported a lane ready since the TCP mover last checked.
     pub(crate) are_lanes_ready: bool,
     pub(crate) rdma: Option<Box<RdmaChannel>>,
-    /// It has had a channel.
+    /// The link has switched to RDMA. This stays true after the channel has ended.
     pub(crate) has_switched: bool,
     inbox: Vec<u8>,
-    /// The bytes of the inbox that have not been taken.
+    /// `start..end` is the part of the inbox that has not been taken.
     start: usize,
     end: usize,
     backlog: Vec<u8>,
-    /// False from when the socket had nothing, or no room, until the poller says otherwise.
+    /// `may_read` and `may_write` are false from when the socket returns `AGAIN` until the poller reports it ready.
     may_read: bool,
     may_write: bool,
-    /// The end of the stream is among what there is to read, and will not be announced again.
+    /// The poller has reported the end of the stream, and will not do so again, so keep reading until it is reached.
     is_ending: bool,
     hang_up: Option<HangUp>,
     /// Why a write failed. Nothing more can be sent.
     write_error: Option<Errno>,
-    /// Why nothing more is read.
+    /// Why incoming records are being dropped unread, if they are.
     distrust: Option<String>,
     said_goodbye: bool,
     burst: u32,
@@ -85,7 +85,7 @@ fn broken(cause: &str) -> Error {
 }
 
 impl TcpLink {
-    /// The last record of a connection that is closed.
+    /// The encoded `GOODBYE` record, which ends a connection in order.
     pub(crate) fn goodbye_record() -> Vec<u8> {
         header(GOODBYE, 0, 0).into()
     }
@@ -96,10 +96,11 @@ impl TcpLink {
         lanes: Vec<Socket>,
         keepalive_timeout: Option<Duration>,
     ) -> Result<Self> {
-        // The link has them too, for a host that vanishes between closing the one and the other.
-        let set = keepalive_timeout
-            .map(|timeout| keepalive_socket.keep_alive(timeout).and(socket.keep_alive(timeout)));
-        set.transpose().map_err(|cause| Error::system("turn keep-alives on", cause))?;
+        // The link's own socket gets keep-alives too, in case the peer's host vanishes between closing the two sockets.
+        if let Some(timeout) = keepalive_timeout {
+            let set = keepalive_socket.keep_alive(timeout).and(socket.keep_alive(timeout));
+            set.map_err(|cause| Error::system("turn keep-alives on", cause))?;
+        }
         Ok(Self {
             socket,
             keepalive_socket,
@@ -123,22 +124,25 @@ impl TcpLink {
         })
     }
 
-    /// Both sides have sent their last record on the socket.
+    /// Moves the stream to an RDMA channel. Both sides must have sent their last record on the socket.
     pub(crate) fn switch_to(&mut self, channel: RdmaChannel) {
-        (self.rdma, self.has_switched) = (Some(Box::new(channel)), true);
+        self.rdma = Some(Box::new(channel));
+        self.has_switched = true;
     }
 
-    /// Records that were on their way through the channel are lost, so only the last words may follow.
+    /// Falls back to the socket. Records in flight on the channel are lost, so only `GOODBYE` or `BROKEN` may follow.
     fn leave_channel(&mut self) {
         if self.rdma.take().is_some() {
-            (self.start, self.backlog, self.may_read) = (self.end, Vec::new(), true);
+            self.start = self.end;
+            self.backlog = Vec::new();
+            self.may_read = true;
             if self.said_goodbye {
                 self.say_goodbye();
             }
         }
     }
 
-    /// RDMA has failed. This tells the peer why, and gives the error that ends the connection.
+    /// Tells the peer why RDMA has failed, and returns the error that ends the connection.
     pub(crate) fn abort(&mut self, cause: &str) -> Error {
         self.leave_channel();
         self.append(BROKEN, 0, cause.as_bytes());
@@ -152,7 +156,8 @@ impl TcpLink {
     }
 
     pub(crate) fn check_keepalive_socket(&mut self) {
-        // `PIPE` is the reset that follows a close, and the link may still be bringing what was sent before that.
+        // `PIPE` is the reset that follows a close. It is ignored because the link may still be delivering what was
+        // sent before that.
         match self.keepalive_socket.read(&mut [0]) {
             Ok(_) | Err(Errno::AGAIN | Errno::PIPE) => {}
             Err(cause) => {
@@ -162,13 +167,15 @@ impl TcpLink {
         }
     }
 
-    /// Reading reports it, after what had arrived.
+    /// Stops sending after a socket error. `peek` reports the error, after the records that had arrived.
     fn give_up(&mut self, cause: Errno) {
-        (self.write_error, self.backlog, self.may_read, self.is_ending) =
-            (Some(cause), Vec::new(), true, true);
+        self.write_error = Some(cause);
+        self.backlog = Vec::new();
+        self.may_read = true;
+        self.is_ending = true;
     }
 
-    /// Says whether nothing is left to do before the poller next announces it.
+    /// Arms the RDMA channel, if any, and returns true if the link has nothing to do until the poller reports it.
     pub(crate) fn may_rest(&mut self) -> bool {
         if let Some(channel) = &mut self.rdma {
             channel.arm();
@@ -177,12 +184,12 @@ impl TcpLink {
         !self.has_unread() && !self.has_backlog() && self.start == self.end && self.hang_up.is_none()
     }
 
-    /// Reads the socket at the next `peek`, whatever the poller has said.
+    /// Makes the next `peek` read the socket, even if the poller has not reported it ready.
     pub(crate) fn try_reading(&mut self) {
         self.may_read = true;
     }
 
-    /// Adds a record to what the next `push` sends, unless too much waits already.
+    /// Buffers a record for the next `push`, or returns false if the backlog is full.
     pub(super) fn write(&mut self, kind: u8, tag: u64, payload: &[u8]) -> bool {
         if self.backlog.len() >= MAX_BACKLOG {
             self.push();
@@ -199,18 +206,18 @@ impl TcpLink {
         self.backlog.extend_from_slice(payload);
     }
 
-    /// Gives the socket what it takes, and says whether that was anything.
+    /// Sends as much of the backlog as the stream accepts, and returns true if that was anything.
     #[inline]
     pub(crate) fn push(&mut self) -> bool {
         if self.hang_up.is_some() {
-            self.see_the_last_off();
+            self.poll_final_sends();
         }
         !self.backlog.is_empty() && self.may_write && self.write_backlog()
     }
 
-    /// Nothing is read any more, but our own sends have yet to be acknowledged.
+    /// Polls the RDMA channel after the input has ended, since our own last sends have yet to be acknowledged.
     #[cold]
-    fn see_the_last_off(&mut self) {
+    fn poll_final_sends(&mut self) {
         let Some(channel) = &mut self.rdma else { return };
         channel.poll();
         if channel.failure.is_some() || self.is_ending {
@@ -223,7 +230,9 @@ impl TcpLink {
         if let Some(channel) = &mut self.rdma {
             let written = channel.write(&self.backlog).unwrap_or(0);
             self.backlog.drain(..written);
-            self.last_write = if written > 0 { Instant::now() } else { self.last_write };
+            if written > 0 {
+                self.last_write = Instant::now();
+            }
             return written > 0;
         }
         match ByteChannel::write(&mut self.socket, &self.backlog) {
@@ -238,7 +247,7 @@ impl TcpLink {
         self.may_write
     }
 
-    /// Whether more is likely to follow at once, so that a record had better wait to share its system call.
+    /// True if more records are likely to follow at once, so that this one should wait to share their system call.
     pub(crate) fn is_in_a_burst(&self) -> bool {
         self.burst >= BURST && self.last_write.elapsed() < BURST_GAP
     }
@@ -247,7 +256,7 @@ impl TcpLink {
         !self.backlog.is_empty() || self.rdma.as_ref().is_some_and(|channel| channel.undelivered() > 0)
     }
 
-    /// The bytes that have yet to reach the peer's host, while they still can.
+    /// The bytes that have yet to reach the peer's host. After a write error they never will, and this is 0.
     pub(crate) fn undelivered(&self) -> usize {
         let on_the_way =
             self.rdma.as_ref().map_or_else(|| self.socket.undelivered(), |channel| channel.undelivered());
@@ -257,7 +266,7 @@ impl TcpLink {
     pub(super) fn say_goodbye(&mut self) {
         self.said_goodbye = true;
         if self.write_error.is_none() {
-            // A goodbye would promise that we read on until theirs.
+            // A `GOODBYE` promises that we read on until the peer's, so a link that drops its input sends `BROKEN`.
             match self.distrust.clone() {
                 Some(cause) => self.append(BROKEN, 0, &cause.as_bytes()[..cause.len().min(MAX_PAYLOAD)]),
                 None => self.append(GOODBYE, 0, &[]),
@@ -266,12 +275,13 @@ impl TcpLink {
         }
     }
 
-    /// From now on, what comes is dropped unread until the stream ends.
+    /// Drops all further input unread, until the stream ends.
     pub(crate) fn distrust(&mut self, cause: String) {
-        (self.distrust, self.start) = (Some(cause), self.end);
+        self.distrust = Some(cause);
+        self.start = self.end;
     }
 
-    /// Set once every whole record before the end has been taken.
+    /// How the incoming stream ended. `None` until every whole record before its end has been taken.
     pub(crate) fn hang_up(&self) -> Option<HangUp> {
         self.hang_up
     }
@@ -331,11 +341,12 @@ impl TcpLink {
         }
     }
 
-    /// Says whether to look again.
+    /// Reads from the RDMA channel into the inbox, and returns true if `peek` should try again.
     fn fill_from_channel(&mut self) -> Result<bool> {
         self.make_room();
         let Some(channel) = &mut self.rdma else { return Ok(false) };
-        // The socket is asked first, so that nothing is missed which arrived before its news.
+        // Check the socket before reading the channel, so that no record that arrived before the socket's data is
+        // missed.
         let failure = channel.failure.clone();
         self.may_read =
             (self.may_read || failure.is_some()) && is_readable(&self.socket, Some(Duration::ZERO));
@@ -344,19 +355,21 @@ impl TcpLink {
             (0, Some(cause)) => return Err(self.abort(&cause)),
             (0, None) => return Ok(false),
             (length, _) => {
-                (self.end, self.burst) = (self.end + length, 0);
+                self.end += length;
+                self.burst = 0;
                 self.start = if self.distrust.is_some() { self.end } else { 0 };
             }
         }
         Ok(self.distrust.is_none())
     }
 
-    /// Says whether anything came.
+    /// Reads from the socket into the inbox, and returns true if there are new bytes to parse.
     fn fill_inbox(&mut self) -> bool {
         self.make_room();
         let cause = match ByteChannel::read(&mut self.socket, &mut self.inbox[self.end..]) {
             Ok(length @ 1..) => {
-                (self.end, self.burst) = (self.end + length, 0);
+                self.end += length;
+                self.burst = 0;
                 self.may_read = self.end == self.inbox.len() || self.is_ending;
                 self.start = if self.distrust.is_some() { self.end } else { 0 };
                 return self.distrust.is_none();
@@ -375,7 +388,7 @@ impl TcpLink {
         false
     }
 
-    /// Whether a look at the link could find something that the poller will not announce.
+    /// True if reading the link could find something that the poller will not report.
     pub(crate) fn has_unread(&self) -> bool {
         (self.may_read || self.rdma.as_ref().is_some_and(|channel| channel.has_unread()))
             && self.hang_up.is_none()

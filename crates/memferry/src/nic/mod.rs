@@ -20,7 +20,7 @@ pub(crate) trait Nic: AsFd + Send + Sync {
 
     fn create_domain(&self, _: &MayBlock) -> Result<Arc<dyn Domain>>;
 
-    /// Empties the descriptor.
+    /// Consumes the pending completion events, so that the descriptor is no longer readable.
     fn take_events(&self);
 }
 
@@ -59,7 +59,7 @@ pub(crate) struct Registration {
 /// A reliable connection, on which work completes in the order it was posted. Once it is dropped, the NIC touches no
 /// memory on its behalf.
 pub(crate) trait QueuePair: Send {
-    /// What the other end needs for its [`Destination`].
+    /// The queue pair's number, which the other end needs for its [`Destination`].
     fn number(&self) -> u32;
 
     fn connect(&mut self, to: &Destination, _: &MayBlock) -> Result<()>;
@@ -78,7 +78,7 @@ pub(crate) trait QueuePair: Send {
     /// As for `post`, and nothing else may touch the buffer meanwhile.
     unsafe fn post_receive(&mut self, id: u64, address: u64, length: u32, key: u32) -> Result<()>;
 
-    /// The oldest completion. After an error, the queue pair is of no more use.
+    /// Takes the oldest completion. After an error, the queue pair is unusable.
     fn poll(&mut self) -> Result<Option<Completion>>;
 
     /// Makes the next completion signal the NIC's descriptor.

@@ -11,7 +11,8 @@ use super::{Access, Completion, Destination, Domain, Limits, Nic, QueuePair, Reg
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::blocking::MayBlock;
 
-/// An event names its completion queue, so none may be destroyed while the NIC's events are being taken.
+/// Keeps completion queues from being destroyed while the NIC's events are being taken, because each event points to
+/// its queue.
 type EventLock = Arc<Mutex<()>>;
 
 struct VerbsNic(Arc<memferry_verbs::Device>, EventLock);
@@ -43,7 +44,7 @@ impl Nic for VerbsNic {
     }
 
     fn take_events(&self) {
-        let _no_queue_goes = self.1.lock();
+        let _event_lock = self.1.lock();
         // SAFETY: queue pairs are dropped only under that lock.
         unsafe { self.0.take_events() };
     }
@@ -111,7 +112,7 @@ impl QueuePair for VerbsQueuePair {
 
 impl Drop for VerbsQueuePair {
     fn drop(&mut self) {
-        let _no_event_is_taken = self.1.lock();
+        let _event_lock = self.1.lock();
         // SAFETY: the queue pair is not used again.
         unsafe { ManuallyDrop::drop(&mut self.0) };
     }

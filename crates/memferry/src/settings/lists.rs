@@ -4,7 +4,7 @@ use super::values::{Parsed, clean};
 
 #[derive(Clone, Debug)]
 pub(crate) struct List {
-    /// In lower case.
+    /// The listed names, in lower case.
     pub(super) names: Vec<String>,
     pub(super) negated: bool,
 }
@@ -54,13 +54,14 @@ impl List {
     }
 
     /// The entries that name none of these devices.
-    pub(super) fn strays<'a>(&'a self, devices: &'a [&str]) -> impl Iterator<Item = &'a str> {
-        let is_stray = |name: &&str| !devices.iter().any(|device| names_device(name, device));
-        self.names.iter().map(String::as_str).filter(is_stray)
+    pub(super) fn unmatched<'a>(&'a self, devices: &'a [&str]) -> impl Iterator<Item = &'a str> {
+        let is_unmatched = |name: &&str| !devices.iter().any(|device| names_device(name, device));
+        self.names.iter().map(String::as_str).filter(is_unmatched)
     }
 }
 
-/// `mlx5_[0-3]` stands for four names, and a name without a port for all of its ports.
+/// True if a list entry names the device. `mlx5_[0-3]` stands for four names, and a name without a port for all of its
+/// ports.
 fn names_device(name: &str, device: &str) -> bool {
     let device = device.to_lowercase();
     let without_port = device.split(':').next().unwrap_or_default();

@@ -18,7 +18,7 @@ use crate::error::Result;
 use crate::protocol::placement::{Mnnvl, Switches};
 use crate::sys::sysfs;
 
-/// The starts of our variables that are no worker's settings.
+/// Our environment variables that are not worker settings. An entry that ends in `_` is a prefix.
 const OTHER_VARIABLES: [&str; 5] = [
     "MEMFERRY_CUDA_LIBRARY",
     "MEMFERRY_HOOKS_LOG",
@@ -27,7 +27,7 @@ const OTHER_VARIABLES: [&str; 5] = [
     "MEMFERRY_TEST_",
 ];
 
-/// `table` says what each means.
+/// A worker's resolved settings. The table in `table.rs` says what each means.
 #[derive(Default)]
 pub(crate) struct Settings {
     pub(crate) transports: Transports,
@@ -58,14 +58,14 @@ pub(crate) struct Settings {
     pub(crate) attribute_cache: bool,
     pub(crate) explain: bool,
     pub(crate) log_level: Option<LevelFilter>,
-    /// Those that do not have their default.
+    /// The settings that the builder or the environment gave.
     pub(crate) given: Vec<Given>,
 }
 
 pub(crate) struct Given {
     pub(crate) name: &'static str,
     pub(crate) value: String,
-    /// The variable, or `None` for the builder.
+    /// The environment variable that gave the value, or `None` if the builder did.
     pub(crate) variable: Option<String>,
 }
 
@@ -78,7 +78,7 @@ impl Entry {
         [self.variable()].into_iter().chain(self.ucx.map(str::to_owned))
     }
 
-    /// By its name or either variable, in any case.
+    /// Finds a setting by its name or either of its variables, ignoring case.
     fn find(name: &str) -> Result<&'static Self> {
         let is_it = |entry: &&Self| {
             entry
@@ -93,7 +93,7 @@ impl Entry {
         })
     }
 
-    /// An empty variable counts as unset.
+    /// The setting's value in the environment. An empty variable counts as unset.
     fn in_environment(&self) -> Result<Option<Given>> {
         for variable in self.variables() {
             let value = std::env::var_os(&variable).unwrap_or_default();
@@ -131,7 +131,7 @@ impl Settings {
         Ok(settings)
     }
 
-    /// A setting as the user wrote it, for a message that blames it.
+    /// A setting as the user wrote it, to quote in a message. `None` if it was not given.
     pub(crate) fn quote(&self, name: &str) -> Option<String> {
         let given = self.given.iter().find(|given| given.name == name)?;
         Some(format!("{}={}", given.variable.as_deref().unwrap_or(name), given.value))
@@ -157,7 +157,7 @@ impl Settings {
         self.rendezvous_threshold[usize::from(!same_host)]
     }
 
-    /// What is no error, but may not do what the user thinks.
+    /// Warnings about settings that are valid but may not do what the user expects.
     pub(crate) fn notes(&self, interfaces: &[&str]) -> Vec<String> {
         let mut notes = misspelt_variables();
         let mut note =
@@ -168,7 +168,8 @@ impl Settings {
                 format!("passing over {}, which memferry lacks", self.transports.passed_over.join(", ")),
             );
         }
-        let (ports, has_rdma) = (rdma_ports(), self.switches().rdma);
+        let ports = rdma_ports();
+        let has_rdma = self.switches().rdma;
         if self.transports.asks_for_rdma && !has_rdma {
             note("transports", "passing over RDMA, for want of a card that net_devices allows".to_owned());
         }
@@ -179,12 +180,12 @@ impl Settings {
             ("acc_devices", &self.acc_devices, &["cuda"]),
             ("self_devices", &self.self_devices, &["memory"]),
         ] {
-            for stray in list.strays(devices) {
-                let guess = nearest(stray, devices.iter().copied()).map_or("none", |(_, guess)| guess);
+            for unknown in list.unmatched(devices) {
+                let guess = nearest(unknown, devices.iter().copied()).map_or("none", |(_, guess)| guess);
                 note(
                     name,
                     format!(
-                        "`{stray}` is no device of that class that memferry can use; the nearest is `{guess}`"
+                        "`{unknown}` is no device of that class that memferry can use; the nearest is `{guess}`"
                     ),
                 );
             }
@@ -205,7 +206,8 @@ fn rdma_ports() -> Vec<String> {
     sysfs::rdma_port_names(sysfs::SYSFS.as_ref())
 }
 
-/// Any `MEMFERRY_*` that we do not know. Most of UCX's mean nothing here, so of those only the near misses.
+/// A warning for each unknown `MEMFERRY_*` variable. Most of UCX's variables mean nothing here, so an unknown `UCX_*`
+/// gets one only if it is close to one of ours.
 fn misspelt_variables() -> Vec<String> {
     let known: Vec<_> =
         TABLE.iter().flat_map(Entry::variables).chain(OTHER_VARIABLES.map(str::to_owned)).collect();
@@ -218,11 +220,11 @@ fn misspelt_variables() -> Vec<String> {
             return None;
         }
         let is_candidate = |known: &&String| known.starts_with(prefix) && !known.ends_with('_');
-        // UCX's name under our prefix.
+        // The user may have put our prefix on UCX's name for a setting.
         let renamed = Entry::find(&name.replacen("MEMFERRY_", "UCX_", 1)).ok().map(Entry::variable);
         let like = renamed.as_deref().filter(|_| prefix == "MEMFERRY_").unwrap_or(&name);
-        let (slips, guess) = nearest(like, known.iter().filter(is_candidate).map(String::as_str))?;
-        let is_near = slips <= 1 + usize::from(name.len() > 16);
+        let (edits, guess) = nearest(like, known.iter().filter(is_candidate).map(String::as_str))?;
+        let is_near = edits <= 1 + usize::from(name.len() > 16);
         (prefix == "MEMFERRY_" || is_near).then(|| format!("{name} is no setting; did you mean {guess}?"))
     };
     std::env::vars_os().filter_map(|(name, _)| note(name.into_string().ok()?)).collect()

@@ -12,11 +12,11 @@ use crate::protocol::placement::Mnnvl;
 
 /// Messages from this size on are not sent inline. Below it, two copies are quicker than a round trip.
 const AUTO_RENDEZVOUS: u64 = (32 << 10) + 1;
-/// An inline message is held whole in the receiver's memory, so even `inf` ends here.
-const LATEST_RENDEZVOUS: u64 = 64 << 20;
+/// The highest threshold, even for `inf`, because an inline message is held whole in the receiver's memory.
+const MAX_RENDEZVOUS: u64 = 64 << 20;
 
 pub(crate) struct Entry {
-    /// Its variable is this in capitals, after `MEMFERRY_`.
+    /// The setting's name. Its variable is `MEMFERRY_` followed by the name in capitals.
     pub(crate) name: &'static str,
     pub(crate) ucx: Option<&'static str>,
     pub(crate) default: &'static str,
@@ -124,7 +124,7 @@ fn yes_or_try(text: &str) -> Parsed<bool> {
     choice(text, &[(YES, true), (NO, false), (TRY, true)])
 }
 
-/// UCX also takes a pattern that chooses among its operations.
+/// Parses `explain`. `UCX_PROTO_INFO` may also be a pattern that selects operations, which counts as yes.
 fn explain(text: &str) -> Parsed<bool> {
     if text.contains('*') {
         return Ok(true);
@@ -144,7 +144,7 @@ fn level(text: &str) -> Parsed<Option<LevelFilter>> {
     choice(text, &levels).map(Some)
 }
 
-/// Within a host, and between hosts.
+/// Parses the rendezvous thresholds: within a host, then between hosts.
 fn thresholds(text: &str) -> Parsed<[u64; 2]> {
     let mut thresholds = [AUTO_RENDEZVOUS; 2];
     for entry in text.split(',').map(clean) {
@@ -160,7 +160,7 @@ fn thresholds(text: &str) -> Parsed<[u64; 2]> {
             false => choice(size, &[(&["auto"], AUTO_RENDEZVOUS), (&["inf", "infinity"], u64::MAX)])
                 .map_err(|expected| expected.replace("one of", "a size or one of"))?,
         };
-        scope.into_iter().for_each(|index| thresholds[index] = size.min(LATEST_RENDEZVOUS));
+        scope.into_iter().for_each(|index| thresholds[index] = size.min(MAX_RENDEZVOUS));
     }
     Ok(thresholds)
 }

@@ -3,7 +3,8 @@
 use super::lists::List;
 use super::values::{Parsed, nearest};
 
-/// UCX has two kinds of shared memory, and ours answers to both names.
+/// The transports that memferry has. UCX has two kinds of shared memory, `posix` and `sysv`, and either name selects
+/// ours.
 const OURS: [&str; 8] = ["self", "posix", "sysv", "cma", "rc", "tcp", "cuda_copy", "cuda_ipc"];
 
 const ALIASES: [(&str, &[&str]); 10] = [
@@ -19,7 +20,7 @@ const ALIASES: [(&str, &[&str]); 10] = [
     ("rc_mlx5", &["rc"]),
 ];
 
-/// Transports and aliases.
+/// UCX's transports and aliases that memferry does not have.
 const LACKING: &str = "xpmem knem gdr_copy rc_gda ud ud_v ud_x ud_verbs ud_mlx5 \
     dc dc_x dc_mlx5 gga gga_mlx5 srd rdmacm sockcm rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc gaudi gaudi_gdr \
     ugni ugni_smsg ugni_udt ugni_rdma";
@@ -27,17 +28,18 @@ const LACKING: &str = "xpmem knem gdr_copy rc_gda ud ud_v ud_x ud_verbs ud_mlx5 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Transports {
     enabled: Vec<&'static str>,
-    /// Those that were asked for and that we lack.
+    /// The transports that were asked for and that memferry does not have.
     pub(super) passed_over: Vec<String>,
     pub(super) asks_for_rdma: bool,
 }
 
 impl Transports {
     pub(super) fn parse(text: &str) -> Parsed<Self> {
-        let (List { names, negated }, mut named, mut passed_over) =
-            (List::parse(text)?, Vec::new(), Vec::new());
+        let List { names, negated } = List::parse(text)?;
+        let (mut named, mut passed_over) = (Vec::new(), Vec::new());
         for entry in &names {
-            // What is only for setting up carries no payload, and a listener always sets up over TCP.
+            // `:aux` allows a transport only for set-up. It enables nothing here, since a listener always sets up over
+            // TCP.
             let (name, only_sets_up) =
                 entry.strip_suffix(":aux").map_or((&entry[..], false), |name| (name, true));
             let (name, aliases) = name.strip_prefix('\\').map_or((name, &ALIASES[..]), |name| (name, &[]));

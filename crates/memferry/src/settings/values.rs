@@ -4,22 +4,22 @@ use std::time::Duration;
 
 pub(super) type Parsed<T> = Result<T, String>;
 
-/// Without the spaces, line ends and quotes that scripts and `.env` files leave around it.
+/// Strips the spaces, line ends and quotes that scripts and `.env` files leave around a value.
 pub(super) fn clean(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || matches!(c, '"' | '\''))
 }
 
-/// The candidate that takes the fewest slips of the keyboard to reach, and how many.
+/// The candidate with the smallest edit distance from the text, and that distance.
 pub(crate) fn nearest<'a>(
     text: &str,
     candidates: impl IntoIterator<Item = &'a str>,
 ) -> Option<(usize, &'a str)> {
-    let slips =
+    let edits =
         |candidate: &str| strsim::damerau_levenshtein(&text.to_lowercase(), &candidate.to_lowercase());
-    candidates.into_iter().map(|candidate| (slips(candidate), candidate)).min_by_key(|(slips, _)| *slips)
+    candidates.into_iter().map(|candidate| (edits(candidate), candidate)).min_by_key(|(edits, _)| *edits)
 }
 
-/// `choices` has the spellings of each value, the usual one first.
+/// Parses one of several values. `choices` has the spellings of each, the usual one first.
 pub(super) fn choice<T: Copy>(text: &str, choices: &[(&[&str], T)]) -> Parsed<T> {
     let is_it = |spellings: &[&str]| spellings.iter().any(|spelling| spelling.eq_ignore_ascii_case(text));
     choices.iter().find(|(spellings, _)| is_it(spellings)).map(|(_, value)| *value).ok_or_else(|| {

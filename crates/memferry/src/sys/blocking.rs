@@ -16,11 +16,11 @@ const LINGER: Duration = Duration::from_millis(100);
 /// Makes the kernel calls that can take long: registering memory with a NIC, and unmapping large buffers.
 pub(crate) static HOST_THREAD: BlockingThread = BlockingThread::new("memferry-host");
 
-/// Shows that the caller holds no worker's lock. Every function that can block takes one.
+/// A token that shows that the caller holds no worker's lock. Every function that can block takes one.
 pub(crate) struct MayBlock(());
 
 impl MayBlock {
-    /// For an application's thread in the public API, before it locks a worker.
+    /// The token for an application's thread in the public API, before it locks a worker.
     pub(crate) const OUTSIDE_LOCK: Self = Self(());
 }
 
@@ -29,7 +29,7 @@ type Call = Box<dyn FnOnce(&MayBlock) + Send>;
 /// Runs calls one at a time, in the order they were given. It is started when needed, and exits when idle.
 pub(crate) struct BlockingThread {
     name: &'static str,
-    /// Whether any call is queued or running, for those who cannot afford the mutex.
+    /// Whether any call is queued or running, readable without the mutex.
     is_busy: AtomicBool,
     shared: PerProcess<Shared>,
 }
@@ -81,7 +81,7 @@ impl BlockingThread {
         self.lock().unfinished
     }
 
-    /// Returns false if `timeout` passed first.
+    /// Waits until no call is queued or running. Returns false if `timeout` passed first.
     pub(crate) fn wait_until_idle(&self, timeout: Duration, _: &MayBlock) -> bool {
         let waited =
             self.shared.is_idle.wait_timeout_while(self.lock(), timeout, |queue| queue.unfinished > 0);
@@ -103,7 +103,8 @@ impl BlockingThread {
             (queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
             let Some(call) = queue.calls.pop_front() else { break };
             drop(queue);
-            // The calls behind one that panics still run. Whoever waits for its result learns of the panic itself.
+            // A panic must not stop the calls behind it. Whoever waits for the result of the call learns of the panic
+            // separately.
             let _ = catch_unwind(AssertUnwindSafe(|| call(&MayBlock(()))));
             queue = self.lock();
             queue.unfinished -= 1;

@@ -1,4 +1,4 @@
-//! Copying by the processor.
+//! Copies by the CPU.
 //!
 //! A region's bytes may be read and written by several threads and processes at once. In Rust that would be a data
 //! race, so every copy here is made in assembly, and the worst that a race can do is to mix old bytes with new.
@@ -8,16 +8,17 @@ use std::arch::asm;
 use std::arch::x86_64::{__cpuid, _mm_sfence};
 use std::sync::LazyLock;
 
-/// Below this, `memcpy` uses plain vector moves. Between two of AMD's cores those stay faster for a few KiB more.
+/// Below this size, `memcpy` uses plain vector moves and not `rep movsb`. Between two AMD cores, those stay faster for
+/// a few KiB more.
 const LONG: usize = 2048;
-/// Below this, waiting for writes to reach memory costs more than bypassing the caches saves.
+/// Below this size, waiting for non-temporal stores to reach memory costs more than bypassing the caches saves.
 const WORTH_BYPASSING: usize = 12 << 10;
-const PAST_ANY_CACHE: u64 = 32 << 20;
-/// Of the usual processor. Only speed depends on these two.
+const LARGER_THAN_ANY_CACHE: u64 = 32 << 20;
+/// The usual sizes of a page and a cache line. If they are wrong for a processor, only speed suffers.
 pub(crate) const PAGE: u64 = 4096;
 pub(crate) const LINE: u64 = 64;
 
-/// What asks for this was measured to help on AMD's cores only.
+/// Guards the tunings that were measured to help only on AMD cores.
 static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
     #[cfg(target_arch = "x86_64")]
     return __cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
@@ -25,7 +26,7 @@ static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
     false
 });
 
-/// Whether `rep movsb` would crawl, in `memcpy` and in the kernel alike. On Zen 3 it is up to twenty times slower
+/// True if `rep movsb` would be slow, in `memcpy` and in the kernel alike. On Zen 3 it is up to twenty times slower
 /// when the destination lies 1 to 31 bytes further into its page than the source, as two results of `malloc` often do.
 #[inline]
 pub(crate) fn would_crawl(from: u64, to: u64, length: u64) -> bool {
@@ -88,7 +89,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     }
 }
 
-/// Keeps `memmove` on its vector moves, and away from `rep movsb`.
+/// Copies in pieces short enough that `memmove` uses vector moves, not `rep movsb`.
 ///
 /// # Safety
 ///
@@ -101,8 +102,8 @@ unsafe fn copy_in_short_pieces(from: *const u8, to: *mut u8, length: usize) {
     }
 }
 
-/// Copies into memory that another core has read before, and will read next. Taking its lines back from a core on
-/// another die is twice as slow as writing past the caches.
+/// Copies into memory that another core has read before, and will read next. A long copy on AMD bypasses the caches,
+/// because taking the lines back from a core on another die is twice as slow.
 ///
 /// # Safety
 ///
@@ -119,7 +120,7 @@ pub(crate) unsafe fn copy_for_other_core(from: *const u8, to: *mut u8, length: u
     }
 }
 
-/// Copies a part of a transfer of `whole` bytes, which may be too large for any cache.
+/// Copies one part of a transfer of `whole` bytes, bypassing the caches if the transfer is too large for any of them.
 ///
 /// # Safety
 ///
@@ -127,11 +128,16 @@ pub(crate) unsafe fn copy_for_other_core(from: *const u8, to: *mut u8, length: u
 pub(crate) unsafe fn copy_part_of(whole: u64, from: *const u8, to: *mut u8, length: usize) {
     // SAFETY: the caller vouches for the ranges.
     unsafe {
-        if whole >= PAST_ANY_CACHE { copy_past_caches(from, to, length) } else { copy(from, to, length) }
+        if whole >= LARGER_THAN_ANY_CACHE {
+            copy_past_caches(from, to, length)
+        } else {
+            copy(from, to, length)
+        }
     }
 }
 
-/// Copies to memory that this core will not read soon, which spares fetching it first.
+/// Copies with non-temporal stores, which saves fetching the destination first. For memory that this core will not read
+/// soon.
 ///
 /// # Safety
 ///

@@ -1,8 +1,8 @@
-//! What `fork` leaves a child.
+//! Keeps a child of `fork` from using its parent's state.
 //!
-//! The child has none of our threads, and any lock may have been held by one of them. So it never touches what its parent
-//! made: inherited objects give errors, and process-wide tables start afresh. It also closes our sockets at once, because
-//! while anybody holds one, its other end does not learn of the parent's death.
+//! The child has none of our threads, and any lock may have been held by one of them. So it never touches what its
+//! parent made: inherited objects give errors, and process-wide tables start afresh. It also closes our sockets at
+//! once, because while any process holds a socket, its other end does not learn of the parent's death.
 
 use std::collections::BTreeSet;
 use std::ops::Deref;
@@ -17,16 +17,16 @@ use crate::error::Result;
 use crate::{Error, ErrorKind};
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
-/// Held across a fork, so that no socket exists which it does not list.
+/// Every socket of ours. The lock is held across a fork, so that the child inherits no socket that is not listed.
 static SOCKETS: Mutex<RawLock, BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
-/// How many forks lie between the process that loaded us and the one that made something.
+/// Identifies the process that made an object, as the number of forks since the process that loaded the library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Generation(u32);
 
 impl Generation {
     pub(crate) fn current() -> Self {
-        watch();
+        register_fork_handlers();
         Self(GENERATION.load(Relaxed))
     }
 
@@ -47,13 +47,13 @@ fn inherited() -> Error {
     Error::new(ErrorKind::Closed, message)
 }
 
-fn watch() {
+fn register_fork_handlers() {
     extern "C" fn before() {
         std::mem::forget(SOCKETS.lock());
     }
 
     extern "C" fn in_parent() {
-        // SAFETY: `before` locked it on this thread, and forgot the guard.
+        // SAFETY: `before` took the lock on this thread, and forgot the guard.
         unsafe { SOCKETS.force_unlock(()) };
     }
 
@@ -61,23 +61,23 @@ fn watch() {
         GENERATION.fetch_add(1, Relaxed);
         in_parent();
         for socket in std::mem::take(&mut *SOCKETS.lock()) {
-            // SAFETY: it belongs to an engine of an earlier generation, which is never used or dropped.
+            // SAFETY: the socket belongs to an engine of an earlier generation, which is never used or dropped.
             unsafe { libc::close(socket) };
         }
     }
 
-    static IS_WATCHING: AtomicBool = AtomicBool::new(false);
-    if !IS_WATCHING.load(Relaxed) && !IS_WATCHING.swap(true, Relaxed) {
+    static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+    if !IS_REGISTERED.load(Relaxed) && !IS_REGISTERED.swap(true, Relaxed) {
         // SAFETY: the C library removes the handlers if we are unloaded.
         unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
     }
 }
 
-/// Opens sockets that no child keeps. Each must be given to `close_socket`.
+/// Opens sockets that a child of `fork` will close. Each must be closed with `close_socket`.
 pub(super) fn open_sockets<const N: usize>(
     open: impl FnOnce() -> rustix::io::Result<[OwnedFd; N]>,
 ) -> rustix::io::Result<[OwnedFd; N]> {
-    watch();
+    register_fork_handlers();
     let mut sockets = SOCKETS.lock();
     open().inspect(|opened| sockets.extend(opened.iter().map(AsRawFd::as_raw_fd)))
 }
@@ -88,7 +88,7 @@ pub(super) fn close_socket(socket: OwnedFd) {
     drop(socket);
 }
 
-/// A static that starts out as its default, and does so again in a child.
+/// A static that starts with its default value, and is reset to it in a child of `fork`.
 pub(crate) struct PerProcess<T: Send + Sync>(AtomicPtr<(Generation, T)>);
 
 impl<T: Default + Send + Sync> PerProcess<T> {
@@ -100,7 +100,7 @@ impl<T: Default + Send + Sync> PerProcess<T> {
     fn renew(&self, stale: *mut (Generation, T)) -> &T {
         let fresh = Box::into_raw(Box::new((Generation::current(), T::default())));
         if self.0.compare_exchange(stale, fresh, AcqRel, Acquire).is_err() {
-            // SAFETY: another thread was first, so nobody else has seen this one.
+            // SAFETY: another thread published its value first, so ours was never shared.
             drop(unsafe { Box::from_raw(fresh) });
         }
         self

@@ -1,8 +1,8 @@
-//! The engine's lock, and that of the list of sockets.
+//! The lock for the engine, and for the list of sockets.
 //!
-//! A mutex that parks its waiters needs an atomic exchange to unlock, and a small message pays for several
-//! of those. This one unlocks with a plain store, because nobody has to be woken: waiters spin, then yield,
-//! then nap. It also counts them, so that a thread which polls in a loop can make way.
+//! A mutex that parks its waiters needs an atomic exchange to unlock, and a small message would pay for several. This
+//! one unlocks with a plain store, because nobody has to be woken: waiters spin, then yield, then sleep briefly. It
+//! also counts its waiters, so that a thread which polls in a loop can let them in.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use parking_lot::lock_api::RawMutex;
 
-/// About as long as the longest step of a host copy.
-const NAP: Duration = Duration::from_micros(50);
+/// How long a waiter sleeps between attempts: about as long as the longest step of a host copy.
+const SLEEP_TIME: Duration = Duration::from_micros(50);
 
 pub(crate) struct RawLock {
     held: AtomicBool,
@@ -24,7 +24,7 @@ impl RawLock {
         self.contenders.load(Relaxed) > 0
     }
 
-    /// For a thread that has just unlocked and wants the lock straight back.
+    /// Waits briefly for a contender to take the lock. Call between unlocking and locking straight again.
     pub(crate) fn let_a_contender_in(&self) {
         for attempt in 0..256 {
             if !self.is_contended() || self.is_locked() {
@@ -50,7 +50,7 @@ fn pause(attempt: u32) {
     match attempt {
         ..100 => std::hint::spin_loop(),
         100..254 => std::thread::yield_now(),
-        _ => std::thread::sleep(NAP),
+        _ => std::thread::sleep(SLEEP_TIME),
     }
 }
 

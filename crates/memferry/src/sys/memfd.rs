@@ -1,4 +1,4 @@
-//! Shared memory with no name, which vanishes with its last holder.
+//! Anonymous shared memory, which is freed when its last descriptor and mapping are gone.
 
 use std::os::fd::OwnedFd;
 
@@ -18,7 +18,8 @@ pub(crate) fn create(name: &str, size: u64) -> Result<OwnedFd> {
     sealed.map_err(|cause| Error::system(&format!("create {size} bytes of shared memory"), cause))
 }
 
-/// The size of a peer's memory. It must be sealed, or the peer could shrink it and make us fault.
+/// The size of a peer's memory. Fails unless the size is sealed, since the peer could otherwise shrink it and make us
+/// fault.
 pub(crate) fn sealed_size(file: &OwnedFd) -> Result<u64> {
     let sealed = fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
     let size = fstat(file).ok().filter(|_| sealed).map(|status| status.st_size as u64);
@@ -46,7 +47,7 @@ impl Mapping {
         Ok(Self { address: address as u64, length })
     }
 
-    /// A child of `fork` would keep the memory from being freed.
+    /// Keeps the mapping out of a child of `fork`, which would otherwise keep the memory from being freed.
     pub(crate) fn not_inherited(self) -> Self {
         // SAFETY: this is our mapping, and only an engine, which a child never touches, points into it.
         let _ = unsafe { madvise(self.address as *mut _, self.length as usize, Advice::LinuxDontFork) };

@@ -25,13 +25,13 @@ pub(crate) fn random() -> Result<u128> {
 }
 
 pub(crate) fn random_bytes() -> Result<[u8; 16]> {
-    /// Registering a region draws an id, and a system call for each would be most of its cost.
+    /// Random ids drawn ahead. Registering a region takes one, and a system call for each would be most of its cost.
     static UNUSED: PerProcess<Mutex<Vec<[u8; 16]>>> = PerProcess::new();
     let mut unused = UNUSED.lock();
     if let Some(bytes) = unused.pop() {
         return Ok(bytes);
     }
-    // The kernel fills a request of up to 256 bytes whole.
+    // The kernel never returns a short read for up to 256 bytes.
     let mut batch = [[0; 16]; 16];
     retry_on_intr(|| getrandom(batch.as_flattened_mut(), GetRandomFlags::empty()))
         .map_err(|cause| Error::system("get random bytes", cause))?;

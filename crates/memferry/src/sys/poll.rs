@@ -22,12 +22,12 @@ impl Poller {
         self.set(descriptor, token, EventFlags::IN | EventFlags::ET)
     }
 
-    /// Also when there is room to write again.
+    /// Like `watch`, but also reports `token` when there is room to write again.
     pub(crate) fn watch_both_ways(&self, descriptor: impl AsFd, token: u64) -> Result<()> {
         self.set(descriptor, token, EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET)
     }
 
-    /// Reports it if it is readable now or when it becomes so, and then no more.
+    /// Reports `token` once, as soon as the descriptor is readable.
     pub(crate) fn watch_once(&self, descriptor: impl AsFd, token: u64) -> Result<()> {
         self.set(descriptor, token, EventFlags::IN | EventFlags::ONESHOT)
     }
@@ -44,14 +44,15 @@ impl Poller {
     }
 
     pub(crate) fn wait(&self, timeout: Option<Duration>) -> Vec<u64> {
-        // epoll_wait counts in milliseconds, so the sleep is a ppoll.
+        // `epoll_wait` counts in whole milliseconds, so sleep with `ppoll` instead.
         is_readable(&self.0, timeout);
         let mut tokens = Vec::new();
         self.for_each_ready(|token, _| tokens.push(token));
         tokens
     }
 
-    /// With whether its stream has ended. It says whether more may be ready.
+    /// Calls `visit` with each ready descriptor's token, and whether its stream has ended. Does not block. Returns true
+    /// if more may be ready.
     pub(crate) fn for_each_ready(&self, mut visit: impl FnMut(u64, bool)) -> bool {
         let mut space = [const { MaybeUninit::uninit() }; 64];
         let Ok((ready, room)) = epoll::wait(&self.0, &mut space, Some(&Timespec::default())) else {

@@ -26,14 +26,15 @@ pub(crate) fn own_info() -> Result<ProcessInfo> {
     if let Some(info) = *info {
         return Ok(info);
     }
-    let (incarnation, page) = (super::random()? as u64, map_probe_page()?);
+    let incarnation = super::random()? as u64;
+    let page = map_probe_page()?;
     // SAFETY: the page is ours, and is never unmapped.
     unsafe { page.write(incarnation) };
     Ok(*info.insert(ProcessInfo { incarnation, probe_address: page as u64 }))
 }
 
-/// Maps a page at a random address, where no other process is likely to have anything: not one that takes over our
-/// pid, not a child of ours, and not this process after `exec`.
+/// Maps the probe page at a random address, where no other address space is likely to have anything: neither a process
+/// that takes over our pid, nor a child of ours, nor this process after `exec`.
 fn map_probe_page() -> Result<*mut u64> {
     // Between 1 TiB and 17 TiB, far from where the kernel places programs, heaps and mappings. The address is only a
     // hint, so a kernel with a smaller address space chooses another.
@@ -50,15 +51,16 @@ fn map_probe_page() -> Result<*mut u64> {
 /// Whether the address is in the heap that `brk` grows, where nothing else can be mapped.
 #[inline]
 pub(crate) fn is_in_main_heap(address: u64) -> bool {
-    /// `start_brk` is field 47, and the name in field 2 may hold anything.
+    /// The heap's start: `start_brk` is field 47. Counting starts after the name in field 2, which may hold anything.
     fn start() -> Option<u64> {
         let status = std::fs::read("/proc/self/stat").ok()?;
         let fields = str::from_utf8(status.rsplit(|&byte| byte == b')').next()?).ok()?;
         fields.split_whitespace().nth(47 - 3)?.parse().ok().filter(|&start| start > 0)
     }
-    /// glibc keeps the end there. `sbrk` would tell too, but UCX's hooks turn that into a system call.
+    /// The variable in which glibc keeps the heap's end. `sbrk` would tell too, but UCX's hooks turn that into a system
+    /// call.
     fn end() -> Option<&'static AtomicU64> {
-        // SAFETY: the name is a C string, and of a pointer-sized variable that lasts as long as the process.
+        // SAFETY: the name is a C string, and the symbol is a pointer-sized variable that lasts as long as the process.
         unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"__curbrk".as_ptr()).cast::<AtomicU64>().as_ref() }
     }
     static BOUNDS: LazyLock<Option<(u64, &AtomicU64)>> = LazyLock::new(|| start().zip(end()));
@@ -67,10 +69,8 @@ pub(crate) fn is_in_main_heap(address: u64) -> bool {
 
 /// Whether our own memory can be read, or written, without a fault. Before Linux 5.14 the answer is always no.
 pub(crate) fn is_accessible(address: u64, length: u64, for_writing: bool) -> bool {
-    let (skipped, advice) = (
-        address % page_size() as u64,
-        if for_writing { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead },
-    );
+    let skipped = address % page_size() as u64;
+    let advice = if for_writing { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
     // SAFETY: this advice changes no byte.
     unsafe { madvise((address - skipped) as *mut _, (skipped + length) as usize, advice) }.is_ok()
 }
@@ -117,14 +117,16 @@ impl VmCopy {
         self.remote.push(range(remote, length));
     }
 
-    /// Returns the bytes copied, which stop at the first page that faults. `SRCH` means that the peer has gone.
+    /// Makes the call, and returns the bytes copied, which stop at the first page that faults. `SRCH` means that the
+    /// peer has gone.
     ///
     /// # Safety
     ///
     /// Whichever ranges are written must be free to be written.
     pub(crate) unsafe fn run(mut self, peer: OtherProcess, writes: bool) -> Result<u64, Errno> {
         // The page starts with the incarnation, which is followed by a word that peers may overwrite.
-        let (mut word, offset) = (0u64, if writes { Self::PROBE_SIZE } else { 0 });
+        let offset = if writes { Self::PROBE_SIZE } else { 0 };
+        let mut word = 0u64;
         self.local[0] = range(&raw mut word as u64, Self::PROBE_SIZE);
         self.remote[0] = range(peer.info.probe_address.wrapping_add(offset), Self::PROBE_SIZE);
         let call = if writes { libc::process_vm_writev } else { libc::process_vm_readv };
@@ -141,7 +143,8 @@ impl VmCopy {
     }
 }
 
-/// Tries both calls. Reading the incarnation first proves that the pid is the peer's, before anything is written.
+/// Finds out which `process_vm_*` calls work on a peer. Reading the incarnation first proves that the pid is the
+/// peer's, before anything is written.
 pub(crate) fn probe(peer: OtherProcess) -> VmRights {
     // SAFETY: a copy with no ranges writes only its own word, or the one that the peer set aside for it.
     let works = |writes| unsafe { VmCopy::new().run(peer, writes) }.is_ok();
@@ -157,7 +160,8 @@ pub(crate) fn allow_tracing() -> Result<()> {
     }
 }
 
-/// Runs `spawn` with all signals blocked. Its thread inherits that, so the application's handlers never run there.
+/// Runs `spawn` with all signals blocked. The new thread inherits the mask, so the application's handlers never run on
+/// it.
 pub(crate) fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: an all-zero signal set is valid, and the pointers are to locals.
     unsafe {

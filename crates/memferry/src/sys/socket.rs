@@ -1,4 +1,4 @@
-//! Sockets that never block. Unix ones keep message boundaries, and `tcp` adds the other kind.
+//! Non-blocking sockets. This file has the Unix kind, which keeps message boundaries, and `tcp` adds TCP.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::{ManuallyDrop, MaybeUninit};
@@ -31,7 +31,8 @@ pub(super) fn name_of(worker: u128) -> String {
     format!("{NAME_PREFIX}{worker:032x}")
 }
 
-/// It leaves no file, and is known throughout a network namespace.
+/// A worker's socket name in the abstract namespace, which leaves no file and is visible throughout a network
+/// namespace.
 pub(crate) fn abstract_name(worker: u128) -> Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(name_of(worker).as_bytes())
 }
@@ -52,7 +53,7 @@ impl Socket {
         Ok(socket)
     }
 
-    /// `None` if the listener's queue is full for now.
+    /// Connects to a Unix socket. Returns `None` if the listener's queue is full for now.
     pub(crate) fn dial(name: &SocketAddrUnix) -> Result<Option<Self>> {
         let socket = Self::new()?;
         match net::connect(&socket, name) {
@@ -116,7 +117,7 @@ impl Socket {
         let _ = net::shutdown(self, Shutdown::Both);
     }
 
-    /// `None` if the peer is in a PID namespace that we cannot see into.
+    /// The pid at the other end, or `None` if that process is in a PID namespace that we cannot see into.
     pub(crate) fn peer_pid(&self) -> Option<Pid> {
         // rustix's type for this cannot hold the pid 0 that the kernel gives in that case.
         let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
@@ -138,7 +139,7 @@ impl AsFd for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // SAFETY: nothing uses it after this.
+        // SAFETY: the descriptor is not used after `drop`.
         fork::close_socket(unsafe { ManuallyDrop::take(&mut self.0) });
     }
 }

@@ -10,7 +10,7 @@ use rustix::net::SocketAddrUnix;
 
 use super::socket::{NAME_PREFIX, Socket, name_of};
 
-/// Removes the file when it is dropped.
+/// The file of a listening socket. Dropping this removes the file.
 pub(crate) struct SocketFile(PathBuf);
 
 pub(crate) fn name_in(directory: &str, worker: u128) -> rustix::io::Result<SocketAddrUnix> {
@@ -21,7 +21,8 @@ impl SocketFile {
     pub(crate) fn listen(directory: &str, worker: u128) -> io::Result<(Socket, Self)> {
         let directory = std::path::absolute(directory)?;
         remove_orphans(&directory)?;
-        // Until it listens it refuses callers, and under its own name it would be taken for an orphan.
+        // Bind under a temporary name. A socket refuses callers until it listens, so under its final name another
+        // worker could remove it as an orphan.
         let mut file = Self(directory.join(format!(".{}", name_of(worker))));
         let socket = Socket::listen(&SocketAddrUnix::new(&file.0)?)?;
         // Containers run as different users. The directory's mode and the handshake decide who gets in.
@@ -39,7 +40,7 @@ impl Drop for SocketFile {
     }
 }
 
-/// Those of workers that were killed.
+/// Removes the socket files of workers that were killed, which are those that refuse a connection.
 fn remove_orphans(directory: &Path) -> io::Result<()> {
     for entry in fs::read_dir(directory)?.flatten() {
         let is_ours = entry.file_name().to_str().is_some_and(|name| {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 pub(crate) const SYSFS: &str = "/sys";
 
-/// A file's text without the white space around it, or nothing if it cannot be read.
+/// A file's text, trimmed, or an empty string if the file cannot be read.
 pub(crate) fn read(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(path).unwrap_or_default().trim().to_owned()
 }

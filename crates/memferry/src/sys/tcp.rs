@@ -15,19 +15,19 @@ impl Socket {
     fn tcp(address: SocketAddr) -> Result<Self> {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let socket = Self::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
-        // Sockets that a listener accepts inherit it.
+        // Sockets that a listener accepts inherit this option.
         sockopt::set_tcp_nodelay(&socket, true)?;
         Ok(socket)
     }
 
-    /// The unspecified IPv6 address takes IPv4 callers too.
+    /// Listens at an address. The unspecified IPv6 address accepts IPv4 callers too.
     pub(crate) fn listen_tcp(address: SocketAddr) -> Result<Self> {
         let socket = Self::tcp(address)?;
         if address.is_ipv6() {
             sockopt::set_ipv6_v6only(&socket, false)?;
         }
-        // A restarted listener needs this on both its old and its new socket. Before a bind to port 0, it would let
-        // two sockets get the same port.
+        // A restarted listener needs `SO_REUSEADDR` on both its old and its new socket. With port 0 it is set only
+        // after the bind, or two sockets could get the same port.
         sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
         net::bind(&socket, &address)?;
         net::listen(&socket, i32::MAX)?;
@@ -35,7 +35,7 @@ impl Socket {
         Ok(socket)
     }
 
-    /// Sending fails with `AGAIN` until the connection is made, and then with the cause if it was not.
+    /// Starts connecting. Sends fail with `AGAIN` until the connection is made, or with the cause once it has failed.
     pub(crate) fn dial_tcp(address: SocketAddr) -> Result<Self> {
         let socket = Self::tcp(address)?;
         match net::connect(&socket, &address) {
@@ -48,14 +48,14 @@ impl Socket {
         net::getsockname(self)?.try_into()
     }
 
-    /// `None` for a Unix socket.
+    /// The other end's IP address, or `None` for a Unix socket.
     pub(crate) fn peer_ip(&self) -> Option<IpAddr> {
         SocketAddr::try_from(net::getpeername(self).ok()??).ok().map(|address| address.ip().to_canonical())
     }
 
-    /// While it is idle, it fails after this long without a word from the other host, which is from 2 s to 9 h.
+    /// Makes an idle socket fail once the other host has been silent for `timeout`, which must be from 2 s to 9 h.
     pub(crate) fn keep_alive(&self, timeout: Duration) -> Result<()> {
-        // Probes take the second half.
+        // The socket idles for the first half of the timeout, and sends probes during the second.
         let interval = (timeout.as_secs() / 10).max(1);
         let probes = timeout.as_secs() / 2 / interval;
         sockopt::set_tcp_keepidle(self, Duration::from_secs(timeout.as_secs() - probes * interval))?;
@@ -77,13 +77,13 @@ impl Socket {
         retry_on_intr(|| net::send(self, bytes, SendFlags::NOSIGNAL))
     }
 
-    /// 0 is the end of the stream.
+    /// Returns the number of bytes read. 0 is the end of the stream.
     #[inline]
     pub(crate) fn read(&self, buffer: &mut [u8]) -> Result<usize> {
         retry_on_intr(|| net::recv(self, &mut *buffer, RecvFlags::empty())).map(|(length, _)| length)
     }
 
-    /// Sends from the first of these ranges, or receives into them, as far as the socket allows.
+    /// Sends from these ranges, or receives into them, as far as the socket allows. Returns the number of bytes moved.
     ///
     /// # Safety
     ///

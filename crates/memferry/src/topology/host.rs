@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use crate::protocol::placement::Site;
 use crate::settings::Settings;
 
-/// Every container on a host sees the same one.
+/// The kernel's boot id, which is the same in every container on a host.
 fn boot_id() -> Option<String> {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok().map(|id| id.trim().to_owned())
 }

@@ -10,9 +10,10 @@ use crate::settings::Settings;
 #[derive(Clone)]
 pub(crate) struct Interface {
     pub(crate) name: String,
-    /// Each with the length of its prefix. Link-local ones are left out: they mean nothing on another host.
+    /// The addresses, each with its prefix length. Link-local ones are left out, since they mean nothing on another
+    /// host.
     pub(crate) addresses: Vec<(IpAddr, u8)>,
-    /// It is up, and has a carrier.
+    /// The interface is up, and has a carrier.
     pub(crate) is_running: bool,
     pub(crate) megabits: Option<u32>,
 }
@@ -22,7 +23,7 @@ impl Interface {
         self.addresses.iter().any(|(own, _)| *own == address)
     }
 
-    fn has_neighbour(&self, address: IpAddr) -> bool {
+    fn shares_subnet_with(&self, address: IpAddr) -> bool {
         let shared_bits = |own: IpAddr| match (own, address) {
             (IpAddr::V4(own), IpAddr::V4(other)) => Some((own.to_bits() ^ other.to_bits()).leading_zeros()),
             (IpAddr::V6(own), IpAddr::V6(other)) => Some((own.to_bits() ^ other.to_bits()).leading_zeros()),
@@ -32,7 +33,7 @@ impl Interface {
     }
 }
 
-/// Those that have an address, the fastest first.
+/// The interfaces that have an address, the fastest first.
 pub(crate) fn interfaces() -> Vec<Interface> {
     let mut interfaces: Vec<Interface> = Vec::new();
     for found in
@@ -46,8 +47,8 @@ pub(crate) fn interfaces() -> Vec<Interface> {
             Some(known) => known.addresses.push(address),
             None => {
                 let speed = std::fs::read_to_string(format!("/sys/class/net/{}/speed", found.name));
-                let (megabits, is_running) =
-                    (speed.ok().and_then(|speed| speed.trim().parse().ok()), found.is_oper_up());
+                let megabits = speed.ok().and_then(|speed| speed.trim().parse().ok());
+                let is_running = found.is_oper_up();
                 interfaces.push(Interface {
                     name: found.name,
                     addresses: vec![address],
@@ -61,8 +62,8 @@ pub(crate) fn interfaces() -> Vec<Interface> {
     interfaces
 }
 
-/// Those that `net_devices` allows. A list of RDMA cards allows none, and then TCP, which sets up every connection
-/// between hosts, may use them all.
+/// The running interfaces that `net_devices` allows. If it lists only RDMA devices, all are usable, because every
+/// connection between hosts is set up over TCP.
 pub(crate) fn usable<'a>(interfaces: &'a [Interface], settings: &Settings) -> Vec<&'a Interface> {
     let is_allowed = |interface: &Interface| settings.net_devices.allows_device(&interface.name);
     let names_others = settings.net_devices.allows_by_name() && !interfaces.iter().any(is_allowed);
@@ -72,11 +73,13 @@ pub(crate) fn usable<'a>(interfaces: &'a [Interface], settings: &Settings) -> Ve
         .collect()
 }
 
-/// Puts the addresses on our own subnets first. From another network namespace, one that we have too, such as that
-/// of `docker0` or of loopback, would lead back to us.
+/// Sorts a peer's addresses, those on our own subnets first. If the peer is in another network namespace, addresses
+/// that we have too, such as those of `docker0` or loopback, are dropped, since they would lead back to us.
 pub(crate) fn order_routes(theirs: &mut Vec<SocketAddr>, ours: &[Interface], may_share_network: bool) {
     let is_ours =
         |address: IpAddr| address.is_loopback() || ours.iter().any(|interface| interface.has(address));
     theirs.retain(|address| may_share_network || !is_ours(address.ip()));
-    theirs.sort_by_key(|address| !ours.iter().any(|own| own.is_running && own.has_neighbour(address.ip())));
+    theirs.sort_by_key(|address| {
+        !ours.iter().any(|own| own.is_running && own.shares_subnet_with(address.ip()))
+    });
 }

@@ -7,7 +7,8 @@ use crate::protocol::rails::{Cost, Fabric, Gid};
 use crate::settings::Settings;
 use crate::sys::sysfs::{SYSFS, entries, rdma_ports, read};
 
-/// Beyond any number of PCI hops: through the processor, between two of them, and on a card of under half the best rate.
+/// Costs above any number of PCI hops: a path through one processor, a path between two, and a NIC with under half the
+/// best rate.
 const SAME_NODE: Cost = 100;
 const OTHER_NODE: Cost = 200;
 const MUCH_SLOWER: Cost = 1000;
@@ -16,22 +17,22 @@ const MUCH_SLOWER: Cost = 1000;
 pub(crate) struct Port {
     pub(crate) device: String,
     pub(crate) number: u8,
-    /// With its index, or why the port cannot be used.
+    /// The GID to use and its index, or why the port cannot be used.
     pub(crate) gid: Result<(Gid, u8), String>,
     pub(crate) megabits: Option<u32>,
-    /// `None` for one that is software.
-    pub(crate) seat: Option<Seat>,
+    /// The NIC's place in the PCI tree, or `None` for a software NIC.
+    pub(crate) pci_location: Option<PciLocation>,
 }
 
 /// Where a device is in the PCI tree.
 #[derive(Clone)]
-pub(crate) struct Seat {
-    /// From its root complex down.
+pub(crate) struct PciLocation {
+    /// The directory names from the root complex down to the device.
     path: Vec<String>,
     pub(crate) numa_node: Option<u32>,
 }
 
-impl Seat {
+impl PciLocation {
     fn at(link: &Path) -> Option<Self> {
         let directory = link.canonicalize().ok()?;
         let names = directory.iter().map(|name| name.to_string_lossy().into_owned());
@@ -45,7 +46,7 @@ impl Seat {
 
     fn distance_to(&self, other: &Self) -> Cost {
         match self.path.iter().zip(&other.path).take_while(|(one, other)| one == other).count() {
-            // Under one root port, so a switch joins them.
+            // The devices are under one root port, so a switch joins them.
             shared @ 2.. => (self.path.len() + other.path.len() - 2 * shared) as Cost,
             _ if self.numa_node == other.numa_node => SAME_NODE,
             _ => OTHER_NODE,
@@ -54,13 +55,13 @@ impl Seat {
 }
 
 impl Port {
-    /// As UCX names it.
+    /// The port's name in UCX's form, such as `mlx5_0:1`.
     pub(crate) fn name(&self) -> String {
         format!("{}:{}", self.device, self.number)
     }
 }
 
-/// All of them, whatever `net_devices` says.
+/// Every RDMA port of this host, whatever `net_devices` says.
 pub(crate) fn ports(sysfs: &Path, settings: &Settings, interfaces: &[Interface]) -> Vec<Port> {
     let describe = |(device, number, directory): (String, u8, PathBuf)| Port {
         gid: match read(directory.join("state")).split(": ").last().unwrap_or_default() {
@@ -71,19 +72,20 @@ pub(crate) fn ports(sysfs: &Path, settings: &Settings, interfaces: &[Interface])
             .split(' ')
             .next()
             .and_then(|rate| Some((rate.parse::<f32>().ok()? * 1e3) as u32)),
-        seat: Seat::at(&directory.join("../../device")),
+        pci_location: PciLocation::at(&directory.join("../../device")),
         device,
         number,
     };
     rdma_ports(sysfs).into_iter().map(describe).collect()
 }
 
-/// RoCE v2 before v1, IPv4 before IPv6, and a link-local address last.
+/// Chooses a port's GID, unless `ib_gid_index` does: RoCE v2 before v1, IPv4 before IPv6, and a link-local address
+/// last.
 fn choose_gid(port: &Path, settings: &Settings, interfaces: &[Interface]) -> Result<(Gid, u8), String> {
     let is_ethernet = read(port.join("link_layer")) == "Ethernet";
     let gid_at = |index: u8| {
         let address: std::net::Ipv6Addr = read(port.join(format!("gids/{index}"))).parse().ok()?;
-        // An entry that is not in use keeps its prefix.
+        // An unused entry keeps its prefix, so only the low half is zero.
         if address.to_bits() as u64 == 0 {
             return None;
         }
@@ -115,12 +117,13 @@ fn choose_gid(port: &Path, settings: &Settings, interfaces: &[Interface]) -> Res
     gids.min_by_key(rank).ok_or_else(|| "it has no GID: give its interface an address".to_owned())
 }
 
-/// Of each port, from a GPU or else from host memory.
-pub(crate) fn costs(ports: &[Port], gpu: Option<&Seat>) -> Vec<Cost> {
+/// The cost of each port from a GPU, or with `None` from host memory.
+pub(crate) fn costs(ports: &[Port], gpu: Option<&PciLocation>) -> Vec<Cost> {
     let best = ports.iter().filter_map(|port| port.megabits).max();
     let cost = |port: &Port| {
-        let distance =
-            gpu.map_or(0, |gpu| port.seat.as_ref().map_or(OTHER_NODE, |seat| seat.distance_to(gpu)));
+        let distance = gpu.map_or(0, |gpu| {
+            port.pci_location.as_ref().map_or(OTHER_NODE, |pci_location| pci_location.distance_to(gpu))
+        });
         distance
             + if port.megabits.map(|rate| 2 * rate) < best {
                 MUCH_SLOWER
@@ -131,7 +134,7 @@ pub(crate) fn costs(ports: &[Port], gpu: Option<&Seat>) -> Vec<Cost> {
     ports.iter().map(cost).collect()
 }
 
-/// Whether the module is loaded that lets a card register GPU memory by its address.
+/// True if the kernel module is loaded that lets a NIC register GPU memory by its address.
 pub(crate) fn has_peer_memory() -> bool {
     ["nvidia_peermem", "nv_peer_mem"]
         .iter()
@@ -139,7 +142,7 @@ pub(crate) fn has_peer_memory() -> bool {
 }
 
 pub(crate) fn reach_gpus(ports: &[Port]) -> bool {
-    ports.iter().any(|port| port.seat.is_some()) || has_peer_memory()
+    ports.iter().any(|port| port.pci_location.is_some()) || has_peer_memory()
 }
 
 #[cfg(test)]

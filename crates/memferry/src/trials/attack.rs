@@ -32,7 +32,7 @@ fn assert_margins(whole: &[u8]) {
     assert!(whole[..MARGIN] == [CANARY; MARGIN] && whole[MARGIN + SIZE..] == [CANARY; MARGIN]);
 }
 
-/// Its reads give zeros once it is used up.
+/// The fuzzer's bytes. Reads return zeros once they are used up.
 struct Input<'a>(&'a [u8]);
 
 impl<'a> Input<'a> {
@@ -48,7 +48,7 @@ impl<'a> Input<'a> {
         self.below(6).into()
     }
 
-    /// Mostly one that fits a buffer, or only just does not.
+    /// A size or offset that usually fits a buffer, or only just does not.
     fn size(&mut self) -> u64 {
         const WHOLE: u64 = SIZE as u64;
         [0, 0, 8, 8, 8, WHOLE - 8, WHOLE, WHOLE, WHOLE + 8, u64::MAX - 7][usize::from(self.below(10))]
@@ -66,7 +66,7 @@ impl<'a> Input<'a> {
         })
     }
 
-    /// Chance seldom makes a frame that gets far. A `CopyRequest` comes with its first slot.
+    /// Frames that pass the first checks, which random bytes seldom do. A `CopyRequest` comes with its first slot.
     fn likely_frames(&mut self, kind: PathKind) -> Vec<Frame> {
         let (id, length) = (self.id(), self.size());
         let place = Place { region: self.flag().into(), part: 0 };
@@ -141,18 +141,20 @@ pub(super) fn attack(wiring: Wiring, input: &[u8]) {
     }
     let (victim, peer) = (&rig.workers[VICTIM], rig.endpoint(VICTIM, ATTACKER));
     let key = Key { worker: rig.runtimes[ATTACKER].id, region: 1, lengths: vec![SIZE as u64] };
-    let (theirs, unshared) =
-        (peer.open(&key.seal()).unwrap(), victim.register(guarded(), Access::ReadWrite).unwrap());
+    let theirs = peer.open(&key.seal()).unwrap();
+    let unshared = victim.register(guarded(), Access::ReadWrite).unwrap();
     let (mut receives, mut others, mut atomics) = (Vec::new(), Vec::new(), Vec::new());
 
     let (mut input, mut segments) = (Input(input), 0u8);
-    let (attacker, kind) =
-        (&rig.runtimes[ATTACKER], if wiring == Wiring::Tcp { PathKind::Tcp } else { PathKind::Staged });
+    let attacker = &rig.runtimes[ATTACKER];
+    let kind = if wiring == Wiring::Tcp { PathKind::Tcp } else { PathKind::Staged };
 
     while !input.0.is_empty() {
         match input.below(24) {
             0..3 => {
-                input.any_frame().into_iter().for_each(|frame| attacker.with(|it| it.forge_frame(&frame)))
+                if let Some(frame) = input.any_frame() {
+                    attacker.with(|engine| engine.forge_frame(&frame));
+                }
             }
             3 | 17.. => {
                 for frame in input.likely_frames(kind) {
@@ -172,7 +174,11 @@ pub(super) fn attack(wiring: Wiring, input: &[u8]) {
             8 => others.push(peer.put_from(guarded(), &theirs, None)),
             9 => others.push(peer.read(guarded())),
             10 => atomics.push(peer.atomic(&theirs, Atomic::Add(1u64))),
-            11 => others.last().into_iter().for_each(|request| request.cancel()),
+            11 => {
+                if let Some(request) = others.last() {
+                    request.cancel();
+                }
+            }
             12 => drop((victim.claim(Filter::any()), victim.notifications(), peer.flush())),
             13 => drop(rig.endpoint(ATTACKER, VICTIM).send(vec![0u8; usize::from(input.below(200)) << 8], 1)),
             14 => rig.runtimes[VICTIM].with(|engine| engine.revoke_unawaited(input.below(4).into())),

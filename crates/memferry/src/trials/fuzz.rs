@@ -10,7 +10,7 @@ use crate::protocol::shape::{Cursor, PlacedShape, Shape, Side};
 use crate::protocol::signal::Signal;
 use crate::settings::{Settings, TABLE};
 
-/// Frames and signals. A shape that passes its checks stays within its buffers.
+/// Decodes frames and signals, and checks that a shape which passes validation stays within its buffers.
 pub fn frame(input: &[u8]) {
     let _ = Signal::decode(input);
     let Ok((frame, _)) = postcard::take_from_bytes::<Frame>(input) else {
@@ -40,7 +40,7 @@ fn walk(shape: Shape, length: u64) {
     }
 }
 
-/// Greetings and letters, from a stranger and from somebody who has the secret.
+/// Decodes greetings and signed messages, from a writer without the secret and from one with it.
 pub fn handshake(input: &[u8]) {
     let (secret, nonces) = (Secret::new(b"secret"), [[1; 16], [2; 16]]);
     let _ = read_greeting(input);
@@ -55,7 +55,7 @@ pub fn handshake(input: &[u8]) {
     assert!(secret.read::<Answer>(Writer::Listener, &nonces, &message).is_none());
 }
 
-/// Addresses and keys, as given and with a right checksum, and `host:port`.
+/// Parses addresses and keys, both as given and with a valid checksum, and `host:port`.
 pub fn sealed(input: &[u8]) {
     let _ = (listener::host_and_port(input), listener::not_host_and_port(input, "a"));
     let _ = (Address::unseal(input), Key::unseal(input));
@@ -87,12 +87,12 @@ pub fn settings(input: &[u8]) {
     }
 }
 
-/// A whole worker, against a peer on shared memory that says anything.
+/// Runs a whole worker against a peer on shared memory that sends arbitrary frames.
 pub fn shm_peer(input: &[u8]) {
     attack(Wiring::Staged, input);
 }
 
-/// The same over TCP, where it also forges records and segments.
+/// Runs a whole worker against a TCP peer that sends arbitrary frames, records and segments.
 pub fn tcp_peer(input: &[u8]) {
     attack(Wiring::Tcp, input);
 }
@@ -101,7 +101,7 @@ pub fn tcp_peer(input: &[u8]) {
 mod tests {
     use fastrand::Rng;
 
-    /// Mostly small, as the tags and lengths of things that decode are.
+    /// Random bytes that are mostly small, like the tags and lengths of valid encodings.
     fn plausible_bytes(rng: &mut Rng, most: usize) -> Vec<u8> {
         let byte = |rng: &mut Rng| {
             let highest = [0, 0, 1, 1, 1, 3, 15, 40, 40, 255][rng.usize(..10)];

@@ -2,11 +2,11 @@
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fate {
-    /// Its request succeeded.
+    /// The send request succeeded.
     Sent,
     Pending,
     Withdrawn,
-    /// Its sender or receiver died.
+    /// The sender or the receiver died.
     Unknown,
 }
 
@@ -22,12 +22,12 @@ pub(super) struct Sent {
 pub(super) struct Posted {
     pub(super) tag: u64,
     pub(super) mask: u64,
-    /// The message's id, unless it is still pending.
+    /// The id of the message that the receive took, or `None` if it is still pending.
     pub(super) took: Option<u64>,
 }
 
-/// Each receive, in the order they were posted, takes the first message that fits and that is left. `receives` are those
-/// that took one of these, or still could. It gives what is left over.
+/// Checks that each receive, in the order they were posted, took the first remaining message that matches. `receives`
+/// are those that took one of these messages, or still could. Returns the messages that are left.
 pub(super) fn replay(mut messages: Vec<Sent>, receives: &[Posted]) -> Result<Vec<Sent>, String> {
     messages.retain(|message| message.fate != Fate::Withdrawn);
     for receive in receives {

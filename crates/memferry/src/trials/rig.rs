@@ -18,7 +18,7 @@ pub(super) enum Wiring {
 pub(super) struct Rig {
     pub(super) workers: Vec<Worker>,
     pub(super) runtimes: Vec<Arc<Runtime>>,
-    /// Of each worker, to each. Those to itself are missing.
+    /// `endpoints[from][to]`, which is `None` from a worker to itself.
     pub(super) endpoints: Vec<Vec<Option<Endpoint>>>,
 }
 
@@ -43,7 +43,7 @@ impl Rig {
         }
         let workers: Vec<_> = runtimes.iter().map(|runtime| Worker::around(runtime.clone(), None)).collect();
         let mut rig = Self { workers, runtimes, endpoints: vec![vec![None; count]; count] };
-        // A pair's second call finds the connection of the first.
+        // Connecting a pair in the second direction finds the existing connection.
         for (from, to) in
             (0..count).flat_map(|from| (0..count).map(move |to| (from, to))).filter(|(a, b)| a != b)
         {
@@ -63,12 +63,12 @@ impl Rig {
         self.endpoints[from][to].as_ref().unwrap()
     }
 
-    /// Says whether there was anything to do.
+    /// Runs one round of progress, and returns true if there was anything to do.
     pub(super) fn step(&self, worker: usize) -> bool {
         self.runtimes[worker].with(|engine| engine.step())
     }
 
-    /// However they were left, workers that all close come to a stop.
+    /// Shuts every worker down, and asserts that they all stop, whatever state they were in.
     pub(super) fn shut_down(&self) {
         let stopped = || {
             self.runtimes

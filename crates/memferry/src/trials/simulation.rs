@@ -21,7 +21,7 @@ const SLOTS: u64 = 12;
 
 type Any = Box<dyn Buffer>;
 
-/// It starts with the id.
+/// A payload that starts with its id, and continues with bytes seeded by that id.
 fn payload(id: u64, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     Rng::with_seed(id).fill(&mut bytes);
@@ -45,13 +45,13 @@ fn offset_of(slot: u64) -> u64 {
 /// What one worker has asked of its connection to another.
 struct Traffic {
     region: Region<Any>,
-    /// The other's region for this one.
+    /// The region that the other worker registered for this one.
     theirs: RemoteRegion,
     sends: Vec<(Sent, Request<Done<Any>>)>,
     written: Vec<u8>,
     writes: Vec<Request<Done<Any>>>,
     reads: Vec<Request<Done<Any>>>,
-    /// Each notifies with its slot and length.
+    /// Each put carries a notification with its slot and length.
     puts: Vec<Request<Done<Any>>>,
     gets: Vec<Request<Done<Any>>>,
     atomics: Vec<Request<Fetched<u64>>>,
@@ -128,10 +128,8 @@ impl Run {
             12 => traffic.reads.push(peer.read(buffer(rng, &bytes))),
             13 if (traffic.puts.len() as u64) < SLOTS => {
                 let slot = 1 + traffic.puts.len() as u64;
-                let (to, note) = (
-                    traffic.theirs.view().offset(offset_of(slot)),
-                    [slot, length as u64].map(u64::to_le_bytes),
-                );
+                let to = traffic.theirs.view().offset(offset_of(slot));
+                let note = [slot, length as u64].map(u64::to_le_bytes);
                 traffic.puts.push(peer.put_from(
                     buffer(rng, &payload(slot, length)),
                     to,
@@ -143,30 +141,33 @@ impl Run {
             }
             15 => traffic.atomics.push(peer.atomic(&traffic.theirs, Atomic::Add(1u64))),
             16 => peer.fence().unwrap(),
-            17 => rng
-                .choice(&self.receives)
-                .filter(|it| it.at == at)
-                .into_iter()
-                .for_each(|it| it.request.cancel()),
-            18 => match rng.u32(..4) {
-                0 => traffic.sends.last().map(|(_, request)| request),
-                1 => traffic.reads.last(),
-                2 => traffic.puts.last(),
-                _ => traffic.gets.last(),
+            17 => {
+                if let Some(receive) = rng.choice(&self.receives).filter(|receive| receive.at == at) {
+                    receive.request.cancel();
+                }
             }
-            .into_iter()
-            .for_each(Request::cancel),
+            18 => {
+                let latest = match rng.u32(..4) {
+                    0 => traffic.sends.last().map(|(_, request)| request),
+                    1 => traffic.reads.last(),
+                    2 => traffic.puts.last(),
+                    _ => traffic.gets.last(),
+                };
+                if let Some(request) = latest {
+                    request.cancel();
+                }
+            }
             _ => self.take_notifications(at),
         }
     }
 
-    /// Its data is there by the time that a notification is.
+    /// Takes a worker's notifications, and checks that the data of each has already landed.
     fn take_notifications(&mut self, at: usize) {
         for notification in self.rig.workers[at].notifications() {
-            let (from, [slot, length]) =
-                (self.index_of(at, &notification.peer), [0, 8].map(|at| id_in(&notification.bytes[at..])));
-            let (traffic, mut landed) =
-                (self.traffic.get_mut(&(at, from)).unwrap(), vec![0; length as usize]);
+            let from = self.index_of(at, &notification.peer);
+            let [slot, length] = [0, 8].map(|at| id_in(&notification.bytes[at..]));
+            let traffic = self.traffic.get_mut(&(at, from)).unwrap();
+            let mut landed = vec![0; length as usize];
             traffic.region.read(0, offset_of(slot), &mut landed).unwrap();
             assert!(landed == payload(slot, length as usize), "a notification overtook its data");
             traffic.notified.push(slot);
@@ -216,7 +217,7 @@ impl Run {
         }
     }
 
-    /// `None` if it was cancelled or its peer died.
+    /// The result of a finished request, or `None` if it was cancelled or its peer died.
     fn ending<T: Outcome>(&self, other: usize, request: Request<T>) -> Option<T> {
         assert!(request.peek(), "a request hangs");
         let is_expected =
@@ -251,7 +252,7 @@ impl Run {
                         if is_dead { Fate::Unknown } else { Fate::Pending }
                     }
                     true => match request.wait() {
-                        // Over TCP it may not have left the link.
+                        // Over TCP, a sent message may still have been in the dead sender's buffer.
                         Ok(_) if is_dead && self.wiring == Wiring::Tcp => Fate::Unknown,
                         Ok(_) => Fate::Sent,
                         Err(failure) if failure.kind() == ErrorKind::Cancelled => Fate::Withdrawn,
@@ -278,7 +279,7 @@ impl Run {
             (take(&mut traffic.sends), take(&mut traffic.writes), take(&mut traffic.reads));
         let (puts, gets, atomics) =
             (take(&mut traffic.puts), take(&mut traffic.gets), take(&mut traffic.atomics));
-        let (far, is_dead) = (&self.traffic[&(other, at)], self.dead == Some(other));
+        let (remote, is_dead) = (&self.traffic[&(other, at)], self.dead == Some(other));
         assert!(sends.iter().all(|(_, request)| request.peek()), "a send waits for the dead");
         writes.into_iter().for_each(|write| drop(self.ending(other, write)));
 
@@ -289,7 +290,10 @@ impl Run {
                 read.extend(&bytes_of(&done.buffer)[..done.length as usize]);
             }
         }
-        assert!(far.written.starts_with(&read) && (!wants_more || read == far.written), "the stream differs");
+        assert!(
+            remote.written.starts_with(&read) && (!wants_more || read == remote.written),
+            "the stream differs"
+        );
 
         for got in gets.into_iter().filter_map(|get| self.ending(other, get)) {
             assert!(bytes_of(&got.buffer) == payload(0, got.length as usize), "a get is damaged");
@@ -298,9 +302,9 @@ impl Run {
             (1..).zip(puts).filter_map(|(slot, put)| self.ending(other, put).map(|_| slot)).collect();
         let mut seen: Vec<_> =
             atomics.into_iter().filter_map(|it| Some(self.ending(other, it)?.previous)).collect();
-        let (mut notified, mut counter) = (far.notified.clone(), [0; 8]);
+        let (mut notified, mut counter) = (remote.notified.clone(), [0; 8]);
         [&mut seen, &mut notified].into_iter().for_each(|numbers| numbers.sort_unstable());
-        far.region.read(0, 0, &mut counter).unwrap();
+        remote.region.read(0, 0, &mut counter).unwrap();
         assert!(is_dead || (notified == landed && seen.into_iter().eq(0..u64::from_le_bytes(counter))));
     }
 }

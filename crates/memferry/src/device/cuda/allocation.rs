@@ -1,4 +1,4 @@
-//! One of this process's GPU allocations, and how peers get at it.
+//! One of this process's GPU allocations, and how it is exported to peers.
 
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
@@ -21,9 +21,9 @@ pub(crate) struct GpuAllocation {
     pub(crate) attributes: Attributes,
     /// False for a VMM chunk that its GPU would fault on.
     pub(crate) accessible: bool,
-    /// The context that it dies with.
+    /// The context whose destruction frees the allocation, if there is one.
     pub(crate) owner: Option<&'static Context>,
-    /// What the driver said, unless a report spared asking it.
+    /// The driver's description. `None` if the allocation was reported, and the driver was not asked.
     described: Option<DeviceMemory>,
     exported: OnceLock<(Extent, Handle)>,
     fabric_handle: OnceLock<FabricHandle>,
@@ -57,7 +57,8 @@ impl GpuAllocation {
         self.attributes.range.start as u64..self.attributes.range.end as u64
     }
 
-    /// The context in which to work on it. For memory that has none, the primary one is the most lasting.
+    /// The context in which to work on the allocation. Memory that has none uses the primary context, which lives
+    /// longest.
     pub(crate) fn gpu(&self, may_block: &MayBlock) -> Result<CudaDevice> {
         let primary = || Context::primary(self.attributes.gpu.unwrap_or(0) as i32).map_err(Error::cuda);
         let context = self.owner.map_or_else(primary, Ok)?;
@@ -65,7 +66,7 @@ impl GpuAllocation {
         Ok(CudaDevice(context))
     }
 
-    /// What peers know it by, if any was told of it.
+    /// The extent by which peers know the allocation, or `None` if it has never been exported.
     pub(crate) fn extent(&self) -> Option<Extent> {
         self.exported.get().map(|(extent, _)| *extent)
     }
@@ -86,12 +87,13 @@ impl GpuAllocation {
             let _entered = gpu.0.enter();
             let _ = self
                 .fabric_handle
-                .set(self.described_by_driver()?.fabric_handle().inspect_err(note_failure).ok()?);
+                .set(self.described_by_driver()?.fabric_handle().inspect_err(log_failure).ok()?);
         }
         self.fabric_handle.get().map(|handle| handle.0)
     }
 
-    /// The driver is asked once. It, and not a report, gives the bounds: a report may be of a part.
+    /// Exports the allocation, and caches the result. The bounds come from the driver, because a report may cover only
+    /// a part.
     pub(crate) fn export(&self, CudaDevice(context): CudaDevice) -> Option<&(Extent, Handle)> {
         if self.exported.get().is_none() {
             let memory = self.described_by_driver().filter(|memory| memory.exportable || memory.on_fabric)?;
@@ -100,7 +102,7 @@ impl GpuAllocation {
                 Allocator::Pool => PoolPointer::of(context, &memory).map(|data| Handle::Pool(data.0)),
                 _ => IpcHandle::of(context, memory.range.start).map(|handle| Handle::Ipc(handle.0)),
             };
-            let handle = handle.inspect_err(note_failure).ok()?;
+            let handle = handle.inspect_err(log_failure).ok()?;
             let Range { start: base, end } = memory.range;
             let _ = self
                 .exported
@@ -135,7 +137,7 @@ fn attributes_of_device_memory(memory: &DeviceMemory) -> Attributes {
     Attributes { gpu, export, registrable: memory.registrable, ..Attributes::new(kind) }.within(&memory.range)
 }
 
-fn note_failure(error: &memferry_cuda::Error) {
+fn log_failure(error: &memferry_cuda::Error) {
     log!(DEBUG, "cannot export GPU memory: {error}");
 }
 
@@ -146,7 +148,8 @@ impl Handles {
     }
 }
 
-/// A buffer id is a counter. This cannot be guessed, so knowing it proves that a peer was shown the memory.
+/// The name under which an allocation is exported. A buffer id is a counter, but this hash of it cannot be guessed, so
+/// knowing it proves that a peer was shown the memory.
 fn name_of(buffer_id: u64) -> u64 {
     static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     SECRET.hash_one(buffer_id)
@@ -156,7 +159,7 @@ pub(crate) fn is_allocated(extent: &Extent) -> bool {
     buffer_id_at(extent.base).map(name_of) == Some(extent.name)
 }
 
-/// The descriptor of a chunk, or of an allocation's pool. The error is the cause in words.
+/// The file descriptor of a VMM chunk, or of an allocation's pool. The error is a cause to show the user.
 pub(crate) fn descriptor_of(extent: &Extent, _: &MayBlock) -> Result<OwnedFd, String> {
     let memory = DeviceMemory::containing(extent.base).map_err(|error| error.to_string())?;
     let memory =

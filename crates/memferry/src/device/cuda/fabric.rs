@@ -1,4 +1,4 @@
-//! Whether a GPU can share memory with other hosts over NVLink. Each is examined when that first matters.
+//! Finds out whether a GPU can share memory with other hosts over NVLink. Each GPU is examined when that first matters.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
@@ -12,12 +12,12 @@ use crate::device::GPU_THREAD;
 use crate::protocol::placement::Membership;
 use crate::sys::blocking::MayBlock;
 
-/// What may pass, such as a card too full for the trial, is looked at again after this long.
+/// A failure that may be temporary, such as a GPU too full for the trial allocation, is examined again after this long.
 const RETRY: Duration = Duration::from_secs(10);
 
 pub(crate) struct Examination {
     pub(crate) clique: Result<Clique, NoClique>,
-    /// `None` if it works, or was not worth trying.
+    /// Why IMEX does not work. `None` if it works, or was not tried because the GPU is in no clique.
     pub(crate) imex_failure: Option<String>,
 }
 
@@ -48,9 +48,9 @@ impl Known {
     }
 }
 
-/// By the GPU's ordinal.
+/// The results of the examinations, by the GPU's ordinal.
 static KNOWN: Mutex<BTreeMap<i32, Known>> = Mutex::new(BTreeMap::new());
-/// This process has a peer on another host that might map its GPU memory. Until then no GPU is examined.
+/// True once this process has a peer on another host that might map its GPU memory. Until then no GPU is examined.
 static IS_NEEDED: AtomicBool = AtomicBool::new(false);
 
 fn known(context: &Context) -> Option<Known> {
@@ -70,7 +70,7 @@ pub(crate) fn examine_all(may_block: &MayBlock) {
     }
 }
 
-/// What the latest examination found. One that has expired is repeated in the background.
+/// The result of the GPU's latest examination. An expired examination is repeated in the background.
 pub(super) fn membership(context: &'static Context) -> Membership {
     let known = known(context);
     if !known.is_some_and(|known| known.is_current()) && !GPU_THREAD.is_busy() {
@@ -89,7 +89,8 @@ pub(super) fn examine_if_needed(context: &Context, _: &MayBlock) {
     if !is_due() {
         return;
     }
-    let (_entered, ordinal) = (context.enter(), context.gpu().ordinal);
+    let _entered = context.enter();
+    let ordinal = context.gpu().ordinal;
     let examination = Examination::of(context.gpu());
     let may_change = match &examination {
         Examination { clique: Err(NoClique { cause, may_change: true }), .. } => {

@@ -1,4 +1,4 @@
-//! The CUDA back end. It also passes on what the CUDA-specific parts of the public API and the diagnostics need.
+//! The CUDA back end. It also re-exports what the diagnostics and the CUDA-specific parts of the public API need.
 
 mod allocation;
 pub(crate) mod fabric;

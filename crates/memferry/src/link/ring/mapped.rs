@@ -9,16 +9,17 @@ use crate::link::record::{MAX_PAYLOAD, Record};
 use crate::sys::copy::{copy_for_other_core, prefetch, prefetch_for_writing};
 use crate::sys::memfd::Mapping;
 
-/// A record that starts near the end runs on into this much spare room, and so never wraps.
+/// The spare room after the ring's end. A record that starts near the end runs on into it, and so never wraps.
 const MAX_RECORD: u64 = Ring::CAPACITY / 4;
 const CONTROL_SIZE: u64 = 64 << 10;
-/// How many lines of a record are fetched at once, before it is copied.
+/// The most lines of a record that the reader prefetches before copying it.
 const LINES_FETCHED_AHEAD: u64 = 20;
-/// Past this, a copy is long enough for the processor to fetch ahead by itself.
+/// Records of this many lines or more get no prefetch for writing, since the processor's own prefetcher keeps up with
+/// so long a copy.
 const LINES_WORTH_CLAIMING: u64 = 140;
 
 const _: () = assert!(HEADER + MAX_PAYLOAD as u64 <= MAX_RECORD && Ring::CAPACITY.is_multiple_of(LINE));
-/// A multiple of every page size.
+/// The size of one ring with its control words. It is a multiple of every page size.
 pub(crate) const RING_SIZE: u64 = CONTROL_SIZE + Ring::CAPACITY + MAX_RECORD;
 
 pub(crate) struct Ring {
@@ -33,7 +34,7 @@ impl Ring {
         Self { start: mapping.address() + index * RING_SIZE, _mapping: mapping }
     }
 
-    /// `MAX_PAYLOAD` bytes from here are within the ring.
+    /// The payload of the record at this position. `MAX_PAYLOAD` bytes from there are within the ring.
     #[inline(always)]
     fn payload(&self, position: u64) -> *mut u8 {
         (self.start + CONTROL_SIZE + position % Self::CAPACITY + HEADER) as *mut u8
@@ -79,8 +80,8 @@ impl Storage for Ring {
         unsafe { copy_for_other_core(payload, self.payload(position), length) };
     }
 
-    /// The fence after each record waits for its store, which is slow unless the line is ours. The reader's own
-    /// prefetcher takes lines back as it catches up, so the near ones are asked for again.
+    /// The fence after each record waits for its store, which is slow unless this core owns the line. The reader's
+    /// hardware prefetcher takes lines back as it catches up, so the nearest ones are prefetched again.
     #[inline(always)]
     fn prefetch(&self, position: u64, size: u64) {
         let line = |ahead: u64| prefetch_for_writing(self.payload(position + ahead * LINE));
@@ -99,7 +100,8 @@ impl Storage for Ring {
 }
 
 impl Writer {
-    /// Starts to take the next line from the reader that polls it, so that this overlaps with preparing a record.
+    /// Starts taking ownership of the next line, which the reader is polling, so that this overlaps with preparing a
+    /// record.
     #[inline(always)]
     pub(crate) fn fetch_head(&self) {
         prefetch_for_writing(self.ring.payload(self.head));

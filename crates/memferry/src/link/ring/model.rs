@@ -1,4 +1,4 @@
-//! The ring and its sleeping and waking, under loom. A lost wake-up is a deadlock, which loom reports.
+//! Checks the ring, and its sleeping and waking, under loom. A lost wake-up is a deadlock, which loom reports.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
@@ -10,7 +10,7 @@ use loom::sync::{Condvar, Mutex};
 use super::{Control, LINE, Reader, Storage, Wake, Word, Writer, record_size, stamp};
 
 const LINES: usize = 8;
-/// Payloads of one line and of two.
+/// Payload lengths that make a record of one line, and of two.
 const SHORT: usize = 8;
 const LONG: usize = 100;
 
@@ -38,7 +38,7 @@ struct Line {
 #[derive(Default)]
 struct Small {
     control: Control<AtomicU64>,
-    /// With one to spare.
+    /// The extra line is the spare room after the ring's end.
     lines: [Line; LINES + 1],
 }
 
@@ -63,7 +63,7 @@ impl Storage for Arc<Small> {
         &self.lines_of(position, 0)[0].header
     }
 
-    /// The worst payload there is: where it covers a header, it looks like that of the next lap.
+    /// Writes the worst possible payload: wherever it covers a header, it looks like a valid header of the next lap.
     unsafe fn write_payload(&self, position: u64, _: *const u8, length: usize) {
         for (index, line) in (0..).zip(self.lines_of(position, length)) {
             // SAFETY: loom checks the access.
@@ -138,7 +138,7 @@ impl End {
         }
     }
 
-    /// As a thread waits: it tries, arms, tries once more, and sleeps.
+    /// Waits as a real thread does: tries, arms, tries once more, and sleeps.
     fn until(&mut self, level: Wake, mut attempt: impl FnMut(&mut Self) -> bool) {
         while !attempt(self) {
             self.reader.arm(level);

@@ -16,7 +16,7 @@ use crate::settings::Settings;
 use crate::sys::blocking::MayBlock;
 use crate::sys::sysfs::SYSFS;
 use crate::topology;
-use crate::topology::rdma::{self, Port, Seat};
+use crate::topology::rdma::{self, PciLocation, Port};
 
 /// Reading every GID takes milliseconds, so connections that are made together share one survey.
 const SURVEY_LASTS: Duration = Duration::from_secs(1);
@@ -93,8 +93,8 @@ impl Opened {
 
 /// How far each port is from a GPU, or else from host memory.
 pub(super) fn costs_of(ports: &[Port], gpu: Option<Gpu>) -> Vec<Cost> {
-    let seat = gpu.and_then(|gpu| Seat::of_gpu(SYSFS.as_ref(), &gpu.pci_address()?));
-    rdma::costs(ports, seat.as_ref())
+    let pci_location = gpu.and_then(|gpu| PciLocation::of_gpu(SYSFS.as_ref(), &gpu.pci_address()?));
+    rdma::costs(ports, pci_location.as_ref())
 }
 
 /// Other ports work, but there may be fewer of them, or farther ones.

@@ -1,4 +1,4 @@
-//! Bulk data over RDMA: chains of reads or writes between registered buffers, dealt to a connection's rails.
+//! Bulk data over RDMA: chains of reads or writes between registered buffers, spread over a connection's rails.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,29 +11,30 @@ use crate::sys::blocking::MayBlock;
 use crate::sys::copy::copy;
 
 const DEPTH: u32 = 512;
-/// A chain is posted with one call, and has one completion.
+/// The most work requests and bytes in a chain, which is posted with one call and has one completion.
 const CHAIN_LENGTH: u32 = 32;
 const CHAIN_BYTES: u64 = 512 << 10;
-/// Fills a fast network, and bounds what a cancellation waits for.
+/// The most bytes in flight on a rail: enough to fill a fast network, and a bound on what a cancellation waits for.
 const BYTES_IN_FLIGHT: u64 = 4 << 20;
-/// Up to this size, copying through a buffer of the rail's is quicker than registering the application's.
+/// Up to this size, copying through one of the rail's bounce buffers is quicker than registering the application's
+/// memory.
 pub(super) const BOUNCE_SIZE: u64 = 2 << 10;
 const BOUNCES: u64 = 31;
-/// The largest MTU, so that a probe fails where a switch drops full packets.
+/// A probe has the size of the largest MTU, so that it fails where a switch drops full-size packets.
 const PROBE_SIZE: u32 = 4096;
-/// The id of the one receive, which takes the peer's probe.
+/// The id of the rail's only receive, which takes the peer's probe.
 const PEERS_PROBE: u64 = u64::MAX;
 
 pub(super) struct Rail {
-    /// First, so that it goes before its memory.
+    /// Declared first, so that it is dropped before its memory.
     pair: Box<dyn QueuePair>,
-    /// A peer's keys to our memory work nowhere else.
+    /// The rail's own protection domain, so that a peer's keys to our memory work nowhere else.
     pub(super) domain: Arc<dyn Domain>,
-    /// The bounce buffers, and then a place for bytes that nobody wants.
+    /// The bounce buffers, followed by the target of the read-backs, whose bytes are ignored.
     scratch: Scratch,
     free_bounces: Vec<u64>,
     chains: VecDeque<Chain>,
-    /// What more may be in flight: work requests, and bytes.
+    /// How many more work requests, and how many more bytes, may be posted.
     room: (u32, u64),
     chain_length: u32,
     max_message: u64,
@@ -42,12 +43,12 @@ pub(super) struct Rail {
 struct Chain {
     job: u64,
     size: (u32, u64),
-    /// Its address and, for a get, where its bytes belong.
+    /// The bounce buffer's address and, for a get, the address to copy its bytes to.
     bounce: Option<(u64, Option<u64>)>,
 }
 
 impl Rail {
-    /// `max_message` is the lower of the two ports'.
+    /// `max_message` is the lower of the two ports' message size limits.
     pub(super) fn new(
         nic: &dyn Nic,
         port: u8,
@@ -55,7 +56,8 @@ impl Rail {
         max_message: u32,
         may_block: &MayBlock,
     ) -> Result<Self> {
-        let (domain, depth) = (nic.create_domain(may_block)?, DEPTH.min(limits.max_depth));
+        let domain = nic.create_domain(may_block)?;
+        let depth = DEPTH.min(limits.max_depth);
         let scratch = Scratch::new(&*domain, (BOUNCES + 1) * BOUNCE_SIZE, may_block)?;
         let mut pair = domain.create_queue_pair(port, depth, 1, may_block)?;
         // SAFETY: a rail is used only once the peer's probe has arrived.
@@ -80,7 +82,7 @@ impl Rail {
         self.pair.connect(to, may_block)
     }
 
-    /// Its completion shows that packets pass.
+    /// Sends a probe. Its completion shows that the rail carries packets.
     pub(super) fn probe(&mut self) -> Result<()> {
         let (address, key) = (self.scratch.address() + u64::from(PROBE_SIZE), self.scratch.key());
         // SAFETY: the bytes are ours.
@@ -102,7 +104,7 @@ impl Rail {
         unsafe { self.pair.post(job, works) }
     }
 
-    /// The job of the oldest chain, if that has ended.
+    /// Retires the oldest chain if it has completed, and returns its job.
     pub(super) fn poll(&mut self) -> Result<Option<u64>> {
         match (!self.chains.is_empty()).then(|| self.pair.poll()).transpose()?.flatten() {
             None => return Ok(None),
@@ -112,7 +114,7 @@ impl Rail {
         let Some(Chain { job, size, bounce }) = self.chains.pop_front() else { return Ok(None) };
         self.room = (self.room.0 + size.0, self.room.1 + size.1);
         if let Some((bounce, Some(to))) = bounce {
-            // SAFETY: the job holds its buffer until this returns, and the card has finished with the bounce buffer.
+            // SAFETY: the job holds its buffer until this returns, and the NIC has finished with the bounce buffer.
             unsafe { copy(bounce as *const u8, to as *mut u8, size.1 as usize) };
         }
         self.free_bounces.extend(bounce.map(|(bounce, _)| bounce));
@@ -127,19 +129,19 @@ impl Rail {
 /// How a leg uses one rail.
 pub(super) struct Stripe {
     pub(super) rail: usize,
-    /// For each piece, our key and the peer's.
+    /// For each piece, our RDMA key and the peer's.
     pub(super) keys: Vec<[u32; 2]>,
-    /// A write is acknowledged before it has crossed the peer's PCI bus, where what comes by another way could overtake
-    /// it. A read behind it is not.
+    /// End each chain of writes with a one-byte read. A write is acknowledged before it has crossed the peer's PCI bus,
+    /// where data that comes another way could overtake it, but a read behind it completes only after that.
     pub(super) reads_back: bool,
 }
 
-/// A leg that the cards copy.
+/// A leg that the NICs copy.
 pub(super) struct RdmaCopy {
     cursor: Cursor,
     direction: Direction,
     stripes: Vec<Stripe>,
-    /// It is one small run, and our keys mean nothing.
+    /// The leg is one small run that goes through a bounce buffer, so our keys in `stripes` are unused.
     bounces: bool,
     pub(super) left: u64,
 }
@@ -151,11 +153,11 @@ impl RdmaCopy {
         Self { cursor, direction: leg.direction, stripes, bounces, left: leg.bytes() }
     }
 
-    /// Posts its next chain on the emptiest of its rails, and says whether that had room.
+    /// Posts the next chain on the least loaded of the leg's rails. Returns false if none has room.
     ///
     /// # Safety
     ///
-    /// The leg's buffers must be held and registered until the rail has given the chain back, or is dropped.
+    /// The leg's buffers must be held and registered until the rail has retired the chain, or is dropped.
     pub(super) unsafe fn post(&mut self, job: u64, rails: &mut [Rail]) -> Result<bool> {
         let has_room = |stripe: &&Stripe| {
             let rail = &rails[stripe.rail];
@@ -168,17 +170,19 @@ impl RdmaCopy {
         else {
             return Ok(false);
         };
-        let (rail, mut runs, mut bytes) = (&mut rails[stripe.rail], Vec::<(Run, usize)>::new(), 0);
+        let rail = &mut rails[stripe.rail];
+        let mut runs: Vec<(Run, usize)> = Vec::new();
+        let mut bytes = 0;
         while runs.len() < rail.chain_length as usize
             && let Some(run) = self.cursor.next((CHAIN_BYTES - bytes).min(rail.max_message))
         {
             let piece = self.cursor.shape_index();
-            let goes_on = |(last, of): &&mut (Run, usize)| {
+            let is_adjacent = |(last, of): &&mut (Run, usize)| {
                 *of == piece
                     && last.offsets.map(|start| start + last.length) == run.offsets
                     && last.length + run.length <= rail.max_message
             };
-            match runs.last_mut().filter(goes_on) {
+            match runs.last_mut().filter(is_adjacent) {
                 Some((last, _)) => last.length += run.length,
                 None => runs.push((run, piece)),
             }
@@ -203,10 +207,8 @@ impl RdmaCopy {
         if let Some(&Work { operation: Operation::Write(remote, key), length, .. }) =
             works.last().filter(|_| stripe.reads_back)
         {
-            let (operation, address) = (
-                Operation::Read(remote + u64::from(length) - 1, key),
-                rail.scratch.address() + BOUNCES * BOUNCE_SIZE,
-            );
+            let operation = Operation::Read(remote + u64::from(length) - 1, key);
+            let address = rail.scratch.address() + BOUNCES * BOUNCE_SIZE;
             works.push(Work { operation, address, length: 1, key: rail.scratch.key() });
         }
         // SAFETY: the caller vouches for the leg's bytes, and the rest are the rail's.

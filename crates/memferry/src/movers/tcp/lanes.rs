@@ -1,6 +1,6 @@
-//! Bulk data over TCP: a stream of *segments* each way, dealt in turn to a few sockets, the *lanes*.
+//! Bulk data over TCP: a stream of *segments* each way, sent round-robin over a few sockets, the *lanes*.
 //!
-//! Both ends keep the same turn, so segments arrive in order, while each lane has a congestion window of its own.
+//! Both ends follow the same rotation, so segments arrive in order, while each lane has its own congestion window.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -13,13 +13,13 @@ use crate::sys::socket::Socket;
 
 pub(super) const MAX_SEGMENT: u64 = 1 << 20;
 
-/// Stands in for bytes that cannot be read.
+/// Sent in place of bytes that cannot be read.
 static ZEROS: [u8; 4096] = [0; 4096];
 
 #[repr(C)]
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 pub(super) struct Header {
-    /// The number that the job's `CopyRequest` gave it.
+    /// The job's number in its `CopyRequest`.
     job: u64,
     from_initiator: u32,
     length: u32,
@@ -42,19 +42,20 @@ pub(super) enum Flow {
     Moved,
     /// The segment is complete.
     Finished,
-    /// Its memory faulted. The rest of it will be zeros, or be dropped, so that the stream stays in step.
+    /// The segment's memory faulted. The rest of it is sent as zeros, or dropped on receipt, so that the stream stays
+    /// in step.
     Faulted,
 }
 
-/// One direction.
+/// The state of one direction: sending or receiving.
 #[derive(Default)]
 struct Half {
     lane: usize,
     /// Boxed, so that a range can point at it.
     header: Box<Header>,
-    /// What is left of the segment in hand.
+    /// The address ranges that are left of the current segment.
     ranges: VecDeque<Range<u64>>,
-    /// From when the lane blocked until the poller says otherwise.
+    /// True from when the lane returns `AGAIN` until the poller reports it ready.
     is_blocked: bool,
 }
 
@@ -62,9 +63,9 @@ pub(super) struct Lanes {
     pub(super) sockets: Vec<Socket>,
     out: Half,
     into: Half,
-    /// How much of the next incoming header has come.
+    /// How many bytes of the next incoming header have arrived.
     header_bytes: usize,
-    /// Where bytes go that nobody wants.
+    /// A buffer for receiving bytes that are to be dropped.
     drain: Vec<u8>,
 }
 
@@ -73,7 +74,7 @@ impl Half {
         self.ranges.iter().map(|range| range.end - range.start).sum()
     }
 
-    /// Aims the rest of the segment at one buffer, over and over.
+    /// Replaces the segment's remaining ranges with repetitions of one buffer.
     fn redirect(&mut self, start: u64, size: usize) {
         let left = self.left();
         self.ranges =
@@ -115,7 +116,7 @@ impl Lanes {
         (self.out.is_blocked, self.into.is_blocked) = (false, false);
     }
 
-    /// The last segment must have been written. The ranges have from 1 to `MAX_SEGMENT` bytes.
+    /// Starts a segment of 1 to `MAX_SEGMENT` bytes from these ranges. The previous segment must have been written.
     pub(super) fn begin_writing(
         &mut self,
         JobLabel { number: job, from_initiator }: JobLabel,
@@ -138,12 +139,15 @@ impl Lanes {
             let end_of_header = self.out.header.as_bytes().as_ptr_range().end as u64;
             let header = self.out.ranges.pop_front_if(|range| range.end == end_of_header);
             self.out.redirect(ZEROS.as_ptr() as u64, ZEROS.len());
-            header.into_iter().for_each(|header| self.out.ranges.push_front(header));
+            if let Some(header) = header {
+                self.out.ranges.push_front(header);
+            }
         }
         Ok(flow)
     }
 
-    /// Of the next incoming segment, once the last has been read. It stays the next until `begin_reading`.
+    /// The header of the next incoming segment. Call only once the previous segment has been read. It returns the same
+    /// header until `begin_reading`.
     pub(super) fn header(&mut self) -> Result<Option<Header>, Errno> {
         while self.header_bytes < size_of::<Header>() {
             if self.into.is_blocked {
@@ -159,7 +163,7 @@ impl Lanes {
         Ok(Some(*self.into.header))
     }
 
-    /// The ranges have as many bytes as the header says. With none, the segment is dropped.
+    /// Starts reading the segment into ranges that add up to its length. With `None`, the segment is dropped.
     pub(super) fn begin_reading(&mut self, ranges: Option<Vec<Range<u64>>>) {
         self.header_bytes = 0;
         match ranges {
@@ -171,7 +175,7 @@ impl Lanes {
         }
     }
 
-    /// From here on, the segment that is being read touches its memory no more.
+    /// Drops the rest of the segment that is being read, so that its memory is not touched again.
     pub(super) fn drop_the_rest(&mut self) {
         self.drain.resize(64 << 10, 0);
         self.into.redirect(self.drain.as_mut_ptr() as u64, self.drain.len());

@@ -1,4 +1,4 @@
-//! The choice of ports, GIDs and rails, on sysfs trees laid out like a server with 8 GPUs and 8 cards.
+//! The choice of ports, GIDs and rails, on sysfs trees laid out like a server with 8 GPUs and 8 NICs.
 
 use std::net::IpAddr;
 use std::os::unix::fs::symlink;
@@ -11,28 +11,28 @@ const UNUSED: &str = "0000:0000:0000:0000:0000:0000:0000:0000";
 struct Server(PathBuf);
 
 impl Server {
-    /// Under each switch are that many GPUs and as many cards, and half of the switches are on each processor.
+    /// Each PCI switch has `per_switch` GPUs and as many NICs, and each of two processors has half of the switches.
     fn new(name: &str, per_switch: usize, ethernet_host: Option<u8>) -> Self {
         let server = Self(std::env::temp_dir().join(format!("memferry-sysfs-{}-{name}", std::process::id())));
         for index in 0..8 {
             let switch = index / per_switch;
-            let seat = |kind: usize| {
+            let pci_location = |kind: usize| {
                 let bridge = format!(
                     "devices/pci0000:{switch}0/0000:{switch}0:01.0/0000:{switch}1:00.0/0000:{switch}2:{kind}{index}.0"
                 );
                 server.write(&format!("{bridge}/0000:{kind}{index}:00.0/numa_node"), &(index / 4).to_string())
             };
-            server.link(&format!("bus/pci/devices/0000:1{index}:00.0"), &seat(1));
-            server.add_card(index, &seat(2), "400 Gb/sec (4X NDR)", ethernet_host);
+            server.link(&format!("bus/pci/devices/0000:1{index}:00.0"), &pci_location(1));
+            server.add_nic(index, &pci_location(2), "400 Gb/sec (4X NDR)", ethernet_host);
         }
         server
     }
 
-    fn add_card(&self, index: usize, seat: &Path, rate: &str, ethernet_host: Option<u8>) {
-        let card = format!("class/infiniband/mlx5_{index}");
-        self.write(&format!("{card}/node_type"), "1: CA");
-        self.link(&format!("{card}/device"), seat);
-        let set = |file: &str, text: &str| drop(self.write(&format!("{card}/ports/1/{file}"), text));
+    fn add_nic(&self, index: usize, pci_location: &Path, rate: &str, ethernet_host: Option<u8>) {
+        let nic = format!("class/infiniband/mlx5_{index}");
+        self.write(&format!("{nic}/node_type"), "1: CA");
+        self.link(&format!("{nic}/device"), pci_location);
+        let set = |file: &str, text: &str| drop(self.write(&format!("{nic}/ports/1/{file}"), text));
         set("state", "4: ACTIVE");
         set("rate", rate);
         set("link_layer", if ethernet_host.is_some() { "Ethernet" } else { "InfiniBand" });
@@ -46,7 +46,7 @@ impl Server {
         }
     }
 
-    /// Gives the file's directory.
+    /// Writes a file, and returns its directory.
     fn write(&self, file: &str, text: &str) -> PathBuf {
         let (file, directory) = (self.0.join(file), self.0.join(file).parent().unwrap().to_owned());
         std::fs::create_dir_all(&directory).unwrap();
@@ -74,11 +74,11 @@ impl Server {
     fn costs(&self, gpu: Option<usize>) -> Vec<Cost> {
         costs(
             &self.usable(),
-            gpu.map(|gpu| Seat::of_gpu(&self.0, &format!("0000:1{gpu}:00.0")).unwrap()).as_ref(),
+            gpu.map(|gpu| PciLocation::of_gpu(&self.0, &format!("0000:1{gpu}:00.0")).unwrap()).as_ref(),
         )
     }
 
-    /// For a large transfer with a peer to which all rails are alike.
+    /// The ports chosen for a large transfer with a peer to which all rails cost the same.
     fn chosen(&self, gpu: Option<usize>) -> Vec<String> {
         nearest([&self.costs(gpu), &[0; 16]], true)
             .into_iter()
@@ -86,8 +86,8 @@ impl Server {
             .collect()
     }
 
-    fn cards(&self, gpu: Option<usize>) -> Vec<PortInfo> {
-        let card = |(port, cost): (Port, _)| PortInfo {
+    fn port_infos(&self, gpu: Option<usize>) -> Vec<PortInfo> {
+        let describe = |(port, cost): (Port, _)| PortInfo {
             gid: port.gid.unwrap().0,
             lid: 0,
             mtu: 5,
@@ -95,7 +95,7 @@ impl Server {
             max_reads: 16,
             cost,
         };
-        self.usable().into_iter().zip(self.costs(gpu)).map(card).collect()
+        self.usable().into_iter().zip(self.costs(gpu)).map(describe).collect()
     }
 }
 
@@ -106,16 +106,16 @@ impl Drop for Server {
 }
 
 #[test]
-fn each_gpu_takes_the_cards_on_its_own_switch() {
+fn each_gpu_takes_the_nics_on_its_own_switch() {
     let (alone, shared) = (Server::new("alone", 1, None), Server::new("shared", 2, None));
     for gpu in 0..8 {
         assert_eq!(alone.chosen(Some(gpu)), [format!("mlx5_{gpu}:1")]);
-        assert_eq!(shared.chosen(Some(gpu)), [gpu & !1, gpu | 1].map(|card| format!("mlx5_{card}:1")));
+        assert_eq!(shared.chosen(Some(gpu)), [gpu & !1, gpu | 1].map(|nic| format!("mlx5_{nic}:1")));
     }
 }
 
 #[test]
-fn a_gpu_whose_card_is_down_takes_the_others_of_its_processor() {
+fn a_gpu_whose_nic_is_down_takes_the_others_of_its_processor() {
     let server = Server::new("down", 1, None);
     server.write("class/infiniband/mlx5_5/ports/1/state", "1: DOWN");
     assert_eq!(server.chosen(Some(5)), ["mlx5_4:1", "mlx5_6:1", "mlx5_7:1"]);
@@ -123,7 +123,7 @@ fn a_gpu_whose_card_is_down_takes_the_others_of_its_processor() {
 }
 
 #[test]
-fn a_slow_card_for_management_is_passed_over_however_near() {
+fn a_slow_nic_for_management_is_passed_over_however_near() {
     let server = Server::new("slow", 1, None);
     server.write("class/infiniband/mlx5_0/ports/1/rate", "25 Gb/sec (1X EDR)");
     assert_eq!(server.chosen(None), ["mlx5_1:1", "mlx5_2:1", "mlx5_3:1", "mlx5_4:1"]);
@@ -147,16 +147,18 @@ fn the_gid_is_roce_v2_on_ipv4_unless_one_is_named() {
 fn rails_join_like_ports_and_also_the_two_gpus_own() {
     let (one, other) = (Server::new("one", 1, Some(1)), Server::new("other", 1, Some(2)));
     let aligned: Vec<_> = (0..8).map(|port| [port; 2]).collect();
-    assert_eq!(pair_up([&one.cards(None), &other.cards(None)]), aligned);
-    let rails = pair_up([&one.cards(Some(1)), &other.cards(Some(6))]);
+    assert_eq!(pair_up([&one.port_infos(None), &other.port_infos(None)]), aligned);
+    let rails = pair_up([&one.port_infos(Some(1)), &other.port_infos(Some(6))]);
     assert!(
         rails[0] == [1, 6] && rails.len() == 9 && aligned.iter().all(|rail| rails.contains(rail)),
         "{rails:?}"
     );
 
-    // The subnets show which are alike, when the order no longer does.
+    // With a port down the indices no longer match, so the subnets must show which ports pair up.
     one.write("class/infiniband/mlx5_0/ports/1/state", "1: DOWN");
-    let rails = pair_up([&one.cards(None), &other.cards(None)]);
+    let rails = pair_up([&one.port_infos(None), &other.port_infos(None)]);
     assert_eq!(rails[..7], (0..7).map(|port| [port, port + 1]).collect::<Vec<_>>());
-    assert!(pair_up([&one.cards(None), &Server::new("infiniband", 1, None).cards(None)]).is_empty());
+    assert!(
+        pair_up([&one.port_infos(None), &Server::new("infiniband", 1, None).port_infos(None)]).is_empty()
+    );
 }
