@@ -28,7 +28,8 @@ impl Allocation {
     /// Allocates at least one byte, without initialising it. A plain allocation of over 2 MiB is rounded up to
     /// whole [`LARGE_PAGE`]s, which it would occupy anyway.
     pub fn new(context: &'static Context, allocator: Allocator, size: usize) -> Result<Self> {
-        let (driver, _entered) = (context.driver, context.enter()?);
+        let driver = context.driver;
+        let _entered = context.enter()?;
         let (mut address, mut size, mut chunks) = (0, size.max(1), Vec::new());
         // SAFETY: `address` is writable.
         unsafe {

@@ -62,7 +62,9 @@ impl Context {
 
     /// The calling thread's context, or else any active primary one. This never initialises CUDA.
     pub fn any() -> Option<&'static Self> {
-        let (driver, mut current, mut count) = (driver().ok()?, 0, 0);
+        let driver = driver().ok()?;
+        let mut current = 0;
+        let mut count = 0;
         // SAFETY: both pointers are to locals.
         unsafe { driver.cuCtxGetCurrent(&mut current).and(driver.cuDeviceGetCount(&mut count)).ok()? };
         match current {
@@ -95,7 +97,9 @@ impl Context {
         if let Some(context) = find() {
             return Ok(context);
         }
-        let (_entered, mut ordinal, mut page) = (Entered::push(driver, handle)?, 0, 0);
+        let _entered = Entered::push(driver, handle)?;
+        let mut ordinal = 0;
+        let mut page = 0;
         // SAFETY: the pointers are to locals and a temporary.
         let probe_page = unsafe {
             driver.cuCtxGetDevice(&mut ordinal)?;
@@ -108,16 +112,16 @@ impl Context {
                 Some((page, buffer_id_at(page).ok_or(Error::NoContext)?))
             }
         };
-        let (gpu, (kernels, blocking_stream, stalls)) = (Gpu::with_ordinal(ordinal)?, Default::default());
+        let gpu = Gpu::with_ordinal(ordinal)?;
         let context = Box::leak(Box::new(Self {
             driver,
             handle,
             id,
             gpu,
             probe_page,
-            kernels,
-            blocking_stream,
-            stalls,
+            kernels: OnceLock::new(),
+            blocking_stream: Mutex::new(None),
+            stalls: Stalls::default(),
         }));
         CONTEXTS.write().push(context);
         Ok(context)
@@ -219,7 +223,8 @@ impl Context {
     }
 
     fn default_stream_is_busy(&self) -> Result<bool> {
-        let (_entered, mut capture) = (self.enter()?, 0);
+        let _entered = self.enter()?;
+        let mut capture = 0;
         // SAFETY: the context is current, so its legacy stream is valid, and `capture` is writable.
         unsafe {
             // This fails harmlessly while a blocking stream captures a graph, which the query would invalidate.

@@ -36,7 +36,9 @@ impl Shareable<'_> {
 /// Tests whether IMEX works, by creating and exporting a chunk. The device attribute cannot tell: a GPU claims
 /// to support fabric handles even where they are not permitted.
 pub fn try_imex(gpu: &Gpu) -> Result<()> {
-    let (driver, mut chunk, mut handle) = (driver()?, 0, FabricHandle([0; 64]));
+    let driver = driver()?;
+    let mut chunk = 0;
+    let mut handle = FabricHandle([0; 64]);
     // SAFETY: the pointers are to locals of the types that the calls fill, and the chunk is ours.
     unsafe {
         driver.cuMemCreate(

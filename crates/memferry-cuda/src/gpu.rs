@@ -31,7 +31,10 @@ pub struct Gpu {
 impl Gpu {
     /// Describes a GPU. CUDA must be initialised.
     pub fn with_ordinal(ordinal: i32) -> Result<Self> {
-        let (driver, mut device, mut uuid, mut name) = (driver()?, 0, [0; 16], [0u8; 256]);
+        let driver = driver()?;
+        let mut device = 0;
+        let mut uuid = [0; 16];
+        let mut name = [0u8; 256];
         // SAFETY: every pointer is to a local of the size that the call fills.
         unsafe {
             driver.cuDeviceGet(&mut device, ordinal)?;
@@ -88,7 +91,8 @@ pub fn driver_version() -> Result<(i32, i32)> {
 
 /// Initialises CUDA and lists the GPUs. It creates no context.
 pub fn gpus() -> Result<Vec<Gpu>> {
-    let (driver, mut count) = (driver()?, 0);
+    let driver = driver()?;
+    let mut count = 0;
     // SAFETY: `count` is writable.
     unsafe {
         driver.cuInit(0)?;

@@ -12,7 +12,8 @@ pub struct IpcHandle(pub [u8; 64]);
 impl IpcHandle {
     /// The handle of the whole allocation that starts at `base`.
     pub fn of(context: &Context, base: u64) -> Result<Self> {
-        let (_entered, mut handle) = (context.enter()?, Self([0; 64]));
+        let _entered = context.enter()?;
+        let mut handle = Self([0; 64]);
         // SAFETY: `handle` is writable, and the driver validates the address.
         unsafe { context.driver.cuIpcGetMemHandle(&mut handle, base)? };
         Ok(handle)
@@ -29,7 +30,8 @@ pub struct IpcMapping {
 impl IpcMapping {
     /// Maps the allocation into `context`, which may be on another GPU.
     pub fn open(context: &'static Context, handle: IpcHandle) -> Result<Self> {
-        let (_entered, mut address) = (context.enter()?, 0);
+        let _entered = context.enter()?;
+        let mut address = 0;
         // SAFETY: `address` is writable, and the driver validates the handle.
         unsafe { context.driver.cuIpcOpenMemHandle_v2(&mut address, handle, LAZY_ENABLE_PEER_ACCESS)? };
         Ok(Self { context, address })

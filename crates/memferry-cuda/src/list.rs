@@ -15,12 +15,12 @@ pub struct Span {
     pub source: u64,
     /// The address of the first byte to write.
     pub destination: u64,
-    /// In bytes.
+    /// The length in bytes.
     pub length: u64,
 }
 
 impl Span {
-    /// Whether starting it takes longer than the copy.
+    /// True if starting the copy takes longer than making it.
     pub fn is_short(&self) -> bool {
         self.length <= 1 << 20
     }
@@ -59,15 +59,15 @@ struct Pattern {
 pub struct BlockSide {
     /// The address of block 0.
     pub base: u64,
-    /// From one block to the next.
+    /// The distance in bytes from one block to the next.
     pub block_stride: u64,
-    /// The contiguous bytes of a block.
+    /// The number of contiguous bytes in each row of a block.
     pub row_size: u64,
-    /// From one row to the next.
+    /// The distance in bytes from one row to the next.
     pub row_stride: u64,
-    /// The blocks to copy.
+    /// The ids of the blocks to copy.
     pub ids: Arc<dyn AsRef<[u32]> + Send + Sync>,
-    /// Where the GPU can fetch those from, for as long as the copy runs. That spares the processor a pass over them.
+    /// An address at which the GPU can read the ids for as long as the copy runs. That saves the CPU a pass over them.
     pub pinned_ids: Option<u64>,
 }
 
@@ -82,7 +82,8 @@ struct Blocks {
     piece: u64,
     /// The source and the destination.
     sides: [BlockSide; 2],
-    /// How many ids come before each side's in the table. Neighbours that share theirs share them there too.
+    /// For each side, the index of its first id in the table. Consecutive entries that share an id list share it in the
+    /// table too.
     ids_at: [usize; 2],
 }
 
@@ -104,8 +105,8 @@ impl CopyList {
         }
     }
 
-    /// Adds a copy of equal blocks. Both sides list as many ids, and `piece` divides both row sizes,
-    /// which divide `block_size`.
+    /// Adds a copy of equal blocks. Both sides must list the same number of ids, and `piece` must divide both row
+    /// sizes, which must divide `block_size`.
     pub fn push_blocks(&mut self, source: BlockSide, destination: BlockSide, block_size: u64, piece: u64) {
         let count = source.ids().len();
         if count == 0 || block_size == 0 {
@@ -139,7 +140,7 @@ impl CopyList {
         self.tiles
     }
 
-    /// What the list is, if that is one contiguous copy and so needs no kernel.
+    /// The list's only copy, if it is a single contiguous one and so needs no kernel.
     pub fn as_one_span(&self) -> Option<Span> {
         match (&self.runs[..], &self.blocks[..]) {
             (&[Run { source, destination, length, .. }], []) => Some(Span { source, destination, length }),
@@ -155,12 +156,14 @@ impl CopyList {
         self.start_of_ids() + self.id_count * size_of::<u32>()
     }
 
-    /// Writes the runs, then the patterns, then the ids that are not pinned, to `table`, which is at `address`. It returns
-    /// the copies that put the whole table together at address 0.
+    /// Writes the runs, then the patterns, then the ids that are not pinned, to `table`, which is at `address`. Returns
+    /// the copies that assemble the whole table on the GPU, with destinations relative to its start.
     pub(crate) fn write_table(&self, table: &mut [u8], address: u64) -> Vec<Span> {
         let mut write = |at: usize, bytes: &[u8]| table[at..at + bytes.len()].copy_from_slice(bytes);
         write(0, self.runs.as_bytes());
-        let (patterns, ids, mut ids_placed) = (self.runs.len() * size_of::<Run>(), self.start_of_ids(), 0);
+        let patterns = self.runs.len() * size_of::<Run>();
+        let ids = self.start_of_ids();
+        let mut ids_placed = 0;
         let mut uploads = vec![Span { source: address, destination: 0, length: ids as u64 }];
         for (index, blocks) in self.blocks.iter().enumerate() {
             let [source, destination] = [0, 1].map(|side| {

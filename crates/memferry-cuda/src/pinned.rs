@@ -42,7 +42,8 @@ impl Registration {
 
     /// Where kernels of `context` find the first byte.
     pub fn device_address(&self, context: &Context) -> Result<u64> {
-        let (_entered, mut address) = (context.enter()?, 0);
+        let _entered = context.enter()?;
+        let mut address = 0;
         // SAFETY: `address` is writable.
         unsafe { context.driver.cuMemHostGetDevicePointer_v2(&mut address, self.address, 0)? };
         Ok(address)
@@ -66,7 +67,8 @@ pub(crate) struct PinnedBuffer {
 
 impl PinnedBuffer {
     pub(crate) fn zeroed(context: &'static Context, size: usize) -> Result<Self> {
-        let (_entered, mut address) = (context.enter()?, 0);
+        let _entered = context.enter()?;
+        let mut address = 0;
         // SAFETY: `address` is writable, and then points to `size` bytes.
         unsafe {
             context.driver.cuMemHostAlloc(&mut address, size, 0)?;

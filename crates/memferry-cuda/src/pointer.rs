@@ -221,7 +221,8 @@ impl DeviceMemory {
     }
 
     unsafe fn export(&self, output: *mut c_void, kind: c_int) -> Result<()> {
-        let (driver, mut chunk) = (driver()?, 0);
+        let driver = driver()?;
+        let mut chunk = 0;
         // SAFETY: the caller vouches for `output`, `chunk` is writable, and the driver validates the rest.
         unsafe {
             if self.allocator == Allocator::Pool {

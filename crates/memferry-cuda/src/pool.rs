@@ -19,7 +19,8 @@ pub struct PoolPointer(pub [u8; 64]);
 impl PoolPointer {
     /// Exports the pointer of a whole pool allocation.
     pub fn of(context: &Context, memory: &DeviceMemory) -> Result<Self> {
-        let (_entered, mut pointer) = (context.enter()?, Self([0; 64]));
+        let _entered = context.enter()?;
+        let mut pointer = Self([0; 64]);
         // SAFETY: `pointer` is writable, and the driver validates the address.
         let mut export =
             || unsafe { context.driver.cuMemPoolExportPointer(&mut pointer, memory.range.start) };
@@ -42,7 +43,9 @@ pub struct PoolMapping {
 impl PoolMapping {
     /// Maps the allocation for the GPU of `context`.
     pub fn open(context: &'static Context, pool: Shareable<'_>, mut pointer: PoolPointer) -> Result<Self> {
-        let (driver, _entered, (shared, kind)) = (context.driver, context.enter()?, pool.as_argument());
+        let driver = context.driver;
+        let _entered = context.enter()?;
+        let (shared, kind) = pool.as_argument();
         let (mut users, mut pool) = (USERS.lock(), 0);
         // SAFETY: the pointer is to a local, and the driver validates the rest.
         unsafe { driver.cuMemPoolImportFromShareableHandle(&mut pool, shared, kind, 0)? };

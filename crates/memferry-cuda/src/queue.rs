@@ -1,4 +1,4 @@
-//! A stream on which copies run in order, and are seen to finish without blocking.
+//! A stream on which copies run in order, and whose completions can be polled without blocking.
 //!
 //! A queue makes no call that can block. It asks its owner for the stream, the kernel and the tables that it lacks
 //! (see [`Need`]), and it launches nothing while another thread of ours has stalled the driver.
@@ -21,11 +21,11 @@ const WARP_THREADS: u32 = 32;
 const TILES_PER_BLOCK: u64 = (BLOCK_THREADS / WARP_THREADS) as u64;
 /// The number of spans that the kernel takes as its arguments.
 const MAX_SPANS: usize = 64;
-/// Loading the kernel waits for the application's kernels, so it is loaded for short copies only once this many
+/// Loading the kernel waits for the application's kernels, so short copies trigger a load only once this many of them
 /// could have shared a launch.
 const SPANS_WORTH_A_LOAD: usize = 256;
-/// With this many launches under way the GPU has work, and short copies lose nothing by waiting for more to join them.
-const BUSY: usize = 2;
+/// With this many launches under way the GPU has work, so short copies lose nothing by waiting to share a launch.
+const BUSY_LAUNCHES: usize = 2;
 /// Enough launches to keep the GPU busy. This bounds both the tables and the driver's queue, which blocks when full.
 const MAX_RUNNING: usize = 16;
 
@@ -65,7 +65,7 @@ enum State {
 /// Runs [`CopyList`]s in order. Each carries a token, which comes back with its result.
 pub struct CopyQueue<T> {
     context: &'static Context,
-    /// 0 until it has been supplied.
+    /// The queue's stream, or 0 until it has been supplied.
     stream: Handle,
     max_blocks: u64,
     /// Short copies that will share a launch, and their tokens.
@@ -147,10 +147,10 @@ impl<T> CopyQueue<T> {
         self.awaits_supplies = false;
         self.stream = supplies.stream.unwrap_or(self.stream);
         self.spare_tables.extend(supplies.table);
-        let is_still_short = self.waiting.front().is_some_and(|(next, _)| self.need_of(next).is_some());
-        if let Some(error) = supplies.failure.filter(|_| is_still_short) {
+        let is_still_lacking = self.waiting.front().is_some_and(|(next, _)| self.need_of(next).is_some());
+        if let Some(error) = supplies.failure.filter(|_| is_still_lacking) {
             match self.waiting.pop_front() {
-                // Without the kernel, short copies are only slower.
+                // Short copies do not need the kernel: launching them one by one is only slower.
                 Some((Copies::Spans(spans), tokens)) if self.stream != 0 => {
                     self.unshared = 0;
                     for (span, token) in spans.into_iter().zip(tokens).rev() {
@@ -180,7 +180,7 @@ impl<T> CopyQueue<T> {
     /// The oldest token and its result, once the GPU no longer touches its memory.
     pub fn poll(&mut self) -> Option<(T, Result<()>)> {
         self.start_waiting();
-        if self.running.len() + self.waiting.len() < BUSY {
+        if self.running.len() + self.waiting.len() < BUSY_LAUNCHES {
             self.release_held();
         }
         let result = match self.running.front()?.state {
@@ -255,7 +255,8 @@ impl<T> CopyQueue<T> {
         unsafe { self.context.driver.event_is_done(event) }.inspect_err(|_| self.drain(&entered))
     }
 
-    /// After an error we cannot tell what still runs, and a failed copy must not touch memory later.
+    /// Waits for the stream after an error. We cannot tell what still runs, and a failed copy must not touch memory
+    /// later.
     fn drain(&self, _entered: &Entered) {
         // SAFETY: the stream is ours, and its context still exists.
         let _ = unsafe { self.context.driver.cuStreamSynchronize(self.stream) };

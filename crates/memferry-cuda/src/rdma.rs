@@ -29,7 +29,9 @@ impl Gpu {
 impl Context {
     /// Exports a range as a dma-buf. The range must be aligned to the host's page size.
     pub fn dma_buf(&self, pages: &Range<u64>) -> Result<OwnedFd> {
-        let (_entered, mut descriptor, size) = (self.enter()?, -1, (pages.end - pages.start) as usize);
+        let _entered = self.enter()?;
+        let mut descriptor = -1;
+        let size = (pages.end - pages.start) as usize;
         // SAFETY: the driver checks the range, and gives a descriptor that is ours.
         unsafe {
             driver()?.cuMemGetHandleForAddressRange(

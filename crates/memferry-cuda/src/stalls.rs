@@ -1,13 +1,13 @@
 //! Keeping launches away from the calls that stall a context.
 //!
-//! Freeing, unpinning, closing an IPC mapping and loading a module wait for every kernel that is running in the context.
-//! Until they return, a launch from any other thread blocks too. Event queries and pointer queries do not.
+//! Freeing, unpinning, closing an IPC mapping and loading a module wait for every kernel that is running in the
+//! context. Until they return, a launch from any other thread blocks too. Event queries and pointer queries do not.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
-/// Counts the threads on either side. Each side announces itself before it looks at the other, so at least one of
-/// them sees the other.
+/// Counts the threads that are stalling a context, and those that are launching in it. A thread adds itself to its own
+/// count before it reads the other, so of two that race, at least one sees the other.
 #[derive(Default)]
 pub(crate) struct Stalls {
     stalling: AtomicU32,
@@ -32,7 +32,7 @@ impl Drop for StallGuard<'_> {
 }
 
 impl Stalls {
-    /// Waits for the launches that are being made, and turns new ones away until the guard is dropped.
+    /// Waits for the launches in progress, and refuses new ones until the guard is dropped.
     pub(crate) fn stall(&self) -> StallGuard<'_> {
         let guard = StallGuard::enter(&self.stalling);
         while self.launching.load(SeqCst) > 0 {

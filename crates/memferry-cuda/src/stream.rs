@@ -25,7 +25,10 @@ impl Stream {
     /// The handle must be a `CUstream` that stays valid while the result lives, and the result must stay on
     /// this thread.
     pub unsafe fn inspect(handle: usize) -> Result<Self> {
-        let (driver, mut context, mut capture, mut id) = (driver()?, 0, 0, 0);
+        let driver = driver()?;
+        let mut context = 0;
+        let mut capture = 0;
+        let mut id = 0;
         // SAFETY: the caller vouches for the handle, and the pointers are to locals.
         unsafe {
             driver.cuStreamGetCtx(handle, &mut context)?;
@@ -42,17 +45,19 @@ impl Stream {
     }
 
     /// Records an event after the work that is queued now. Returns `None` if the stream is idle.
-    pub fn mark(&self) -> Result<Option<Mark>> {
-        let (driver, _entered, mut event) = (self.context.driver, self.context.enter()?, 0);
+    pub fn record_event(&self) -> Result<Option<StreamEvent>> {
+        let driver = self.context.driver;
+        let _entered = self.context.enter()?;
+        let mut event = 0;
         // SAFETY: the stream is valid, and its context current.
         unsafe {
             if driver.stream_is_done(self.handle)? {
                 return Ok(None);
             }
             driver.cuEventCreate(&mut event, EVENT_DISABLE_TIMING)?;
-            let mark = Mark { context: self.context, event, stream: self.id };
+            let recorded = StreamEvent { context: self.context, event, stream: self.id };
             driver.cuEventRecord(event, self.handle)?;
-            Ok(Some(mark))
+            Ok(Some(recorded))
         }
     }
 
@@ -66,13 +71,13 @@ impl Stream {
 
 /// A CUDA event that was recorded on an application stream. It stays valid after the stream is destroyed.
 #[derive(Debug)]
-pub struct Mark {
+pub struct StreamEvent {
     context: &'static Context,
     event: Handle,
     stream: u64,
 }
 
-impl Mark {
+impl StreamEvent {
     /// The id of the stream that recorded the event. Events with equal ids complete in the order in which they
     /// were recorded.
     pub fn stream_id(&self) -> u64 {
@@ -92,7 +97,7 @@ impl Mark {
     }
 }
 
-impl Drop for Mark {
+impl Drop for StreamEvent {
     fn drop(&mut self) {
         if let Ok(_entered) = self.context.enter() {
             // SAFETY: the event is ours, and its context still exists.

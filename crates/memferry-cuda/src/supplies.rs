@@ -11,7 +11,7 @@ const MIN_TABLE_SIZE: usize = 256 << 10;
 pub struct Table {
     pub(crate) host: PinnedBuffer,
     pub(crate) device: Allocation,
-    /// A launch has used it since the queue last looked for unused tables.
+    /// A launch has used the table since the queue last looked for unused ones.
     pub(crate) was_used: bool,
 }
 

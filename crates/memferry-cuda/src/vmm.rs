@@ -17,7 +17,8 @@ pub struct Reservation {
 impl Reservation {
     /// Reserves `size` bytes, for chunks that the context's GPU will work on.
     pub fn new(context: &'static Context, size: usize) -> Result<Arc<Self>> {
-        let (_entered, mut address) = (context.enter()?, 0);
+        let _entered = context.enter()?;
+        let mut address = 0;
         // SAFETY: `address` is writable.
         unsafe { context.driver.cuMemAddressReserve(&mut address, size, 0, 0, 0)? };
         Ok(Arc::new(Self { context, address, size }))
@@ -63,7 +64,8 @@ impl Reservation {
         obtain: impl FnOnce(&mut u64) -> Result<()>,
     ) -> Result<Chunk> {
         assert!(offset.checked_add(size as u64).is_some_and(|end| end <= self.size as u64));
-        let (driver, _entered) = (self.context.driver, self.context.enter()?);
+        let driver = self.context.driver;
+        let _entered = self.context.enter()?;
         let (address, mut handle) = (self.address + offset, 0);
         obtain(&mut handle)?;
         // SAFETY: the range is in our reservation. The mapping keeps the memory once its handle is released.

@@ -18,13 +18,13 @@ const WAIT_GREATER_OR_EQUAL: u32 = 0;
 /// Calls that have been postponed for this long are worth a warning.
 const LONG_POSTPONED: Duration = Duration::from_secs(5);
 
-/// A condition that [`keep_watch`] reports.
+/// A condition that [`run_watchdog`] reports.
 #[derive(Clone, Copy, Debug)]
 pub enum Alarm {
     /// A wait timed out, and its stream was resumed.
     TimedOut,
     /// Some stream has been waiting at every moment for several seconds, so the postponed calls could not run.
-    NoRespite,
+    PostponedTooLong,
 }
 
 /// A page of counters. We allocate it ourselves and never free it, so writing to it is safe even after its
@@ -56,7 +56,7 @@ struct State {
     overdue: Option<Instant>,
     /// The number of threads in a call that synchronises a context. No wait may begin while it is above zero.
     synchronising: usize,
-    /// True while the [`keep_watch`] thread is running calls that it took from `postponed`.
+    /// True while the [`run_watchdog`] thread is running calls that it took from `postponed`.
     running_postponed: bool,
 }
 
@@ -91,7 +91,7 @@ impl State {
     }
 }
 
-/// Blocks a stream until this is dropped or times out. [`keep_watch`] must be running.
+/// Blocks a stream until this is dropped or times out. [`run_watchdog`] must be running.
 #[derive(Debug)]
 pub struct Wait(u64);
 
@@ -200,12 +200,13 @@ fn run_synchronising(state: &mut MutexGuard<'_, State>, calls: impl FnOnce()) {
 
 /// The body of the watchdog thread, which times out waits and runs the postponed calls. It calls the driver
 /// only while no stream waits, so a blocked driver cannot keep it from timing one out.
-pub fn keep_watch(raise: impl Fn(Alarm)) -> ! {
+pub fn run_watchdog(raise: impl Fn(Alarm)) -> ! {
     let mut state = STATE.lock();
     loop {
         if state.waiting.is_empty() && !state.postponed.is_empty() {
             let postponed = std::mem::take(&mut state.postponed);
-            (state.running_postponed, state.overdue) = (true, None);
+            state.running_postponed = true;
+            state.overdue = None;
             run_synchronising(&mut state, || postponed.into_iter().for_each(|calls| calls()));
             state.running_postponed = false;
             continue;
@@ -220,7 +221,7 @@ pub fn keep_watch(raise: impl Fn(Alarm)) -> ! {
             }
             Some((_, None)) => {
                 state.overdue = None;
-                MutexGuard::unlocked(&mut state, || raise(Alarm::NoRespite));
+                MutexGuard::unlocked(&mut state, || raise(Alarm::PostponedTooLong));
             }
         }
     }

@@ -51,10 +51,8 @@ fn log(function: &str, is_allocation: bool, address: u64, size: u64) {
         Ok(Pointee::Pinned(range, _)) => ("pinned".to_owned(), range),
         _ => ("unknown".to_owned(), 0..0),
     };
-    let (event, size) = (
-        if is_allocation { "allocate" } else { "free" },
-        if size == 0 { whole.end - whole.start } else { size },
-    );
+    let event = if is_allocation { "allocate" } else { "free" };
+    let size = if size == 0 { whole.end - whole.start } else { size };
     // Write the line in one call, so that the lines of several threads and processes do not mix.
     let _ = file.write_all(
         format!("{} {event} {address:#x} {size} {kind} {function}\n", std::process::id()).as_bytes(),

@@ -43,7 +43,8 @@ pub struct Limits {
 impl Device {
     /// Opens the NIC that has this name in sysfs.
     pub fn open(name: &str) -> Result<Arc<Self>> {
-        let (verbs, mut count) = (verbs()?, 0);
+        let verbs = verbs()?;
+        let mut count = 0;
         // SAFETY: the list has `count` devices, which are used only before it is freed.
         let context = unsafe {
             let list = check_pointer("list the RDMA devices", (verbs.ibv_get_device_list)(&mut count))?;

@@ -86,8 +86,8 @@ impl Domain {
         access: Access,
     ) -> Result<Registration> {
         let too_old = || Error("libibverbs is too old for dma-buf".to_owned());
-        let (register, length) =
-            (self.device.verbs.ibv_reg_dmabuf_mr.ok_or_else(too_old)?, range.end - range.start);
+        let register = self.device.verbs.ibv_reg_dmabuf_mr.ok_or_else(too_old)?;
+        let length = range.end - range.start;
         // SAFETY: the caller vouches for the range.
         let handle = unsafe {
             register(self.handle, offset, length as usize, range.start, buffer.as_raw_fd(), access.flags())

@@ -40,13 +40,13 @@ const LEVELS: [Level; 5] = [Level::ERROR, Level::WARN, Level::INFO, Level::DEBUG
 /// While this many lines wait to be written, further ones are counted and dropped.
 const MAX_BACKLOG: usize = 4096;
 /// How long a call into the library waits for its lines to be written before it returns regardless.
-const PATIENCE: Duration = Duration::from_millis(500);
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 static THREAD: BlockingThread = BlockingThread::new("memferry-log");
 /// How many of `LEVELS` are printed when there is no subscriber.
 static PRINTED_LEVELS: AtomicUsize = AtomicUsize::new(2);
 static DROPPED_LINES: AtomicUsize = AtomicUsize::new(0);
-/// The writer outlasted `PATIENCE`, so nobody waits for it until it has caught up.
+/// The writer outlasted `FLUSH_TIMEOUT`, so nobody waits for it until it has caught up.
 static IS_STUCK: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
@@ -104,7 +104,7 @@ pub(crate) fn is_pending() -> bool {
 /// Lets the queued lines out before a call returns to the application, which may exit next.
 pub(crate) fn flush(may_block: &MayBlock) {
     let may_wait = is_pending() && !IS_STUCK.load(Relaxed) && !IS_WRITING.get();
-    if may_wait && !THREAD.wait_until_idle(PATIENCE, may_block) {
+    if may_wait && !THREAD.wait_until_idle(FLUSH_TIMEOUT, may_block) {
         IS_STUCK.store(true, Relaxed);
     }
 }

@@ -1,4 +1,4 @@
-//! `memferry run`: becomes another program, with memferry's libraries in place.
+//! `memferry run`: executes another program, with memferry's libraries preloaded.
 
 mod open_mpi;
 mod wheels;
@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 use crate::Installation;
 
 const HOOKS: [&str; 1] = ["libmemferry_hooks.so"];
-/// Cargo gives it the second name.
+/// The file names of our libucp: the installed one, and the one that Cargo builds.
 const UCP: [&str; 2] = ["libucp.so.0", "libucp.so"];
 
 type Variables = Vec<(&'static str, OsString)>;
@@ -35,7 +35,7 @@ pub(crate) struct Options {
     command: Vec<OsString>,
 }
 
-/// The program replaces this process, so its signals and its exit status are the caller's to see.
+/// The program replaces this process, so the caller sees its signals and exit status directly.
 pub(crate) fn run(installation: &Installation, options: &Options) -> Result<Infallible> {
     let (program, arguments) = options.command.split_first().context("there is no program to run")?;
     let mut variables = vec![
@@ -49,10 +49,11 @@ pub(crate) fn run(installation: &Installation, options: &Options) -> Result<Infa
     Err(command.envs(variables).exec()).with_context(|| format!("cannot run {}", program.display()))
 }
 
-/// A preloaded library beats every search path, `RPATH` too. The user's come first, as a sanitizer's must.
+/// A preloaded library takes precedence over every search path, even `RPATH`. The user's preloads stay first, as a
+/// sanitizer's must.
 fn preload(installation: &Installation, with_hooks: bool) -> Result<OsString> {
-    let (ucp, hooks) =
-        (find(installation, &UCP)?, with_hooks.then(|| find(installation, &HOOKS)).transpose()?);
+    let ucp = find(installation, &UCP)?;
+    let hooks = with_hooks.then(|| find(installation, &HOOKS)).transpose()?;
     let theirs = var_os("LD_PRELOAD").unwrap_or_default();
     let is_ours = |path: &PathBuf| *path == ucp || Some(path) == hooks.as_ref();
     let theirs: Vec<_> = std::env::split_paths(&theirs).filter(|path| path != "" && !is_ours(path)).collect();
@@ -61,7 +62,7 @@ fn preload(installation: &Installation, with_hooks: bool) -> Result<OsString> {
 
 fn find(Installation { libraries, .. }: &Installation, names: &[&str]) -> Result<PathBuf> {
     let places = libraries.iter().flat_map(|directory| names.iter().map(|name| directory.join(name)));
-    // Where the command is installed beside UCX, that has a library of the same name.
+    // If the command is installed beside UCX, the directory also has UCX's library of the same name.
     let is_ours = |path: &PathBuf| {
         std::fs::read(path).is_ok_and(|bytes| bytes.windows(8).any(|word| word == b"MEMFERRY"))
     };
@@ -77,7 +78,7 @@ fn find(Installation { libraries, .. }: &Installation, names: &[&str]) -> Result
     Ok(std::path::absolute(path)?)
 }
 
-/// As a shell would find it.
+/// Finds a program as a shell would.
 fn locate(program: impl AsRef<Path>) -> Option<PathBuf> {
     let (program, path) = (program.as_ref(), var_os("PATH").unwrap_or_default());
     let runs = |path: &PathBuf| {

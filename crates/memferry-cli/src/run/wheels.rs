@@ -1,6 +1,7 @@
 //! Finding the names under which wheels bundle a libucp of their own, such as `libucp-b39b3ed9.so.0.0.0`.
 //!
-//! Ours takes the calls to one that is missed here too, since it is preloaded, but that one is then loaded in vain.
+//! If a name is missed here, the preloaded libucp still gets that library's calls, but the bundled copy is loaded
+//! needlessly.
 
 use std::collections::BTreeSet;
 use std::env::var_os;
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 use super::locate;
 use crate::Installation;
 
-/// The other names to which our libucp is to answer.
+/// The bundled libraries' names, for which our libucp must stand in too.
 pub(super) fn aliases(installation: &Installation, command: &[OsString]) -> OsString {
     let earlier = std::env::var("MEMFERRY_UCP_ALIASES").unwrap_or_default();
     let mut names: BTreeSet<_> =
@@ -23,7 +24,7 @@ pub(super) fn aliases(installation: &Installation, command: &[OsString]) -> OsSt
     Vec::from_iter(names).join(":").into()
 }
 
-/// Where packages may be, for any Python that the command could start.
+/// The directories that may hold packages, for any Python that the command could start.
 fn sites(installation: &Installation, command: &[OsString]) -> BTreeSet<PathBuf> {
     let programs = command.iter().map(Path::new).chain(["python3".as_ref()]).filter_map(locate);
     let prefixes: BTreeSet<_> = (programs.filter_map(|program| Some(program.parent()?.parent()?.to_owned())))

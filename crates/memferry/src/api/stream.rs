@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::device::cuda::{Alarm, Context, Stream, keep_watch};
+use crate::device::cuda::{Alarm, Context, Stream, run_watchdog};
 use crate::device::{StreamEvent, StreamWait};
 use crate::error::Result;
 use crate::memory::imports;
@@ -85,7 +85,7 @@ impl CudaStream {
 /// An event that follows the work now queued on the stream. `None` if there is no stream, or it is idle.
 #[inline]
 pub(crate) fn event_after(stream: Option<CudaStream>) -> Result<Option<StreamEvent>> {
-    stream.map_or(Ok(None), |stream| stream.inspect()?.mark().map_err(Error::cuda))
+    stream.map_or(Ok(None), |stream| stream.inspect()?.record_event().map_err(Error::cuda))
 }
 
 fn start_watchdog() -> Result<()> {
@@ -93,7 +93,7 @@ fn start_watchdog() -> Result<()> {
     let mut started = STARTED.lock();
     if !*started {
         let thread = std::thread::Builder::new().name("memferry-waits".into());
-        with_signals_blocked(|| thread.spawn(move || keep_watch(warn)))
+        with_signals_blocked(|| thread.spawn(move || run_watchdog(warn)))
             .map_err(|cause| Error::system("start a thread", cause))?;
         *started = true;
     }
@@ -105,7 +105,7 @@ fn warn(alarm: Alarm) {
         Alarm::TimedOut => {
             log!(WARN, "a CUDA stream waited for a request until its time was up, and has gone on")
         }
-        Alarm::NoRespite => warn_once!(
+        Alarm::PostponedTooLong => warn_once!(
             "GPU memory is not coming back, because CUDA cannot free or unmap it while a stream waits for a request; \
              leave a moment now and then in which none does"
         ),

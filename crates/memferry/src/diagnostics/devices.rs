@@ -187,7 +187,7 @@ pub(super) fn links(settings: &Settings, devices: &[Device]) -> Vec<Link> {
         || Hindrance::new("no network interface is up", "bring one up, or share the host's network");
     let tcp = switched_off(settings.switches().tcp, settings, &["transports"])
         .or_else(|| of("tcp").all(|device| device.unavailable.is_some()).then(no_interface));
-    let no_nic = Hindrance::new("this host has no InfiniBand or RoCE card", "");
+    let no_nic = Hindrance::new("this host has no InfiniBand or RoCE NIC", "");
     let rdma = (of("rc").all(|port| port.unavailable.is_some()))
         .then(|| of("rc").find_map(|port| port.unavailable.clone()).unwrap_or(no_nic));
     vec![

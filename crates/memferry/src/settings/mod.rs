@@ -171,7 +171,10 @@ impl Settings {
         let ports = rdma_ports();
         let has_rdma = self.switches().rdma;
         if self.transports.asks_for_rdma && !has_rdma {
-            note("transports", "passing over RDMA, for want of a card that net_devices allows".to_owned());
+            note(
+                "transports",
+                "passing over RDMA, because there is no NIC that net_devices allows".to_owned(),
+            );
         }
         let on_network: Vec<_> = interfaces.iter().copied().chain(ports.iter().map(String::as_str)).collect();
         for (name, list, devices) in [
@@ -195,7 +198,7 @@ impl Settings {
             && !interfaces.iter().any(|name| self.net_devices.allows_device(name))
         {
             let outcome =
-                if self.net_devices.allows_by_name() { "uses them all" } else { "reaches listeners alone" };
+                if self.net_devices.allows_by_name() { "uses them all" } else { "reaches only listeners" };
             note("net_devices", format!("that leaves no interface, so TCP {outcome}"));
         }
         notes

@@ -30,7 +30,7 @@ const WORTH_WAKING: u64 = 2 << 20;
 /// A peer that has copied on our GPU this recently is likely to do so again.
 const RECENT: Duration = Duration::from_millis(5);
 /// How long a peer has to claim a copy on a GPU. It is about what a change of turn would cost us.
-const PATIENCE: Duration = Duration::from_micros(150);
+const CLAIM_TIMEOUT: Duration = Duration::from_micros(150);
 /// We keep this many of the peers' offers. One that we drop is taken back by its peer.
 const MAX_OFFERS: usize = 256;
 const MAX_OFFER_SIZE: usize = 120 << 10;
@@ -118,7 +118,7 @@ impl Sharing {
     }
 
     pub(super) fn add_deadline(&mut self, job: JobId, cx: &Cx) {
-        self.deadlines.push_back((job, cx.now() + PATIENCE));
+        self.deadlines.push_back((job, cx.now() + CLAIM_TIMEOUT));
     }
 
     pub(super) fn has_deadlines(&self) -> bool {

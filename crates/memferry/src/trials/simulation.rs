@@ -1,4 +1,5 @@
-//! Three workers under a seeded scheduler, which delays them at will and kills one, checked against what was asked of them.
+//! Runs three workers under a seeded scheduler, which delays them at random and kills one, and checks every result
+//! against what was asked of them.
 
 use std::collections::BTreeMap;
 use std::mem::take;

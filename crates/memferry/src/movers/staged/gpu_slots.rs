@@ -19,7 +19,7 @@ use crate::protocol::frame::{BufferInfo, Frame, JobError, JobLabel};
 use crate::protocol::select::PathKind;
 
 /// A pool in which nothing has moved for this long is freed or, if a peer sits on it, gone around.
-const PATIENCE: Duration = Duration::from_secs(1);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 const UNBLOCKED: Event = Event::MoverUnblocked(GpuSlots::KIND, 0);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -187,7 +187,7 @@ impl Slots for GpuSlots {
 
     fn is_starved(&self, user: User, cx: &Cx) -> bool {
         let is_stuck = |(pool, last_use): &(StagingPool, Instant)| {
-            !pool.is_growing() && cx.now() - *last_use >= PATIENCE
+            !pool.is_growing() && cx.now() - *last_use >= IDLE_TIMEOUT
         };
         self.pools.get(&self.pool_of(user, cx)).is_some_and(is_stuck)
             && self.taken.values().all(|slot| slot.peer != user.peer)
@@ -197,7 +197,7 @@ impl Slots for GpuSlots {
         // While a stream waits the free would be postponed, and the next transfer would allocate a second pool.
         if !self.pools.is_empty() && !any_stream_waits() {
             let is_idle = |_: &PoolId, (pool, last_use): &mut (StagingPool, Instant)| {
-                cx.now() - *last_use >= PATIENCE && pool.is_unused()
+                cx.now() - *last_use >= IDLE_TIMEOUT && pool.is_unused()
             };
             self.pools.extract_if(is_idle).for_each(device::drop_when_idle);
         }
