@@ -300,6 +300,17 @@ entry_points! {
         machine.copy(source, destination, length, stream)
     }
 
+    fn cuMemcpyBatchAsync(
+        machine, destinations: *const u64, sources: *const u64, lengths: *const u64, count: usize,
+        _attributes: *const u8, _first_copies: *const usize, attribute_count: usize, _failed: *mut usize, stream: u64
+    ) {
+        require(count > 0 && attribute_count > 0 && stream > 1, INVALID_VALUE)?;
+        // SAFETY: the caller passes `count` entries in each array.
+        let [destinations, sources, lengths] =
+            [destinations, sources, lengths].map(|array| unsafe { std::slice::from_raw_parts(array, count) });
+        (0..count).try_for_each(|index| machine.copy(sources[index], destinations[index], lengths[index], stream))
+    }
+
     fn cuMemcpyHtoDAsync_v2(machine, destination: u64, source: u64, length: u64, stream: u64) {
         machine.copy(source, destination, length, stream)?;
         // Finish the copy now, because the caller may free a pageable source as soon as this returns.

@@ -79,13 +79,32 @@ impl Context {
         contexts.into_iter().filter(|context| context.is_alive()).collect()
     }
 
+    /// The context with this id, if memferry has used it. It may have been destroyed since.
+    pub fn with_id(id: u64) -> Option<&'static Self> {
+        CONTEXTS.read().iter().copied().rfind(|context| context.id == id)
+    }
+
+    /// Like `from_handle`, but it never blocks. Creating the record of a non-primary context would, so its GPU's
+    /// primary context stands in for one that has no record yet.
+    pub(crate) fn from_handle_at_once(driver: &'static Driver, handle: Handle) -> Option<&'static Self> {
+        let (mut id, mut ordinal) = (0, 0);
+        // SAFETY: the driver has just reported this handle.
+        unsafe { driver.cuCtxGetId(handle, &mut id).ok()? };
+        Self::with_id(id).or_else(|| {
+            let _entered = Entered::push(driver, handle).ok()?;
+            // SAFETY: the pointer is to a local.
+            unsafe { driver.cuCtxGetDevice(&mut ordinal).ok()? };
+            Self::active_primary(ordinal)
+        })
+    }
+
     /// Finds or creates the record for a handle that the driver has just returned. The driver reuses handles,
     /// so records are keyed by context id.
     pub(crate) fn from_handle(driver: &'static Driver, handle: Handle) -> Result<&'static Self> {
         let mut id = 0;
         // SAFETY: the driver has just reported this handle.
         unsafe { driver.cuCtxGetId(handle, &mut id)? };
-        let find = || CONTEXTS.read().iter().copied().rfind(|context| context.id == id);
+        let find = || Self::with_id(id);
         if let Some(context) = find() {
             return Ok(context);
         }

@@ -1,7 +1,7 @@
 //! The table of driver functions.
 //!
 //! Names carry their version suffix, because the meaning of a bare name changes between releases. Every
-//! function exists in drivers 12.0 to 13. Status codes stay integers, because a newer driver may add more.
+//! function but `cuMemcpyBatchAsync` exists in drivers 12.0 to 13. Status codes stay integers, because a newer driver may add more.
 
 use std::ffi::{CStr, OsString, c_char, c_int, c_uint, c_void};
 use std::ptr;
@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
+use crate::bus::CopyBatch;
 use crate::ipc::IpcHandle;
 use crate::pool::PoolPointer;
 use crate::{Error, Result, status};
@@ -73,6 +74,8 @@ macro_rules! driver_functions {
         #[allow(non_snake_case)]
         pub struct Driver {
             pub(crate) library: Library,
+            /// `None` before driver 12.8.
+            pub(crate) copy_batch: Option<CopyBatch>,
             $($name: unsafe extern "C" fn($($type),*) -> c_int,)*
         }
 
@@ -84,6 +87,8 @@ macro_rules! driver_functions {
                     $($name: *unsafe { library.get(stringify!($name)) }.map_err(|_| {
                         format!("it lacks {}; memferry needs driver 12.0 or newer", stringify!($name))
                     })?,)*
+                    // SAFETY: as above.
+                    copy_batch: unsafe { library.get("cuMemcpyBatchAsync") }.ok().map(|symbol| *symbol),
                     library,
                 })
             }
@@ -97,10 +102,7 @@ macro_rules! driver_functions {
                 #[inline]
                 pub unsafe fn $name(&self, $($argument: $type),*) -> Result<()> {
                     // SAFETY: the caller vouches for the arguments.
-                    match unsafe { (self.$name)($($argument),*) } {
-                        status::SUCCESS => Ok(()),
-                        status => Err(self.failure(stringify!($name), status)),
-                    }
+                    self.check(stringify!($name), unsafe { (self.$name)($($argument),*) })
                 }
             )*
         }
@@ -197,6 +199,11 @@ impl Driver {
             unusable(std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string))
         })?;
         Self::resolve(library).map_err(unusable)
+    }
+
+    #[inline]
+    pub(crate) fn check(&self, call: &'static str, status: c_int) -> Result<()> {
+        if status == status::SUCCESS { Ok(()) } else { Err(self.failure(call, status)) }
     }
 
     #[cold]

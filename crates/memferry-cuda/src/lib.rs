@@ -4,6 +4,7 @@
 //! it and pops it again, so the calling thread is left as it was found.
 
 mod allocation;
+mod bus;
 mod context;
 mod driver;
 mod error;
@@ -30,7 +31,7 @@ pub use error::{Error, Result, status};
 pub use fabric::{CHUNK_GRANULARITY, FabricHandle, Shareable, try_imex};
 pub use gpu::{Gpu, Uuid, driver_version, gpus, uuid_text};
 pub use ipc::{IpcHandle, IpcMapping};
-pub use list::{BlockSide, CopyList, Span};
+pub use list::{BlockSide, BusDirection, CopyList, Span};
 pub use nvml::{Clique, NoClique, clique_of};
 pub use pinned::Registration;
 pub use pointer::{Allocator, DeviceMemory, Owner, Pointee, buffer_id_at};

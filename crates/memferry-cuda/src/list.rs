@@ -75,6 +75,11 @@ impl BlockSide {
     fn ids(&self) -> &[u32] {
         (*self.ids).as_ref()
     }
+
+    fn address_of(&self, block: u64, byte: u64) -> u64 {
+        let start = self.base + u64::from(self.ids()[block as usize]) * self.block_stride;
+        start + byte / self.row_size * self.row_stride + byte % self.row_size
+    }
 }
 
 struct Blocks {
@@ -87,6 +92,25 @@ struct Blocks {
     ids_at: [usize; 2],
 }
 
+/// Which way a copy between a GPU and host memory goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BusDirection {
+    /// From the GPU to host memory.
+    ToHost,
+    /// From host memory to the GPU.
+    ToGpu,
+}
+
+/// How far a walk over a list's spans has come.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Position {
+    run: usize,
+    /// The index of the first `Blocks` that belongs to this run or a later one.
+    blocks: usize,
+    /// The bytes of this run that have been walked.
+    bytes: u64,
+}
+
 /// Any number of copies, to be made by one launch.
 #[derive(Default)]
 pub struct CopyList {
@@ -94,14 +118,35 @@ pub struct CopyList {
     blocks: Vec<Blocks>,
     id_count: usize,
     tiles: u64,
+    /// The contiguous copies that the runs come to, and their bytes.
+    spans: u64,
+    bytes: u64,
+    bus_direction: Option<BusDirection>,
 }
 
 impl CopyList {
+    /// An empty list. With a direction, all of its copies cross the bus that way, and so leave most of the GPU alone.
+    pub fn new(bus_direction: Option<BusDirection>) -> Self {
+        Self { bus_direction, ..Self::default() }
+    }
+
+    /// See [`new`](Self::new).
+    pub fn bus_direction(&self) -> Option<BusDirection> {
+        self.bus_direction
+    }
+
+    /// See [`new`](Self::new).
+    pub fn set_bus_direction(&mut self, direction: BusDirection) {
+        self.bus_direction = Some(direction);
+    }
+
     /// Adds one contiguous copy.
     pub fn push_span(&mut self, source: u64, destination: u64, length: u64) {
         if length > 0 {
             self.runs.push(Run { first_tile: self.tiles, source, destination, length, pattern: 0 });
             self.tiles += length.div_ceil(TILE_BYTES);
+            self.spans += 1;
+            self.bytes += length;
         }
     }
 
@@ -129,11 +174,44 @@ impl CopyList {
             }
         });
         self.blocks.push(Blocks { run: self.runs.len() - 1, piece, sides: [source, destination], ids_at });
-        self.tiles += count as u64 * (block_size / piece) * piece.div_ceil(TILE_BYTES);
+        let pieces = count as u64 * (block_size / piece);
+        self.tiles += pieces * piece.div_ceil(TILE_BYTES);
+        self.spans += pieces;
+        self.bytes += pieces * piece;
     }
 
     pub(crate) fn run_count(&self) -> u64 {
         self.runs.len() as u64
+    }
+
+    pub(crate) fn span_count(&self) -> u64 {
+        self.spans
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub(crate) fn is_at_end(&self, position: Position) -> bool {
+        position.run == self.runs.len()
+    }
+
+    /// The span at a position, which it moves on.
+    pub(crate) fn next_span(&self, position: &mut Position) -> Option<Span> {
+        let &Run { source, destination, length, .. } = self.runs.get(position.run)?;
+        let Some(Blocks { piece, sides, .. }) =
+            self.blocks.get(position.blocks).filter(|blocks| blocks.run == position.run)
+        else {
+            position.run += 1;
+            return Some(Span { source, destination, length });
+        };
+        let (block, byte) = (position.bytes / length, position.bytes % length);
+        let [source, destination] = sides.each_ref().map(|side| side.address_of(block, byte));
+        position.bytes += piece;
+        if position.bytes == length * sides[0].ids().len() as u64 {
+            *position = Position { run: position.run + 1, blocks: position.blocks + 1, bytes: 0 };
+        }
+        Some(Span { source, destination, length: *piece })
     }
 
     pub(crate) fn tile_count(&self) -> u64 {

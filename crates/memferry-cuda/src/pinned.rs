@@ -1,9 +1,36 @@
 //! Host memory that a GPU can reach directly.
 
-use crate::{Context, Result};
+use std::ops::Range;
+
+use crate::{Context, Owner, Pointee, Result, driver};
 
 const PORTABLE: u32 = 1;
 const DEVICE_MAP: u32 = 2;
+
+/// The owner of the page-locked allocation that contains all of this range, if there is one.
+fn owner_of_pinned(range: &Range<u64>) -> Option<Owner> {
+    match Pointee::at(range.start).ok()? {
+        Pointee::Pinned(pinned, owner) if range.end <= pinned.end => Some(owner),
+        _ => None,
+    }
+}
+
+impl Context {
+    /// If the whole range is page-locked, the context in which to copy it. This never blocks or initialises CUDA.
+    pub fn that_pinned(range: Range<u64>) -> Option<&'static Self> {
+        let Owner(handle) = owner_of_pinned(&range).filter(|owner| owner.0 != 0)?;
+        Self::from_handle_at_once(driver().ok()?, handle)
+    }
+
+    /// Where this context's kernels find a range of host memory, if all of it is page-locked and within their reach.
+    pub fn address_of_pinned(&self, range: Range<u64>) -> Option<u64> {
+        owner_of_pinned(&range)?;
+        let (_entered, mut address) = (self.enter().ok()?, 0);
+        // SAFETY: `address` is writable.
+        unsafe { self.driver.cuMemHostGetDevicePointer_v2(&mut address, range.start, 0).ok()? };
+        Some(address)
+    }
+}
 
 /// Existing host memory, page-locked for every context until this is dropped.
 #[derive(Debug)]

@@ -38,7 +38,7 @@ pub enum Pointee {
 
 /// The context that memory belongs to and dies with, if any.
 #[derive(Clone, Copy, Debug)]
-pub struct Owner(Handle);
+pub struct Owner(pub(crate) Handle);
 
 impl Owner {
     /// The owning context. Call this right after the pointer query, because the handle dangles once the context

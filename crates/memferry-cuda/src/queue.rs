@@ -10,9 +10,9 @@ use std::sync::Arc;
 
 use crate::context::Entered;
 use crate::driver::Handle;
-use crate::list::TILE_BYTES;
+use crate::list::{Position, TILE_BYTES};
 use crate::supplies::{Need, Supplies, Table};
-use crate::{Context, CopyList, Result, Span, any_stream_waits};
+use crate::{Context, CopyList, Error, Result, Span, any_stream_waits, bus};
 
 pub(crate) const EVENT_DISABLE_TIMING: u32 = 2;
 /// The kernel's launch bound. A block of this many threads has a multiprocessor to itself.
@@ -33,6 +33,8 @@ enum Copies {
     List(Arc<CopyList>),
     One(Span),
     Spans(Vec<Span>),
+    /// What is left of a list that the copy engines make, a batch at a time.
+    ForEngines(Arc<CopyList>, Position),
 }
 
 impl Copies {
@@ -52,6 +54,7 @@ impl Copies {
 }
 
 struct Launch<T> {
+    /// Empty for a batch that is not the last of its list.
     tokens: VecDeque<T>,
     state: State,
     table: Option<Table>,
@@ -74,6 +77,8 @@ pub struct CopyQueue<T> {
     unshared: usize,
     waiting: VecDeque<(Copies, VecDeque<T>)>,
     running: VecDeque<Launch<T>>,
+    /// The error of an earlier batch of the list that is finishing now.
+    batch_failure: Option<Error>,
     /// A [`Need`] has been handed out, and its supplies have not come back.
     awaits_supplies: bool,
     spare_events: Vec<Handle>,
@@ -91,6 +96,7 @@ impl<T> CopyQueue<T> {
             unshared: 0,
             waiting: VecDeque::new(),
             running: VecDeque::new(),
+            batch_failure: None,
             awaits_supplies: false,
             spare_events: Vec::new(),
             spare_tables: Vec::new(),
@@ -110,7 +116,14 @@ impl<T> CopyQueue<T> {
     /// name only memory that a kernel can reach.
     pub unsafe fn submit(&mut self, list: impl Into<Arc<CopyList>>, token: T) {
         self.release_held();
-        self.waiting.push_back((Copies::List(list.into()), [token].into()));
+        let list: Arc<CopyList> = list.into();
+        let copies = match list.bus_direction() {
+            Some(_) if bus::suits_copy_engines(&list, self.context.driver) => {
+                Copies::ForEngines(list, Position::default())
+            }
+            _ => Copies::List(list),
+        };
+        self.waiting.push_back((copies, [token].into()));
         self.start_waiting();
     }
 
@@ -192,12 +205,25 @@ impl<T> CopyQueue<T> {
                 result
             }
         };
-        let token = self.running[0].tokens.pop_front()?;
+        let Some(token) = self.running[0].tokens.pop_front() else {
+            self.running.pop_front();
+            self.batch_failure = self.batch_failure.take().or(result.err());
+            return None;
+        };
         if let Some(launch) = self.running.pop_front_if(|launch| launch.tokens.is_empty()) {
             self.spare_tables.extend(launch.table);
-            self.start_waiting();
         }
-        Some((token, result))
+        Some((token, self.batch_failure.take().map_or(result, Err)))
+    }
+
+    /// Whether [`poll`](Self::poll) has a further token that it can return without asking the driver.
+    pub fn has_finished_tokens(&self) -> bool {
+        self.running.front().is_some_and(|launch| matches!(launch.state, State::Over(_)))
+    }
+
+    /// Whether the copy engines have room for more of a list, which only [`poll`](Self::poll) gives them.
+    pub fn needs_feeding(&self) -> bool {
+        self.running.len() < MAX_RUNNING && matches!(self.waiting.front(), Some((Copies::ForEngines(..), _)))
     }
 
     fn release_held(&mut self) {
@@ -243,9 +269,16 @@ impl<T> CopyQueue<T> {
         while self.running.len() < MAX_RUNNING
             && self.waiting.front().is_some_and(|(next, _)| self.need_of(next).is_none())
             && let Some(_unstalled) = self.context.unless_stalled()
-            && let Some((copies, tokens)) = self.waiting.pop_front()
+            && let Some((mut copies, tokens)) = self.waiting.pop_front()
         {
-            self.start(&copies, tokens);
+            let mut launch = self.start(&mut copies);
+            if matches!(&copies, Copies::ForEngines(list, position) if !list.is_at_end(*position)) {
+                self.running.push_back(launch);
+                // A batch takes long to queue, so the caller gets to do other things before the next.
+                return self.waiting.push_front((copies, tokens));
+            }
+            launch.tokens = tokens;
+            self.running.push_back(launch);
         }
     }
 
@@ -262,7 +295,15 @@ impl<T> CopyQueue<T> {
         let _ = unsafe { self.context.driver.cuStreamSynchronize(self.stream) };
     }
 
-    fn start(&mut self, copies: &Copies, tokens: VecDeque<T>) {
+    /// Returns the launch without its tokens.
+    fn start(&mut self, copies: &mut Copies) -> Launch<T> {
+        // The position moves on even if the context has gone, so that the list comes to its end.
+        let batch: Vec<_> = match copies {
+            Copies::ForEngines(list, position) => {
+                std::iter::from_fn(|| list.next_span(position)).take(bus::SPANS_PER_BATCH).collect()
+            }
+            _ => Vec::new(),
+        };
         let index = copies.table_size().and_then(|size| self.find_table(size));
         let mut table = index.map(|index| self.spare_tables.remove(index));
         let event = self.context.enter().and_then(|entered| {
@@ -270,11 +311,13 @@ impl<T> CopyQueue<T> {
                 Copies::List(list) => self.enqueue_list(list, table.as_mut()),
                 Copies::One(span) => self.enqueue_span(*span),
                 Copies::Spans(spans) => self.enqueue_spans(spans),
+                // SAFETY: the stream is ours, its context is current, and the caller of `submit` vouches for the ranges.
+                Copies::ForEngines(..) => unsafe { bus::enqueue(&batch, self.context.driver, self.stream) },
             };
             queued.and_then(|()| self.record_event()).inspect_err(|_| self.drain(&entered))
         });
         let state = event.map_or_else(|error| State::Over(Err(error)), State::Running);
-        self.running.push_back(Launch { tokens, state, table });
+        Launch { tokens: VecDeque::new(), state, table }
     }
 
     fn enqueue_span(&self, Span { source, destination, length }: Span) -> Result<()> {
@@ -290,7 +333,7 @@ impl<T> CopyQueue<T> {
         let warps = tiles.div_ceil(self.max_blocks).min(TILES_PER_BLOCK);
         let parameters = [all.as_ptr().cast(), (&raw const tiles_each).cast(), (&raw const tiles).cast()];
         // SAFETY: the parameters are the kernel's, and the caller of `hold` vouches for the ranges.
-        unsafe { self.launch(self.context.kernels()?.spans, tiles, warps, parameters) }
+        unsafe { self.launch(self.context.kernels()?.spans, tiles.div_ceil(warps), warps, parameters) }
     }
 
     fn enqueue_list(&mut self, list: &CopyList, table: Option<&mut Table>) -> Result<()> {
@@ -303,14 +346,16 @@ impl<T> CopyQueue<T> {
         for upload in list.write_table(table.host.as_mut_slice(), on_host) {
             self.enqueue_span(Span { destination: on_gpu + upload.destination, ..upload })?;
         }
+        let enough_blocks = list.bus_direction().map_or(u64::MAX, |_| bus::blocks_for(list));
+        let blocks = list.tile_count().div_ceil(TILES_PER_BLOCK).min(enough_blocks);
         let arguments = [on_gpu, list.run_count(), list.tile_count()];
         let parameters = arguments.each_ref().map(|argument| ptr::from_ref(argument).cast());
         // SAFETY: the launch keeps the table, the parameters are the kernel's, and the caller of `submit`
         // vouches for the ranges.
-        unsafe { self.launch(kernel, list.tile_count(), TILES_PER_BLOCK, parameters) }
+        unsafe { self.launch(kernel, blocks, TILES_PER_BLOCK, parameters) }
     }
 
-    /// Launches blocks of `warps` warps: as many as the tiles need and our share of the GPU allows.
+    /// Launches blocks of `warps` warps, but no more than our share of the GPU allows.
     ///
     /// # Safety
     ///
@@ -318,12 +363,11 @@ impl<T> CopyQueue<T> {
     unsafe fn launch(
         &self,
         kernel: Handle,
-        tiles: u64,
+        blocks: u64,
         warps: u64,
         parameters: [*const c_void; 3],
     ) -> Result<()> {
-        let (blocks, threads) =
-            (tiles.div_ceil(warps).min(self.max_blocks) as u32, warps as u32 * WARP_THREADS);
+        let (blocks, threads) = (blocks.min(self.max_blocks) as u32, warps as u32 * WARP_THREADS);
         let (driver, stream, parameters) = (self.context.driver, self.stream, parameters.as_ptr());
         // SAFETY: the caller vouches for the parameters.
         unsafe {

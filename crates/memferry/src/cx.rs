@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::cpu_work::CopyThreads;
 use crate::error::Result;
 use crate::events::{Events, Token};
 use crate::gpu_work::{CopyQueues, StreamDependencies};
@@ -28,6 +29,7 @@ pub(crate) struct Cx {
     pub(crate) links: Links,
     pub(crate) mappings: Mappings,
     pub(crate) copy_queues: CopyQueues,
+    pub(crate) copy_threads: CopyThreads,
     pub(crate) dependencies: StreamDependencies,
     last_id: u64,
     /// How far a test has moved the clock on.
@@ -45,6 +47,7 @@ impl Cx {
             links: Links::new(poller.clone())?,
             mappings: Mappings::new(alarm.clone()),
             copy_queues: CopyQueues::new(settings.gpu_share),
+            copy_threads: CopyThreads::new(settings.copy_threads),
             dependencies: StreamDependencies::default(),
             settings: Arc::new(settings),
             poller,

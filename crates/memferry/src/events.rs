@@ -55,6 +55,8 @@ pub(crate) enum Event {
 
     /// What the mover of this kind of path waited for under this token is over.
     MoverUnblocked(PathKind, u64),
+    /// A copy thread has finished the task that the mover of this kind of path started under this token.
+    TaskDone(PathKind, u64, Result<(), JobError>),
     /// A mover touches nothing of this job any more.
     JobDone(JobId, Result<(), JobError>),
     TransferDone(TransferOwner, TransferOutcome),

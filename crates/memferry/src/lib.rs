@@ -37,6 +37,7 @@ mod logging;
 
 mod api;
 mod counters;
+mod cpu_work;
 mod cx;
 mod device;
 pub mod diagnostics;
@@ -66,8 +67,8 @@ mod trials;
 
 pub use api::{
     Access, Advised, Atomic, Batch, CudaStream, DeviceBuffer, Done, Endpoint, Envelope, Event, Fetched,
-    Filter, Hint, Lease, Listener, Location, Message, Notification, Outcome, Received, Region, RemoteRegion,
-    Request, SharedBuffer, SkipReason, Span, View, Word, Worker, WorkerBuilder, advise,
+    Filter, Hint, Lease, Listener, Location, Message, Notification, Outcome, Pinned, Received, Region,
+    RemoteRegion, Request, SharedBuffer, SkipReason, Span, View, Word, Worker, WorkerBuilder, advise,
 };
 pub use counters::{Counters, Tally};
 pub use device::{Attributes, Export, MemoryKind};

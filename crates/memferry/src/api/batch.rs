@@ -27,7 +27,8 @@ pub struct Span {
 }
 
 /// Copies between our regions and those of one peer, made by one [get](crate::Endpoint::get) or
-/// [put](crate::Endpoint::put) and, between two GPU buffers, by one kernel launch.
+/// [put](crate::Endpoint::put) and, between two GPU buffers, by one kernel launch. With regions of our own
+/// in the peer's place, it is a batch for [`Worker::copy`](crate::Worker::copy).
 ///
 /// A batch can be submitted again and again, in either direction. A mistake in it fails the request that
 /// submits it, before any byte moves. Where destinations overlap, the bytes there are unspecified.
@@ -151,6 +152,7 @@ impl Batch {
     fn try_add(&mut self, local: Option<Place>, remote: View<'_, RemoteRegion>, shape: Shape) -> Result<()> {
         let plan = Arc::make_mut(&mut self.plan);
         let size = shape.measure()?;
+        remote.region.check_opened()?;
         let peer = remote.region.endpoint().id();
         if *plan.peer.get_or_insert(peer) != peer {
             return Err(Error::invalid(

@@ -1,13 +1,14 @@
 //! Memory that peers can get from and put into.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::inspect;
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::Local;
 use crate::memory::read_only;
+use crate::peer_id::PeerId;
 use crate::protocol::frame::Rights;
 use crate::protocol::sealed::{Key, RegionId};
 use crate::runtime::Runtime;
@@ -43,6 +44,9 @@ struct Registration {
     lengths: Vec<u64>,
     parts: Arc<[Arc<Local>]>,
     writable: bool,
+    /// The region as the destination of `Worker::copy`: a lease that the worker has opened on itself. The lease lifts
+    /// the limits that `Access` sets for peers.
+    destination: OnceLock<(RemoteRegion, Option<Lease>)>,
 }
 
 /// One or many registered buffers, its *parts*, under one key. Dropping it revokes it.
@@ -128,6 +132,21 @@ impl<B: Send + 'static> Region<B> {
         self.registration.id
     }
 
+    pub(super) fn as_destination(&self) -> &RemoteRegion {
+        let Registration { runtime, lengths, writable, destination, .. } = &self.registration;
+        let open = || {
+            let lease = self.lease(if *writable { Access::Write } else { Access::Read })?;
+            let loopback = runtime.lock()?.private_loopback()?;
+            Ok((Endpoint::new(runtime.clone(), loopback).open(lease.key())?, Some(lease)))
+        };
+        let unopened = |error| {
+            let key = Key { worker: runtime.id, region: 0, lengths: lengths.clone() };
+            let endpoint = Endpoint::new(runtime.clone(), PeerId::NOBODY);
+            (RemoteRegion(Arc::new(Opened { endpoint, key, failure: Some(error) })), None)
+        };
+        &destination.get_or_init(|| open().unwrap_or_else(unopened)).0
+    }
+
     fn part(&self, part: usize) -> Result<&Arc<Local>> {
         self.registration.runtime.generation.check()?;
         let parts = &self.registration.parts;
@@ -158,7 +177,15 @@ impl Registration {
         let lengths = parts.iter().map(|part| part.length).collect();
         let key = Key { worker: runtime.id, region: id, lengths };
         runtime.lock()?.register(id, parts.clone(), rights, writable);
-        Ok(Self { runtime: runtime.clone(), id, key: key.seal(), lengths: key.lengths, parts, writable })
+        Ok(Self {
+            runtime: runtime.clone(),
+            id,
+            key: key.seal(),
+            lengths: key.lengths,
+            parts,
+            writable,
+            destination: OnceLock::new(),
+        })
     }
 
     fn revoke<B: Send + 'static>(&self, buffer: B) -> Request<Done<B>> {
@@ -184,6 +211,8 @@ impl<B: Send + 'static> fmt::Debug for Region<B> {
 struct Opened {
     endpoint: Endpoint,
     key: Key,
+    /// Why one of our own regions could not be opened as a destination. A batch that names it reports this.
+    failure: Option<Error>,
 }
 
 /// A peer's region. Its mappings stay open as long as this handle, a clone, or a batch that names it exists.
@@ -192,7 +221,7 @@ pub struct RemoteRegion(Arc<Opened>);
 
 impl RemoteRegion {
     pub(crate) fn new(endpoint: Endpoint, key: Key) -> Self {
-        Self(Arc::new(Opened { endpoint, key }))
+        Self(Arc::new(Opened { endpoint, key, failure: None }))
     }
 
     /// The length of each part in bytes.
@@ -207,6 +236,10 @@ impl RemoteRegion {
 
     pub(crate) fn id(&self) -> RegionId {
         self.0.key.region
+    }
+
+    pub(super) fn check_opened(&self) -> Result<()> {
+        self.0.failure.clone().map_or(Ok(()), Err)
     }
 
     pub(crate) fn endpoint(&self) -> &Endpoint {

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::Error;
 use crate::error::Result;
 use crate::protocol::ids::Ids;
 use crate::protocol::shape::Layout;
+use crate::{Error, Region, RemoteRegion};
 
 /// A place in a [`Region`](crate::Region) or [`RemoteRegion`](crate::RemoteRegion). A plain reference to
 /// either is the view of its first part.
@@ -68,6 +68,19 @@ impl<R> View<'_, R> {
 impl<'a, R> From<&'a R> for View<'a, R> {
     fn from(region: &'a R) -> Self {
         Self { region, part: 0, offset: 0, block_stride: None, rows: None }
+    }
+}
+
+/// One of our own regions can stand where a batch takes a peer's, for [`Worker::copy`](crate::Worker::copy).
+impl<'a, B: Send + 'static> From<View<'a, Region<B>>> for View<'a, RemoteRegion> {
+    fn from(View { region, part, offset, block_stride, rows }: View<'a, Region<B>>) -> Self {
+        Self { region: region.as_destination(), part, offset, block_stride, rows }
+    }
+}
+
+impl<'a, B: Send + 'static> From<&'a Region<B>> for View<'a, RemoteRegion> {
+    fn from(region: &'a Region<B>) -> Self {
+        region.view().into()
     }
 }
 

@@ -22,9 +22,10 @@ use crate::requests::Started;
 use crate::runtime::{Guard, Runtime};
 use crate::settings::Settings;
 use crate::sys::blocking::MayBlock;
+use crate::sys::process;
 use crate::{
-    Access, Buffer, Endpoint, Envelope, Error, Failure, Filter, Listener, Memory, Message, Outcome, Received,
-    Region, Request, WorkerBuilder,
+    Access, Batch, Buffer, CudaStream, Endpoint, Envelope, Error, Failure, Filter, Listener, Memory, Message,
+    Outcome, Pinned, Received, Region, Request, WorkerBuilder,
 };
 use crate::{device, logging};
 
@@ -219,6 +220,35 @@ impl Worker {
     ) -> Result<Region<Vec<B>>, Failure<Vec<B>>> {
         let parts: Vec<_> = buffers.iter_mut().map(describe).collect();
         Region::register(&self.runtime, buffers, &parts, access)
+    }
+
+    /// Copies between this worker's own regions: from the first of each pair in the batch to the second.
+    ///
+    /// With a stream, the copy follows the work that is queued on it, as with [`Endpoint::after`]. Copies are unordered
+    /// among themselves. Revoking a source waits for the copy, and revoking a destination fails it.
+    pub fn copy(&self, batch: &Batch, after: Option<CudaStream>) -> Request {
+        let loopback = self.runtime.lock().and_then(|mut engine| engine.private_loopback());
+        let endpoint = batch.plan().and_then(|plan| match (loopback?, plan.peer) {
+            (ours, Some(named)) if named != ours => Err(Error::invalid(
+                "a copy is between this worker's own regions; use get or put for a peer's",
+            )),
+            (ours, _) => Ok(self.endpoint(ours)),
+        });
+        match (endpoint, after) {
+            (Ok(endpoint), Some(stream)) => endpoint.after(stream).put(batch, None),
+            (Ok(endpoint), None) => endpoint.put(batch, None),
+            (Err(error), _) => Request::new(&self.runtime, Err(error), ()),
+        }
+    }
+
+    /// Page-locks a host buffer, so that copies between it and a GPU run at the speed of the bus. Do it before
+    /// registering the buffer, and once: it takes about 50 ms for each GiB.
+    ///
+    /// In a process that has no CUDA context, this creates one on the first GPU. If there is no GPU, or the process would
+    /// exceed its `pin_limit`, a warning says so and the buffer works unpinned.
+    pub fn pin<B: Buffer>(&self, buffer: B) -> Pinned<B> {
+        let limit = self.with_engine(|engine| engine.cx.settings.pin_limit);
+        Pinned::new(buffer, limit.unwrap_or_else(|| process::physical_memory() / 2))
     }
 
     /// Takes the notifications that have arrived.

@@ -9,9 +9,9 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 pub use self::attributes::{Attributes, Export, MemoryKind};
 pub(crate) use self::cuda::{
-    BlockSide, CopyList, CopyQueue, DeviceAllocation, GpuAllocation, ImportedMemory, LARGE_PAGE, PinnedRange,
-    Span, StreamEvent, StreamWait, Supplies, Uuid, any_stream_waits, has_postponed_calls,
-    when_no_stream_waits,
+    BlockSide, BusDirection, CopyList, CopyQueue, DeviceAllocation, GpuAllocation, ImportedMemory,
+    LARGE_PAGE, PinnedRange, Span, StreamEvent, StreamWait, Supplies, Uuid, any_stream_waits,
+    has_postponed_calls, when_no_stream_waits,
 };
 pub(crate) use self::release::{GPU_THREAD, drop_when_idle, finish_releases, is_any_gpu_busy, when_idle};
 use crate::error::Result;
@@ -90,6 +90,9 @@ pub(crate) trait Device: Copy + Send + Sync + 'static {
 
     /// Where this context's kernels find the first byte of page-locked memory.
     fn address_of(self, pinned: &PinnedRange, _: &MayBlock) -> Result<u64>;
+
+    /// Where this context's kernels find host memory that the application has page-locked, if all of it still is.
+    fn address_of_pinned(self, range: Range<u64>) -> Option<u64>;
 
     /// Copies between any two kinds of memory, and waits for the copy.
     ///

@@ -10,7 +10,8 @@ use crate::error::Result;
 use crate::protocol::obstacle::Obstacle;
 use crate::protocol::placement::{self, Distance, Handles, Membership, VmRights};
 use crate::protocol::select::{
-    Class, Facts, GpuClass, Origin, PathKind, Route, WORTH_WAKING_THE_PEER, select,
+    Class, Facts, GpuClass, Origin, PIECES_WORTH_STAGING, PathKind, Route, WORTH_MAPPING_THE_GPU,
+    WORTH_WAKING_THE_PEER, select,
 };
 use crate::protocol::shape::Direction;
 use crate::settings::Settings;
@@ -57,12 +58,24 @@ pub struct Question {
     placement: Placement,
     peer_clique: Option<Option<Clique>>,
     peer_has_imex: Option<bool>,
+    block_size: Option<u64>,
 }
 
 impl Question {
     /// A transfer between two kinds of memory. Of their attributes, only `kind`, `export` and `registrable` are used.
     pub fn new(source: Attributes, destination: Attributes, placement: Placement) -> Self {
-        Self { memory: [source, destination], placement, peer_clique: None, peer_has_imex: None }
+        Self {
+            memory: [source, destination],
+            placement,
+            peer_clique: None,
+            peer_has_imex: None,
+            block_size: None,
+        }
+    }
+
+    /// Asks about gets and puts that are scattered in blocks or rows of this many bytes. By default they are contiguous.
+    pub fn block_size(self, bytes: u64) -> Self {
+        Self { block_size: Some(bytes.max(1)), ..self }
     }
 
     /// The NVLink domain of the other host's GPU, if it is in one. By default it is that of our first GPU.
@@ -121,7 +134,11 @@ pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Expla
             bytes,
             local,
             remote,
-            contiguous: true,
+            contiguous: question.block_size.is_none() || operation == Operation::Send,
+            pieces: question
+                .block_size
+                .filter(|_| operation != Operation::Send)
+                .map_or(1, |size| (bytes / size).max(1)),
             remote_is_registered,
             placement: &placement,
             refused: if lacks_gpu_direct { &[Route::Own(PathKind::Rdma)] } else { &[] },
@@ -153,9 +170,11 @@ pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Expla
         Explanation { operation, sizes, path, is_slow, rejected: rejected.collect() }
     };
 
-    let mut starts = [1, threshold.max(1), WORTH_WAKING_THE_PEER];
+    let worth_staging = question.block_size.map_or(1, |size| size.saturating_mul(PIECES_WORTH_STAGING));
+    let mut starts = [1, threshold.max(1), WORTH_WAKING_THE_PEER, WORTH_MAPPING_THE_GPU, worth_staging];
     starts.sort_unstable();
-    let ranges = [starts[0]..=starts[1] - 1, starts[1]..=starts[2] - 1, starts[2]..=u64::MAX];
+    let ends = starts[1..].iter().map(|start| start - 1).chain([u64::MAX]);
+    let ranges: Vec<_> = starts.into_iter().zip(ends).map(|(start, end)| start..=end).collect();
     let mut explanations: Vec<_> = [Operation::Send, Operation::Get, Operation::Put]
         .into_iter()
         .flat_map(|operation| {
@@ -238,6 +257,7 @@ fn classes_of(question: &Question, placement: &placement::Placement) -> [Class; 
                 membership,
             }),
             Some(_) if memory.kind == MemoryKind::Host => Class::Shared,
+            _ if memory.kind == MemoryKind::Pinned => Class::Pinned(0),
             _ => Class::Heap,
         }
     })

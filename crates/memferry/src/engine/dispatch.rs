@@ -39,6 +39,7 @@ impl Engine {
         match frame {
             VmRights(rights) => cx.links[peer].placement.peer_vm = rights,
             Heartbeat => {}
+            Ping => cx.post(peer, &Pong),
             Message { .. } | Bytes(_) | Ready { .. } | Withdraw { .. } | Settle { .. } | Notify(_) => {
                 messaging.handle_frame(peer, frame, transfers, cx)?
             }
@@ -71,7 +72,8 @@ impl Engine {
         while let Some(event) = self.cx.events.pop() {
             self.dispatch_event(event);
         }
-        self.has_background_work = self.has_gpu_work() || self.transfers.has_work();
+        self.has_background_work =
+            self.has_gpu_work() || self.transfers.has_work() || !self.cx.copy_threads.is_idle();
         self.has_more_than_links = self.has_background_work
             || self.transfers.has_shared_copies()
             || self.peers.has_due_closes()
@@ -106,6 +108,9 @@ impl Engine {
             Event::MoverUnblocked(kind, token) => {
                 transfers.movers().of_kind(kind).handle_unblocked(token, cx)
             }
+            Event::TaskDone(kind, token, outcome) => {
+                transfers.movers().of_kind(kind).handle_task(token, outcome, cx)
+            }
             Event::JobDone(job, outcome) => transfers.handle_job_done(job, outcome, cx),
             Event::TransferDone(TransferOwner::Operation(id), outcome) => {
                 rma.handle_transfer_done(id, outcome, transfers, cx)
@@ -131,7 +136,7 @@ impl Engine {
             }
             Event::AtomicApplied(token) => rma.handle_atomic_applied(token, transfers, cx),
 
-            Event::Panicked => self.fail("a blocking call"),
+            Event::Panicked => self.fail("a helper thread"),
         }
     }
 

@@ -93,6 +93,11 @@ impl Engine {
         self.call(|engine| engine.peers.connect(address, &mut engine.cx))
     }
 
+    pub(crate) fn private_loopback(&mut self) -> Result<PeerId> {
+        self.check_running()?;
+        self.call(|engine| engine.peers.private_loopback(&mut engine.cx))
+    }
+
     pub(crate) fn connect_to_listener(&mut self, name: &str) -> Result<PeerId> {
         self.check_running()?;
         Ok(self.peers.connect_to_listener(name, &mut self.cx))

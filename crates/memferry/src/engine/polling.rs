@@ -87,10 +87,19 @@ impl Engine {
             // What these start on a GPU is launched by the poll that follows.
             self.dispatch_events();
         }
-        busy |= !self.cx.copy_queues.is_idle() && self.cx.copy_queues.poll(&mut self.cx.events);
+        while !self.cx.copy_queues.is_idle() && self.cx.copy_queues.poll(&mut self.cx.events) {
+            self.dispatch_events();
+            busy = true;
+        }
+        busy |= self.cx.copy_queues.needs_feeding();
         if let Some((peer, request)) = self.transfers.claim_shared_copy(&mut self.cx) {
             self.serve_copy(peer, request)
                 .unwrap_or_else(|violation| self.peers.abort(peer, violation, &mut self.cx));
+            busy = true;
+        }
+        if !self.cx.copy_threads.is_idle() {
+            // A task is over sooner than a sleeping thread would wake, so waiting for one counts as work.
+            self.cx.copy_threads.poll(&mut self.cx.events);
             busy = true;
         }
         if self.transfers.movers().has_work() {
@@ -268,10 +277,7 @@ impl Engine {
         let now = cx.now();
         let mut needs_another =
             cx.mappings.sweep(now, &mut cx.links, &mut cx.events) | cx.copy_queues.sweep(now);
-        for mover in transfers.movers().iter_mut() {
-            needs_another |= mover.sweep(cx);
-        }
-        needs_another |= rma.sweep(cx) | messaging.sweep(cx) | peers.sweep(cx);
+        needs_another |= transfers.sweep(cx) | rma.sweep(cx) | messaging.sweep(cx) | peers.sweep(cx);
         self.dispatch_events();
         for peer in self.peers.closes_awaiting_idle_peers() {
             needs_another |= !self.quiesce(peer);

@@ -1,9 +1,10 @@
-//! The worker's copies on GPUs: one queue for each context that its buffers are in.
+//! The worker's copies on GPUs: for each context that its buffers are in, one queue for the copies among GPUs, and
+//! one for each direction across the bus, so that all three run at once.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::device::{self, CopyList, CopyQueue, Device, GPU_THREAD, Gpu, Span, Supplies};
+use crate::device::{self, BusDirection, CopyList, CopyQueue, Device, GPU_THREAD, Gpu, Span, Supplies};
 use crate::error::Error;
 use crate::events::{Event, Events, Launcher, Pending, Wakeup};
 
@@ -12,6 +13,7 @@ const TABLE_PERIOD: Duration = Duration::from_secs(1);
 
 struct Queue {
     gpu: Gpu,
+    bus_direction: Option<BusDirection>,
     copies: CopyQueue<Launcher>,
     supplies: Option<Pending<Supplies>>,
 }
@@ -58,7 +60,8 @@ impl CopyQueues {
         events: &mut Events,
     ) {
         self.in_flight += 1;
-        let queue = self.queue_of(gpu);
+        let list: Arc<CopyList> = list.into();
+        let queue = self.queue_of(gpu, list.bus_direction());
         // SAFETY: the caller vouches for the ranges.
         unsafe { queue.copies.submit(list, launcher) };
         queue.fetch_supplies(events);
@@ -72,7 +75,7 @@ impl CopyQueues {
     pub(crate) unsafe fn launch_with_others(&mut self, gpu: Gpu, span: Span, launcher: Launcher) {
         self.in_flight += 1;
         // SAFETY: the caller vouches for the ranges.
-        unsafe { self.queue_of(gpu).copies.hold(span, launcher) };
+        unsafe { self.queue_of(gpu, None).copies.hold(span, launcher) };
     }
 
     /// For the end of an application's call. A GPU that is busy loses nothing if the held copies wait for more.
@@ -83,13 +86,17 @@ impl CopyQueues {
         }
     }
 
-    /// Returns whether any copy has finished.
+    /// Returns whether any copy has finished. It stops at the end of each queue's first finished launch, so that the
+    /// peers hear of those copies before the next launch is made.
     pub(crate) fn poll(&mut self, events: &mut Events) -> bool {
         let before = self.in_flight;
         for queue in &mut self.queues {
             while let Some((launcher, result)) = queue.copies.poll() {
                 self.in_flight -= 1;
                 events.push(Event::Launched(launcher, result.map_err(Error::cuda)));
+                if !queue.copies.has_finished_tokens() {
+                    break;
+                }
             }
             queue.fetch_supplies(events);
         }
@@ -99,12 +106,18 @@ impl CopyQueues {
         self.in_flight < before
     }
 
+    /// Whether a GPU's copy engines would run dry unless somebody polls again soon.
+    pub(crate) fn needs_feeding(&self) -> bool {
+        self.queues.iter().any(|queue| queue.copies.needs_feeding())
+    }
+
     pub(crate) fn handle_supplies(&mut self, context: u64, events: &mut Events) {
-        if let Some(queue) = self.queues.iter_mut().find(|queue| queue.gpu.id() == context)
-            && let Some(supplies) = queue.supplies.take().and_then(|pending| pending.take())
-        {
-            queue.copies.supply(supplies);
-            queue.fetch_supplies(events);
+        for queue in self.queues.iter_mut().filter(|queue| queue.gpu.id() == context) {
+            if let Some(supplies) = queue.supplies.as_ref().and_then(Pending::take) {
+                queue.supplies = None;
+                queue.copies.supply(supplies);
+                queue.fetch_supplies(events);
+            }
         }
     }
 
@@ -130,13 +143,14 @@ impl CopyQueues {
         self.queues.iter().any(|queue| queue.copies.has_large_tables())
     }
 
-    fn queue_of(&mut self, gpu: Gpu) -> &mut Queue {
-        if let Some(index) = self.queues.iter().position(|queue| queue.gpu.id() == gpu.id()) {
+    fn queue_of(&mut self, gpu: Gpu, bus_direction: Option<BusDirection>) -> &mut Queue {
+        let is_it = |queue: &Queue| queue.gpu.id() == gpu.id() && queue.bus_direction == bus_direction;
+        if let Some(index) = self.queues.iter().position(is_it) {
             return &mut self.queues[index];
         }
         // A new context is a good time to drop the queues of those that have gone.
         let has_gone = |queue: &mut Queue| queue.copies.is_idle() && !queue.gpu.is_alive();
         self.queues.extract_if(.., has_gone).for_each(device::drop_when_idle);
-        self.queues.push_mut(Queue { gpu, copies: gpu.queue(self.gpu_share), supplies: None })
+        self.queues.push_mut(Queue { gpu, bus_direction, copies: gpu.queue(self.gpu_share), supplies: None })
     }
 }

@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::descriptors::DescriptorServer;
 use self::importer::Importer;
 use self::segments::Segments;
-use crate::device::{self, GPU_THREAD, Gpu, cuda, has_postponed_calls};
+use crate::device::{self, Device, GPU_THREAD, Gpu, cuda, has_postponed_calls};
 use crate::error::Result;
 use crate::events::{Event, Events, MappingEvent, Wakeup};
 use crate::link::Links;
@@ -90,6 +90,8 @@ impl Mappings {
         } else if let Some(segment) = buffer.segment().filter(|_| !placement.over_tcp) {
             let export = state.segments.export(segment, &self.freed_segments, &mut links[peer], events);
             Backing::Shared { export, offset: buffer.address - segment.address() }
+        } else if let Some(gpu) = buffer.pinned_by() {
+            Backing::Pinned { context: gpu.id() }
         } else {
             Backing::Heap
         };

@@ -18,6 +18,8 @@ use crate::{Error, ErrorKind, Memory, MemoryKind};
 enum Kind {
     Host,
     Shared(Arc<Segment>),
+    /// Page-locked host memory, with a context that reaches it.
+    Pinned(Gpu),
     Gpu(Gpu, Arc<GpuAllocation>),
     /// A buffer that spans several VMM chunks.
     Chunks(Box<(Gpu, Vec<Arc<GpuAllocation>>)>),
@@ -73,12 +75,14 @@ impl Local {
     }
 
     /// Prepares the buffer for a mover, which also needs to know whether host memory lies in a segment that peers can
-    /// map.
+    /// map, or is page-locked.
     pub(crate) fn into_shared(mut self) -> Arc<Self> {
-        if let Kind::Host = self.kind
-            && let Some(segment) = Segment::containing(self.address, self.length)
-        {
-            self.kind = Kind::Shared(segment);
+        if let Kind::Host = self.kind {
+            if let Some(segment) = Segment::containing(self.address, self.length) {
+                self.kind = Kind::Shared(segment);
+            } else if let Some(gpu) = Gpu::that_pinned(self.range()) {
+                self.kind = Kind::Pinned(gpu);
+            }
         }
         Arc::new(self)
     }
@@ -94,6 +98,16 @@ impl Local {
             Kind::Chunks(chunks) => Some(chunks.0),
             _ => None,
         }
+    }
+
+    /// For page-locked host memory, a context that reached it when the buffer was prepared. The application may have
+    /// unlocked it since.
+    pub(crate) fn pinned_by(&self) -> Option<Gpu> {
+        if let Kind::Pinned(gpu) = self.kind { Some(gpu) } else { None }
+    }
+
+    pub(crate) fn range(&self) -> Range<u64> {
+        self.address..self.address + self.length
     }
 
     pub(crate) fn allocations(&self) -> &[Arc<GpuAllocation>] {
@@ -125,7 +139,11 @@ impl Local {
 
     pub(crate) fn class(&self, placement: &Placement) -> Class {
         let (Some(gpu), allocations) = (self.gpu(), self.allocations()) else {
-            return if self.segment().is_some() { Class::Shared } else { Class::Heap };
+            return match self.kind {
+                Kind::Shared(_) => Class::Shared,
+                Kind::Pinned(gpu) => Class::Pinned(gpu.id()),
+                _ => Class::Heap,
+            };
         };
         let all = |has: fn(Handles) -> bool| allocations.iter().all(|allocation| has(allocation.handles()));
         Class::Gpu(GpuClass {
@@ -157,7 +175,7 @@ impl Local {
             .map(|allocation| allocation.fabric_handle(gpu).map(Into::into))
             .collect::<Option<_>>()?;
         let exported = Exported { gpu: gpu.uuid(), handle, extents, fabric_handles };
-        exported.covers(&(self.address..self.address + self.length)).then_some(exported)
+        exported.covers(&self.range()).then_some(exported)
     }
 
     /// Copies bytes out of the buffer, and waits for the copy.

@@ -16,6 +16,9 @@ use crate::protocol::shape::Direction;
 
 enum Kind {
     Heap,
+    Pinned {
+        context: u64,
+    },
     Shared {
         segment: Arc<Mapped>,
         offset: u64,
@@ -75,6 +78,7 @@ impl Remote {
         let fits = |start: u64, size: u64| start.checked_add(length).is_some_and(|end| end <= size);
         let (kind, is_valid) = match backing {
             Backing::Heap => (Kind::Heap, true),
+            Backing::Pinned { context } => (Kind::Pinned { context }, true),
             Backing::Shared { export, offset } => {
                 find_segment(export).map_or((Kind::Heap, true), |segment| {
                     let is_valid = fits(offset, segment.length());
@@ -107,6 +111,7 @@ impl Remote {
     pub(crate) fn class(&self) -> Class {
         match &self.kind {
             Kind::Heap => Class::Heap,
+            Kind::Pinned { context } => Class::Pinned(*context),
             Kind::Shared { .. } => Class::Shared,
             Kind::Gpu { backing, .. } => Class::Gpu(backing.class),
         }

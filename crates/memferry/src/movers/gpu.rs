@@ -1,4 +1,5 @@
-//! Copies by our GPU, in one launch: within this process, from or to a shared buffer, or through CUDA IPC.
+//! Copies by our GPU, in one launch: within this process, from or to a shared buffer, or through CUDA IPC. The host
+//! side of a copy within this process, or through CUDA IPC, is memory that this process has page-locked.
 
 use std::sync::{Arc, OnceLock};
 
@@ -6,10 +7,10 @@ use rustc_hash::FxHashMap;
 
 use super::{Job, Leg, Mover, Piece};
 use crate::cx::Cx;
-use crate::device::{BlockSide, CopyList, GPU_THREAD, Gpu};
+use crate::device::{BlockSide, CopyList, Device, GPU_THREAD, Gpu};
 use crate::error::Result;
 use crate::events::{Event, JobId, Launcher, Pending};
-use crate::memory::{Imported, ids, imports};
+use crate::memory::{Imported, Local, Remote, ids, imports};
 use crate::peer_id::PeerIndex;
 use crate::protocol::frame::JobError;
 use crate::protocol::select::PathKind;
@@ -54,9 +55,10 @@ pub(super) struct GpuMover {
 
 impl Mover for GpuMover {
     fn start(&mut self, job: Job<'_>, cx: &mut Cx) -> Result<(), JobError> {
-        let gpu = job.leg.gpu().ok_or(JobError::Refused(None))?;
-        let copy =
-            GpuCopy { id: job.id, peer: job.peer, kind: job.kind, gpu, prepared: job.prepared.cloned() };
+        let gpu = job.leg.copying_gpu(job.kind).ok_or(JobError::Refused(None))?;
+        // The application may unlock host memory between two runs of a batch, so only other launches are kept.
+        let prepared = job.prepared.filter(|_| job.leg.bus_direction().is_none()).cloned();
+        let copy = GpuCopy { id: job.id, peer: job.peer, kind: job.kind, gpu, prepared };
         let state = match copy.launch(job.leg, cx) {
             Some(launched) => launched,
             None => copy.make_reachable(job.leg, cx)?,
@@ -125,12 +127,15 @@ impl GpuCopy {
             unsafe { cx.copy_queues.launch(self.gpu, list.clone(), launcher, &mut cx.events) };
             return Some(State::Launched { imports: Vec::new(), prepared });
         }
-        let (mut list, mut imports) = (CopyList::default(), Vec::new());
+        let mut list = CopyList::new(leg.bus_direction());
+        let mut imports = Vec::new();
         for piece in &leg.pieces {
-            let remote = self.address_of(piece, &mut imports, cx)?;
-            add_copies(&mut list, &leg.place(piece, remote), leg.direction.source(), self.gpu);
+            let remote = self.remote_address(piece, &mut imports, cx)?;
+            let local = self.local_address(&piece.local)?;
+            add_copies(&mut list, &leg.place_at(piece, local, remote), leg.direction.source(), self.gpu);
         }
-        match list.as_one_span().filter(|span| self.kind == PathKind::CudaIpc && span.is_short()) {
+        let may_share_launch = self.kind == PathKind::CudaIpc && list.bus_direction().is_none();
+        match list.as_one_span().filter(|span| may_share_launch && span.is_short()) {
             // SAFETY: the job holds the buffers, and its state the mappings, until the launch is over.
             Some(span) => unsafe { cx.copy_queues.launch_with_others(self.gpu, span, launcher) },
             None => {
@@ -146,10 +151,18 @@ impl GpuCopy {
         Some(State::Launched { imports, prepared })
     }
 
+    /// Where our GPU finds our own buffer.
+    fn local_address(&self, buffer: &Local) -> Option<u64> {
+        if buffer.is_on_gpu() { Some(buffer.address) } else { self.gpu.address_of_pinned(buffer.range()) }
+    }
+
     /// Where our GPU finds the peer's buffer. What keeps that mapped is added to `imports`.
-    fn address_of(&self, piece: &Piece, imports: &mut Vec<Imported>, cx: &Cx) -> Option<u64> {
+    fn remote_address(&self, piece: &Piece, imports: &mut Vec<Imported>, cx: &Cx) -> Option<u64> {
         match self.kind {
-            PathKind::InProcess => Some(piece.remote.address),
+            PathKind::InProcess => match *piece.remote {
+                Remote { address, .. } if piece.remote.gpu_backing().is_some() => Some(address),
+                Remote { address, length, .. } => self.gpu.address_of_pinned(address..address + length),
+            },
             PathKind::Mapped => {
                 let (segment, offset) = piece.remote.segment()?;
                 Some(segment.device_address(self.gpu)? + offset)
@@ -169,6 +182,10 @@ impl GpuCopy {
 
     /// Has the GPU thread map or pin the peer's buffers.
     fn make_reachable(self, leg: &Leg, cx: &mut Cx) -> Result<State, JobError> {
+        let is_unpinned = |piece: &Piece| self.local_address(&piece.local).is_none();
+        if self.kind == PathKind::InProcess || leg.pieces.iter().any(is_unpinned) {
+            return Err(JobError::refused("the host buffer is no longer page-locked"));
+        }
         let (remotes, then) =
             (leg.pieces.iter().map(|piece| &piece.remote), Event::MoverUnblocked(KIND, self.id));
         if self.kind == PathKind::Mapped {

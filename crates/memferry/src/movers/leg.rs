@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::device::Gpu;
+use crate::device::{BusDirection, Gpu};
 use crate::memory::{Local, Remote};
 use crate::protocol::frame::Target;
+use crate::protocol::select::PathKind;
 use crate::protocol::shape::{Direction, PlacedShape, Shape, Side};
 
 /// The copies between one of our buffers and one of a peer's. The shape is not empty, and fits both buffers.
@@ -31,6 +32,24 @@ impl Leg {
     /// The GPU that our buffers are on, if they are on one.
     pub(crate) fn gpu(&self) -> Option<Gpu> {
         self.pieces.first()?.local.gpu()
+    }
+
+    /// The context of ours that copies the leg on this kind of path, unless the CPU does.
+    pub(crate) fn copying_gpu(&self, kind: PathKind) -> Option<Gpu> {
+        let Piece { local, remote, .. } = self.pieces.first()?;
+        local.gpu().or_else(|| match kind {
+            PathKind::CudaIpc => local.pinned_by(),
+            PathKind::InProcess => Gpu::with_id(remote.class().context()?),
+            _ => None,
+        })
+    }
+
+    /// Which way the bytes cross the bus, if one side is on a GPU and the other on the host.
+    pub(super) fn bus_direction(&self) -> Option<BusDirection> {
+        let Piece { local, remote, .. } = self.pieces.first()?;
+        let leaves_gpu = local.is_on_gpu() == self.is_outgoing();
+        let crosses = local.is_on_gpu() != remote.class().context().is_some();
+        crosses.then_some(if leaves_gpu { BusDirection::ToHost } else { BusDirection::ToGpu })
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -63,7 +82,11 @@ impl Leg {
 
     /// A piece's shape, with our buffer at its own address and the peer's at `remote`.
     pub(super) fn place(&self, piece: &Piece, remote: u64) -> PlacedShape {
-        let local = piece.local.address;
+        self.place_at(piece, piece.local.address, remote)
+    }
+
+    /// A piece's shape, with its buffers at these addresses.
+    pub(super) fn place_at(&self, piece: &Piece, local: u64, remote: u64) -> PlacedShape {
         PlacedShape {
             bases: if self.side == Side::Initiator { [local, remote] } else { [remote, local] },
             shape: piece.shape.clone(),

@@ -3,6 +3,7 @@
 //! A new mover needs a module of its own and a row in [`TABLE`].
 
 mod cpu;
+mod gather;
 mod gpu;
 mod leg;
 mod packer;
@@ -80,6 +81,9 @@ pub(crate) trait Mover: Send {
     /// A copy that it queued on a GPU under this token is over.
     fn handle_launch(&mut self, _token: u64, _result: Result<()>, _cx: &mut Cx) {}
 
+    /// A task that it gave to the copy threads under this token is over.
+    fn handle_task(&mut self, _token: u64, _outcome: Result<(), JobError>, _cx: &mut Cx) {}
+
     /// A blocking call or an import that it started under this token is over.
     fn handle_unblocked(&mut self, _token: u64, _cx: &mut Cx) {}
 
@@ -138,7 +142,7 @@ pub(crate) trait Mover: Send {
 
 struct Row {
     new: fn() -> Box<dyn Mover>,
-    /// Whether it runs this kind of path, given whether our side of the job is on a GPU.
+    /// Whether it runs this kind of path, given whether a GPU of ours makes the copy.
     runs: fn(PathKind, bool) -> bool,
     takes: fn(&Frame) -> bool,
 }
@@ -195,7 +199,8 @@ impl Movers {
 
     /// Starts a job on the mover that runs it.
     pub(crate) fn start(&mut self, job: Job<'_>, cx: &mut Cx) -> Result<MoverId, JobError> {
-        let Some(index) = TABLE.iter().position(|row| (row.runs)(job.kind, job.leg.gpu().is_some())) else {
+        let on_gpu = job.leg.copying_gpu(job.kind).is_some();
+        let Some(index) = TABLE.iter().position(|row| (row.runs)(job.kind, on_gpu)) else {
             return Err(JobError::refused(format_args!("{:?} does not apply to this memory", job.kind)));
         };
         self.all[index].start(job, cx)?;

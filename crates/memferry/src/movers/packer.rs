@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Leg;
+use super::gather::{self, ByteCopy};
 use crate::device::{CopyList, Gpu};
 use crate::protocol::shape::{Cursor, Side};
 use crate::sys::copy::{copy_for_other_core, copy_part_of};
@@ -12,6 +13,7 @@ const CHUNKS: u64 = 8;
 const MIN_CHUNK: u64 = 64 << 10;
 
 /// Packs our buffers into staging memory, or unpacks them from there.
+#[derive(Clone)]
 pub(super) struct Packer {
     cursor: Cursor,
     side: Side,
@@ -36,6 +38,18 @@ impl Packer {
 
     pub(super) fn left(&self) -> u64 {
         self.left
+    }
+
+    pub(super) fn total(&self) -> u64 {
+        self.total
+    }
+
+    /// Takes this many of the bytes that are left off the front, so that another thread can copy them.
+    pub(super) fn split_front(&mut self, bytes: u64) -> Self {
+        let front = Self { left: bytes, ..self.clone() };
+        self.cursor.skip(bytes);
+        self.left -= bytes;
+        front
     }
 
     /// How much to put into the next slot of this size.
@@ -68,22 +82,35 @@ impl Packer {
     ///
     /// The leg's buffers and the ranges must be held, and the ranges must have no more bytes than are left.
     pub(super) unsafe fn advance(&mut self, staging: &[Range<u64>]) -> Option<(Gpu, CopyList)> {
+        let (gpu, packs, total) = (self.gpu, self.packs, self.total);
         let mut list = CopyList::default();
-        for Range { start: mut staged, end } in staging.iter().cloned() {
-            while let Some(run) = self.cursor.next(end - staged) {
-                let (ours, length) = (*self.side.of(&run.offsets), run.length as usize);
-                match (self.gpu, self.packs) {
-                    (Some(_), true) => list.push_span(ours, staged, run.length),
-                    (Some(_), false) => list.push_span(staged, ours, run.length),
-                    // SAFETY: the run is within the buffer and the staging memory, which the caller vouches for.
-                    (None, true) => unsafe { copy_for_other_core(ours as _, staged as _, length) },
-                    // SAFETY: as above.
-                    (None, false) => unsafe { copy_part_of(self.total, staged as _, ours as _, length) },
-                }
-                staged += run.length;
-                self.left -= run.length;
+        for range in staging {
+            let copies = self.copies_for(range.clone());
+            match (gpu, packs) {
+                (Some(_), _) => copies.for_each(|copy| list.push_span(copy.from, copy.to, copy.length)),
+                // SAFETY: each copy is within the buffers and the staging memory, which the caller vouches for.
+                (None, true) => gather::with_prefetch(copies, |copy| unsafe {
+                    copy_for_other_core(copy.from as _, copy.to as _, copy.length as usize)
+                }),
+                // SAFETY: as above.
+                (None, false) => gather::with_prefetch(copies, |copy| unsafe {
+                    copy_part_of(total, copy.from as _, copy.to as _, copy.length as usize)
+                }),
             }
         }
-        self.gpu.map(|gpu| (gpu, list))
+        gpu.map(|gpu| (gpu, list))
+    }
+
+    /// Steps over the bytes that pair with one range of staging memory.
+    #[inline(always)]
+    fn copies_for(&mut self, mut staging: Range<u64>) -> impl Iterator<Item = ByteCopy> {
+        std::iter::from_fn(move || {
+            let run = self.cursor.next(staging.end - staging.start)?;
+            let (ours, staged) = (*self.side.of(&run.offsets), staging.start);
+            staging.start += run.length;
+            self.left -= run.length;
+            let (from, to) = if self.packs { (ours, staged) } else { (staged, ours) };
+            Some(ByteCopy { from, to, length: run.length })
+        })
     }
 }

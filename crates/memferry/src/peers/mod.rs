@@ -51,6 +51,8 @@ pub(crate) struct Peers {
     awaiting_fabric: FxHashMap<PeerIndex, (Sockets, WorkerInfo)>,
     /// Each becomes readable when its peer's process exits, even if a child of that still holds the socket.
     pidfds: FxHashMap<PeerIndex, OwnedFd>,
+    /// The worker's own connection to itself, of which the application hears nothing.
+    private_loopback: Option<PeerId>,
     heartbeats: Heartbeats,
     closes: Closes,
     changes: VecDeque<Change>,
@@ -65,6 +67,7 @@ impl Peers {
             by_worker: FxHashMap::default(),
             awaiting_fabric: FxHashMap::default(),
             pidfds: FxHashMap::default(),
+            private_loopback: None,
             heartbeats: Heartbeats::default(),
             closes: Closes::default(),
             changes: VecDeque::new(),
@@ -82,9 +85,7 @@ impl Peers {
         }
         let (peer, own) = (self.add(Some(location.worker), cx), self.identity.info);
         if location.worker == own.location.worker {
-            let linked =
-                ShmLink::loopback().and_then(|link| self.establish(peer, Sockets::Shm(link), own, cx));
-            linked.inspect_err(|error| self.begin_close(peer, error.clone(), cx))?;
+            self.loop_back(peer, cx)?;
         } else {
             let may_share_network = own.location.site.shares_network(location.site) != Some(false);
             topology::order_routes(&mut ports, &self.identity.interfaces, may_share_network);
@@ -94,6 +95,22 @@ impl Peers {
             self.advance_connector(peer, cx)?;
         }
         Ok(cx.links[peer].id)
+    }
+
+    /// The connection on which the worker copies between its own regions.
+    pub(crate) fn private_loopback(&mut self, cx: &mut Cx) -> Result<PeerId> {
+        if let Some(id) = self.private_loopback.filter(|&id| cx.links.live(id).is_ok()) {
+            return Ok(id);
+        }
+        let peer = self.add(None, cx);
+        let id = *self.private_loopback.insert(cx.links[peer].id);
+        self.loop_back(peer, cx).map(|()| id)
+    }
+
+    fn loop_back(&mut self, peer: PeerIndex, cx: &mut Cx) -> Result<()> {
+        let own = self.identity.info;
+        let linked = ShmLink::loopback().and_then(|link| self.establish(peer, Sockets::Shm(link), own, cx));
+        linked.inspect_err(|error| self.begin_close(peer, error.clone(), cx))
     }
 
     /// Begins a connection to a `host:port`. The caller looks the name up, and passes it to `handle_resolved`.
@@ -314,6 +331,9 @@ impl Peers {
     }
 
     fn report(&mut self, change: Change, cx: &mut Cx) {
+        if self.private_loopback == Some(change.0) {
+            return;
+        }
         if self.changes.len() == MAX_CHANGES {
             self.changes.pop_front();
         }

@@ -168,6 +168,10 @@ pub(crate) enum Frame {
         address: u64,
         key: u32,
     },
+
+    /// Asks whether the receiver is running, before a transfer comes to depend on that.
+    Ping,
+    Pong,
 }
 
 /// How the sender of a frame or segment names a job in which both sides have a part.
@@ -295,6 +299,10 @@ pub(crate) enum Backing {
     Gpu(Arc<GpuBacking>),
     /// Stands for the latest `Gpu` backing that had only the extent of this name. See `RecentExports`.
     GpuAgain(#[serde(with = "postcard::fixint::le")] u64),
+    /// Page-locked host memory, which the sender's GPU reaches from the context with this id.
+    Pinned {
+        context: u64,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

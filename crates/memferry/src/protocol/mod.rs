@@ -22,7 +22,7 @@ pub(crate) mod update;
 
 /// One version covers the handshake, frames, signals, rings, addresses and keys. A release that changes any of them
 /// needs a new version.
-const WIRE_VERSION: u16 = 1;
+const WIRE_VERSION: u16 = 2;
 
 fn encode(value: &impl serde::Serialize, prefix: Vec<u8>) -> Vec<u8> {
     // Encoding fails only for a sequence of unknown length, and no wire type has one.

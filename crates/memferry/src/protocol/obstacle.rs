@@ -10,6 +10,11 @@ pub(crate) enum Obstacle {
     TooSmallToWakeThePeer,
     /// The same kind of path, run by the other side, is a later candidate and is cheaper.
     NotPreferred,
+    SmallPieces,
+    TooSmallToMap,
+
+    NotPinned,
+    GpuNotExportable,
 
     SelfOff,
     ShmOff,
@@ -44,7 +49,12 @@ impl Obstacle {
     pub(crate) fn is_notable(self) -> bool {
         !matches!(
             self,
-            Self::OtherProcess | Self::NotShared | Self::TooSmallToWakeThePeer | Self::NotPreferred
+            Self::OtherProcess
+                | Self::NotShared
+                | Self::TooSmallToWakeThePeer
+                | Self::NotPreferred
+                | Self::SmallPieces
+                | Self::TooSmallToMap
         )
     }
 
@@ -66,6 +76,18 @@ impl Obstacle {
                 ("only the peer can map the other's buffer, and waking it would take longer", "")
             }
             Self::NotPreferred => ("the other side makes the copy", ""),
+            Self::SmallPieces => ("the pieces are small, and process_vm_* costs a microsecond for each", ""),
+            Self::TooSmallToMap => {
+                ("staging so few bytes is quicker than a copy by the other process's GPU context", "")
+            }
+            Self::NotPinned => (
+                "the host buffer is pageable, so a GPU cannot reach it",
+                "pin it (Worker::pin, pin=True, cudaHostAlloc or PyTorch's pin_memory), or use a SharedBuffer",
+            ),
+            Self::GpuNotExportable => (
+                "the GPU buffer cannot be exported, as the default pool and managed memory cannot",
+                "allocate it with cudaMalloc, or use a SharedBuffer on the host",
+            ),
             Self::SelfOff => ("`self` is switched off", "allow it in transports (UCX_TLS) and self_devices"),
             Self::ShmOff => (
                 "shared memory is switched off on one side",

@@ -8,6 +8,15 @@ use super::shape::Direction;
 
 /// Below this size, our own `process_vm_*` copy finishes before the peer could wake up to make its faster, mapped copy.
 pub(crate) const WORTH_WAKING_THE_PEER: u64 = 64 << 10;
+/// From this size on, the process that has pinned memory copies to or from the other's GPU. A shorter copy is staged,
+/// because two processes that take turns on one GPU wait 150 µs for each turn.
+pub(crate) const WORTH_MAPPING_THE_GPU: u64 = 256 << 10;
+/// From this size on, staging between a GPU and host memory costs enough to deserve a warning.
+const WORTH_PINNING: u64 = 32 << 20;
+/// `process_vm_*` pins the pages of each piece separately. Up to this size, that costs more than a second copy.
+const SMALL_PIECE: u64 = 8 << 10;
+/// Staging begins with a round trip, which this many small pieces pay for.
+pub(crate) const PIECES_WORTH_STAGING: u64 = 128;
 
 /// A way to move bulk data. Its position here is its code on the wire, so a new one goes last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,6 +77,8 @@ impl Route {
 pub(crate) enum Class {
     Heap,
     Shared,
+    /// Page-locked host memory, which its owner's GPU reaches from the context with this id.
+    Pinned(u64),
     Gpu(GpuClass),
 }
 
@@ -106,6 +117,8 @@ pub(crate) struct Facts<'a> {
     pub(crate) local: Class,
     pub(crate) remote: Class,
     pub(crate) contiguous: bool,
+    /// How many contiguous pieces the whole transfer has.
+    pub(crate) pieces: u64,
     /// The remote buffer is part of a region, and so stays mapped from one transfer to the next.
     pub(crate) remote_is_registered: bool,
     pub(crate) placement: &'a Placement,
@@ -121,6 +134,9 @@ pub(crate) struct Choice {
     losers: [Option<(PathKind, Obstacle)>; PathKind::COUNT],
     /// The route is of a slower class than this memory and placement could reach, which calls for a warning.
     pub(crate) is_slow: bool,
+    /// The route is the best for this memory, but other memory would move several times faster. That calls for a
+    /// warning too, though never for an error.
+    pub(crate) is_far_from_bus: bool,
 }
 
 impl Choice {
@@ -132,14 +148,21 @@ impl Choice {
         losers
     }
 
+    /// Whether the route depends on the peer, though a slower one would work without it.
+    pub(crate) fn needs_running_peer(&self) -> bool {
+        self.losers[PathKind::ProcessVm as usize]
+            .is_some_and(|(_, obstacle)| obstacle == Obstacle::SmallPieces)
+    }
+
     fn add_loser(&mut self, kind: PathKind, obstacle: Obstacle) {
         use Obstacle::{NoFabricHandle, NotExportable, NotPreferred, NotShared};
         // A kind is tried from both sides. Report an obstacle that concerns only one buffer if there is no more
         // specific one.
         let vagueness = |obstacle| match obstacle {
-            NotPreferred => 2,
-            NotShared | NotExportable | NoFabricHandle => 1,
-            _ => 0,
+            NotPreferred => 3,
+            NotShared | NotExportable | NoFabricHandle => 2,
+            Obstacle::SmallPieces => 0,
+            _ => 1,
         };
         let loser = &mut self.losers[kind as usize];
         if loser.is_none_or(|(_, known)| vagueness(obstacle) < vagueness(known)) {
@@ -171,7 +194,7 @@ fn bars_registration(facts: &Facts<'_>) -> Option<Obstacle> {
 }
 
 fn by_class(facts: &Facts<'_>) -> Choice {
-    use Class::{Gpu, Heap, Shared};
+    use Class::{Gpu, Shared};
     use Route::{Own, Peer};
 
     let placement = facts.placement;
@@ -180,20 +203,49 @@ fn by_class(facts: &Facts<'_>) -> Choice {
         (Gpu(local), Gpu(remote)) => return between_gpus(facts, local, remote),
         (Gpu(_), Shared) => first_usable(facts, &[(Own(PathKind::Mapped), no_sharing)]),
         (Shared, Gpu(_)) => first_usable(facts, &[(Peer(PathKind::Mapped), no_sharing)]),
-        // A GPU cannot reach pageable memory, so some copy through a pinned buffer is the best there is.
-        (Gpu(_), Heap) | (Heap, Gpu(_)) => {
-            return first_usable(facts, &[(Own(PathKind::Mapped), no_sharing.or(Some(Obstacle::NotShared)))]);
-        }
+        (Gpu(gpu), host) => return across_the_bus(facts, gpu, host, Peer(PathKind::CudaIpc)),
+        (host, Gpu(gpu)) => return across_the_bus(facts, gpu, host, Own(PathKind::CudaIpc)),
         _ => on_the_host(facts),
     };
     // TCP is not marked slow here, because a slow link is reported when it is made.
-    choice.is_slow = choice.route == Route::Both(PathKind::Staged) && !placement.stands_in_for_tcp();
+    choice.is_slow = choice.route == Route::Both(PathKind::Staged)
+        && !placement.stands_in_for_tcp()
+        && !choice.needs_running_peer();
+    choice
+}
+
+/// Between a GPU and host memory that is not a shared buffer. Only the process that has pinned the host memory can reach
+/// it with a GPU, so between processes that one maps the other's GPU buffer, by the route `by_ipc`.
+fn across_the_bus(facts: &Facts<'_>, gpu: GpuClass, host: Class, by_ipc: Route) -> Choice {
+    let placement = facts.placement;
+    let not_pinned = unless(matches!(host, Class::Pinned(_)), Obstacle::NotPinned);
+    let direct = if placement.distance <= Distance::Process {
+        let route = Route::Own(PathKind::InProcess);
+        let was_unpinned = facts.refused.contains(&route).then_some(Obstacle::NotPinned);
+        (route, bars_in_process(placement).or(not_pinned).or(was_unpinned))
+    } else {
+        let obstacle = (placement.bars_cuda_ipc(Default::default()))
+            .or(not_pinned)
+            .or(placement.shares_by_fabric(gpu.handles).err().map(|_| Obstacle::GpuNotExportable))
+            .or(unless(facts.bytes >= WORTH_MAPPING_THE_GPU, Obstacle::TooSmallToMap));
+        (by_ipc, obstacle)
+    };
+    let mapped = (Route::Own(PathKind::Mapped), placement.bars_shared_memory().or(Some(Obstacle::NotShared)));
+    let mut choice = first_usable(facts, &[direct, mapped]);
+    choice.is_far_from_bus = choice.route == Route::Both(PathKind::Staged)
+        && facts.bytes >= WORTH_PINNING
+        && !placement.stands_in_for_tcp();
     choice
 }
 
 fn first_usable(facts: &Facts<'_>, candidates: &[(Route, Option<Obstacle>)]) -> Choice {
     let last_resort = Route::Both(if facts.placement.over_tcp { PathKind::Tcp } else { PathKind::Staged });
-    let mut choice = Choice { route: last_resort, losers: [None; PathKind::COUNT], is_slow: false };
+    let mut choice = Choice {
+        route: last_resort,
+        losers: [None; PathKind::COUNT],
+        is_slow: false,
+        is_far_from_bus: false,
+    };
     let by_rdma = (facts.placement.over_rdma).then(|| {
         [(Route::Own(PathKind::Rdma), bars_registration(facts)), (Route::Both(PathKind::RdmaStaged), None)]
     });
@@ -243,12 +295,18 @@ fn on_the_host(facts: &Facts<'_>) -> Choice {
     let too_small = unless(facts.bytes >= WORTH_WAKING_THE_PEER || !own_vm, Obstacle::TooSmallToWakeThePeer);
     let no_vm =
         if placement.switches.process_vm { Obstacle::ProcessVmDenied } else { Obstacle::ProcessVmOff };
+    let is_better_staged = facts.pieces >= PIECES_WORTH_STAGING
+        && facts.bytes / facts.pieces <= SMALL_PIECE
+        && !facts.refused.contains(&Route::Both(PathKind::Staged));
+    let by_kernel = |is_allowed| {
+        no_sharing.or(unless(is_allowed, no_vm)).or(is_better_staged.then_some(Obstacle::SmallPieces))
+    };
     let candidates = [
         (Own(InProcess), bars_in_process(placement)),
         (Own(Mapped), mapping(remote)),
         (Peer(Mapped), mapping(local).or(too_small)),
-        (Own(ProcessVm), no_sharing.or(unless(own_vm, no_vm))),
-        (Peer(ProcessVm), no_sharing.or(unless(peer_vm, no_vm))),
+        (Own(ProcessVm), by_kernel(own_vm)),
+        (Peer(ProcessVm), by_kernel(peer_vm)),
     ];
     // A process does not call `process_vm_*` on itself.
     first_usable(facts, &candidates[..if placement.distance <= Distance::Process { 3 } else { 5 }])
@@ -317,13 +375,14 @@ mod tests {
                 peer_vm: rights,
                 ..Placement::default()
             };
-            for local @ remote in [Class::Heap, Class::Shared, gpu] {
+            for local @ remote in [Class::Heap, Class::Shared, Class::Pinned(1), gpu] {
                 let facts = Facts {
                     direction: Direction::Put,
                     bytes: 1,
                     local,
                     remote,
                     contiguous: true,
+                    pieces: 1,
                     remote_is_registered: true,
                     placement,
                     refused: &[],

@@ -179,6 +179,14 @@ impl Shape {
         Ok(size)
     }
 
+    /// How many ranges a measured shape has that are contiguous on both sides.
+    pub(crate) fn run_count(&self) -> u64 {
+        match self.as_runs() {
+            Ok(runs) => runs.len() as u64,
+            Err(blocks) => blocks.layouts[0].ids.len() as u64 * (blocks.size / blocks.piece()),
+        }
+    }
+
     /// An upper bound on the bytes that the shape's runs or ids take in a frame.
     pub(crate) fn most_bytes_of_items(&self) -> usize {
         const MAX_BYTES_PER_RUN: usize = 30;
@@ -223,6 +231,7 @@ impl Shape {
 
     /// The contiguous run that starts at `byte` of an item, and the item's whole length. Returns `None` past the last
     /// item.
+    #[inline]
     fn run_at(&self, item: usize, byte: u64) -> Option<(Run, u64)> {
         match self.as_runs() {
             Ok(runs) => {
@@ -252,8 +261,9 @@ pub(crate) struct PlacedShape {
 }
 
 /// Walks a list of shapes in steps of any size. Both sides of a transfer visit their bytes in the same order.
+#[derive(Clone)]
 pub(crate) struct Cursor {
-    shapes: Vec<PlacedShape>,
+    shapes: Arc<[PlacedShape]>,
     shape_index: usize,
     item: usize,
     byte: u64,
@@ -261,7 +271,7 @@ pub(crate) struct Cursor {
 
 impl Cursor {
     pub(crate) fn new(shapes: Vec<PlacedShape>) -> Self {
-        Self { shapes, shape_index: 0, item: 0, byte: 0 }
+        Self { shapes: shapes.into(), shape_index: 0, item: 0, byte: 0 }
     }
 
     /// The index of the shape that the latest run came from.
@@ -269,7 +279,27 @@ impl Cursor {
         self.shape_index
     }
 
+    /// Steps over this many bytes, without visiting each block or row of them.
+    pub(crate) fn skip(&mut self, mut bytes: u64) {
+        while bytes > 0
+            && let Some(placed) = self.shapes.get(self.shape_index)
+        {
+            let Err(Blocks { size, layouts }) = placed.shape.as_runs() else {
+                bytes -= self.next(bytes).map_or(bytes, |run| run.length);
+                continue;
+            };
+            let (position, end) = (self.item as u64 * size + self.byte, layouts[0].ids.len() as u64 * size);
+            if bytes < end - position {
+                (self.item, self.byte) = (((position + bytes) / size) as usize, (position + bytes) % size);
+                return;
+            }
+            bytes -= end - position;
+            (self.shape_index, self.item, self.byte) = (self.shape_index + 1, 0, 0);
+        }
+    }
+
     /// The next run, of 1 to `limit` bytes. Its offsets are absolute addresses.
+    #[inline]
     pub(crate) fn next(&mut self, limit: u64) -> Option<Run> {
         if limit == 0 {
             return None;
@@ -287,6 +317,46 @@ impl Cursor {
             }
             if length > 0 {
                 return Some(Run { offsets: [0, 1].map(|side| bases[side] + run.offsets[side]), length });
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+
+    fn random_shape(rng: &mut Rng) -> Shape {
+        if rng.bool() {
+            let run = |_| Run { offsets: [rng.u64(..99), rng.u64(..99)], length: rng.u64(..30) };
+            return Shape::Runs((0..5).map(run).collect());
+        }
+        let layouts = [4, 6].map(|row_size| {
+            let ids = Arc::new(Ids::new((0..3).map(|_| rng.u32(..9)).collect()));
+            Layout { offset: 0, block_stride: 100, row_size, row_stride: 10, ids }
+        });
+        Shape::Blocks(Arc::new(Blocks { size: 24, layouts }))
+    }
+
+    fn next_byte(cursor: &mut Cursor) -> Option<[u64; 2]> {
+        cursor.next(1).map(|run| run.offsets)
+    }
+
+    #[test]
+    fn skipping_arrives_where_walking_does() {
+        for seed in 0..200 {
+            let mut rng = Rng::with_seed(seed);
+            let shapes =
+                (0..4).map(|index| PlacedShape { bases: [index << 20; 2], shape: random_shape(&mut rng) });
+            let mut walker = Cursor::new(shapes.collect());
+            let mut skipper = walker.clone();
+            for _ in 0..10 {
+                let bytes = rng.u64(..90);
+                skipper.skip(bytes);
+                (0..bytes).for_each(|_| _ = next_byte(&mut walker));
+                assert_eq!(next_byte(&mut skipper), next_byte(&mut walker), "seed {seed}");
             }
         }
     }

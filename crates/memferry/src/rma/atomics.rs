@@ -48,6 +48,7 @@ pub(super) fn start(
         local: Class::Heap,
         remote: remote.class(),
         contiguous: true,
+        pieces: 1,
         remote_is_registered: true,
         placement: &link.placement,
         refused: &[],

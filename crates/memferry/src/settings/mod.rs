@@ -50,6 +50,8 @@ pub(crate) struct Settings {
     rendezvous_threshold: [u64; 2],
     process_vm: bool,
     pub(crate) allow_ptrace: bool,
+    pub(crate) copy_threads: Option<u8>,
+    pub(crate) pin_limit: Option<u64>,
     pub(crate) gpu_share: u8,
     pub(crate) gpu_staging: u64,
     pub(crate) gpu_mapping_cache: bool,

@@ -77,6 +77,10 @@ table! {
         "Whether to try `process_vm_*`. Turn it off where a sandbox kills a process for trying";
     allow_ptrace = "no", switch,
         "Lets the user's other processes trace this one, so that `process_vm_*` works under Yama";
+    copy_threads = "auto", byte,
+        "How many threads make long copies in host memory. With 0, the thread that drives the worker makes them. `auto` is up to 6, and 0 where affinity or the cgroup's quota allow fewer than 6 processors";
+    pin_limit = "auto", optional_bytes,
+        "How much memory the process may have page-locked on request. `auto` is half of the machine's memory";
     gpu_share = "100", percent,
         "The most of a GPU's multiprocessors that the copy kernel takes, in percent";
     gpu_staging = "512 MiB", bytes,
@@ -114,6 +118,10 @@ fn budget(text: &str) -> Parsed<u64> {
 fn byte(text: &str) -> Parsed<Option<u8>> {
     let number = text.parse().map(Some).or_else(|_| choice(text, &[(&["auto"], None)]));
     number.map_err(|_| "expected `auto`, or a number from 0 to 255".to_owned())
+}
+
+fn optional_bytes(text: &str) -> Parsed<Option<u64>> {
+    if text.eq_ignore_ascii_case("auto") { Ok(None) } else { bytes(text).map(Some) }
 }
 
 fn mnnvl(text: &str) -> Parsed<Mnnvl> {

@@ -11,6 +11,7 @@ pub(crate) mod socket;
 pub(crate) mod socket_file;
 pub(crate) mod sysfs;
 pub(crate) mod tcp;
+pub(crate) mod thread_pool;
 
 use parking_lot::Mutex;
 use rustix::io::{Errno, retry_on_intr};

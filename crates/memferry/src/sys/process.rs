@@ -75,6 +75,12 @@ pub(crate) fn is_accessible(address: u64, length: u64, for_writing: bool) -> boo
     unsafe { madvise((address - skipped) as *mut _, (skipped + length) as usize, advice) }.is_ok()
 }
 
+/// The machine's memory, in bytes.
+pub(crate) fn physical_memory() -> u64 {
+    let info = rustix::system::sysinfo();
+    info.totalram * u64::from(info.mem_unit)
+}
+
 pub(crate) fn range(address: u64, length: u64) -> iovec {
     iovec { iov_base: address as *mut _, iov_len: length as usize }
 }
@@ -112,7 +118,17 @@ impl VmCopy {
         self.local.len() == MAX_RANGES
     }
 
+    /// Adds a range, or extends the last one, since the kernel has a cost for each.
     pub(crate) fn push(&mut self, local: u64, remote: u64, length: u64) {
+        let ends_at = |range: &iovec, address| range.iov_base as u64 + range.iov_len as u64 == address;
+        if let ([_, .., ours], [_, .., theirs]) = (&mut self.local[..], &mut self.remote[..])
+            && ends_at(ours, local)
+            && ends_at(theirs, remote)
+        {
+            ours.iov_len += length as usize;
+            theirs.iov_len += length as usize;
+            return;
+        }
         self.local.push(range(local, length));
         self.remote.push(range(remote, length));
     }

@@ -44,6 +44,7 @@ fn name_of(class: Class) -> &'static str {
     match class {
         Class::Heap => "host",
         Class::Shared => "shared",
+        Class::Pinned(_) => "pinned",
         Class::Gpu(gpu) if gpu.origin == Origin::Plain => "cudaMalloc",
         Class::Gpu(gpu) if gpu.origin == Origin::Pool => "GPU pool",
         Class::Gpu(_) => "VMM or managed",

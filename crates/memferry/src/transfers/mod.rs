@@ -5,6 +5,8 @@
 
 mod explain;
 mod jobs;
+mod legs;
+mod pings;
 mod routing;
 mod serving;
 mod sharing;
@@ -14,17 +16,17 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use self::jobs::{FinishedJob, Jobs, NewJob, Role};
+use self::jobs::{Jobs, NewJob, Role};
+use self::pings::Pings;
 use self::routing::{Refusals, Router};
-use self::sharing::{Share, Sharing};
+use self::sharing::Sharing;
 use self::short_copies::ShortCopies;
 use crate::cx::Cx;
 use crate::device::Gpu;
 use crate::error::{Error, Result};
-use crate::events::{Deregistered, Event, JobId, Launcher, TransferId, TransferOutcome, TransferOwner};
+use crate::events::{Deregistered, JobId, Launcher, TransferId, TransferOwner};
 use crate::memory::{Local, Remote};
 use crate::movers::{Leg, Movers, Piece, PreparedCopy};
-use crate::path::Path;
 use crate::peer_id::PeerIndex;
 use crate::protocol::frame::{CopyRequest, Frame, JobError, Target};
 use crate::protocol::select::{PathKind, Route};
@@ -50,6 +52,8 @@ struct Transfer {
     is_in_regions: bool,
     prepared: Option<Arc<PreparedCopy>>,
     jobs: Vec<JobId>,
+    /// How many of its legs wait for the answer to a ping, and so have no job yet.
+    waiting_legs: usize,
     slowest: Option<PathKind>,
     /// A bit for each kind of path under which it has been counted.
     counted: u32,
@@ -63,14 +67,21 @@ pub(crate) struct Transfers {
     transfers: FxHashMap<TransferId, Transfer>,
     router: Router,
     jobs: Jobs,
+    pings: Pings,
     sharing: Sharing,
     short_copies: ShortCopies,
 }
 
 impl Transfers {
     pub(crate) fn new() -> Self {
-        let (transfers, router, sharing, short_copies) = Default::default();
-        Self { transfers, router, jobs: Jobs::new(), sharing, short_copies }
+        Self {
+            transfers: FxHashMap::default(),
+            router: Router::default(),
+            jobs: Jobs::new(),
+            pings: Pings::default(),
+            sharing: Sharing::default(),
+            short_copies: ShortCopies::default(),
+        }
     }
 
     /// `Event::TransferDone` follows, once nothing touches the buffers any more.
@@ -85,6 +96,7 @@ impl Transfers {
             is_in_regions,
             prepared,
             jobs: Vec::new(),
+            waiting_legs: 0,
             slowest: None,
             counted: 0,
             peer_may_have_mapped: false,
@@ -164,6 +176,7 @@ impl Transfers {
     /// The transfer fails with this error once its jobs have let go.
     pub(crate) fn stop(&mut self, id: TransferId, error: Error, cx: &mut Cx) {
         self.stop_jobs(id, error, cx);
+        self.finish_if_over(id, cx);
         self.collect_jobs(cx);
     }
 
@@ -262,6 +275,11 @@ impl Transfers {
                     self.jobs.stop(id, JobError::Failed(Error::cancelled()), cx);
                 }
             }
+            Frame::Pong => {
+                for leg in self.pings.take_waiting(peer) {
+                    self.resume_leg(leg, true, cx);
+                }
+            }
             frame => self.jobs.movers.handle_frame(peer, frame, cx)?,
         }
         self.collect_jobs(cx);
@@ -323,10 +341,26 @@ impl Transfers {
         busy
     }
 
+    /// Looks at the movers' deadlines and at unanswered pings, and returns whether it needs another sweep.
+    pub(crate) fn sweep(&mut self, cx: &mut Cx) -> bool {
+        let (overdue, mut needs_another) = self.pings.take_overdue(cx.now());
+        for leg in overdue {
+            self.resume_leg(leg, false, cx);
+        }
+        self.collect_jobs(cx);
+        for mover in self.jobs.movers.iter_mut() {
+            needs_another |= mover.sweep(cx);
+        }
+        needs_another
+    }
+
     /// Stops everything on a connection that has begun to close.
     pub(crate) fn close_peer(&mut self, peer: PeerIndex, error: &Error, cx: &mut Cx) {
         for transfer in self.transfers.values_mut().filter(|transfer| transfer.peer == peer) {
             transfer.error.get_or_insert_with(|| error.clone());
+        }
+        for leg in self.pings.take_waiting(peer) {
+            self.resume_leg(leg, false, cx);
         }
         self.jobs.close_peer(peer, error, cx);
         self.collect_jobs(cx);
@@ -353,178 +387,5 @@ impl Transfers {
         self.router.remove_peer(peer);
         self.sharing.note_peer_used_gpu(peer, None);
         self.jobs.remove_peer(peer, cx);
-    }
-}
-
-/// How a transfer comes to its jobs, and back.
-impl Transfers {
-    /// Starts a job for each route that the pieces take.
-    fn route(&mut self, id: TransferId, leg: Leg, refusals: Refusals, cx: &mut Cx) {
-        let Some(&Transfer { peer, bytes, .. }) = self.transfers.get(&id) else { return };
-        match self.router.plan(peer, bytes, leg, refusals, cx) {
-            Ok(planned) => {
-                for (route, leg, refusals) in planned {
-                    match route {
-                        Route::Own(kind) if refusals.is_first_choice() => {
-                            self.start_direct(id, kind, leg, cx)
-                        }
-                        _ => self.start_job(id, route, leg, refusals, None, cx),
-                    }
-                }
-            }
-            Err(error) => self.stop_jobs(id, error, cx),
-        }
-    }
-
-    /// Starts a leg that we can copy by ourselves, with the peer's help where that pays.
-    fn start_direct(&mut self, id: TransferId, kind: PathKind, leg: Leg, cx: &mut Cx) {
-        let Some(&Transfer { peer, .. }) = self.transfers.get(&id) else { return };
-        let route = Route::Own(kind);
-        match self.sharing.divide(peer, kind, leg, cx) {
-            Share::Nothing(leg) => self.start_job(id, route, leg, Refusals::default(), None, cx),
-            Share::Half { ours, theirs, urgent } => {
-                let offered = self.offer_job(id, kind, theirs, urgent, cx);
-                self.start_job(id, route, ours, Refusals::default(), offered, cx);
-            }
-            Share::All(leg) => {
-                if let Some(job) = self.offer_job(id, kind, leg, false, cx) {
-                    self.sharing.add_deadline(job, cx);
-                }
-            }
-        }
-    }
-
-    /// `offered` is the job that we take back from the peer when this one is done, unless it has been claimed by then.
-    fn start_job(
-        &mut self,
-        id: TransferId,
-        route: Route,
-        leg: Leg,
-        refusals: Refusals,
-        offered: Option<JobId>,
-        cx: &mut Cx,
-    ) {
-        let Some(job) = self.new_job(id, route, leg, refusals, offered, cx) else { return };
-        match route {
-            Route::Own(_) => self.jobs.start_here(job, cx),
-            Route::Peer(_) => self.jobs.start_at_peer(job, cx),
-            Route::Both(_) => self.jobs.start_on_both_sides(job, cx),
-        }
-    }
-
-    fn offer_job(
-        &mut self,
-        id: TransferId,
-        kind: PathKind,
-        leg: Leg,
-        urgent: bool,
-        cx: &mut Cx,
-    ) -> Option<JobId> {
-        let job = self.new_job(id, Route::Peer(kind), leg, Refusals::default(), None, cx)?;
-        let job_id = job.id;
-        self.jobs.offer(job, urgent, cx);
-        Some(job_id)
-    }
-
-    fn new_job(
-        &mut self,
-        id: TransferId,
-        route: Route,
-        leg: Leg,
-        refusals: Refusals,
-        offered: Option<JobId>,
-        cx: &mut Cx,
-    ) -> Option<NewJob> {
-        let transfer = self.transfers.get_mut(&id)?;
-        let job = cx.fresh_id();
-        transfer.jobs.push(job);
-        transfer.peer_may_have_mapped |= matches!(route, Route::Peer(PathKind::Mapped | PathKind::CudaIpc));
-        let is_whole_launch = |_: &_| route == Route::Own(PathKind::CudaIpc) && leg.bytes() == transfer.bytes;
-        Some(NewJob {
-            id: job,
-            peer: transfer.peer,
-            kind: route.kind(),
-            role: Role::Own { transfer: id, route, refusals, offered },
-            is_in_regions: transfer.is_in_regions,
-            prepared: transfer.prepared.take().filter(is_whole_launch),
-            leg,
-        })
-    }
-
-    fn stop_jobs(&mut self, id: TransferId, error: Error, cx: &mut Cx) {
-        let Some(transfer) = self.transfers.get_mut(&id).filter(|transfer| transfer.error.is_none()) else {
-            return;
-        };
-        for &job in &transfer.jobs {
-            self.jobs.stop(job, JobError::Failed(error.clone()), cx);
-        }
-        transfer.error = Some(error);
-    }
-
-    /// Deals with the jobs that have finished. Every public method that can end a job calls this last.
-    fn collect_jobs(&mut self, cx: &mut Cx) {
-        while let Some(FinishedJob { id, peer, leg, role, error }) = self.jobs.next_finished() {
-            match role {
-                Role::Own { transfer, route, refusals, offered } => {
-                    offered.and_then(|offered| self.jobs.take_back(offered, cx));
-                    self.transfers
-                        .entry(transfer)
-                        .and_modify(|transfer| transfer.jobs.retain(|&job| job != id));
-                    self.finish_leg(transfer, route, leg, refusals, error, cx);
-                    self.finish_if_over(transfer, cx);
-                }
-                Role::Served { number } => {
-                    let targets = leg.pieces.into_iter().map(|piece| piece.target).collect();
-                    cx.events.push(Event::CopyServed(peer, targets));
-                    serving::answer(peer, number, error, cx);
-                }
-            }
-        }
-    }
-
-    /// Counts a leg that has landed, tries another route for one that was refused, or fails its transfer.
-    fn finish_leg(
-        &mut self,
-        id: TransferId,
-        route: Route,
-        leg: Leg,
-        mut refusals: Refusals,
-        error: Option<JobError>,
-        cx: &mut Cx,
-    ) {
-        let Some(transfer) = self.transfers.get_mut(&id) else { return };
-        let (peer, kind) = (transfer.peer, route.kind());
-        // The peer has mapped our buffer to make the copy. Unless that is a region's, no revocation will undo it.
-        if route == Route::Peer(PathKind::CudaIpc) && !transfer.is_in_regions {
-            leg.pieces.iter().for_each(|piece| cx.watch_for_free(peer, &piece.local));
-        }
-        match error {
-            None => {
-                transfer.slowest = transfer.slowest.into_iter().chain([kind]).max_by_key(|kind| kind.rank());
-                let is_first = transfer.counted & 1 << kind as u32 == 0;
-                transfer.counted |= 1 << kind as u32;
-                let was_sent = leg.direction == Direction::Put;
-                cx.links[peer].traffic.add(Path::by(Some(kind)), was_sent, is_first.into(), leg.bytes());
-                refusals.warn_if_slow();
-            }
-            // Copying is idempotent, so another route starts from the beginning.
-            Some(JobError::Refused(cause)) if !route.is_last_resort() && transfer.error.is_none() => {
-                log!(DEBUG, "{route:?} did not work, so another route is tried: {cause:?}");
-                self.router.add_refusal(peer, &mut refusals, route, cause, cx);
-                self.route(id, leg, refusals, cx);
-            }
-            Some(JobError::Refused(_)) => self.stop_jobs(id, Error::protocol("it refused a staged copy"), cx),
-            Some(JobError::Failed(error)) => self.stop_jobs(id, error, cx),
-        }
-    }
-
-    fn finish_if_over(&mut self, id: TransferId, cx: &mut Cx) {
-        if self.transfers.get(&id).is_some_and(|transfer| transfer.jobs.is_empty())
-            && let Some(Transfer { owner, slowest, error, peer_may_have_mapped, .. }) =
-                self.transfers.remove(&id)
-        {
-            let outcome = TransferOutcome { result: error.map_or(Ok(slowest), Err), peer_may_have_mapped };
-            cx.events.push(Event::TransferDone(owner, outcome));
-        }
     }
 }

@@ -13,7 +13,7 @@ use crate::movers::Leg;
 use crate::peer_id::{PeerIndex, PeerTable};
 use crate::protocol::frame::Target;
 use crate::protocol::placement::Placement;
-use crate::protocol::select::{Choice, Facts, PathKind, Route, select};
+use crate::protocol::select::{Choice, Class, Facts, PathKind, Route, select};
 use crate::protocol::shape::{Direction, Shape};
 
 /// Between containers, CUDA IPC may never work, and finding that out takes milliseconds. So it is tried this seldom.
@@ -30,6 +30,8 @@ pub(super) struct Refusals {
     cause: Option<String>,
     /// The choice of its route, if that is a slow one.
     slow: Option<Choice>,
+    /// See `Choice::needs_running_peer`.
+    pub(super) needs_running_peer: bool,
 }
 
 impl Refusals {
@@ -55,8 +57,32 @@ impl Refusals {
 struct LegKey {
     route: Route,
     slow: Option<Choice>,
-    /// The ids of the two sides' contexts, where they matter. Whichever side runs a job does so in one context.
-    contexts: [Option<u64>; 2],
+    needs_running_peer: bool,
+    /// Whichever side runs a job does so in one context, and in one direction across the bus.
+    places: [Place; 2],
+}
+
+/// Where one side of a leg is, as far as that matters to its mover. The numbers are the ids of contexts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Host,
+    Pinned(u64),
+    Gpu(u64),
+    AnyGpu,
+}
+
+/// The places of our side and the peer's.
+fn places(route: Route, local: Class, remote: Class) -> [Place; 2] {
+    let place = |class| match class {
+        Class::Gpu(gpu) => Place::Gpu(gpu.context),
+        Class::Pinned(context) if route.kind() == PathKind::CudaIpc => Place::Pinned(context),
+        _ => Place::Host,
+    };
+    match [local, remote].map(place) {
+        // Our context maps the buffers of all of the peer's.
+        [ours, Place::Gpu(_)] if route == Route::Own(PathKind::CudaIpc) => [ours, Place::AnyGpu],
+        places => places,
+    }
 }
 
 #[derive(Default)]
@@ -91,6 +117,7 @@ impl Router {
             local: local.class(placement),
             remote: remote.class(),
             contiguous: true,
+            pieces: 1,
             remote_is_registered: false,
             placement,
             refused: &[],
@@ -115,6 +142,8 @@ impl Router {
             refusals.cause = cause.clone();
         }
         let may_fall_back = placement.switches.tcp || !placement.over_tcp;
+        let run_count =
+            pieces.iter().fold(0, |count: u64, piece| count.saturating_add(piece.shape.run_count()));
         let mut legs: Vec<(LegKey, Leg)> = Vec::new();
         // Thousands of pieces, as in a model's weights, are usually all alike. So a choice serves until one differs.
         let (mut latest, count) = (None, pieces.len());
@@ -125,6 +154,7 @@ impl Router {
                 local: piece.local.class(placement),
                 remote: piece.remote.class(),
                 contiguous: matches!(piece.shape, Shape::One(_)),
+                pieces: run_count,
                 remote_is_registered: matches!(piece.target, Target::Region(_)),
                 placement,
                 refused: &refusals.routes,
@@ -145,13 +175,13 @@ impl Router {
                     choice
                 }
             };
-            let (local, remote) = (facts.local.context(), facts.remote.context());
+            let places = places(route, facts.local, facts.remote);
             // Between two contexts of one process, the driver copies one piece at a time.
-            let goes_alone = route == Route::Own(PathKind::InProcess) && local != remote;
-            let involves_peer = !matches!(route, Route::Own(kind) if kind != PathKind::Rdma);
+            let goes_alone = route == Route::Own(PathKind::InProcess)
+                && matches!(places, [Place::Gpu(ours), Place::Gpu(theirs)] if ours != theirs);
             let is_slow = choice.is_slow && !(piece.remote.is_throttled && may_fall_back);
-            let contexts = [local, remote.filter(|_| goes_alone || involves_peer)];
-            let key = LegKey { route, slow: is_slow.then_some(choice), contexts };
+            let slow = (is_slow || choice.is_far_from_bus).then_some(choice);
+            let key = LegKey { route, slow, needs_running_peer: choice.needs_running_peer(), places };
             match legs.iter_mut().find(|(known, _)| *known == key && !goes_alone) {
                 Some((_, leg)) => leg.pieces.push(piece),
                 None => {
@@ -162,9 +192,9 @@ impl Router {
             }
         }
         legs.iter().try_for_each(|(key, _)| check_allowed(key, &refusals, placement))?;
-        Ok(legs
-            .into_iter()
-            .map(move |(key, leg)| (key.route, leg, Refusals { slow: key.slow, ..refusals.clone() })))
+        Ok(legs.into_iter().map(move |(LegKey { route, slow, needs_running_peer, .. }, leg)| {
+            (route, leg, Refusals { slow, needs_running_peer, ..refusals.clone() })
+        }))
     }
 
     pub(super) fn add_refusal(
@@ -197,7 +227,7 @@ impl PeerRoutes {
 }
 
 fn check_allowed(leg: &LegKey, refusals: &Refusals, placement: &Placement) -> Result<()> {
-    let Some(slow) = &leg.slow else { return Ok(()) };
+    let Some(slow) = leg.slow.as_ref().filter(|choice| choice.is_slow) else { return Ok(()) };
     let account = || explain::slow_route(slow, refusals.cause.as_deref());
     if placement.switches.strict && refusals.are_worth_telling() {
         Err(Error::slow_path(&format!("memory would move {}", account())))

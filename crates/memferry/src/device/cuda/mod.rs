@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 pub(crate) use memferry_cuda::{
-    Alarm, Allocation as DeviceAllocation, Allocator, BlockSide, Context, CopyList, CopyQueue,
+    Alarm, Allocation as DeviceAllocation, Allocator, BlockSide, BusDirection, Context, CopyList, CopyQueue,
     Gpu as GpuInfo, LARGE_PAGE, Pointee, Registration as PinnedRange, Span, Stream, StreamEvent, Supplies,
     Uuid, Wait as StreamWait, any_stream_waits, buffer_id_at, driver_version, gpus, has_driver,
     has_postponed_calls, run_watchdog, uuid_text, when_no_stream_waits,
@@ -38,6 +38,21 @@ impl CudaDevice {
     /// The calling thread's context, or else any active primary one. This never initialises CUDA.
     pub(crate) fn any() -> Option<Self> {
         Context::any().map(Self)
+    }
+
+    /// The first GPU's primary context, which this creates if need be.
+    pub(crate) fn first(_: &MayBlock) -> Result<Self> {
+        Context::primary(0).map(Self).map_err(Error::cuda)
+    }
+
+    /// The context with this id, if memferry has used it.
+    pub(crate) fn with_id(id: u64) -> Option<Self> {
+        Context::with_id(id).map(Self)
+    }
+
+    /// If the whole range is page-locked, a context of the application's that reaches it. This never blocks.
+    pub(crate) fn that_pinned(range: Range<u64>) -> Option<Self> {
+        Context::that_pinned(range).map(Self)
     }
 }
 
@@ -113,6 +128,10 @@ impl Device for CudaDevice {
 
     fn address_of(self, pinned: &PinnedRange, _: &MayBlock) -> Result<u64> {
         pinned.device_address(self.0).map_err(Error::cuda)
+    }
+
+    fn address_of_pinned(self, range: Range<u64>) -> Option<u64> {
+        self.0.address_of_pinned(range)
     }
 
     unsafe fn copy(self, source: u64, destination: u64, length: u64, _: &MayBlock) -> Result<()> {

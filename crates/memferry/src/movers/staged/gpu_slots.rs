@@ -66,6 +66,7 @@ impl GpuSlots {
 
 impl Slots for GpuSlots {
     const KIND: PathKind = PathKind::GpuStaged;
+    const IS_ON_HOST: bool = false;
     type Pool = PoolId;
     type Outgoing = u64;
     type Incoming = IncomingGpuSlot;

@@ -111,6 +111,7 @@ pub(in crate::movers) struct HostSlots(PeerTable<PeerSlots>);
 
 impl Slots for HostSlots {
     const KIND: PathKind = PathKind::Staged;
+    const IS_ON_HOST: bool = true;
     type Pool = PeerIndex;
     type Outgoing = HostSlot;
     type Incoming = HostSlot;

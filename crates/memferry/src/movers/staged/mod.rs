@@ -18,12 +18,15 @@ pub(super) use self::host_slots::HostSlots;
 use super::packer::Packer;
 use super::{Job, Mover};
 use crate::cx::Cx;
-use crate::device::Gpu;
+use crate::device::{BusDirection, Gpu};
 use crate::error::{Error, Result};
 use crate::events::{Event, JobId, Launcher};
 use crate::peer_id::PeerIndex;
 use crate::protocol::frame::{Frame, JobError, JobLabel};
 use crate::protocol::select::PathKind;
+
+/// From this size on, the copy threads pack or unpack a job's slots. A shorter job is over before they have woken.
+const WORTH_THREADS: u64 = 1 << 20;
 
 /// Who uses a slot: the connection, and the GPU that packs or unpacks it, if the processor does not.
 #[derive(Clone, Copy)]
@@ -54,6 +57,8 @@ pub(super) enum Notice<S: Slots> {
 pub(super) trait Slots: Default + Send + 'static {
     /// The kind of path under which the mover's events come back to it.
     const KIND: PathKind;
+    /// The slots are in host memory, so a GPU that packs or unpacks them copies across the bus.
+    const IS_ON_HOST: bool;
     /// Names the slots for which some jobs compete.
     type Pool: Copy + Eq + Hash + Send;
     /// A slot of ours, from `acquire` until `publish` or `recycle`.
@@ -118,7 +123,7 @@ struct StagedJob<S: Slots> {
     arrived: VecDeque<S::Incoming>,
     /// For a job that unpacks, the bytes that the peer has yet to announce.
     unannounced: u64,
-    /// Slots that the GPU is packing or unpacking.
+    /// Slots that a GPU or the copy threads are packing or unpacking.
     launches: u32,
     /// Set once it has failed or been cancelled.
     stopped: Option<Result<(), JobError>>,
@@ -207,12 +212,16 @@ impl<S: Slots> Mover for StagedMover<S> {
     }
 
     fn handle_launch(&mut self, token: u64, result: Result<()>, cx: &mut Cx) {
+        self.handle_task(token, result.map_err(JobError::Failed), cx);
+    }
+
+    fn handle_task(&mut self, token: u64, outcome: Result<(), JobError>, cx: &mut Cx) {
         let (id, slot) = self.launches.remove(token as usize);
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.launches -= 1;
         let (pool, packs) = (self.slots.pool_of(job.user, cx), job.packer.packs);
-        if let Err(error) = result {
-            job.stopped.get_or_insert(Err(JobError::Failed(error)));
+        if outcome.is_err() {
+            job.stopped.get_or_insert(outcome);
         }
         self.pass_on(id, slot, cx);
         if packs {
@@ -311,10 +320,25 @@ impl<S: Slots> StagedMover<S> {
 
     fn copy(&mut self, id: JobId, slot: InUse<S>, ranges: &[Range<u64>], cx: &mut Cx) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
+        if job.user.gpu.is_none() && job.packer.total() >= WORTH_THREADS && cx.copy_threads.count() > 0 {
+            let ranges = ranges.to_vec();
+            let mut packer = job.packer.split_front(ranges.iter().map(|range| range.end - range.start).sum());
+            job.launches += 1;
+            let token = self.launches.insert((id, slot)) as u64;
+            return cx.copy_threads.start(S::KIND, token, move || {
+                // SAFETY: the job is not done, and the slot not passed on, before the task is over. The slot's length
+                // has been checked.
+                unsafe { packer.advance(&ranges) };
+                Ok(())
+            });
+        }
         // SAFETY: the job holds its buffers, the slot is ours until it is passed on, and its length has been checked.
-        let Some((gpu, list)) = (unsafe { job.packer.advance(ranges) }) else {
+        let Some((gpu, mut list)) = (unsafe { job.packer.advance(ranges) }) else {
             return self.pass_on(id, slot, cx);
         };
+        if S::IS_ON_HOST {
+            list.set_bus_direction(if job.packer.packs { BusDirection::ToHost } else { BusDirection::ToGpu });
+        }
         job.launches += 1;
         let launcher = Launcher::Mover(S::KIND, self.launches.insert((id, slot)) as u64);
         // SAFETY: the job is not done, and the slot not passed on, before the launch is over.

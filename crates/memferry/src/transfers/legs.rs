@@ -1,0 +1,228 @@
+//! How a transfer's legs become jobs, and what follows when those finish.
+
+use super::jobs::{FinishedJob, NewJob, Role};
+use super::pings::WaitingLeg;
+use super::routing::Refusals;
+use super::sharing::Share;
+use super::{Transfer, Transfers, serving};
+use crate::cx::Cx;
+use crate::error::Error;
+use crate::events::{Event, JobId, TransferId, TransferOutcome};
+use crate::movers::Leg;
+use crate::path::Path;
+use crate::peer_id::PeerIndex;
+use crate::protocol::frame::JobError;
+use crate::protocol::select::{PathKind, Route};
+use crate::protocol::shape::Direction;
+
+const STAGED: Route = Route::Both(PathKind::Staged);
+
+impl Transfers {
+    /// Starts a job for each route that the pieces take.
+    pub(super) fn route(&mut self, id: TransferId, leg: Leg, refusals: Refusals, cx: &mut Cx) {
+        let Some(&Transfer { peer, bytes, .. }) = self.transfers.get(&id) else { return };
+        match self.router.plan(peer, bytes, leg, refusals, cx) {
+            Ok(planned) => {
+                for (route, leg, refusals) in planned {
+                    match route {
+                        Route::Own(kind) if refusals.is_first_choice() => {
+                            self.start_direct(id, kind, leg, cx)
+                        }
+                        _ if refusals.needs_running_peer => {
+                            self.start_after_ping(WaitingLeg { transfer: id, leg, refusals }, cx)
+                        }
+                        _ => self.start_job(id, route, leg, refusals, None, cx),
+                    }
+                }
+            }
+            Err(error) => self.stop_jobs(id, error, cx),
+        }
+    }
+
+    fn start_after_ping(&mut self, leg: WaitingLeg, cx: &mut Cx) {
+        let Some(transfer) = self.transfers.get_mut(&leg.transfer) else { return };
+        let peer = transfer.peer;
+        if self.pings.is_overdue(peer, cx) {
+            return self.route_without_peer(peer, leg, cx);
+        }
+        transfer.waiting_legs += 1;
+        self.pings.wait_for_answer(peer, leg, cx);
+    }
+
+    /// A leg has stopped waiting for the answer to a ping.
+    pub(super) fn resume_leg(&mut self, leg: WaitingLeg, was_answered: bool, cx: &mut Cx) {
+        let id = leg.transfer;
+        let Some(transfer) = self.transfers.get_mut(&id) else { return };
+        transfer.waiting_legs = transfer.waiting_legs.saturating_sub(1);
+        let peer = transfer.peer;
+        match transfer.error {
+            Some(_) => drop(leg),
+            None if was_answered => self.start_job(id, STAGED, leg.leg, leg.refusals, None, cx),
+            None => self.route_without_peer(peer, leg, cx),
+        }
+        self.finish_if_over(id, cx);
+    }
+
+    fn route_without_peer(&mut self, peer: PeerIndex, mut leg: WaitingLeg, cx: &mut Cx) {
+        self.router.add_refusal(peer, &mut leg.refusals, STAGED, None, cx);
+        self.route(leg.transfer, leg.leg, leg.refusals, cx);
+    }
+
+    /// Starts a leg that we can copy by ourselves, with the peer's help where that pays.
+    pub(super) fn start_direct(&mut self, id: TransferId, kind: PathKind, leg: Leg, cx: &mut Cx) {
+        let Some(&Transfer { peer, .. }) = self.transfers.get(&id) else { return };
+        let route = Route::Own(kind);
+        match self.sharing.divide(peer, kind, leg, cx) {
+            Share::Nothing(leg) => self.start_job(id, route, leg, Refusals::default(), None, cx),
+            Share::Half { ours, theirs, urgent } => {
+                let offered = self.offer_job(id, kind, theirs, urgent, cx);
+                self.start_job(id, route, ours, Refusals::default(), offered, cx);
+            }
+            Share::All(leg) => {
+                if let Some(job) = self.offer_job(id, kind, leg, false, cx) {
+                    self.sharing.add_deadline(job, cx);
+                }
+            }
+        }
+    }
+
+    /// `offered` is the job that we take back from the peer when this one is done, unless it has been claimed by then.
+    pub(super) fn start_job(
+        &mut self,
+        id: TransferId,
+        route: Route,
+        leg: Leg,
+        refusals: Refusals,
+        offered: Option<JobId>,
+        cx: &mut Cx,
+    ) {
+        let Some(job) = self.new_job(id, route, leg, refusals, offered, cx) else { return };
+        match route {
+            Route::Own(_) => self.jobs.start_here(job, cx),
+            Route::Peer(_) => self.jobs.start_at_peer(job, cx),
+            Route::Both(_) => self.jobs.start_on_both_sides(job, cx),
+        }
+    }
+
+    fn offer_job(
+        &mut self,
+        id: TransferId,
+        kind: PathKind,
+        leg: Leg,
+        urgent: bool,
+        cx: &mut Cx,
+    ) -> Option<JobId> {
+        let job = self.new_job(id, Route::Peer(kind), leg, Refusals::default(), None, cx)?;
+        let job_id = job.id;
+        self.jobs.offer(job, urgent, cx);
+        Some(job_id)
+    }
+
+    fn new_job(
+        &mut self,
+        id: TransferId,
+        route: Route,
+        leg: Leg,
+        refusals: Refusals,
+        offered: Option<JobId>,
+        cx: &mut Cx,
+    ) -> Option<NewJob> {
+        let transfer = self.transfers.get_mut(&id)?;
+        let job = cx.fresh_id();
+        transfer.jobs.push(job);
+        transfer.peer_may_have_mapped |= matches!(route, Route::Peer(PathKind::Mapped | PathKind::CudaIpc));
+        let is_whole_launch = |_: &_| route == Route::Own(PathKind::CudaIpc) && leg.bytes() == transfer.bytes;
+        Some(NewJob {
+            id: job,
+            peer: transfer.peer,
+            kind: route.kind(),
+            role: Role::Own { transfer: id, route, refusals, offered },
+            is_in_regions: transfer.is_in_regions,
+            prepared: transfer.prepared.take().filter(is_whole_launch),
+            leg,
+        })
+    }
+
+    pub(super) fn stop_jobs(&mut self, id: TransferId, error: Error, cx: &mut Cx) {
+        let Some(transfer) = self.transfers.get_mut(&id).filter(|transfer| transfer.error.is_none()) else {
+            return;
+        };
+        for &job in &transfer.jobs {
+            self.jobs.stop(job, JobError::Failed(error.clone()), cx);
+        }
+        if std::mem::take(&mut transfer.waiting_legs) > 0 {
+            self.pings.forget(transfer.peer, id);
+        }
+        transfer.error = Some(error);
+    }
+
+    /// Deals with the jobs that have finished. Every public method that can end a job calls this last.
+    pub(super) fn collect_jobs(&mut self, cx: &mut Cx) {
+        while let Some(FinishedJob { id, peer, leg, role, error }) = self.jobs.next_finished() {
+            match role {
+                Role::Own { transfer, route, refusals, offered } => {
+                    offered.and_then(|offered| self.jobs.take_back(offered, cx));
+                    self.transfers
+                        .entry(transfer)
+                        .and_modify(|transfer| transfer.jobs.retain(|&job| job != id));
+                    self.finish_leg(transfer, route, leg, refusals, error, cx);
+                    self.finish_if_over(transfer, cx);
+                }
+                Role::Served { number } => {
+                    let targets = leg.pieces.into_iter().map(|piece| piece.target).collect();
+                    cx.events.push(Event::CopyServed(peer, targets));
+                    serving::answer(peer, number, error, cx);
+                }
+            }
+        }
+    }
+
+    /// Counts a leg that has landed, tries another route for one that was refused, or fails its transfer.
+    fn finish_leg(
+        &mut self,
+        id: TransferId,
+        route: Route,
+        leg: Leg,
+        mut refusals: Refusals,
+        error: Option<JobError>,
+        cx: &mut Cx,
+    ) {
+        let Some(transfer) = self.transfers.get_mut(&id) else { return };
+        let (peer, kind) = (transfer.peer, route.kind());
+        // The peer has mapped our buffer to make the copy. Unless that is a region's, no revocation will undo it.
+        if route == Route::Peer(PathKind::CudaIpc) && !transfer.is_in_regions {
+            leg.pieces.iter().for_each(|piece| cx.watch_for_free(peer, &piece.local));
+        }
+        match error {
+            None => {
+                transfer.slowest = transfer.slowest.into_iter().chain([kind]).max_by_key(|kind| kind.rank());
+                let is_first = transfer.counted & 1 << kind as u32 == 0;
+                transfer.counted |= 1 << kind as u32;
+                let was_sent = leg.direction == Direction::Put;
+                cx.links[peer].traffic.add(Path::by(Some(kind)), was_sent, is_first.into(), leg.bytes());
+                refusals.warn_if_slow();
+            }
+            // Copying is idempotent, so another route starts from the beginning.
+            Some(JobError::Refused(cause)) if !route.is_last_resort() && transfer.error.is_none() => {
+                log!(DEBUG, "{route:?} did not work, so another route is tried: {cause:?}");
+                self.router.add_refusal(peer, &mut refusals, route, cause, cx);
+                self.route(id, leg, refusals, cx);
+            }
+            Some(JobError::Refused(_)) => self.stop_jobs(id, Error::protocol("it refused a staged copy"), cx),
+            Some(JobError::Failed(error)) => self.stop_jobs(id, error, cx),
+        }
+    }
+
+    pub(super) fn finish_if_over(&mut self, id: TransferId, cx: &mut Cx) {
+        if self
+            .transfers
+            .get(&id)
+            .is_some_and(|transfer| transfer.jobs.is_empty() && transfer.waiting_legs == 0)
+            && let Some(Transfer { owner, slowest, error, peer_may_have_mapped, .. }) =
+                self.transfers.remove(&id)
+        {
+            let outcome = TransferOutcome { result: error.map_or(Ok(slowest), Err), peer_may_have_mapped };
+            cx.events.push(Event::TransferDone(owner, outcome));
+        }
+    }
+}
