@@ -3,6 +3,7 @@
 use std::ops::Deref;
 
 use pyo3::buffer::PyUntypedBuffer;
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyByteArray, PyBytes, PyList};
 
@@ -29,9 +30,30 @@ impl Deref for Integers {
     }
 }
 
+/// Reads a list that holds nothing but `int`s that fit. It takes no reference to each item, which under the stable
+/// ABI costs more than reading it, and SGLang passes tens of thousands for each transfer.
+fn plain_integers(list: &Bound<'_, PyList>) -> Option<Vec<i64>> {
+    let mut values = Vec::with_capacity(list.len());
+    for index in 0..list.len() {
+        let mut overflow = 0;
+        // SAFETY: the index is within the list, and its item is alive: we hold the GIL, and reading an exact `int`
+        // runs no Python code that could change the list.
+        let value = unsafe {
+            let item = ffi::PyList_GetItem(list.as_ptr(), index as ffi::Py_ssize_t);
+            (ffi::PyLong_CheckExact(item) != 0)
+                .then(|| ffi::PyLong_AsLongLongAndOverflow(item, &mut overflow))
+        };
+        values.push(value.filter(|_| overflow == 0)?);
+    }
+    Some(values)
+}
+
 pub(crate) fn integers(object: &Bound<'_, PyAny>) -> PyResult<Integers> {
     let py = object.py();
     if let Ok(list) = object.cast::<PyList>() {
+        if let Some(values) = plain_integers(list) {
+            return Ok(Integers::Copied(values));
+        }
         if list.iter().any(|item| item.is_instance_of::<PyBool>()) {
             return Err(invalid("ids, offsets and lengths must be integers, not a mask of booleans"));
         }
