@@ -6,6 +6,7 @@
 mod atomics;
 mod batch;
 mod buffers;
+mod compat;
 mod endpoint;
 mod errors;
 mod exchange;
@@ -34,6 +35,7 @@ mod _native {
     use crate::{
         batch::Batch,
         buffers::{DeviceBuffer, SharedBuffer},
+        compat::{BlockList, Node, Peer, Transfer},
         endpoint::{Counters, Endpoint},
         exchange::{address_of, read_capsule},
         inbox::Inbox,

@@ -1,0 +1,224 @@
+//! A worker whose memory is named by address.
+
+use std::sync::Arc;
+
+use memferry::Span;
+use parking_lot::{Mutex, RwLock};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict};
+
+use super::block_list::{BlockList, Side};
+use super::builder::{Builder, Plan};
+use super::directory::Directory;
+use super::fault::Fault;
+use super::metadata::Metadata;
+use super::peer::Peer;
+use super::registry::{Registry, make_regions};
+use super::runs::Runs;
+use super::table::{Extent, Finder, rows};
+use super::transfer::Transfer;
+use crate::errors::{OrRaise, invalid};
+use crate::fork::ProcessLocal;
+use crate::integers::integers;
+use crate::worker::builder_with;
+use crate::worker_handle::{WorkerHandle, wait_in_slices};
+use crate::{logs, python};
+
+/// A worker and its registered ranges. Any thread may call it.
+///
+/// Descriptors are flat arrays of integers: an address, a length and a device for each. A `kind` is a number that
+/// keeps the addresses of different kinds of memory apart.
+#[pyclass(frozen, module = "memferry._native")]
+pub(crate) struct Node {
+    name: String,
+    directory: ProcessLocal<Mutex<Option<Directory>>>,
+    registry: ProcessLocal<Arc<RwLock<Registry>>>,
+    handle: Arc<WorkerHandle>,
+}
+
+fn extents(kind: u8, descriptors: &Bound<'_, PyAny>) -> PyResult<Vec<Extent>> {
+    Ok(rows(&integers(descriptors)?, 3)?.map(|row| Extent::from_row(kind, row)).collect())
+}
+
+impl Node {
+    /// Each pair is a range of ours and one of the peer's.
+    fn pair_extents(
+        &self,
+        peer: &Peer,
+        pairs: impl Iterator<Item = (Extent, Extent)>,
+    ) -> Result<Plan, Fault> {
+        let (registry, ranges) = (self.registry.read(), peer.ranges.read());
+        let (mut ours, mut theirs) = (Finder::new(&registry.table), Finder::new(&ranges.table));
+        let mut builder = Builder::new(&peer.endpoint);
+        for (here, there) in pairs {
+            let (local, local_offset) = ours.find(&here).ok_or(Fault::NotRegistered(here))?;
+            let (remote, remote_offset) = theirs.find(&there).ok_or(Fault::NotGranted(there))?;
+            let span = Span { local: local_offset, remote: remote_offset, length: here.length };
+            builder.add_span(local, remote, span);
+        }
+        builder.finish()
+    }
+}
+
+#[pymethods]
+impl Node {
+    /// The keywords are settings of its worker.
+    #[new]
+    #[pyo3(signature = (name, **settings))]
+    fn new(py: Python<'_>, name: String, settings: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
+        let builder = builder_with(settings)?;
+        python!(py, "_logging", "start")?.call1((settings,))?;
+        let worker = py.detach(|| builder.build()).or_raise()?;
+        logs::deliver(py)?;
+        let (directory, registry) = Default::default();
+        Ok(Self { name, directory, registry, handle: WorkerHandle::new(worker) })
+    }
+
+    /// Registers all of the ranges, or none. They may overlap, and one that is registered twice is deregistered twice.
+    fn register(&self, py: Python<'_>, kind: u8, descriptors: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (worker, extents) = (self.handle.worker()?, extents(kind, descriptors)?);
+        py.detach(move || {
+            let regions = make_regions(&worker, &extents)?;
+            let mut registry = self.registry.write();
+            for (extent, region) in extents.into_iter().zip(regions) {
+                registry.insert(extent, region);
+            }
+            Ok::<_, memferry::Error>(())
+        })
+        .or_raise()
+    }
+
+    /// Deregisters all of the ranges, or none, and waits until nothing touches them any more.
+    fn deregister(&self, py: Python<'_>, kind: u8, descriptors: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (registry, extents) = (self.registry.checked()?, extents(kind, descriptors)?);
+        let revocations = py.detach(|| registry.write().remove(&extents)).map_err(Fault::NotRegistered)?;
+        for revocation in revocations.iter().filter(|revocation| !revocation.peek()) {
+            wait_in_slices(py, None, |slice| Ok(py.detach(|| revocation.wait_timeout(slice))))?;
+        }
+        Ok(())
+    }
+
+    /// What a peer needs to reach all of our ranges. It holds the worker's secret.
+    fn metadata(&self) -> PyResult<Vec<u8>> {
+        let worker = self.handle.worker()?;
+        Ok(self.registry.read().metadata(&self.name, worker.address()).encode())
+    }
+
+    /// The same for only these ranges.
+    fn partial_metadata(&self, kind: u8, descriptors: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
+        let (worker, extents) = (self.handle.worker()?, extents(kind, descriptors)?);
+        let encoded = (self.registry.read().partial_metadata(&self.name, worker.address(), &extents))
+            .map(|metadata| metadata.encode());
+        Ok(encoded.map_err(Fault::NotRegistered)?)
+    }
+
+    /// The peer that made the metadata, with its ranges brought up to date. It is the one that `known` has under its
+    /// name, unless that one's connection has ended or leads to an earlier process.
+    fn load(&self, py: Python<'_>, metadata: &[u8], known: &Bound<'_, PyDict>) -> PyResult<Py<Peer>> {
+        let (worker, metadata) = (self.handle.worker()?, Metadata::decode(metadata)?);
+        let endpoint = py.detach(move || worker.connect(metadata.address)).or_raise()?;
+        let earlier: Option<Py<Peer>> = known.call_method1("get", (metadata.name,))?.extract()?;
+        let peer = match earlier {
+            Some(earlier) if earlier.get().endpoint == endpoint => earlier,
+            _ => Py::new(py, Peer::new(&self.handle, metadata.name, endpoint))?,
+        };
+        peer.get().load(&metadata)?;
+        Ok(peer)
+    }
+
+    /// Listens at `host:port` and tells callers our ranges. It gives the port.
+    fn listen(&self, py: Python<'_>, address: &str) -> PyResult<u16> {
+        let worker = self.handle.worker()?;
+        let listener = py.detach(|| worker.listen(address)).or_raise()?;
+        let port = listener.local_address().port();
+        let directory = Directory::start(listener, &worker, &self.registry)?;
+        *self.directory.lock() = Some(directory);
+        Ok(port)
+    }
+
+    /// Calls a node that listens at `host:port`, without waiting. Its ranges are unknown until they are looked up.
+    fn dial(&self, py: Python<'_>, address: &str) -> PyResult<Peer> {
+        let worker = self.handle.worker()?;
+        let endpoint = py.detach(move || worker.connect(address)).or_raise()?;
+        Ok(Peer::new(&self.handle, address, endpoint))
+    }
+
+    /// Prepares blocks of a peer's, or ours. A descriptor of `width` 5 also has a stride and a count.
+    fn prepare(
+        &self,
+        peer: Option<Py<Peer>>,
+        kind: u8,
+        descriptors: &Bound<'_, PyAny>,
+        width: usize,
+    ) -> PyResult<BlockList> {
+        let (registry, numbers) = (self.registry.checked()?, integers(descriptors)?);
+        let descriptors = rows(&numbers, width)?;
+        let Some(peer) = peer else {
+            let runs = Runs::merge(&registry.read().table, kind, descriptors, Fault::NotRegistered);
+            return Ok(BlockList(Side::Local(runs?)));
+        };
+        let runs = Runs::merge(&peer.get().ranges.read().table, kind, descriptors, Fault::NotGranted);
+        let runs = runs?;
+        // Opening a region takes a round trip, which the first transfer should not have to wait for.
+        for run in runs.iter() {
+            run.entry.open(&peer.get().endpoint).or_raise()?;
+        }
+        Ok(BlockList(Side::Remote(peer, runs)))
+    }
+
+    /// A transfer between each of our descriptors and the peer's one at the same position.
+    fn pair_descriptors(
+        &self,
+        peer: &Peer,
+        kind: u8,
+        descriptors: &Bound<'_, PyAny>,
+        remote_kind: u8,
+        remote_descriptors: &Bound<'_, PyAny>,
+    ) -> PyResult<Transfer> {
+        self.registry.checked()?;
+        let (ours, theirs) = (extents(kind, descriptors)?, extents(remote_kind, remote_descriptors)?);
+        if ours.len() != theirs.len() {
+            let (here, there) = (ours.len(), theirs.len());
+            return Err(invalid(format!("there are {here} local descriptors but {there} remote ones")));
+        }
+        if let Some(index) = ours.iter().zip(&theirs).position(|(here, there)| here.length != there.length) {
+            let (here, there) = (ours[index].length, theirs[index].length);
+            return Err(invalid(format!("descriptor {index} has {here} bytes here but {there} at the peer")));
+        }
+        // NIXL counts these descriptors as they were given, and only prepared ones as they were joined.
+        let descriptor_count = ours.len() as u64;
+        let plan = descriptors.py().detach(|| self.pair_extents(peer, ours.into_iter().zip(theirs)))?;
+        Ok(Transfer::new(peer, Plan { descriptor_count, ..plan }))
+    }
+
+    /// The same for three lists, of ranges whose kind and device are 0. Empty ones need not be registered.
+    fn pair_addresses(
+        &self,
+        peer: &Peer,
+        addresses: &Bound<'_, PyAny>,
+        remote_addresses: &Bound<'_, PyAny>,
+        lengths: &Bound<'_, PyAny>,
+    ) -> PyResult<Transfer> {
+        self.registry.checked()?;
+        let (ours, theirs, lengths) = (integers(addresses)?, integers(remote_addresses)?, integers(lengths)?);
+        if ours.len() != theirs.len() || ours.len() != lengths.len() {
+            let (here, there, count) = (ours.len(), theirs.len(), lengths.len());
+            return Err(invalid(format!(
+                "there are {here} local addresses, {there} remote ones and {count} lengths"
+            )));
+        }
+        let pairs = ours.iter().zip(theirs.iter()).zip(lengths.iter()).map(|((&here, &there), &length)| {
+            (Extent::from_row(0, &[here, length, 0]), Extent::from_row(0, &[there, length, 0]))
+        });
+        let pairs = pairs.filter(|(here, _)| here.length > 0);
+        let plan = addresses.py().detach(|| self.pair_extents(peer, pairs))?;
+        Ok(Transfer::new(peer, plan))
+    }
+
+    /// Takes the notifications that have arrived.
+    fn notifications<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyBytes>>> {
+        let worker = self.handle.worker()?;
+        let arrived = py.detach(move || worker.notifications());
+        Ok(arrived.iter().map(|notification| PyBytes::new(py, &notification.bytes)).collect())
+    }
+}
