@@ -7,6 +7,7 @@ from pathlib import Path
 
 import memferry
 import pytest
+from remote import Remote
 
 ROOT = Path(__file__).parents[2]
 
@@ -62,6 +63,20 @@ def twin(worker):
             assert one.process.exitcode == 0
 
 
+@pytest.fixture
+def remote():
+    """Makes `Remote`s that end with the test."""
+    made = []
+
+    def make(*arguments, **options):
+        made.append(Remote(*arguments, **options))
+        return made[-1]
+
+    yield make
+    for one in made:
+        one.kill()
+
+
 def mirror(worker, peer, _pipe):
     """Sends each message with tag 1 back with tag 2, until one is empty."""
     while True:
@@ -107,3 +122,13 @@ def simulated_driver():
     if not found:
         pytest.skip("the simulated driver is not built: run `cargo test` first")
     return str(found[-1])
+
+
+@pytest.fixture(scope="session")
+def real_mooncake():
+    """The names of the real engine's methods. It is asked in another process, because its library starts threads."""
+    code = "from mooncake.engine import TransferEngine; print(*dir(TransferEngine))"
+    asked = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    if asked.returncode:
+        pytest.skip(f"the real Mooncake cannot be imported: {asked.stderr.splitlines()[-1]}")
+    return asked.stdout.split()

@@ -46,7 +46,7 @@ enum Command {
     Info(info::Options),
     /// Shows the path that a transfer would take, and why each faster one loses.
     Explain(explain::Options),
-    /// Runs a program that was built for UCX, such as mpirun or one that uses NIXL or UCXX, on memferry.
+    /// Runs a program that was built for UCX, NIXL or Mooncake, such as mpirun or vLLM, on memferry.
     Run(run::Options),
     /// Runs processes that move and check data while some are killed at random, and looks for hangs and leaks.
     Soak(soak::Options),

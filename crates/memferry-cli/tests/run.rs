@@ -63,6 +63,7 @@ fn a_missing_program_or_library_is_named() {
     for (arguments, cause) in [
         (&["./nothing"][..], "cannot run ./nothing"),
         (&["--hooks", "true"], "libmemferry_hooks.so is in none of"),
+        (&["--as", "ucx,nixl", "true"], "--as nixl needs memferry's Python package"),
     ] {
         let output = run(&folder, arguments);
         assert!(
@@ -73,6 +74,18 @@ fn a_missing_program_or_library_is_named() {
     std::fs::remove_file(folder.join("libucp.so.0")).unwrap();
     std::fs::write(folder.join("libucp.so.0"), "another's").unwrap();
     assert!(String::from_utf8_lossy(&run(&folder, &["true"]).stderr).contains("libucp.so.0 is in none of"));
+}
+
+#[test]
+fn a_stand_in_goes_first_on_the_python_path_and_needs_no_libucp() {
+    let folder = install("stand-in");
+    let shim = folder.join("compat/_shims/mooncake");
+    std::fs::create_dir_all(&shim).unwrap();
+    std::fs::remove_file(folder.join("libucp.so.0")).unwrap();
+    let mut command = Command::new(folder.join("memferry"));
+    command.args(["run", "--as", "mooncake", "--", "sh", "-c", "echo $PYTHONPATH $LD_PRELOAD $OMPI_MCA_pml"]);
+    let output = command.env_clear().env("PYTHONPATH", "/mine").output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), format!("{}:/mine\n", shim.display()), "{output:?}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! `memferry run`: becomes another program, with memferry's libraries in place.
 
 mod open_mpi;
+mod stand_ins;
 mod wheels;
 
 use std::convert::Infallible;
@@ -21,9 +22,23 @@ const UCP: [&str; 2] = ["libucp.so.0", "libucp.so"];
 
 type Variables = Vec<(&'static str, OsString)>;
 
+/// A library that memferry can stand in for.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Library {
+    /// libucp, for MPI, UCXX and whatever else is built on UCX.
+    Ucx,
+    /// NIXL's Python API, for vLLM, SGLang, Ray, verl and LMCache.
+    Nixl,
+    /// Mooncake's Python TransferEngine.
+    Mooncake,
+}
+
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Make each process say when it starts to use memferry's libucp, and at the end what it moved by which path.
+    /// What to stand in for, in the program and all its children, with commas between.
+    #[arg(long = "as", value_name = "LIBRARIES", value_delimiter = ',', default_value = "ucx")]
+    libraries: Vec<Library>,
+    /// Make each process say when it starts to use memferry, and under libucp at the end what it moved by which path.
     #[arg(short, long)]
     verbose: bool,
     /// Preload hooks that report the program's CUDA allocations to memferry. MEMFERRY_HOOKS_LOG names a file in
@@ -38,25 +53,41 @@ pub(crate) struct Options {
 /// The program replaces this process, so its signals and its exit status are the caller's to see.
 pub(crate) fn run(installation: &Installation, options: &Options) -> Result<Infallible> {
     let (program, arguments) = options.command.split_first().context("there is no program to run")?;
-    let mut variables = vec![
-        ("LD_PRELOAD", preload(installation, options.hooks)?),
-        ("MEMFERRY_UCP_ALIASES", wheels::aliases(installation, &options.command)),
-    ];
+    let is_ucx = options.libraries.contains(&Library::Ucx);
+    let mut variables = Variables::new();
+    let preloads = chosen([(is_ucx, &UCP[..]), (options.hooks, &HOOKS[..])]);
+    if !preloads.is_empty() {
+        variables.push(("LD_PRELOAD", preload(installation, &preloads)?));
+    }
+    if is_ucx {
+        variables.push(("MEMFERRY_UCP_ALIASES", wheels::aliases(installation, &options.command)));
+    }
+    let packages = chosen([
+        (options.libraries.contains(&Library::Nixl), "nixl"),
+        (options.libraries.contains(&Library::Mooncake), "mooncake"),
+    ]);
+    if !packages.is_empty() {
+        variables.push(("PYTHONPATH", stand_ins::python_path(installation, &packages)?));
+    }
     variables.extend(options.verbose.then(|| ("MEMFERRY_LOG_LEVEL", "info".into())));
     let mut command = Command::new(program);
     command.args(open_mpi::forwarding(program, arguments, &variables)).args(arguments);
-    variables.extend(open_mpi::defaults());
+    if is_ucx {
+        variables.extend(open_mpi::defaults());
+    }
     Err(command.envs(variables).exec()).with_context(|| format!("cannot run {}", program.display()))
 }
 
+fn chosen<T>(choices: [(bool, T); 2]) -> Vec<T> {
+    choices.into_iter().filter_map(|(is_chosen, choice)| is_chosen.then_some(choice)).collect()
+}
+
 /// A preloaded library beats every search path, `RPATH` too. The user's come first, as a sanitizer's must.
-fn preload(installation: &Installation, with_hooks: bool) -> Result<OsString> {
-    let (ucp, hooks) =
-        (find(installation, &UCP)?, with_hooks.then(|| find(installation, &HOOKS)).transpose()?);
-    let theirs = var_os("LD_PRELOAD").unwrap_or_default();
-    let is_ours = |path: &PathBuf| *path == ucp || Some(path) == hooks.as_ref();
-    let theirs: Vec<_> = std::env::split_paths(&theirs).filter(|path| path != "" && !is_ours(path)).collect();
-    Ok(std::env::join_paths(theirs.into_iter().chain([ucp]).chain(hooks))?)
+fn preload(installation: &Installation, libraries: &[&[&str]]) -> Result<OsString> {
+    let ours: Vec<_> = libraries.iter().map(|names| find(installation, names)).collect::<Result<_>>()?;
+    let inherited = var_os("LD_PRELOAD").unwrap_or_default();
+    let theirs = std::env::split_paths(&inherited).filter(|path| path != "" && !ours.contains(path));
+    Ok(std::env::join_paths(theirs.chain(ours.iter().cloned()))?)
 }
 
 fn find(Installation { libraries, .. }: &Installation, names: &[&str]) -> Result<PathBuf> {

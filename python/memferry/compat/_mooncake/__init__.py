@@ -1,0 +1,1 @@
+"""The stand-in for Mooncake. Callers import its `engine` as `mooncake.engine`."""
