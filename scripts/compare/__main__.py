@@ -1,4 +1,4 @@
-"""Measure memferry beside UCX, NIXL and the hardware's limits, between two processes on this host.
+"""Measure memferry beside UCX, NIXL, Mooncake and the hardware's limits, between two processes on this host.
 
 The contenders of a row take turns. A ratio is the median over those turns, and above 1 memferry is faster.
 memferry bench, NIXL and the limits check their bytes, and give the median of short rounds.
@@ -10,18 +10,25 @@ import json
 import re
 import sys
 import tempfile
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
 import machine
 import plot
 import report
+import stand_ins
 import suites
 from contenders import Contenders
 from processes import Failure
-from rows import Result, measure
+from rows import Result, Row, measure
 
 ROOT = Path(__file__).resolve().parents[2]
+NEEDS = {
+    "host": "cc",
+    "gpu": "cc, nvcc, CuPy, PyTorch and memferry's Python package",
+    "stand-ins": "memferry, nixl, Mooncake, Ray, PyTorch and CuPy in this Python",
+}
 
 
 def two_cpus(text: str) -> tuple[int, int]:
@@ -45,15 +52,21 @@ def pattern(text: str) -> re.Pattern[str]:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/compare", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for suite, needs in [("host", "cc"), ("gpu", "cc, nvcc, CuPy, PyTorch and memferry's Python package")]:
+    for suite, needs in NEEDS.items():
         add = commands.add_parser(suite, help=f"run the {suite} rows, which need {needs}").add_argument
-        add("--memferry", type=Path, default=ROOT / "target/release/memferry", metavar="PATH")
-        add("--peers", type=Path, metavar="DIR", help="the unpacked wheels [default: install under target]")
-        add("--python-path", type=Path, metavar="DIR", help="where memferry's Python package is")
+        if suite != "stand-ins":
+            add("--memferry", type=Path, default=ROOT / "target/release/memferry", metavar="PATH")
+            add(
+                "--peers",
+                type=Path,
+                metavar="DIR",
+                help="the unpacked wheels [default: install under target]",
+            )
+            add("--python-path", type=Path, metavar="DIR", help="where memferry's Python package is")
+            add("--cpus", type=two_cpus, metavar="A,B", help="[default: the first two that share no core]")
         add("--only", type=pattern, default="", metavar="REGEX", help="run the rows whose names match")
         add("--list", action="store_true", help="print the rows' names, and run nothing")
         add("--runs", type=positive, metavar="N", help="turns for each contender [default: by row, 1 to 15]")
-        add("--cpus", type=two_cpus, metavar="A,B", help="[default: the first two that share no core]")
         add("--output", type=Path, default=ROOT / f"target/compare-{suite}.json", metavar="FILE")
     add = commands.add_parser("plot", help="draw saved results; a later file's rows win").add_argument
     add("files", type=Path, nargs="+", metavar="FILE")
@@ -71,20 +84,30 @@ def compare(arguments: argparse.Namespace, scratch: Path) -> bool:
         cpus=arguments.cpus or machine.separate_cpus(),
         on_gpu=on_gpu,
     )
-    rows = [
-        row for row in (suites.gpu if on_gpu else suites.host)(contenders) if arguments.only.search(row.name)
-    ]
+
+    def prepare() -> dict[str, str]:
+        description = machine.describe(contenders.memferry, contenders.cpus, on_gpu)
+        if not arguments.peers:
+            machine.install_peers(contenders.peers)
+        if not contenders.ucx_perftest.exists():
+            raise Failure(f"there is no {contenders.ucx_perftest}")
+        return description
+
+    return run_rows(arguments, (suites.gpu if on_gpu else suites.host)(contenders), prepare)
+
+
+def run_rows(
+    arguments: argparse.Namespace, suite: Iterable[Row], prepare: Callable[[], dict[str, str]]
+) -> bool:
+    """`prepare` gets the machine ready, and describes it."""
+    rows = [row for row in suite if arguments.only.search(row.name)]
     if not rows:
         raise Failure(f"no row matches {arguments.only.pattern!r}")
     if arguments.list:
         print(*(row.name for row in rows), sep="\n")
         return True
 
-    description = machine.describe(contenders.memferry, contenders.cpus, on_gpu)
-    if not arguments.peers:
-        machine.install_peers(contenders.peers)
-    if not contenders.ucx_perftest.exists():
-        raise Failure(f"there is no {contenders.ucx_perftest}")
+    description = prepare()
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     arguments.output.open("a").close()
     report.begin(description)
@@ -104,6 +127,8 @@ def main() -> None:
         if arguments.command == "plot":
             plot.draw(arguments.files, arguments.into)
             return
+        if arguments.command == "stand-ins":
+            sys.exit(0 if run_rows(arguments, stand_ins.rows(), machine.describe_python) else 1)
         with tempfile.TemporaryDirectory() as scratch:
             sys.exit(0 if compare(arguments, Path(scratch)) else 1)
     except BrokenPipeError:

@@ -1,5 +1,6 @@
 """What this host has, and installing the peers on it."""
 
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -44,11 +45,10 @@ def describe(memferry: Path, cpus: tuple[int, int], on_gpu: bool) -> dict[str, s
     if not lines:
         raise Failure(f"{memferry} is not the memferry command")
     info = json.loads(lines[0])
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     description = {
         "memferry": info["version"],
         "peers": ", ".join(PEERS),
-        "processor": model[1] if model else platform.machine(),
+        "processor": processor(),
         "cpus": f"{cpus[0]},{cpus[1]}",
         "kernel": platform.release(),
     }
@@ -58,6 +58,34 @@ def describe(memferry: Path, cpus: tuple[int, int], on_gpu: bool) -> dict[str, s
         description["gpu"] = info["gpus"][0]["name"]
         if "simulated" in description["gpu"]:
             raise Failure("the simulated driver has no speed")
-    # The contenders inherit these, so the figures are not those of the defaults.
-    inherited = [name for name in os.environ if name.startswith(("MEMFERRY_", "UCX_", "NIXL_"))]
-    return description | {name: os.environ[name] for name in inherited if name != "MEMFERRY_TOKEN"}
+    return description | inherited_settings()
+
+
+def describe_python() -> dict[str, str]:
+    """For the rows that take memferry and its peers from this Python."""
+    info = json.loads(run([sys.executable, "-m", "memferry", "info", "--json"]).splitlines()[-1])
+    gpu = info["gpus"][0]["name"] if info["gpus"] else "none"
+    if "simulated" in gpu:
+        raise Failure("the simulated driver has no speed")
+    installed = {f"{package.name}=={package.version}" for package in importlib.metadata.distributions()}
+    description = {
+        "memferry": info["version"],
+        "peers": ", ".join(
+            sorted(name for name in installed if name.startswith(("nixl", "mooncake", "ray=")))
+        ),
+        "processor": f"{processor()}, {len(os.sched_getaffinity(0))} cores",
+        "kernel": platform.release(),
+        "gpu": gpu,
+    }
+    return description | inherited_settings()
+
+
+def processor() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return model[1] if model else platform.machine()
+
+
+def inherited_settings() -> dict[str, str]:
+    """The contenders inherit these, so with any of them the figures are not those of the defaults."""
+    names = [name for name in os.environ if name.startswith(("MEMFERRY_", "UCX_", "NIXL_", "MC_"))]
+    return {name: os.environ[name] for name in names if name != "MEMFERRY_TOKEN"}
