@@ -1,0 +1,35 @@
+"""Ray actors: the cases of ray_cases.py, and the code in the documentation."""
+
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, run
+
+ISOLATED = [sys.executable, ROOT / "scripts/stacks/check.py", "run"]
+
+
+pytestmark = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ["ray", "torch"])), reason="Ray or PyTorch is missing"
+)
+
+
+def run_isolated(*arguments):
+    trial = subprocess.run([*ISOLATED, "true"], capture_output=True, text=True, check=False)
+    if trial.returncode:
+        pytest.skip(f"Ray needs a network namespace to stay off the network: {trial.stderr}")
+    return run(*ISOLATED, sys.executable, *arguments).stdout
+
+
+def test_ray_actors():
+    cases = Path(__file__).with_name("ray_cases.py")
+    assert " passed" in run_isolated("-m", "pytest", "-q", "-p", "no:cacheprovider", cases).splitlines()[-1]
+
+
+def test_the_documentation_runs():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/stacks.md").read_text(), re.DOTALL)
+    start = "import ray; ray.init(num_cpus=1, include_dashboard=False, _node_ip_address='127.0.0.1')\n"
+    assert "ran a" in run_isolated("-c", start + "".join(blocks) + "print('ran', nixl_agent('a').name)")
