@@ -1,7 +1,6 @@
 """Taking PyTorch tensors of any layout apart into contiguous ones, and putting them together again."""
 
-import ctypes
-import mmap
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -9,13 +8,19 @@ from typing import Any, NamedTuple
 import torch
 
 from memferry._errors import InvalidArgumentError
+from memferry._slabs import HUGE_PAGE, SlabPool
 
-# From this size on, a tensor surely holds a whole huge page. NumPy asks for them at the same size.
-_HUGE_PAGES_FROM = 4 << 20
-_libc = ctypes.CDLL(None)
+# Neighbouring host tensors share a slab up to this size, so one that is kept holds at most this much of the others.
+_SHARED_SLAB = 2 * HUGE_PAGE
+# Fewer bytes than these would waste most of a slab, and come from PyTorch's allocator.
+_LEAST_IN_SLAB = HUGE_PAGE // 2
+# That of PyTorch's own tensors.
+_ALIGNMENT = 64
 
 # A shape and a type of elements.
 Meta = tuple[Sequence[int], Any]
+# A host part's index among all parts, its offset in its slab, and the count, shape and type of its elements.
+_Slot = tuple[int, int, int, Sequence[int], Any]
 
 
 class Sparse(NamedTuple):
@@ -81,23 +86,39 @@ def take_apart(tensors: Sequence[Any]) -> tuple[list[Form], list[Any]]:
     return forms, parts
 
 
-def _empty(shape: Sequence[int], dtype: Any, device: str) -> Any:
-    """Faulting in small pages takes longer than the copy that fills them, so a large tensor asks for huge ones."""
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    if device == "cpu" and tensor.nbytes >= _HUGE_PAGES_FROM:
-        start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
-        # It is only advice, so a kernel without huge pages may refuse it.
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
-    return tensor
-
-
-def empty_parts(metas: Sequence[Meta], forms: Sequence[Form]) -> list[Any]:
+def empty_parts(metas: Sequence[Meta], forms: Sequence[Form], pool: SlabPool) -> list[Any]:
     """Room for what `take_apart` gave."""
-    return [
-        _empty(shape, dtype, form.device)
-        for meta, form in zip(metas, forms, strict=True)
-        for shape, dtype in (form.sparse.parts if form.sparse else [meta])
-    ]
+    parts: list[Any] = []
+    # The host parts that have no memory yet, and the bytes that they take together.
+    slots: list[_Slot] = []
+    length = 0
+    for meta, form in zip(metas, forms, strict=True):
+        for shape, dtype in form.sparse.parts if form.sparse else [meta]:
+            count = math.prod(shape)
+            if form.device != "cpu" or not count:
+                parts.append(torch.empty(shape, dtype=dtype, device=form.device))
+                continue
+            size = count * dtype.itemsize
+            if length + size > _SHARED_SLAB:
+                _allocate(parts, slots, length, pool)
+                slots, length = [], 0
+            slots.append((len(parts), length, count, shape, dtype))
+            parts.append(None)
+            length += size + -size % _ALIGNMENT
+    _allocate(parts, slots, length, pool)
+    return parts
+
+
+def _allocate(parts: list[Any], slots: list[_Slot], length: int, pool: SlabPool) -> None:
+    """Each tensor gets a storage of its own, so that saving or pickling it leaves its neighbours out."""
+    if length < _LEAST_IN_SLAB:
+        for index, _, _, shape, dtype in slots:
+            parts[index] = torch.empty(shape, dtype=dtype, device="cpu")
+        return
+    slab = pool.take(length)
+    for index, offset, count, shape, dtype in slots:
+        flat = torch.frombuffer(slab, dtype=dtype, count=count, offset=offset)
+        parts[index] = flat if len(shape) == 1 else flat.resize_(shape)
 
 
 def check_targets(forms: Sequence[Form], targets: Sequence[Any]) -> None:

@@ -25,14 +25,16 @@ from ray.experimental.rdt.tensor_transport_manager import (
 
 import memferry
 from memferry import _tensors
+from memferry._slabs import SlabPool
 
 __all__ = ["register"]
 
 _logger = logging.getLogger("memferry")
 
 _NAME = "MEMFERRY"
-# How often a wait looks whether it was aborted, and how long a cancelled fetch gets to stop, in seconds.
-_SLICE = 0.05
+# How often a wait checks for an abort, in seconds.
+_ABORT_CHECK_INTERVAL = 0.05
+# How long a peer gets to let go of our tensors, in seconds.
 _PATIENCE = 1.0
 # An abort may overtake its fetch, or come after its end, so the latest are remembered.
 _REMEMBERED_ABORTS = 4096
@@ -43,7 +45,7 @@ def register() -> None:
 
     Calling it again does nothing.
     """
-    # Ray refuses a name that it has. In an actor, it has been given this one by the actor's creator.
+    # Ray raises if the name is taken: by an earlier call or, inside an actor, by the actor's creator.
     with contextlib.suppress(ValueError):
         register_tensor_transport(_NAME, ["cuda", "cpu"], _Transport, torch.Tensor)
 
@@ -70,13 +72,13 @@ class _Fetch(FetchRequest):  # type: ignore[misc]
 
     ticket: bytes = b""
     request: "memferry.Request[memferry.Done] | None" = None
-    # It is revoked when it is collected.
+    # The destination of the get, until that has finished.
     region: memferry.Region | None = None
-    # What to make of the parts, or `None` for the caller's targets.
+    # How to assemble the parts into tensors. It is `None` if they are the caller's targets.
     forms: list[_tensors.Form] | None = None
 
     def stop(self) -> None:
-        """Cancels the get. The request keeps its tensors alive, so only the caller's own are worth waiting for."""
+        """Cancels the get. It waits only if the destination is the caller's: nobody else will see our own tensors."""
         if self.request is None or self.request.is_finished():
             return
         self.request.cancel()
@@ -89,7 +91,7 @@ class _Fetch(FetchRequest):  # type: ignore[misc]
                 "the source of %s is stalled, and may still write to its target buffers", self.obj_id
             )
         except memferry.Error:
-            # Failing is how it stops.
+            # A cancelled request ends with an error.
             pass
 
     def __del__(self) -> None:
@@ -106,6 +108,7 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
         # By object. Ray describes an object again when it retries the task that made it.
         self._regions: dict[str, list[memferry.Region]] = {}
         self._aborted: collections.deque[bytes] = collections.deque(maxlen=_REMEMBERED_ABORTS)
+        self._slabs = SlabPool()
 
     def _worker(self) -> memferry.Worker:
         with self._lock:
@@ -147,8 +150,8 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
         return _Object(_tensors.metas_of(rdt_object), forms[0].device, worker.address(), region.key(), forms)
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: object, tensors: object) -> None:
-        """Collecting a region revokes it, and keeps its tensors for as long as a peer could touch them."""
-        self._regions.pop(obj_id, None)
+        for region in self._regions.pop(obj_id, []):
+            _let_go(region)
 
     def send_multiple_tensors(
         self, tensors: object, tensor_transport_metadata: object, communicator_metadata: object
@@ -171,14 +174,13 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
             _tensors.check_targets(source.forms, target_buffers)
             fetch = _Fetch(obj_id, target_buffers, ticket)
         else:
-            fetch = _Fetch(
-                obj_id, _tensors.empty_parts(source.tensor_meta, source.forms), ticket, forms=source.forms
-            )
+            parts = _tensors.empty_parts(source.tensor_meta, source.forms, self._slabs)
+            fetch = _Fetch(obj_id, parts, ticket, forms=source.forms)
         try:
             worker = self._worker()
             peer = worker.connect(source.address)
             fetch.region = worker.register_all(fetch.tensors, "read")
-            # It follows the current stream, whose queued work may still use the memory that PyTorch has just reused.
+            # The get follows the current stream, because queued work may still use GPU memory that PyTorch has reused.
             fetch.request = peer.get(memferry.Batch().whole(fetch.region, peer.open(source.key)))
         except memferry.Error as error:
             raise _failure(obj_id, error) from error
@@ -193,14 +195,16 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
                 fetch.stop()
                 raise _failure(fetch.obj_id, "Ray aborted the transfer")
             try:
-                fetch.request.wait(min(_SLICE, max(deadline - time.monotonic(), 0)))
+                fetch.request.wait(min(_ABORT_CHECK_INTERVAL, max(deadline - time.monotonic(), 0)))
                 break
             except memferry.WaitTimeoutError:
                 if time.monotonic() >= deadline:
                     raise TimeoutError(f"object {fetch.obj_id} has not arrived in {timeout} s") from None
             except memferry.Error as error:
                 raise _failure(fetch.obj_id, error) from error
-        fetch.region = None
+        if fetch.region is not None:
+            _let_go(fetch.region)
+            fetch.region = None
         return list(fetch.tensors) if fetch.forms is None else _tensors.assemble(fetch.forms, fetch.tensors)
 
     def recv_multiple_tensors(
@@ -223,6 +227,15 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
     def _was_aborted(self, ticket: bytes) -> bool:
         with self._lock:
             return ticket in self._aborted
+
+
+def _let_go(region: memferry.Region) -> None:
+    """Revokes the region and waits for that, since one that is only dropped holds its tensors until our next call.
+
+    If a peer is stalled, this gives up, and the tensors stay held for as long as the peer could touch them.
+    """
+    with contextlib.suppress(memferry.WaitTimeoutError):
+        region.revoke().wait(_PATIENCE)
 
 
 def _failure(obj_id: str, cause: object) -> Exception:

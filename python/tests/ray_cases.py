@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import memferry.compat
 import memferry.ray
@@ -14,6 +15,7 @@ from ray.exceptions import GetTimeoutError, RayDirectTransportError, RayError
 from ray.experimental import set_target_for_ref, wait_tensor_freed
 from ray.experimental.rdt.util import get_tensor_transport_manager
 from remote import stop
+from torch.multiprocessing.reductions import StorageWeakRef
 
 PATIENCE = 120
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -112,15 +114,30 @@ def test_fetches_overlap_and_fill_target_buffers(actors):
     assert fetched[3].data_ptr() == target.data_ptr()
 
 
-def test_the_driver_is_a_source_and_lets_go_of_freed_objects(actors):
-    tensor = filled(5)
+def test_the_driver_is_a_source_and_frees_an_object_with_no_further_transfer(actors):
+    tensor = filled(6)
+    storage = StorageWeakRef(tensor.untyped_storage())
     reference = ray.put(tensor, _tensor_transport="memferry")
-    assert call(actors[1], values, reference) == (5, 5)
-    regions = get_tensor_transport_manager("MEMFERRY")._regions
-    assert regions
+    assert call(actors[1], values, reference) == (6, 6)
     del reference
     wait_tensor_freed(tensor, PATIENCE)
-    assert not regions
+    del tensor
+    deadline = time.monotonic() + 10
+    while not storage.expired() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert storage.expired()
+
+
+def test_many_tensors_arrive_and_stay_intact_while_more_follow(actors):
+    def numbered(first):
+        return [torch.full((90, 101), first + index, device=DEVICE) for index in range(200)]
+
+    kept = ray.get(give(actors[0], numbered, 0), timeout=PATIENCE)[::70]
+    for first in (1000, 2000):
+        assert all(
+            map(torch.equal, ray.get(give(actors[0], numbered, first), timeout=PATIENCE), numbered(first))
+        )
+    assert all(map(torch.equal, kept, numbered(0)[::70]))
 
 
 def test_a_tensor_that_cannot_travel_is_named():
@@ -169,7 +186,7 @@ def test_an_abort_ends_a_fetch_from_a_stopped_source_and_spares_the_next(actors)
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="this machine has no NVIDIA GPU")
-def test_a_tensor_is_fetched_only_after_its_kernel_and_other_streams_are_not_waited_for(actors):
+def test_stream_order_waits_for_the_tensors_kernel_and_for_no_other_stream(actors):
     def fill_late():
         tensor = filled(0)
         torch.cuda._sleep(200_000_000)

@@ -24,9 +24,21 @@ def run_isolated(*arguments):
     return run(*ISOLATED, sys.executable, *arguments).stdout
 
 
-def test_ray_actors():
+def run_cases(selection):
     cases = Path(__file__).with_name("ray_cases.py")
-    assert " passed" in run_isolated("-m", "pytest", "-q", "-p", "no:cacheprovider", cases).splitlines()[-1]
+    output = run_isolated("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, cases)
+    summary = output.splitlines()[-1]
+    assert " passed" in summary and "skipped" not in summary, output
+
+
+def test_ray_actors():
+    run_cases("not stream_order")
+
+
+def test_ray_actors_follow_stream_order():
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("this machine has no NVIDIA GPU")
+    run_cases("stream_order")
 
 
 def test_the_documentation_runs():
