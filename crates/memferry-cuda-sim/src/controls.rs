@@ -25,6 +25,19 @@ unsafe extern "C" fn memferry_sim_fail(function: *const c_char, status: i32, tim
     MACHINE.lock().faults.insert(function, (status, times));
 }
 
+/// Makes the calls of a driver function wait, or lets them go on. They are counted before they wait.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn memferry_sim_block(function: *const c_char, blocked: bool) {
+    // SAFETY: the caller passes a C string.
+    let function = unsafe { CStr::from_ptr(function) }.to_string_lossy().into_owned();
+    let functions = &mut MACHINE.lock().blocked;
+    if blocked {
+        functions.insert(function);
+    } else {
+        functions.remove(&function);
+    }
+}
+
 /// Holds or releases all streams. While they are held, queued work runs only for a call that blocks on it.
 #[unsafe(no_mangle)]
 extern "C" fn memferry_sim_hold_streams(held: bool) {

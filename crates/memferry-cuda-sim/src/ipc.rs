@@ -6,6 +6,7 @@ use rustix::fs::{MemfdFlags, Mode, OFlags, fstat, memfd_create, open};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::Out;
+use crate::controls::setting;
 use crate::fabric::is_on_this_host;
 use crate::machine::Machine;
 use crate::memory::{Backing, Kind, Range};
@@ -89,7 +90,7 @@ entry_points! {
     fn cuIpcOpenMemHandle_v2(machine, address: Out<u64>, handle: Handle, _flags: u32) {
         let context = machine.current()?;
         let ordinal = machine.ordinal_of(context)?;
-        require(!handle.is_ours(), INVALID_CONTEXT)?;
+        require(!handle.is_ours() || setting("MEMFERRY_SIM_OWN_IPC", 0) != 0, INVALID_CONTEXT)?;
         require(is_on_this_host(handle.gpu), INVALID_HANDLE)?;
         require(machine.reaches(ordinal, handle.gpu), PEER_ACCESS_UNSUPPORTED)?;
         let exporter = Some((handle.process, handle.gpu));

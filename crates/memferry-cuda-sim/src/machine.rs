@@ -1,6 +1,6 @@
 //! The state of the driver in this process.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{LazyLock, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -27,6 +27,8 @@ pub(crate) struct Machine {
     pub(crate) calls: HashMap<&'static str, u64>,
     /// Injected failures by function name: the status to fail with, and how many more times.
     pub(crate) faults: HashMap<String, (i32, u32)>,
+    /// The functions whose calls do not return for now.
+    pub(crate) blocked: HashSet<String>,
     last_id: u64,
 }
 
@@ -51,6 +53,9 @@ pub(crate) fn call(name: &'static str, mut body: impl FnMut(&mut Machine) -> Sta
     }
     let mut machine = MACHINE.lock();
     *machine.calls.entry(name).or_default() += 1;
+    while machine.blocked.contains(name) {
+        MutexGuard::unlocked(&mut machine, streams::pause);
+    }
     if let Some((status, times @ 1..)) = machine.faults.get_mut(name) {
         *times -= 1;
         return *status;

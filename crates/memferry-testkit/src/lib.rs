@@ -6,9 +6,11 @@ pub mod cuda;
 pub mod namespaces;
 pub mod sim;
 mod twin;
+mod unit;
 
 pub use case::{Case, Gpu, run};
 pub use twin::{Apart, Twin};
+pub use unit::{in_own_process, wait_for};
 
 /// Declares `CASES`, a list of these functions with their names.
 #[macro_export]

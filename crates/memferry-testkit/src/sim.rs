@@ -45,6 +45,12 @@ pub fn fail(function: &CStr, status: i32, times: u32) {
     }
 }
 
+/// Makes the calls of a driver function wait, or lets them go on. [`calls`] counts those that wait.
+pub fn block(function: &CStr, blocked: bool) {
+    // SAFETY: the type matches the function's definition in `memferry-cuda-sim`.
+    unsafe { control::<extern "C" fn(*const c_char, bool)>("memferry_sim_block")(function.as_ptr(), blocked) }
+}
+
 /// Holds or releases all streams. While they are held, queued work runs only for a call that blocks on it.
 pub fn hold_streams(held: bool) {
     // SAFETY: the type matches the function's definition in `memferry-cuda-sim`.

@@ -47,6 +47,7 @@ impl Twin {
         } else {
             let (channel, theirs) = UnixStream::pair().unwrap();
             let mut command = Command::new(std::env::current_exe().unwrap());
+            command.args(std::env::args_os().skip(1));
             command.env(SECOND_VARIABLE, "1").envs(environment.iter().copied()).stdin(OwnedFd::from(theirs));
             Self { first: true, channel, child: Some(spawn_apart(command, apart)) }
         };

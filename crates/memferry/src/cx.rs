@@ -97,3 +97,6 @@ impl Cx {
         }
     }
 }
+
+#[cfg(test)]
+pub(crate) mod fixture;

@@ -265,3 +265,6 @@ impl Requests {
         if into.is_empty() { std::mem::swap(into, &mut self.tokens) } else { into.append(&mut self.tokens) }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -107,3 +107,6 @@ pub(crate) trait Device: Copy + Send + Sync + 'static {
     /// Makes what a NIC has written visible to this context's kernels.
     fn flush_nic_writes(self) -> Result<()>;
 }
+
+#[cfg(test)]
+pub(crate) mod fixture;

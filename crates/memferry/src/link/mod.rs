@@ -293,3 +293,6 @@ impl IndexMut<PeerIndex> for Links {
         &mut self.entries[peer]
     }
 }
+
+#[cfg(test)]
+pub(crate) mod fixture;

@@ -358,3 +358,6 @@ impl Mappings {
         any_left
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -16,3 +16,6 @@ pub(crate) use local::Local;
 pub(crate) use mapped::Mapped;
 pub(crate) use remote::{Imported, Remote, WindowUse};
 pub(crate) use segment::{FreedSegments, Segment};
+
+#[cfg(test)]
+pub(crate) mod fixture;

@@ -503,3 +503,6 @@ impl Messaging {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -321,3 +321,6 @@ impl Peers {
         cx.requests.add_news();
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -272,3 +272,6 @@ impl Rma {
         any_left
     }
 }
+
+#[cfg(test)]
+mod tests;

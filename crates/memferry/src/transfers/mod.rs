@@ -528,3 +528,6 @@ impl Transfers {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,109 @@
+//! Links for unit tests, made without a handshake, and a peer that the test plays by hand.
+
+use std::sync::Arc;
+
+use super::{Incoming, Links, Medium, PeerLink, ShmLink};
+use crate::events::Events;
+use crate::peer_id::{PeerId, PeerIndex};
+use crate::protocol::frame::{Body, Frame};
+use crate::protocol::handshake::{ProcessInfo, WorkerInfo};
+use crate::protocol::placement::{Distance, Placement, Site, Switches};
+use crate::protocol::sealed::WorkerLocation;
+use crate::sys::poll::{Flag, Poller};
+use crate::sys::random;
+use crate::sys::socket::Socket;
+
+/// The `receive_budget` of the peers that tests play.
+pub(crate) const PEERS_BUDGET: u64 = 4 << 10;
+
+/// Both ends of a link in shared memory. What one writes, the other can read at once.
+pub(crate) fn shm_links() -> [ShmLink; 2] {
+    let (memory, (first, second)) = (ShmLink::create_memory().unwrap(), Socket::pair().unwrap());
+    [(first, false), (second, true)].map(|(socket, dialled)| ShmLink::new(&memory, socket, dialled).unwrap())
+}
+
+/// How a worker in another process would introduce itself.
+pub(crate) fn worker_info() -> WorkerInfo {
+    WorkerInfo {
+        location: WorkerLocation { worker: random().unwrap(), site: Site::new(None, None), offers_shm: true },
+        process: ProcessInfo { incarnation: random().unwrap() as u64, probe_address: 0 },
+        switches: Switches { shm: true, tcp: true, cuda_ipc: true, gpu_staging: true, ..Switches::default() },
+        receive_budget: PEERS_BUDGET,
+        answer_timeout: None,
+    }
+}
+
+/// Adds a connection to another process on this host. Neither side may call `process_vm_*` on the other.
+pub(crate) fn attach(links: &mut Links, medium: Medium, info: WorkerInfo, events: &mut Events) -> PeerIndex {
+    let peer = links.add(Some(info.location.worker));
+    links[peer].info = Some(info);
+    links[peer].placement = Placement {
+        distance: Distance::Host,
+        over_tcp: matches!(medium, Medium::Tcp(_)),
+        switches: info.switches,
+        ..Placement::default()
+    };
+    links.attach(peer, medium, events).unwrap();
+    peer
+}
+
+/// The next frame that has arrived whole. A small tagged message is given as a frame too.
+pub(crate) fn next_frame(link: &mut PeerLink) -> Option<Frame> {
+    let link = link.link()?;
+    loop {
+        if let Incoming::Tagged(_) = link.peek().unwrap()? {
+            let (tag, bytes) = link.take_tagged().unwrap()?;
+            return Some(Frame::Message { tag, header: None, body: Body::Inline(bytes.into()) });
+        } else if let Some(frame) = link.read_frame().unwrap() {
+            return Some(frame);
+        }
+    }
+}
+
+/// The link layer of a worker that has no connections yet.
+pub(crate) fn empty_links() -> (Links, Events) {
+    (Links::new(Arc::new(Poller::new().unwrap())).unwrap(), Events::new(Arc::new(Flag::new().unwrap())))
+}
+
+/// The far end of a link in shared memory. It does nothing by itself.
+pub(crate) struct FakePeer {
+    /// How the worker under test names this peer.
+    pub(crate) index: PeerIndex,
+    pub(crate) id: PeerId,
+    /// The peer's own link layer, whose only connection has index 0.
+    links: Links,
+}
+
+impl FakePeer {
+    pub(crate) fn connect(links: &mut Links, events: &mut Events) -> Self {
+        let [near, far] = shm_links();
+        let index = attach(links, Medium::Shm(near), worker_info(), events);
+        Self::around(far, links[index].id)
+    }
+
+    /// For a link whose near end has been attached under this id.
+    pub(crate) fn around(far: ShmLink, id: PeerId) -> Self {
+        let (mut links, mut events) = empty_links();
+        attach(&mut links, Medium::Shm(far), worker_info(), &mut events);
+        let mut peer = Self { index: id.index(), id, links };
+        assert!(matches!(peer.frames()[..], [Frame::VmRights(_)]));
+        peer
+    }
+
+    pub(crate) fn link(&mut self) -> &mut PeerLink {
+        &mut self.links[0]
+    }
+
+    /// Takes what the worker under test has sent.
+    pub(crate) fn frames(&mut self) -> Vec<Frame> {
+        std::iter::from_fn(|| next_frame(self.link())).collect()
+    }
+
+    /// Takes the one frame that the worker under test has sent.
+    #[track_caller]
+    pub(crate) fn frame(&mut self) -> Frame {
+        let mut frames = self.frames();
+        assert_eq!(frames.len(), 1, "the number of frames sent");
+        frames.remove(0)
+    }
+}

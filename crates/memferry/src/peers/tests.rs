@@ -1,0 +1,245 @@
+use std::time::Duration;
+
+use memferry_testkit::wait_for;
+
+use super::handshake::Sockets;
+use super::{CloseStage, Peers};
+use crate::cx::Cx;
+use crate::cx::fixture::{new_cx, success};
+use crate::device::fixture::on_simulated_gpu;
+use crate::error::{Error, ErrorKind};
+use crate::events::{Event, SWEEP_INTERVAL, Wakeup};
+use crate::link::fixture::{FakePeer, shm_links, worker_info};
+use crate::memory::fixture::TestBuffer;
+use crate::protocol::frame::Frame;
+use crate::protocol::handshake::WorkerInfo;
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+const SWEEPS_PER_TIMEOUT: u128 = TIMEOUT.as_millis() / SWEEP_INTERVAL.as_millis();
+
+struct Owner {
+    peers: Peers,
+    cx: Cx,
+}
+
+impl Owner {
+    fn new(settings: &[(&str, &str)]) -> Self {
+        let cx = new_cx(&[&[("transports", "shm,cuda_ipc")], settings].concat());
+        Self { peers: Peers::new(Vec::new(), &cx).unwrap(), cx }
+    }
+
+    fn connect(&mut self, info: WorkerInfo) -> FakePeer {
+        let Self { peers, cx } = self;
+        let ([near, far], index) = (shm_links(), peers.add(Some(info.location.worker), cx));
+        peers.attach(index, Sockets::Shm(near), info, cx).unwrap();
+        assert!(matches!(self.events()[..], [Event::Connected(_)]));
+        FakePeer::around(far, self.cx.links[index].id)
+    }
+
+    fn events(&mut self) -> Vec<Event> {
+        std::iter::from_fn(|| self.cx.events.pop()).collect()
+    }
+
+    fn sweep(&mut self, times: u128) {
+        (0..times).for_each(|_| _ = self.peers.sweep(&mut self.cx));
+    }
+
+    fn reason(&self, peer: &FakePeer) -> Option<ErrorKind> {
+        self.cx.links[peer.index].closing().map(Error::kind)
+    }
+
+    fn hear_goodbye(&mut self, peer: &mut FakePeer) {
+        peer.link().link().unwrap().say_goodbye();
+        self.peers.handle_wakeup(peer.index, &mut self.cx);
+    }
+
+    /// The peer's socket ends without a goodbye, as it does when its process dies.
+    fn hear_hang_up(&mut self, peer: &mut FakePeer) {
+        peer.link().shm().unwrap().socket.stop_sending();
+        self.peers.handle_wakeup(peer.index, &mut self.cx);
+    }
+
+    /// Goes on with the handshakes, and returns whether they are over.
+    fn shake_hands(&mut self) -> bool {
+        self.peers.retry(&mut self.cx);
+        self.peers.connectors.is_empty()
+    }
+}
+
+fn has_heard_goodbye(peer: &mut FakePeer) -> bool {
+    let link = peer.link().shm().unwrap();
+    link.read_signals(|_, _| ());
+    link.heard_goodbye()
+}
+
+#[test]
+fn a_close_is_over_only_when_both_sides_have_said_goodbye() {
+    for peer_is_first in [false, true] {
+        let mut owner = Owner::new(&[]);
+        let mut peer = owner.connect(worker_info());
+        let close = owner.peers.close(peer.id, &mut owner.cx);
+        assert!(matches!(owner.events()[..], [Event::Closing(_), Event::CloseMayAdvance(_)]));
+        owner.peers.enter_close_stage(peer.index, CloseStage::Unmapping, &mut owner.cx);
+        assert!(!has_heard_goodbye(&mut peer), "a goodbye promises that nothing is mapped");
+
+        for is_peers_turn in [peer_is_first, !peer_is_first] {
+            assert!(!owner.peers.is_close_over(peer.index, &mut owner.cx));
+            match is_peers_turn {
+                true => owner.hear_goodbye(&mut peer),
+                false => owner.peers.enter_close_stage(peer.index, CloseStage::SaidGoodbye, &mut owner.cx),
+            }
+        }
+        assert!(has_heard_goodbye(&mut peer) && owner.peers.is_close_over(peer.index, &mut owner.cx));
+        assert!(!owner.cx.requests.is_finished(close), "the other owners have yet to let go");
+        owner.peers.remove(peer.index, &mut owner.cx);
+        success(&mut owner.cx, close);
+    }
+}
+
+#[test]
+fn no_time_proves_that_a_closing_peer_has_let_go() {
+    let mut owner = Owner::new(&[("answer_timeout", "2s")]);
+    let peer = owner.connect(worker_info());
+    owner.peers.close(peer.id, &mut owner.cx);
+    owner.peers.enter_close_stage(peer.index, CloseStage::SaidGoodbye, &mut owner.cx);
+    owner.cx.advance_clock(Duration::from_secs(3600));
+    owner.sweep(2 * SWEEPS_PER_TIMEOUT);
+    owner.peers.retry(&mut owner.cx);
+    assert!(!owner.peers.is_close_over(peer.index, &mut owner.cx));
+}
+
+#[test]
+fn a_connection_begins_to_close_once_and_keeps_its_first_reason() {
+    let mut owner = Owner::new(&[]);
+    let mut peer = owner.connect(worker_info());
+    owner.hear_hang_up(&mut peer);
+    let closes = [(); 2].map(|()| owner.peers.close(peer.id, &mut owner.cx));
+    assert_eq!(owner.events().iter().filter(|event| matches!(event, Event::Closing(_))).count(), 1);
+
+    owner.peers.remove(peer.index, &mut owner.cx);
+    let late = owner.peers.close(peer.id, &mut owner.cx);
+    closes.into_iter().chain([late]).for_each(|close| _ = success(&mut owner.cx, close));
+    let changes = owner.peers.take_changes().into_iter().map(|(id, left)| (id, left.map(|why| why.kind())));
+    assert_eq!(changes.collect::<Vec<_>>(), [(peer.id, None), (peer.id, Some(ErrorKind::PeerLost))]);
+}
+
+#[test]
+fn a_goodbye_is_a_close_and_a_bare_hang_up_is_a_death() {
+    let mut owner = Owner::new(&[]);
+    let [mut polite, mut dead] = [(); 2].map(|()| owner.connect(worker_info()));
+    owner.hear_goodbye(&mut polite);
+    assert_eq!((owner.reason(&polite), owner.reason(&dead)), (Some(ErrorKind::Closed), None));
+    owner.hear_hang_up(&mut dead);
+    assert_eq!(owner.reason(&dead), Some(ErrorKind::PeerLost));
+    assert!(owner.peers.has_peer_let_go(polite.index) && owner.peers.has_peer_let_go(dead.index));
+}
+
+#[test]
+fn a_dying_peer_that_has_our_gpu_memory_is_given_time_for_its_kernels_to_stop() {
+    on_simulated_gpu(|gpu| {
+        let (mut owner, buffer) = (Owner::new(&[]), TestBuffer::on_gpu(gpu, &[0; 8]));
+        let mut peer = owner.connect(worker_info());
+        owner.cx.describe(peer.index, &buffer.local);
+        owner.hear_hang_up(&mut peer);
+        assert!(!owner.peers.has_peer_let_go(peer.index) && owner.cx.events.is_requested(Wakeup::Retry));
+        owner.cx.advance_clock(Duration::from_secs(3));
+        owner.peers.retry(&mut owner.cx);
+        assert!(owner.peers.has_peer_let_go(peer.index));
+    });
+}
+
+#[test]
+fn a_close_keeps_the_peer_from_beginning_another_access() {
+    let mut owner = Owner::new(&[]);
+    let mut peer = owner.connect(worker_info());
+    owner.peers.close(peer.id, &mut owner.cx);
+    assert_eq!(owner.peers.closes_awaiting_idle_peers(), [peer.index]);
+    let access = peer.link().access().unwrap();
+    access.begin();
+    assert!(!access.may_access());
+}
+
+#[test]
+fn a_close_that_only_waits_is_not_due() {
+    let mut owner = Owner::new(&[]);
+    let [open, closing] = [(); 2].map(|()| owner.connect(worker_info()));
+    owner.peers.close(closing.id, &mut owner.cx);
+    owner.peers.mark_close_due(open.index);
+    owner.peers.mark_close_due(closing.index);
+    assert_eq!(owner.peers.take_due_closes(), [closing.index]);
+    owner.sweep(1);
+    assert!(!owner.peers.has_due_closes());
+}
+
+#[test]
+fn a_peer_that_broke_the_protocol_is_not_read_but_may_still_touch_our_memory() {
+    let mut owner = Owner::new(&[]);
+    let peer = owner.connect(worker_info());
+    owner.peers.abort(peer.index, Error::protocol("on purpose"), &mut owner.cx);
+    assert!(matches!(owner.events().last(), Some(Event::InputEnded(_))));
+    assert!(!owner.cx.links[peer.index].is_read() && !owner.peers.has_peer_let_go(peer.index));
+}
+
+#[test]
+fn only_a_peer_with_an_answer_timeout_gets_heartbeats() {
+    let mut owner = Owner::new(&[]);
+    let mut patient = owner.connect(worker_info());
+    assert!(!owner.peers.sweep(&mut owner.cx), "an idle worker must come to rest");
+    let mut anxious =
+        owner.connect(WorkerInfo { answer_timeout: Some(TIMEOUT.as_millis() as u32), ..worker_info() });
+    owner.sweep(SWEEPS_PER_TIMEOUT);
+    let frames = anxious.frames();
+    assert!(frames.len() == 5 && frames.iter().all(|frame| matches!(frame, Frame::Heartbeat)));
+    assert!(patient.frames().is_empty());
+    assert_eq!(owner.reason(&anxious), None, "its timeout is not ours");
+}
+
+#[test]
+fn a_peer_is_lost_after_a_whole_answer_timeout_of_silence() {
+    let mut owner = Owner::new(&[("answer_timeout", "2s")]);
+    let peer = owner.connect(worker_info());
+    for _ in 0..3 {
+        owner.cx.links[peer.index].was_heard = true;
+        owner.sweep(SWEEPS_PER_TIMEOUT);
+    }
+    assert_eq!(owner.reason(&peer), None);
+    owner.sweep(1);
+    assert_eq!(owner.reason(&peer), Some(ErrorKind::PeerLost));
+    assert!(!owner.peers.has_peer_let_go(peer.index), "it may only be stopped");
+}
+
+#[test]
+fn a_worker_that_was_itself_stopped_does_not_blame_its_peers() {
+    let mut owner = Owner::new(&[("answer_timeout", "2s")]);
+    let peer = owner.connect(worker_info());
+    owner.cx.advance_clock(100 * TIMEOUT);
+    owner.sweep(1);
+    assert_eq!(owner.reason(&peer), None);
+}
+
+#[test]
+fn a_call_that_nobody_answers_fails_at_the_connect_timeout() {
+    let (mut caller, silent) = (Owner::new(&[("connect_timeout", "1000s")]), Owner::new(&[]));
+    let id = caller.peers.connect(silent.peers.address(), &mut caller.cx).unwrap();
+    caller.cx.advance_clock(Duration::from_secs(900));
+    caller.sweep(1);
+    assert!(caller.cx.links.live(id).is_ok());
+    caller.cx.advance_clock(Duration::from_secs(101));
+    caller.sweep(1);
+    assert_eq!(caller.cx.links.live(id).unwrap_err().kind(), ErrorKind::Unreachable);
+    assert!(caller.peers.has_peer_let_go(id.index()), "it never had anything of ours");
+}
+
+#[test]
+fn two_workers_that_call_each_other_get_one_connection_until_it_closes() {
+    let [mut first, mut second] = [(); 2].map(|()| Owner::new(&[]));
+    let id = first.peers.connect(second.peers.address(), &mut first.cx).unwrap();
+    second.peers.connect(first.peers.address(), &mut second.cx).unwrap();
+    wait_for(|| (first.shake_hands() & second.shake_hands()).then_some(()));
+    for owner in [&mut first, &mut second] {
+        assert!(matches!(owner.events()[..], [Event::Connected(_)]) && owner.cx.links.len() == 1);
+    }
+    assert_eq!(first.peers.connect(second.peers.address(), &mut first.cx).unwrap(), id);
+    first.peers.close(id, &mut first.cx);
+    assert_ne!(first.peers.connect(second.peers.address(), &mut first.cx).unwrap(), id);
+}
