@@ -100,3 +100,6 @@ impl Cx {
         }
     }
 }
+
+#[cfg(test)]
+pub(crate) mod fixture;
