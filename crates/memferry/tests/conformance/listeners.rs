@@ -116,7 +116,7 @@ fn strangers_are_refused_while_peers_carry_on() {
                 "token",
             )
         },
-        &|| assert_eq!(answer_to(address, &greeting(99))[..6], greeting(1)[..6]),
+        &|| assert_eq!(answer_to(address, &greeting(99))[..6], greeting(2)[..6]),
         &|| assert_eq!(answer_to(address, b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"), b""),
         &|| assert_eq!(answer_to(address, b"GET"), b""),
     ];
@@ -141,7 +141,7 @@ fn strangers_are_refused_while_peers_carry_on() {
 }
 
 fn a_listener_of_another_version_or_protocol_is_named() {
-    let accepts_anybody = [greeting(1), vec![1; 192]].concat();
+    let accepts_anybody = [greeting(2), vec![1; 192]].concat();
     for (answer, kind, words) in [
         (greeting(99), ErrorKind::VersionMismatch, "version 99"),
         (b"SSH-2.0-OpenSSH_9.2\r\n".to_vec(), ErrorKind::Unreachable, "does not speak"),

@@ -79,7 +79,7 @@ fn blocks_across_many_regions_move_as_one_batch(side: &mut Side) {
         for _submission in 0..2 {
             pools.iter().for_each(|pool| pool.write(0, 0, &vec![POISON; BLOCK * BLOCKS]).unwrap());
             let done = side.peer.get(&get, None).wait().unwrap();
-            assert_eq!((done.length, done.path), (bytes as u64, side.path(bytes)));
+            assert_eq!((done.length, done.path), (bytes as u64, side.path_of_small_pieces(bytes)));
             for (index, pool) in pools.iter().enumerate() {
                 assert_bytes(
                     &peek(pool, 0),
@@ -87,7 +87,7 @@ fn blocks_across_many_regions_move_as_one_batch(side: &mut Side) {
                 );
             }
         }
-        assert_eq!(side.peer.put(&batch(&to), None).wait().unwrap().path, side.path(bytes));
+        assert_eq!(side.peer.put(&batch(&to), None).wait().unwrap().path, side.path_of_small_pieces(bytes));
         side.twin.meet();
     } else {
         let layers = (0..LAYERS).map(|index| side.buffer(&layer(index))).collect();
@@ -192,7 +192,7 @@ fn spans_of_any_size_and_alignment(side: &mut Side) {
         let got =
             side.peer.get(&Batch::new().spans(&destination, &theirs, spans.clone()), None).wait().unwrap();
         let put = side.peer.put(&Batch::new().spans(&source, &theirs, spans.clone()), None).wait().unwrap();
-        assert_eq!((got.path, put.path), (side.path(MIB), side.path(MIB)));
+        assert_eq!([got.path, put.path], [side.path_of_small_pieces(MIB); 2]);
         let mut expected = vec![POISON; SIZE];
         ranges().for_each(|[local, remote]| expected[local].copy_from_slice(&there[remote]));
         assert_bytes(&peek(&destination, 0), &expected);

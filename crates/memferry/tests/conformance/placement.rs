@@ -80,6 +80,8 @@ impl Placement {
             _ if matches!(self, Self::Loopback | Self::Network) => Path::Tcp,
             _ if self.has_tcp_link() && (near.is_host() || far.is_host()) => Path::Tcp,
             _ if self == Self::OneProcess && near.is_host() == far.is_host() => Path::InProcess,
+            _ if self == Self::OneProcess && kinds.contains(&Pinned) => Path::InProcess,
+            _ if kinds.contains(&Pinned) && (maps(near) || maps(far)) && bytes >= 256 * KIB => Path::CudaIpc,
             (Shared, Heap) if bytes < 64 * KIB && !self.denies_process_vm(true) => Path::ProcessVm,
             (Shared, _) | (_, Shared) => Path::Mapped,
             (Heap, Heap) if self != Self::Sandboxed => Path::ProcessVm,

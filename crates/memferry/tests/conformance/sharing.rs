@@ -49,8 +49,9 @@ fn a_message_is_whole_at_any_pair_of_page_offsets(side: &mut Side) {
 }
 
 fn a_shared_batch_lands_whole_and_counts_once(side: &mut Side) {
-    const BLOCK: usize = 2 * KIB + 8;
-    const SIZE: usize = 1001 * BLOCK;
+    // Smaller blocks would be staged.
+    const BLOCK: usize = 8 * KIB + 8;
+    const SIZE: usize = 251 * BLOCK;
     if !side.first {
         let _region = side.share(&pattern(0, SIZE));
         let done = side.worker.recv(Vec::<u8>::new(), DONE);
@@ -58,7 +59,7 @@ fn a_shared_batch_lands_whole_and_counts_once(side: &mut Side) {
         return;
     }
     let (theirs, ours) = (side.open(), side.register(&pattern(1, SIZE)));
-    let (ids, reversed): (Vec<_>, Vec<_>) = (0..1001).zip((0..1001).rev()).unzip();
+    let (ids, reversed): (Vec<_>, Vec<_>) = (0..251).zip((0..251).rev()).unzip();
     let span = |(from, to): (usize, usize)| Span {
         local: from as u64,
         remote: from as u64,
@@ -105,8 +106,12 @@ fn a_stopped_peer_holds_up_no_get(side: &mut Side) {
     let batch = Batch::new().whole(&ours, &theirs);
     side.peer.put(&Batch::new().spans(&ours, &theirs, []), None).wait().unwrap();
     side.twin.stop();
-    let ids: Vec<_> = (0..100_000).map(|id| id % SIZE).collect();
-    side.peer.get(&Batch::new().blocks(&ours, &ids, &theirs, &ids, 1), None).wait().unwrap();
+    // Small blocks come with no invitation, so the second of these has large ones, which overlap.
+    for size in [1, 8 * KIB + 1] {
+        let ids: Vec<_> = (0..100_000).map(|id| id % (SIZE + 1 - size)).collect();
+        let (near, far) = (ours.view().block_stride(1), theirs.view().block_stride(1));
+        side.peer.get(&Batch::new().blocks(near, &ids, far, &ids, size as u64), None).wait().unwrap();
+    }
     (0..5000).for_each(|_| _ = side.peer.get(&batch, None).wait().unwrap());
     assert_bytes(&peek(&ours, 0), &pattern(0, SIZE));
     side.peer.notify(b"there is room").wait().unwrap();

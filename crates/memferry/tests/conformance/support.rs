@@ -197,6 +197,14 @@ impl Side {
         self.setup.placement.path(self.setup.kinds, bytes)
     }
 
+    /// The same for a batch of many small pieces.
+    pub(crate) fn path_of_small_pieces(&self, bytes: usize) -> Path {
+        match self.path(bytes) {
+            Path::ProcessVm => Path::Staged,
+            path => path,
+        }
+    }
+
     /// The path of a message from the second side to the first.
     pub(crate) fn message_path(&self, bytes: usize) -> Path {
         if self.is_inline(bytes) { self.inline_path() } else { self.path(bytes) }
