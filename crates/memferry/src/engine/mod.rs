@@ -282,7 +282,8 @@ impl Engine {
 
     /// The peers that a revocation waits for.
     pub(crate) fn holders_of(&self, request: RequestKey) -> Vec<PeerId> {
-        self.rma.holders_of(request).into_iter().map(|peer| self.cx.links[peer].id).collect()
+        let holders = self.rma.holders_of(request).into_iter().map(|peer| self.cx.links[peer].id);
+        holders.filter(|&id| !self.peers.is_private_loopback(id)).collect()
     }
 
     /// Whether the request has finished, or is a revocation or a close whose memory nobody can touch any more.

@@ -104,7 +104,14 @@ impl Peers {
         }
         let peer = self.add(None, cx);
         let id = *self.private_loopback.insert(cx.links[peer].id);
-        self.loop_back(peer, cx).map(|()| id)
+        self.loop_back(peer, cx)?;
+        // The `transports` setting is about the application's connections, and this is none of them.
+        cx.links[peer].placement.switches.to_itself = true;
+        Ok(id)
+    }
+
+    pub(crate) fn is_private_loopback(&self, id: PeerId) -> bool {
+        self.private_loopback == Some(id)
     }
 
     fn loop_back(&mut self, peer: PeerIndex, cx: &mut Cx) -> Result<()> {
@@ -331,7 +338,7 @@ impl Peers {
     }
 
     fn report(&mut self, change: Change, cx: &mut Cx) {
-        if self.private_loopback == Some(change.0) {
+        if self.is_private_loopback(change.0) {
             return;
         }
         if self.changes.len() == MAX_CHANGES {
