@@ -46,7 +46,9 @@ struct Registration {
     writable: bool,
     /// The region as the destination of `Worker::copy`: a lease that the worker has opened on itself. The lease lifts
     /// the limits that `Access` sets for peers.
-    destination: OnceLock<(RemoteRegion, Option<Lease>)>,
+    destination: OnceLock<(RemoteRegion, Lease)>,
+    /// Stands in for `destination` whenever that cannot be opened, as for lack of descriptors.
+    failed_destination: OnceLock<RemoteRegion>,
 }
 
 /// One or many registered buffers, its *parts*, under one key. Dropping it revokes it.
@@ -132,19 +134,27 @@ impl<B: Send + 'static> Region<B> {
         self.registration.id
     }
 
+    /// The region as the destination of `Worker::copy`. If it cannot be one, a batch that names the result fails.
     pub(super) fn as_destination(&self) -> &RemoteRegion {
-        let Registration { runtime, lengths, writable, destination, .. } = &self.registration;
-        let open = || {
-            let lease = self.lease(if *writable { Access::Write } else { Access::Read })?;
-            let loopback = runtime.lock()?.private_loopback()?;
-            Ok((Endpoint::new(runtime.clone(), loopback).open(lease.key())?, Some(lease)))
-        };
-        let unopened = |error| {
-            let key = Key { worker: runtime.id, region: 0, lengths: lengths.clone() };
-            let endpoint = Endpoint::new(runtime.clone(), PeerId::NOBODY);
-            (RemoteRegion(Arc::new(Opened { endpoint, key, failure: Some(error) })), None)
-        };
-        &destination.get_or_init(|| open().unwrap_or_else(unopened)).0
+        let Registration { runtime, destination, failed_destination, .. } = &self.registration;
+        if let Some((opened, _)) = destination.get() {
+            return opened;
+        }
+        match self.open_on_own_worker() {
+            Ok(opened) => &destination.get_or_init(|| opened).0,
+            Err(error) => failed_destination.get_or_init(|| {
+                let key = Key { worker: runtime.id, region: 0, lengths: self.lengths().to_vec() };
+                let endpoint = Endpoint::new(runtime.clone(), PeerId::NOBODY);
+                RemoteRegion(Arc::new(Opened { endpoint, key, failure: Some(error) }))
+            }),
+        }
+    }
+
+    fn open_on_own_worker(&self) -> Result<(RemoteRegion, Lease)> {
+        let runtime = &self.registration.runtime;
+        let lease = self.lease(Access::Write)?;
+        let loopback = runtime.lock()?.private_loopback()?;
+        Ok((Endpoint::new(runtime.clone(), loopback).open(lease.key())?, lease))
     }
 
     fn part(&self, part: usize) -> Result<&Arc<Local>> {
@@ -185,6 +195,7 @@ impl Registration {
             parts,
             writable,
             destination: OnceLock::new(),
+            failed_destination: OnceLock::new(),
         })
     }
 
