@@ -221,9 +221,12 @@ impl<T> CopyQueue<T> {
         self.running.front().is_some_and(|launch| matches!(launch.state, State::Over(_)))
     }
 
-    /// Whether the copy engines have room for more of a list, which only [`poll`](Self::poll) gives them.
+    /// Whether the next [`poll`](Self::poll) would give the copy engines another batch of a list.
     pub fn needs_feeding(&self) -> bool {
-        self.running.len() < MAX_RUNNING && matches!(self.waiting.front(), Some((Copies::ForEngines(..), _)))
+        matches!(self.waiting.front(), Some((Copies::ForEngines(..), _)))
+            && self.running.len() < MAX_RUNNING
+            && self.stream != 0
+            && self.context.unless_stalled().is_some()
     }
 
     fn release_held(&mut self) {
