@@ -14,6 +14,7 @@ use parking_lot::lock_api::Mutex;
 
 use self::attention::{Attention, Mode};
 pub(crate) use self::guard::Guard;
+use crate::device::cuda;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::logging;
@@ -52,6 +53,8 @@ impl Runtime {
     pub(crate) fn new(settings: Settings, may_block: &MayBlock) -> Result<Arc<Self>> {
         let interfaces = topology::interfaces();
         apply_to_process(&settings, may_block)?;
+        // Whether a host buffer is page-locked is asked under the lock, where loading the driver would take too long.
+        cuda::has_driver();
         let names: Vec<_> = interfaces.iter().map(|interface| interface.name.as_str()).collect();
         settings.notes(&names).into_iter().for_each(logging::warn_if_new);
         let engine = Engine::new(settings, interfaces)?;
