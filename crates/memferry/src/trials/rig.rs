@@ -30,6 +30,7 @@ impl Rig {
             ("net_devices", "lo"),
             ("receive_budget", "4K"),
             ("log_level", "off"),
+            ("copy_threads", "0"),
         ];
         let builder =
             settings.into_iter().fold(Worker::builder(), |builder, (name, value)| builder.set(name, value));
