@@ -56,7 +56,7 @@ pub(super) struct GpuMover {
 impl Mover for GpuMover {
     fn start(&mut self, job: Job<'_>, cx: &mut Cx) -> Result<(), JobError> {
         let gpu = job.leg.copying_gpu(job.kind).ok_or(JobError::Refused(None))?;
-        // The application may unlock host memory between two runs of a batch, so only other launches are kept.
+        // The application may unlock host memory between two runs of a batch, so a launch that crosses the bus is not kept.
         let prepared = job.prepared.filter(|_| job.leg.bus_direction().is_none()).cloned();
         let copy = GpuCopy { id: job.id, peer: job.peer, kind: job.kind, gpu, prepared };
         let state = match copy.launch(job.leg, cx) {
@@ -118,7 +118,7 @@ impl Mover for GpuMover {
 }
 
 impl GpuCopy {
-    /// Queues the launch, unless the GPU cannot reach all of the peer's buffers yet.
+    /// Queues the launch, unless the GPU cannot reach one of the buffers: it is not mapped yet, or no longer page-locked.
     fn launch(&self, leg: &Leg, cx: &mut Cx) -> Option<State> {
         let (launcher, prepared) = (Launcher::Mover(KIND, self.id), self.prepared.clone());
         if let Some((list, _)) = self.prepared.as_ref().and_then(|prepared| prepared.0.get()) {
@@ -130,8 +130,8 @@ impl GpuCopy {
         let mut list = CopyList::new(leg.bus_direction());
         let mut imports = Vec::new();
         for piece in &leg.pieces {
-            let remote = self.remote_address(piece, &mut imports, cx)?;
             let local = self.local_address(&piece.local)?;
+            let remote = self.remote_address(piece, &mut imports, cx)?;
             add_copies(&mut list, &leg.place_at(piece, local, remote), leg.direction.source(), self.gpu);
         }
         let may_share_launch = self.kind == PathKind::CudaIpc && list.bus_direction().is_none();
