@@ -1,7 +1,8 @@
 //! The table of driver functions.
 //!
 //! Names carry their version suffix, because the meaning of a bare name changes between releases. Every
-//! function but `cuMemcpyBatchAsync` exists in drivers 12.0 to 13. Status codes stay integers, because a newer driver may add more.
+//! function but `cuMemcpyBatchAsync` exists in drivers 12.0 to 13. Status codes stay integers, because a newer
+//! driver may add more.
 
 use std::ffi::{CStr, OsString, c_char, c_int, c_uint, c_void};
 use std::ptr;

@@ -130,12 +130,12 @@ impl CopyList {
         Self { bus_direction, ..Self::default() }
     }
 
-    /// See [`new`](Self::new).
+    /// Which way all of the copies cross the bus, if they do.
     pub fn bus_direction(&self) -> Option<BusDirection> {
         self.bus_direction
     }
 
-    /// See [`new`](Self::new).
+    /// Declares that all of the copies cross the bus this way.
     pub fn set_bus_direction(&mut self, direction: BusDirection) {
         self.bus_direction = Some(direction);
     }
@@ -196,7 +196,7 @@ impl CopyList {
         position.run == self.runs.len()
     }
 
-    /// The span at a position, which it moves on.
+    /// Returns the span at `position`, and advances `position` past it.
     pub(crate) fn next_span(&self, position: &mut Position) -> Option<Span> {
         let &Run { source, destination, length, .. } = self.runs.get(position.run)?;
         let Some(Blocks { piece, sides, .. }) =

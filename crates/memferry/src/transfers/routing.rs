@@ -59,29 +59,29 @@ struct LegKey {
     slow: Option<Choice>,
     needs_running_peer: bool,
     /// Whichever side runs a job does so in one context, and in one direction across the bus.
-    places: [Place; 2],
+    residences: [Residence; 2],
 }
 
 /// Where one side of a leg is, as far as that matters to its mover. The numbers are the ids of contexts.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum Residence {
     Host,
     Pinned(u64),
     Gpu(u64),
     AnyGpu,
 }
 
-/// The places of our side and the peer's.
-fn places(route: Route, local: Class, remote: Class) -> [Place; 2] {
-    let place = |class| match class {
-        Class::Gpu(gpu) => Place::Gpu(gpu.context),
-        Class::Pinned(context) if route.kind() == PathKind::CudaIpc => Place::Pinned(context),
-        _ => Place::Host,
+/// Where our side is, and where the peer's.
+fn residences(route: Route, local: Class, remote: Class) -> [Residence; 2] {
+    let residence = |class| match class {
+        Class::Gpu(gpu) => Residence::Gpu(gpu.context),
+        Class::Pinned(context) if route.kind() == PathKind::CudaIpc => Residence::Pinned(context),
+        _ => Residence::Host,
     };
-    match [local, remote].map(place) {
+    match [local, remote].map(residence) {
         // Our context maps the buffers of all of the peer's.
-        [ours, Place::Gpu(_)] if route == Route::Own(PathKind::CudaIpc) => [ours, Place::AnyGpu],
-        places => places,
+        [ours, Residence::Gpu(_)] if route == Route::Own(PathKind::CudaIpc) => [ours, Residence::AnyGpu],
+        residences => residences,
     }
 }
 
@@ -175,13 +175,13 @@ impl Router {
                     choice
                 }
             };
-            let places = places(route, facts.local, facts.remote);
+            let residences = residences(route, facts.local, facts.remote);
             // Between two contexts of one process, the driver copies one piece at a time.
             let goes_alone = route == Route::Own(PathKind::InProcess)
-                && matches!(places, [Place::Gpu(ours), Place::Gpu(theirs)] if ours != theirs);
+                && matches!(residences, [Residence::Gpu(ours), Residence::Gpu(theirs)] if ours != theirs);
             let is_slow = choice.is_slow && !(piece.remote.is_throttled && may_fall_back);
             let slow = (is_slow || choice.is_far_from_bus).then_some(choice);
-            let key = LegKey { route, slow, needs_running_peer: choice.needs_running_peer(), places };
+            let key = LegKey { route, slow, needs_running_peer: choice.needs_running_peer(), residences };
             match legs.iter_mut().find(|(known, _)| *known == key && !goes_alone) {
                 Some((_, leg)) => leg.pieces.push(piece),
                 None => {
