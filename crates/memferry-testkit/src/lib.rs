@@ -31,12 +31,16 @@ pub fn ucp_library() -> std::path::PathBuf {
 }
 
 /// Removes the user's memferry and UCX variables from a program under test, and keeps its workers on loopback.
+///
+/// `MEMFERRY_TEST_COPY_THREADS` gives it a `copy_threads` setting, so that a small machine can test what a large one runs.
 pub fn clear_settings(command: &mut std::process::Command) {
     let is_setting = |name: &str| ["MEMFERRY_", "UCX_"].iter().any(|prefix| name.starts_with(prefix));
     for (name, _) in std::env::vars_os().filter(|(name, _)| is_setting(&name.to_string_lossy())) {
         command.env_remove(name);
     }
     command.env("MEMFERRY_NET_DEVICES", "lo");
+    command
+        .envs(std::env::var_os("MEMFERRY_TEST_COPY_THREADS").map(|count| ("MEMFERRY_COPY_THREADS", count)));
 }
 
 /// Random bytes that are the same in every process.

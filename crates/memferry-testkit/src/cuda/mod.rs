@@ -89,6 +89,16 @@ pub fn free_memory() -> usize {
     free
 }
 
+/// Page-locks host memory in the current context, as `cudaHostRegister` does by default.
+pub fn register_host(address: u64, size: usize) {
+    cu!(cuMemHostRegister_v2(address, size, 0u32));
+}
+
+/// Makes memory that [`register_host`] page-locked pageable again.
+pub fn unregister_host(address: u64) {
+    cu!(cuMemHostUnregister(address));
+}
+
 /// The advice on managed memory: read-mostly, the preferred location, who accesses it, and where it was last
 /// prefetched to. The host is -1, and no location is -2.
 pub fn advice_on(address: u64, size: usize) -> [i32; 4] {

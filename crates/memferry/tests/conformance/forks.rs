@@ -39,7 +39,7 @@ pub(crate) fn cases() -> Vec<Case> {
 }
 
 /// True in the child.
-fn fork() -> bool {
+pub(crate) fn fork() -> bool {
     // SAFETY: what a child may do with the library is what is under test.
     unsafe { libc::fork() == 0 }
 }
@@ -50,12 +50,12 @@ fn bare_clone() -> bool {
     unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) == 0 }
 }
 
-fn exit_child() -> ! {
+pub(crate) fn exit_child() -> ! {
     // SAFETY: it has no preconditions.
     unsafe { libc::_exit(0) }
 }
 
-fn assert_child_passed() {
+pub(crate) fn assert_child_passed() {
     let (_, status) = rustix::process::wait(rustix::process::WaitOptions::empty()).unwrap().unwrap();
     assert_eq!(status.exit_status(), Some(0));
 }

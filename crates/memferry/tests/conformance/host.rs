@@ -110,7 +110,7 @@ fn shared_buffers_are_unmapped_when_revoked_or_freed(side: &mut Side) {
 }
 
 /// Zeros that take no memory until they are written.
-fn sparse(length: usize) -> RawBuffer {
+pub(crate) fn sparse(length: usize) -> RawBuffer {
     let (rights, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
     // SAFETY: a new mapping, which is never unmapped.
     unsafe {

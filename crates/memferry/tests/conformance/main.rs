@@ -3,9 +3,11 @@
 //! Cases named `host::` have no CUDA driver, `sim::` the simulated one, and `gpu::` a real GPU.
 
 mod atomics;
+mod bus;
 mod bytes;
 mod connections;
 mod containers;
+mod copy_threads;
 mod cuda;
 mod exhaustion;
 mod failures;
@@ -17,6 +19,7 @@ mod leases;
 mod listeners;
 mod messages;
 mod one_sided;
+mod pages;
 mod placement;
 mod rdma;
 mod requests;
@@ -25,6 +28,7 @@ mod scale;
 mod settings;
 mod sharing;
 mod silence;
+mod small_pieces;
 mod support;
 mod survival;
 mod tcp;
@@ -127,6 +131,10 @@ fn main() -> ExitCode {
         .into_iter()
         .flat_map(|cases| cases()),
     );
-    cases.extend(cuda::cases());
+    cases.extend(
+        [bus::cases, copy_threads::cases, cuda::cases, small_pieces::cases]
+            .into_iter()
+            .flat_map(|cases| cases()),
+    );
     memferry_testkit::run(cases)
 }

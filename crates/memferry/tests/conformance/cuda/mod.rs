@@ -64,7 +64,7 @@ fn open_mappings() -> u64 {
 }
 
 /// A new stream of the current context, as the application and as memferry know it.
-fn new_stream() -> (cuda::Stream, CudaStream) {
+pub(crate) fn new_stream() -> (cuda::Stream, CudaStream) {
     let stream = cuda::Stream::create();
     // SAFETY: the stream is never destroyed.
     let handle = unsafe { CudaStream::from_raw(stream.as_raw()) };
