@@ -6,6 +6,7 @@ use memferry::diagnostics::{self, Clique, Explanation, Question};
 use memferry::{Attributes, Export, MemoryKind, Worker};
 use serde_json::{Value, json};
 
+use crate::bench::parse_size;
 use crate::memory_kind::{Kind, name, parse_kinds};
 use crate::output::{print, size};
 
@@ -26,10 +27,14 @@ struct PeerClique(Option<Clique>);
 
 #[derive(Args)]
 pub(crate) struct Options {
-    /// host, shared, cuda, cuda-vmm, cuda-pool or cuda-managed; of two, the first is the source. Between hosts,
+    /// host, shared, pinned, cuda, cuda-vmm, cuda-pool or cuda-managed; of two, the first is the source. Between hosts,
     /// cuda-vmm is taken to have a fabric handle.
     #[arg(long, value_name = "KIND[,KIND]", value_parser = parse_kinds, default_value = "host")]
     memory: [Kind; 2],
+
+    /// Asks about gets and puts that are scattered in blocks or rows of this size, such as 576 or 4K [default: contiguous]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    block_size: Option<u64>,
 
     /// Where the peer is. It is taken to have the same settings.
     #[arg(long, ignore_case = true, default_value = "host")]
@@ -59,10 +64,12 @@ impl Options {
             is_remote || (self.peer_clique.is_none() && !self.peer_lacks_imex),
             "--peer-clique and --peer-lacks-imex apply to --placement network only"
         );
+        ensure!(self.block_size != Some(0), "--block-size must be at least 1");
         let [source, destination] = self.memory.map(|kind| {
             let (kind, export) = match kind {
                 Kind::Host => (MemoryKind::Host, None),
                 Kind::Shared => (MemoryKind::Host, Some(Export::Descriptor)),
+                Kind::Pinned => (MemoryKind::Pinned, None),
                 Kind::Cuda => (MemoryKind::Device, Some(Export::IpcHandle)),
                 Kind::CudaVmm => {
                     (MemoryKind::Vmm, Some(if is_remote { Export::Fabric } else { Export::Descriptor }))
@@ -82,6 +89,9 @@ impl Options {
             Placement::Network => diagnostics::Placement::Network,
         };
         let mut question = Question::new(source, destination, placement);
+        if let Some(bytes) = self.block_size {
+            question = question.block_size(bytes);
+        }
         if let Some(PeerClique(clique)) = self.peer_clique {
             question = question.peer_clique(clique);
         }
@@ -97,7 +107,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             .try_for_each(|explanation| print(&explanation_as_json(explanation).to_string()));
     }
     let ([source, destination], placement) = (options.memory.each_ref().map(name), name(&options.placement));
-    print(&format!("From {source} to {destination} memory, with the placement `{placement}`:"))?;
+    let blocks = options.block_size.map_or(String::new(), |bytes| format!(" in blocks of {}", size(bytes)));
+    print(&format!("From {source} to {destination} memory{blocks}, with the placement `{placement}`:"))?;
     // Operations that take the same path for the same reasons are printed as one group.
     let is_alike =
         |one: &Explanation, other: &Explanation| (one.path, &one.rejected) == (other.path, &other.rejected);

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) enum Kind {
     Host,
     Shared,
+    Pinned,
     Cuda,
     CudaVmm,
     CudaPool,
@@ -14,7 +15,7 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    pub(crate) fn is_gpu(self) -> bool {
+    pub(crate) fn needs_gpu(self) -> bool {
         !matches!(self, Self::Host | Self::Shared)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, Result, ensure};
 use memferry::{Buffer, Memory, SharedBuffer};
-use memferry_cuda::{Allocation, Allocator, Context};
+use memferry_cuda::{Allocation, Allocator, Context, driver};
 
 use crate::memory_kind::Kind;
 
@@ -30,12 +30,13 @@ impl Storage {
                 allocation.with_context(|| format!("cannot allocate {length} bytes on the GPU"))?;
             Ok(Self { address: allocation.address(), owner: Owner::Gpu(allocation), length })
         };
-        if !kind.is_gpu() && length > 16 << 20 {
+        if matches!(kind, Kind::Host | Kind::Shared | Kind::Pinned) && length > 16 << 20 {
             ensure_host_has(length as u64)?;
         }
         match kind {
             Kind::Host => on_host(Box::new(vec![0u8; length])),
             Kind::Shared => on_host(Box::new(SharedBuffer::new(length)?)),
+            Kind::Pinned => on_host(Box::new(PinnedBuffer::new(length)?)),
             Kind::Cuda => on_gpu(Allocator::Plain),
             Kind::CudaVmm => on_gpu(Allocator::Vmm),
             Kind::CudaPool => on_gpu(Allocator::Pool),
@@ -75,6 +76,49 @@ impl Storage {
 unsafe impl Buffer for Storage {
     fn memory(&self) -> Memory {
         self.part(0, self.length)
+    }
+
+    fn memory_mut(&mut self) -> Option<Memory> {
+        Some(self.memory())
+    }
+}
+
+/// Memory from `cuMemHostAlloc`, as from `cudaHostAlloc` or PyTorch's `pin_memory`.
+struct PinnedBuffer {
+    context: &'static Context,
+    address: u64,
+    length: usize,
+}
+
+impl PinnedBuffer {
+    fn new(length: usize) -> Result<Self> {
+        let allocate = || {
+            let (context, mut address) = (Context::primary(0)?, 0);
+            let _entered = context.enter()?;
+            // SAFETY: `address` is writable, and then points to at least `length` bytes.
+            unsafe {
+                driver()?.cuMemHostAlloc(&mut address, length.max(1), 0)?;
+                std::ptr::write_bytes(address as *mut u8, 0, length);
+            }
+            Ok::<_, memferry_cuda::Error>(Self { context, address, length })
+        };
+        allocate().with_context(|| format!("cannot allocate {length} bytes of pinned memory"))
+    }
+}
+
+impl Drop for PinnedBuffer {
+    fn drop(&mut self) {
+        if let (Ok(driver), Ok(_entered)) = (driver(), self.context.enter()) {
+            // SAFETY: the memory is ours.
+            let _ = unsafe { driver.cuMemFreeHost(self.address) };
+        }
+    }
+}
+
+// SAFETY: the memory stays in place until this is dropped, and no references to it are lent.
+unsafe impl Buffer for PinnedBuffer {
+    fn memory(&self) -> Memory {
+        Memory::host(self.address as *const u8, self.length)
     }
 
     fn memory_mut(&mut self) -> Option<Memory> {

@@ -71,6 +71,17 @@ fn every_case_verifies_in_every_kind_of_memory() {
 }
 
 #[test]
+fn a_gpu_reaches_pinned_memory_of_either_process() {
+    for memory in ["cuda,pinned", "pinned,cuda"] {
+        let lines = lines(bench(sim::library(), &format!("--memory {memory} --size 300001 --count 3")));
+        let is_direct = |line: &Value| line["path"] == "cuda-ipc" && line["verified"] == true;
+        assert!(lines.len() == 4 && lines.iter().all(is_direct), "{lines:?}");
+    }
+    let lines = lines(bench(sim::library(), "--memory pinned --size 576 --count 500"));
+    assert!(lines.iter().all(|line| line["memory"] == "pinned" && line["verified"] == true), "{lines:?}");
+}
+
+#[test]
 fn sizes_are_read_as_people_type_them() {
     for (text, size) in [("0", 0), ("576", 576), ("2k", 2048), ("2 KiB", 2048), ("1MB", 1 << 20)] {
         let mut command = bench(NO_DRIVER, "put --count 2");
@@ -89,7 +100,7 @@ fn the_table_shows_no_simulated_speed() {
 
 #[test]
 fn every_case_verifies_over_tcp() {
-    for memory in ["host", "cuda", "cuda-vmm,shared"] {
+    for memory in ["host", "cuda", "cuda-vmm,shared", "pinned,cuda"] {
         let lines =
             lines(bench(sim::library(), &format!("--link tcp --memory {memory} --size 70001 --count 40")));
         assert!(
@@ -120,6 +131,7 @@ fn a_peer_can_be_started_separately_and_demands_its_token() {
 fn bad_input_names_its_cause() {
     for (arguments, cause) in [
         ("get --memory cuda", "no CUDA driver"),
+        ("get --memory pinned", "no CUDA driver"),
         ("get --memory gpu", "one or two of host, shared"),
         ("get --size 1.5K", "whole number of bytes"),
         ("get --size 99999G", "more than 1 TiB"),

@@ -96,6 +96,43 @@ fn explain_agrees_with_what_a_transfer_does() {
 }
 
 #[test]
+fn explain_agrees_with_a_transfer_on_blocks_and_on_pinned_memory() {
+    for (memory, size, count) in [
+        ("host", 576, 127),
+        ("host", 576, 128),
+        ("host", 65536, 128),
+        ("pinned", 576, 1000),
+        ("pinned,cuda", 4096, 63),
+        ("pinned,cuda", 4096, 64),
+        ("cuda,pinned", 4096, 64),
+        ("cuda-pool,pinned", 4096, 64),
+    ] {
+        let explained = objects(&format!("explain --memory {memory} --block-size {size}"));
+        for case in ["get", "put"] {
+            let measured = objects(&format!(
+                "bench {case} --memory {memory} --size {size} --count {count} --seconds 0.001"
+            ));
+            let applies =
+                |line: &&Value| line["operation"] == case && line["min_size"].as_u64() <= Some(size * count);
+            let line = explained.iter().rfind(applies).unwrap();
+            assert_eq!(line["path"], measured[0]["path"], "{case} of {count} x {size} in {memory}");
+        }
+    }
+}
+
+#[test]
+fn explain_names_pinning_and_small_pieces() {
+    for (line, words) in [
+        ("explain --memory cuda,host", "cure: pin it"),
+        ("explain --memory cuda,pinned --placement process", "put: in-process"),
+        ("explain --block-size 1K", "in blocks of 1 KiB"),
+    ] {
+        let account = text(line);
+        assert!(account.contains(words), "{line}: {account}");
+    }
+}
+
+#[test]
 fn explain_gives_the_path_by_size() {
     let lines = objects("UCX_RNDV_THRESH=8kb explain --placement container --memory shared");
     let ranges =
@@ -141,6 +178,8 @@ fn bad_input_names_its_cause() {
     for (line, cause) in [
         ("UCX_TLS=tpc info", "UCX_TLS is `tpc`: there is no transport `tpc`; did you mean `tcp`?"),
         ("UCX_TLS=sm explain --placement network", "only TCP reaches"),
+        ("explain --block-size 0", "at least 1"),
+        ("explain --block-size big", "whole number of bytes"),
         ("explain --peer-lacks-imex", "--placement network only"),
         ("explain --placement network --peer-clique 12", "CLUSTER-UUID:CLIQUE-ID"),
     ] {

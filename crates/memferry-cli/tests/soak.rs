@@ -18,7 +18,7 @@ fn soak(gpu: Gpu, name: &str, arguments: &'static str) -> Case {
 }
 
 fn main() -> ExitCode {
-    let on_gpu = "--processes 4 --seconds 6 --kill-every 1 --memory host,cuda,cuda-vmm,cuda-pool";
+    let on_gpu = "--processes 4 --seconds 6 --kill-every 1 --memory host,pinned,cuda,cuda-vmm,cuda-pool";
     memferry_testkit::run(vec![
         soak(Gpu::Absent, "shm", "--seconds 6 --kill-every 0.2"),
         soak(Gpu::Absent, "sandboxed", "--seconds 4 --kill-every 0.2 --seed 2")

@@ -84,7 +84,7 @@ impl Case {
     }
 
     pub(super) fn uses_gpu(&self) -> bool {
-        self.memory.iter().any(|kind| kind.is_gpu())
+        self.memory.iter().any(|kind| kind.needs_gpu())
     }
 
     pub(super) fn bytes(&self) -> u64 {

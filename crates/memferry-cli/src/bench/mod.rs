@@ -18,7 +18,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use self::control::Control;
 use self::leader::Leader;
-pub(crate) use self::options::{Options, parse_seconds};
+pub(crate) use self::options::{Options, parse_seconds, parse_size};
 use self::report::Report;
 use crate::Installation;
 use crate::link::Link;

@@ -29,7 +29,7 @@ pub(crate) struct Options {
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..=1 << 24))]
     count: Option<u64>,
 
-    /// host, shared, cuda, cuda-vmm, cuda-pool or cuda-managed; of two, the first is the source [default: host]
+    /// host, shared, pinned, cuda, cuda-vmm, cuda-pool or cuda-managed; of two, the first is the source [default: host]
     #[arg(long, value_name = "KIND[,KIND]", value_parser = parse_kinds)]
     memory: Option<[Kind; 2]>,
 
@@ -82,7 +82,7 @@ impl Options {
     }
 
     pub(super) fn may_use_gpu(&self) -> bool {
-        self.is_suite() || self.memory.into_iter().flatten().any(Kind::is_gpu)
+        self.is_suite() || self.memory.into_iter().flatten().any(Kind::needs_gpu)
     }
 
     pub(super) fn duration(&self) -> Duration {
@@ -133,7 +133,7 @@ fn suite() -> [Case; 11] {
     .map(|(test, size, count, kind)| Case::new(test, size, count, [kind; 2]))
 }
 
-pub(super) fn parse_size(text: &str) -> Result<u64, String> {
+pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
     let text = text.trim().to_lowercase();
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let scale = match unit.trim() {

@@ -149,7 +149,7 @@ impl Soak<'_> {
 
 pub(crate) fn run(installation: &Installation, options: &Options) -> Result<()> {
     link::check(options.link)?;
-    if options.memory.iter().any(|kind| kind.is_gpu()) {
+    if options.memory.iter().any(|kind| kind.needs_gpu()) {
         ensure!(
             !memferry_cuda::gpus().context("CUDA memory needs a GPU")?.is_empty(),
             "CUDA memory needs a GPU"
