@@ -1,4 +1,4 @@
-//! The `Batch` class, which collects copies for one get or put.
+//! The `Batch` class, which collects copies for one get, put or copy.
 
 use std::collections::HashSet;
 
@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use crate::errors::{invalid, raise};
 use crate::fork::ProcessLocal;
 use crate::integers::integers;
-use crate::region::{EXPECTED_LOCAL, EXPECTED_REMOTE, Region, RemoteRegion, View};
+use crate::region::{EXPECTED_LOCAL, Region, SecondSide, View, ViewLayout};
 
 /// Appends the objects that `known` does not contain yet, compared by identity.
 pub(crate) fn extend_unique<'a>(
@@ -24,12 +24,13 @@ pub(crate) fn extend_unique<'a>(
 #[derive(Default)]
 struct Contents {
     inner: memferry::Batch,
-    /// Keeps the local regions alive, because garbage-collecting a region revokes it.
+    /// Keeps our own regions alive, because garbage-collecting a region revokes it.
     regions: Vec<Py<Region>>,
     stream_sources: Vec<Py<PyAny>>,
 }
 
 /// Copies between our regions and one peer's, made by one `get` or `put` and, between GPU buffers, one kernel launch.
+/// With regions of our own as `remote`, it is a batch for `Worker.copy`.
 ///
 /// Each method adds to the batch and returns it. It can be submitted again and again, in either direction. A block
 /// outside its region fails the request before any byte moves. Arrays are read during the call, and must not change then.
@@ -37,13 +38,28 @@ struct Contents {
 #[derive(Default)]
 pub(crate) struct Batch(ProcessLocal<Mutex<Contents>>);
 
+impl Contents {
+    fn keep(&mut self, region: &Bound<'_, Region>) {
+        // Successive entries usually name the same region, or the same two.
+        if !self.regions.iter().rev().take(2).any(|known| known.is(region)) {
+            self.regions.push(region.clone().unbind());
+            extend_unique(region.py(), &mut self.stream_sources, region.get().stream_sources.iter());
+        }
+    }
+}
+
 impl Batch {
-    fn add(&self, local: &Bound<'_, Region>, add: impl FnOnce(memferry::Batch) -> memferry::Batch) {
+    fn add(
+        &self,
+        local: &Bound<'_, Region>,
+        second: &SecondSide<'_>,
+        add: impl FnOnce(memferry::Batch) -> memferry::Batch,
+    ) {
         let mut contents = self.0.lock();
         contents.inner = add(std::mem::take(&mut contents.inner));
-        if contents.regions.last().is_none_or(|last| !last.is(local)) {
-            contents.regions.push(local.clone().unbind());
-            extend_unique(local.py(), &mut contents.stream_sources, local.get().stream_sources.iter());
+        contents.keep(local);
+        if let SecondSide::Own(region, _) = second {
+            contents.keep(region);
         }
     }
 
@@ -72,13 +88,11 @@ impl Batch {
         remote_ids: Any,
         block_size: u64,
     ) -> PyResult<Bound<'py, Self>> {
-        let ((ours, here), (theirs, there)) = (
-            View::split::<Region>(local, EXPECTED_LOCAL)?,
-            View::split::<RemoteRegion>(remote, EXPECTED_REMOTE)?,
-        );
+        let ((ours, here), (theirs, there)) =
+            (View::split::<Region>(local, EXPECTED_LOCAL)?, SecondSide::split(remote)?);
         let (our_ids, their_ids, region) = (integers(local_ids)?, integers(remote_ids)?, ours.get().live()?);
-        this.get().add(&ours, |batch| {
-            batch.blocks(here.of(&*region), &our_ids, there.of(&*theirs.get().inner), &their_ids, block_size)
+        this.get().add(&ours, &theirs, |batch| {
+            batch.blocks(here.of(&*region), &our_ids, theirs.view(there), &their_ids, block_size)
         });
         Ok(this)
     }
@@ -92,10 +106,8 @@ impl Batch {
         remote_offsets: Any,
         lengths: Any,
     ) -> PyResult<Bound<'py, Self>> {
-        let ((ours, here), (theirs, there)) = (
-            View::split::<Region>(local, EXPECTED_LOCAL)?,
-            View::split::<RemoteRegion>(remote, EXPECTED_REMOTE)?,
-        );
+        let ((ours, here), (theirs, there)) =
+            (View::split::<Region>(local, EXPECTED_LOCAL)?, SecondSide::split(remote)?);
         let columns = [integers(local_offsets)?, integers(remote_offsets)?, integers(lengths)?];
         let [count, remote_count, length_count] = columns.each_ref().map(|column| column.len());
         if count != remote_count || count != length_count {
@@ -110,8 +122,8 @@ impl Batch {
             Span { local, remote, length }
         };
         let region = ours.get().live()?;
-        this.get().add(&ours, |batch| {
-            batch.spans(here.of(&*region), there.of(&*theirs.get().inner), (0..count).map(span))
+        this.get().add(&ours, &theirs, |batch| {
+            batch.spans(here.of(&*region), theirs.view(there), (0..count).map(span))
         });
         Ok(this)
     }
@@ -123,16 +135,19 @@ impl Batch {
     fn whole<'py>(
         this: Bound<'py, Self>,
         local: &Bound<'_, Region>,
-        remote: &RemoteRegion,
+        remote: Any,
     ) -> PyResult<Bound<'py, Self>> {
-        let region = local.get().live()?;
-        let copies = local.get().element_copies(remote)?;
-        this.get().add(local, |batch| match copies {
-            None => batch.whole(&region, &remote.inner),
-            Some(copies) => {
-                copies.iter().fold(batch, |batch, copy| copy.add_to(batch, &region, &remote.inner))
-            }
-        });
+        let (region, theirs) = (local.get().live()?, SecondSide::new(remote)?);
+        if let SecondSide::Remote(remote) = &theirs
+            && !(local.get().is_strided() || remote.get().is_strided())
+        {
+            this.get().add(local, &theirs, |batch| batch.whole(&region, &remote.get().inner));
+        } else {
+            let (copies, start) = (local.get().element_copies(&theirs)?, theirs.view(ViewLayout::default()));
+            this.get().add(local, &theirs, |batch| {
+                copies.iter().fold(batch, |batch, copy| copy.add_to(batch, &region, start))
+            });
+        }
         Ok(this)
     }
 }

@@ -1,6 +1,7 @@
 //! Python objects as memferry buffers, and the `SharedBuffer` and `DeviceBuffer` classes.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 
 use memferry::{Buffer, Memory};
 use parking_lot::RwLock;
@@ -9,6 +10,7 @@ use pyo3::types::{PyBytes, PyDict};
 
 use crate::errors::{OrRaise, raise};
 use crate::fork::ProcessLocal;
+use crate::pins::{self, Pin};
 use crate::python;
 use crate::strides::{Axis, Strides};
 
@@ -18,6 +20,7 @@ pub(crate) struct BorrowedBuffer {
     pub(crate) writable: bool,
     /// The export or storage that keeps the memory in place, whatever is done to the object.
     _owner: Py<PyAny>,
+    pin: Option<Arc<Pin>>,
     /// A callable that returns the framework's current stream for this memory.
     pub(crate) stream_source: Option<Py<PyAny>>,
     /// `None` if the object is C-contiguous. Only a region may be strided.
@@ -43,7 +46,13 @@ impl BorrowedBuffer {
             described.extract()?;
         let memory = if is_host { Memory::host } else { Memory::new }(address as *const u8, length);
         let strides = Option::<Vec<Axis>>::map(axes, Strides::new);
-        Ok(Self { memory, writable, _owner, stream_source, strides })
+        let pin = pins::covering(object.py(), memory);
+        Ok(Self { memory, writable, _owner, pin, stream_source, strides })
+    }
+
+    /// Whether `pin=True` has page-locked the memory, which then stays so for as long as this exists.
+    pub(crate) fn is_pinned_on_request(&self) -> bool {
+        self.pin.is_some()
     }
 }
 

@@ -16,6 +16,7 @@ mod key;
 mod logs;
 mod memory;
 mod message;
+mod pins;
 mod region;
 mod request;
 mod streams;

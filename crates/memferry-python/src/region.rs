@@ -1,19 +1,24 @@
 //! Local and remote regions, leases and views.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use memferry::Access;
 use parking_lot::{Mutex, RwLock};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::buffers::{BorrowedBuffer, Use, bytes_of, length_to_read};
 use crate::errors::{OrRaise, invalid, raise};
 use crate::fork::ProcessLocal;
-use crate::key;
 use crate::request::Request;
 use crate::strides::{ElementCopy, PartStrides, Strides};
 use crate::worker_handle::WorkerHandle;
+use crate::{key, pins};
+
+/// How long dropping a pinned region waits for peers to release it. After that, it is unpinned when they have.
+const UNPIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) type Registered = memferry::Region<Vec<BorrowedBuffer>>;
 
@@ -36,6 +41,7 @@ pub(crate) struct Region {
     key: Vec<u8>,
     lengths: Vec<u64>,
     strides: PartStrides,
+    is_pinned_on_request: bool,
     handle: Arc<WorkerHandle>,
 }
 
@@ -45,10 +51,15 @@ impl Region {
         object: &Bound<'py, PyAny>,
         buffers: impl Iterator<Item = Bound<'py, PyAny>>,
         access: Option<&str>,
+        pin: bool,
     ) -> PyResult<Self> {
         let (py, worker) = (object.py(), handle.worker()?);
-        let mut parts: Vec<_> =
-            buffers.map(|buffer| BorrowedBuffer::new(&buffer, Use::Region)).collect::<PyResult<_>>()?;
+        let borrow = |buffer| match pin {
+            true => pins::borrow_pinned(&worker, &buffer),
+            false => BorrowedBuffer::new(&buffer, Use::Region),
+        };
+        let mut parts: Vec<_> = buffers.map(borrow).collect::<PyResult<_>>()?;
+        let is_pinned_on_request = parts.iter().any(BorrowedBuffer::is_pinned_on_request);
         let natural = if parts.iter().all(|part| part.writable) { Access::ReadWrite } else { Access::Read };
         let access = access.map_or(Ok(natural), access_named)?;
         if access != Access::Read && natural == Access::Read {
@@ -81,6 +92,7 @@ impl Region {
             key,
             lengths,
             strides,
+            is_pinned_on_request,
             handle: handle.clone(),
         })
     }
@@ -90,12 +102,13 @@ impl Region {
         inner.ok_or_else(revoked)
     }
 
-    /// The copies that pair each element with the peer's, or `None` if both regions are contiguous throughout.
-    pub(crate) fn element_copies(&self, remote: &RemoteRegion) -> PyResult<Option<Vec<ElementCopy>>> {
-        if self.strides.is_empty() && remote.strides.is_empty() {
-            return Ok(None);
-        }
-        let (ours, theirs) = (&self.lengths, remote.inner.lengths());
+    pub(crate) fn is_strided(&self) -> bool {
+        !self.strides.is_empty()
+    }
+
+    /// The copies that pair each element with the same one of the other region.
+    pub(crate) fn element_copies(&self, other: &SecondSide<'_>) -> PyResult<Vec<ElementCopy>> {
+        let (ours, (theirs, their_strides)) = (&self.lengths, other.parts());
         if ours.len() != theirs.len() {
             return Err(invalid(format!(
                 "the local region has {} parts but the remote one {}",
@@ -107,9 +120,68 @@ impl Region {
             let strides_in = |strides: &PartStrides, lengths: &[u64]| {
                 strides.get(&part).cloned().unwrap_or_else(|| Strides::contiguous(lengths[part]))
             };
-            ElementCopy::new(part, &strides_in(&self.strides, ours), &strides_in(&remote.strides, theirs))
+            ElementCopy::new(part, &strides_in(&self.strides, ours), &strides_in(their_strides, theirs))
         };
-        (0..ours.len()).map(copy).collect::<PyResult<_>>().map(Some)
+        (0..ours.len()).map(copy).collect()
+    }
+}
+
+impl Drop for Region {
+    /// Waits for a pinned array to be unpinned, because the application may go on to pin it itself.
+    fn drop(&mut self) {
+        if self.is_pinned_on_request
+            && self.inner.is_from_this_process()
+            && let Some(inner) = self.inner.write().take().and_then(Arc::into_inner)
+        {
+            let revoke = || {
+                let request = inner.revoke();
+                if request.wait_timeout(UNPIN_TIMEOUT) {
+                    drop(request.wait());
+                }
+            };
+            Python::try_attach(|py| py.detach(revoke));
+        }
+    }
+}
+
+/// The second region of a pair in a batch: a peer's, or for `Worker.copy` one of our own.
+pub(crate) enum SecondSide<'py> {
+    Remote(Bound<'py, RemoteRegion>),
+    Own(Bound<'py, Region>, Arc<Registered>),
+}
+
+impl<'py> SecondSide<'py> {
+    pub(crate) fn new(region: &Bound<'py, PyAny>) -> PyResult<Self> {
+        if let Ok(remote) = region.cast::<RemoteRegion>() {
+            return Ok(Self::Remote(remote.clone()));
+        }
+        let own = region.cast::<Region>().map_err(|_| {
+            PyTypeError::new_err(format!(
+                "expected {EXPECTED_REMOTE}, or for Worker.copy a Region, not {}",
+                region.get_type()
+            ))
+        })?;
+        Ok(Self::Own(own.clone(), own.get().live()?))
+    }
+
+    /// Like `View::split`.
+    pub(crate) fn split(object: &Bound<'py, PyAny>) -> PyResult<(Self, ViewLayout)> {
+        let (region, layout) = View::unwrap(object);
+        Ok((Self::new(region)?, layout))
+    }
+
+    pub(crate) fn view(&self, layout: ViewLayout) -> memferry::View<'_, memferry::RemoteRegion> {
+        match self {
+            Self::Remote(remote) => layout.of(&*remote.get().inner),
+            Self::Own(_, registered) => layout.of(&**registered).into(),
+        }
+    }
+
+    fn parts(&self) -> (&[u64], &PartStrides) {
+        match self {
+            Self::Remote(remote) => (remote.get().inner.lengths(), &remote.get().strides),
+            Self::Own(own, _) => (&own.get().lengths, &own.get().strides),
+        }
     }
 }
 
@@ -247,6 +319,10 @@ pub(crate) struct RemoteRegion {
 }
 
 impl RemoteRegion {
+    pub(crate) fn is_strided(&self) -> bool {
+        !self.strides.is_empty()
+    }
+
     pub(crate) fn open(py: Python<'_>, peer: &memferry::Endpoint, key: &[u8]) -> PyResult<Self> {
         let (inner, strides) = key::open(py, peer, key)?;
         Ok(Self { inner: ProcessLocal::new(inner), strides })
@@ -356,20 +432,22 @@ impl View {
         })
     }
 
+    /// The region of a view and its layout. Any other object is returned as it is, with the default layout.
+    fn unwrap<'a, 'py>(object: &'a Bound<'py, PyAny>) -> (&'a Bound<'py, PyAny>, ViewLayout) {
+        match object.cast::<Self>() {
+            Ok(view) => (view.get().region.bind(object.py()), view.get().layout),
+            Err(_) => (object, ViewLayout::default()),
+        }
+    }
+
     /// Splits a region of the class `R`, or a view of one, into the region and the view's layout.
     pub(crate) fn split<'py, R: pyo3::PyTypeCheck>(
         object: &Bound<'py, PyAny>,
         expected: &str,
     ) -> PyResult<(Bound<'py, R>, ViewLayout)> {
-        let (region, layout) = match object.cast::<Self>() {
-            Ok(view) => (view.get().region.bind(object.py()), view.get().layout),
-            Err(_) => (object, ViewLayout::default()),
-        };
+        let (region, layout) = Self::unwrap(object);
         let wrong = |_| {
-            pyo3::exceptions::PyTypeError::new_err(format!(
-                "expected {expected}, or a view of one, not {}",
-                region.get_type()
-            ))
+            PyTypeError::new_err(format!("expected {expected}, or a view of one, not {}", region.get_type()))
         };
         Ok((region.cast::<R>().map_err(wrong)?.clone(), layout))
     }

@@ -204,7 +204,7 @@ impl Request {
     ///
     /// After `timeout` seconds it raises `WaitTimeoutError`, and the request stays pending.
     #[pyo3(signature = (timeout = None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+    pub(crate) fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let (state, mut result) = (self.state.checked()?, None);
         wait_in_slices(py, timeout, |slice| {
             result = py.detach(|| {

@@ -140,7 +140,7 @@ fn split_off_run(mut axes: Vec<PairedAxis>) -> (u64, Vec<PairedAxis>) {
     (run, axes.collect())
 }
 
-/// The copy of every element of one part to the same element of the peer's, which touches no gap.
+/// The copy of every element of one part to the same element of another, which touches no gap.
 pub(crate) struct ElementCopy {
     part: usize,
     /// The bytes that are contiguous on both sides.
@@ -189,9 +189,9 @@ impl ElementCopy {
         &self,
         mut batch: memferry::Batch,
         local: &memferry::Region<B>,
-        remote: &memferry::RemoteRegion,
+        remote: memferry::View<'_, memferry::RemoteRegion>,
     ) -> memferry::Batch {
-        let (local, remote) = (local.view().part(self.part), remote.view().part(self.part));
+        let (local, remote) = (local.view().part(self.part), remote.part(self.part));
         let Some((rows, outer)) = self.axes.split_first() else {
             return batch.spans(local, remote, [memferry::Span { local: 0, remote: 0, length: self.run }]);
         };

@@ -47,14 +47,17 @@ pub(crate) fn info<'py>(
 /// What `memferry explain --json` prints: the path for each operation and size, and why each faster one lost.
 ///
 /// `placement` is `"process"`, `"host"`, `"container"` or `"network"`. `peer_clique` is what `info` shows on the other
-/// host, or `"none"`. The other keywords are settings.
+/// host, or `"none"`. `block_size` asks about gets and puts that are scattered in blocks of that many bytes. The other
+/// keywords are settings.
 #[pyfunction]
-#[pyo3(signature = (source, destination, placement = "host", *, peer_clique = None, peer_has_imex = None, **settings))]
+#[pyo3(signature = (source, destination, placement = "host", *, block_size = None, peer_clique = None, peer_has_imex = None, **settings))]
+#[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub(crate) fn explain<'py>(
     py: Python<'py>,
     source: &Attributes,
     destination: &Attributes,
     placement: &str,
+    block_size: Option<u64>,
     peer_clique: Option<&str>,
     peer_has_imex: Option<bool>,
     settings: Option<&Bound<'_, PyDict>>,
@@ -70,6 +73,7 @@ pub(crate) fn explain<'py>(
     if let Some(clique) = peer_clique {
         question = question.peer_clique((clique != "none").then(|| clique.parse()).transpose().or_raise()?);
     }
+    let question = block_size.into_iter().fold(question, Question::block_size);
     let question = peer_has_imex.into_iter().fold(question, Question::peer_has_imex);
     let explanations = py.detach(|| diagnostics::explain(&builder, &question)).or_raise()?;
     explanations.iter().map(|one| parse(py, memferry_cli::explanation_as_json(one).to_string())).collect()

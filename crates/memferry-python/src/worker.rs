@@ -10,6 +10,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyMapping, PyString, PyTuple};
 
+use crate::batch::Batch;
 use crate::buffers::{BorrowedBuffer, Use, bytes_of};
 use crate::endpoint::Endpoint;
 use crate::errors::{OrRaise, from_error};
@@ -212,19 +213,41 @@ impl Worker {
     /// array it registers the whole span beneath, and offsets count from the lowest address.
     ///
     /// `access` is what peers may do: `"read"`, `"write"` or `"read_write"`. By default it is all that the buffer allows.
-    #[pyo3(signature = (buffer, access = None))]
-    fn register(&self, buffer: Any, access: Option<&str>) -> PyResult<Region> {
-        Region::register(&self.handle, buffer, std::iter::once(buffer.clone()), access)
+    ///
+    /// `pin=True` page-locks a host array until the region is revoked, so that GPUs reach it at the speed of the bus. If
+    /// there is no GPU, or the process would exceed its `pin_limit`, a warning says so and the region works unpinned.
+    #[pyo3(signature = (buffer, access = None, *, pin = false))]
+    fn register(&self, buffer: Any, access: Option<&str>, pin: bool) -> PyResult<Region> {
+        Region::register(&self.handle, buffer, std::iter::once(buffer.clone()), access, pin)
     }
 
     /// Registers many buffers under one key, as the parts of one region.
-    #[pyo3(signature = (buffers, access = None))]
-    fn register_all(&self, buffers: Any, access: Option<&str>) -> PyResult<Region> {
+    #[pyo3(signature = (buffers, access = None, *, pin = false))]
+    fn register_all(&self, buffers: Any, access: Option<&str>, pin: bool) -> PyResult<Region> {
         if buffers.cast::<PyMapping>().is_ok() {
             return Err(PyTypeError::new_err("this is a mapping: pass its values(), or use a StateDict"));
         }
         let list = PyList::new(buffers.py(), buffers.try_iter()?.collect::<PyResult<Vec<_>>>()?)?;
-        Region::register(&self.handle, &list, list.iter(), access)
+        Region::register(&self.handle, &list, list.iter(), access, pin)
+    }
+
+    /// Copies between this worker's own regions, from the first of each pair in the batch to the second. Copies are
+    /// unordered among themselves.
+    ///
+    /// It starts after the work that is queued on the regions' current stream, or on `stream`. If the regions have
+    /// several current streams, as on two GPUs, the call blocks until all but one have done that work.
+    #[pyo3(signature = (batch, *, stream = StreamChoice::Current))]
+    fn copy(&self, batch: &Bound<'_, Batch>, stream: StreamChoice) -> PyResult<Request> {
+        let (inner, sources) = batch.get().snapshot(batch.py());
+        let mut streams = stream.resolve(batch.py(), &sources)?;
+        let last = streams.pop();
+        // The core orders a copy after one stream only, so an empty copy waits for each of the others.
+        for other in streams {
+            let empty = self.call(batch.py(), |worker| worker.copy(&memferry::Batch::new(), Some(other)))?;
+            Request::new(&self.handle, empty, None).wait(batch.py(), None)?;
+        }
+        let request = self.call(batch.py(), |worker| worker.copy(&inner, last))?;
+        Ok(Request::new(&self.handle, request, None))
     }
 
     /// Takes the notifications that have arrived, each as `(peer, bytes)`.
