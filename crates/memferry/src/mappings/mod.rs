@@ -360,3 +360,6 @@ impl Mappings {
         any_left
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -341,3 +341,6 @@ impl Peers {
         cx.requests.add_news();
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -389,3 +389,6 @@ impl Transfers {
         self.jobs.remove_peer(peer, cx);
     }
 }
+
+#[cfg(test)]
+mod tests;
