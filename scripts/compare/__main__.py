@@ -2,7 +2,8 @@
 
 The contenders of a row take turns. A ratio is the median over those turns, and above 1 memferry is faster.
 memferry bench, NIXL and the limits check their bytes, and give the median of short rounds.
-ucx_perftest checks nothing, and gives the mean of its run. The exit status is 1 if anything failed to run.
+ucx_perftest checks nothing, and gives the mean of its run. The exit status is 1 if anything failed to run,
+or if the sweep found the default path behind.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import plot
 import report
 import stand_ins
 import suites
+import sweep
 from contenders import Contenders
 from processes import Failure
 from rows import Result, Row, measure
@@ -68,6 +70,17 @@ def parse() -> argparse.Namespace:
         add("--list", action="store_true", help="print the rows' names, and run nothing")
         add("--runs", type=positive, metavar="N", help="turns for each contender [default: by row, 1 to 15]")
         add("--output", type=Path, default=ROOT / f"target/compare-{suite}.json", metavar="FILE")
+    add = commands.add_parser(
+        "sweep", help="check the default path against each that a setting forces"
+    ).add_argument
+    add("--memferry", type=Path, default=ROOT / "target/release/memferry", metavar="PATH")
+    add(
+        "--memory",
+        action="append",
+        metavar="KIND[,KIND]",
+        help="as for bench, and may be repeated [default: host, and with a GPU cuda,pinned]",
+    )
+    add("--full", action="store_true", help="a finer grid, which takes minutes")
     add = commands.add_parser("plot", help="draw saved results; a later file's rows win").add_argument
     add("files", type=Path, nargs="+", metavar="FILE")
     add("--into", type=Path, default=ROOT / "docs/plots", metavar="DIR")
@@ -127,6 +140,10 @@ def main() -> None:
         if arguments.command == "plot":
             plot.draw(arguments.files, arguments.into)
             return
+        if arguments.command == "sweep":
+            sys.exit(
+                0 if sweep.sweep(arguments.memferry.absolute(), arguments.memory or [], arguments.full) else 1
+            )
         if arguments.command == "stand-ins":
             sys.exit(0 if run_rows(arguments, stand_ins.rows(), machine.describe_python) else 1)
         with tempfile.TemporaryDirectory() as scratch:
