@@ -105,3 +105,10 @@ def test_weight_sync_under_torchrun():
     ]
     output = run(*launcher, f"--master-port={port}", ROOT / "examples/weight_sync.py").stdout
     assert output.count("answered as the trainer did") == 2 and "step 4" in output
+
+
+def test_kv_offload():
+    pytest.importorskip("torch")
+    output = run(sys.executable, ROOT / "examples/kv_offload.py").stdout
+    assert "offloaded by in-process" in output and "reloaded by in-process" in output
+    assert "staged" not in output and "kept their pages" in output
