@@ -244,6 +244,9 @@ def test_diagnostics_and_allocation_events():
     assert events.take() == [("allocated", attributes), ("freed", attributes)]
     assert [line["path"] for line in memferry.explain(attributes, attributes)] == ["inline"] + ["mapped"] * 3
     assert memferry.explain(attributes, memferry.Attributes("pool"), "network")[-1]["path"] == "tcp"
+    heap, pinned = memferry.Attributes("host"), memferry.Attributes("pinned")
+    assert memferry.explain(heap, heap, block_size=576)[-1]["path"] == "staged"
+    assert memferry.explain(memferry.Attributes("pool"), pinned, "process")[-1]["path"] == "in-process"
 
 
 def test_atomics_give_the_previous_word(shared):

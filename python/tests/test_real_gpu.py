@@ -153,3 +153,27 @@ def test_dlpack_and_the_array_interface_follow_their_producer(there_and_back):
         torch.cuda._sleep(SLOW)
         there_and_back(OnlyDlpack(source.fill_(6)), destination)
     assert torch.as_tensor(destination, device="cuda").eq(6).all()
+
+
+@pytest.mark.parametrize("as_numpy", [False, True])
+def test_pin_memory_is_reached_directly(worker, as_numpy):
+    source = torch.randint(256, (SIZE,), dtype=torch.uint8, device="cuda")
+    tensor, back = torch.zeros(SIZE + 64, dtype=torch.uint8, pin_memory=True)[64:], torch.zeros_like(source)
+    host = tensor.numpy() if as_numpy else tensor
+    batch = memferry.Batch().whole(worker.register(source), worker.register(host))
+    assert worker.copy(batch).wait().path == "in-process"
+    send = worker.connect(worker.address()).send(host)
+    assert worker.recv(back).wait().path == send.wait().path == "in-process"
+    assert torch.equal(back, source)
+
+
+def test_pin_lasts_until_the_revocation_and_a_copy_follows_the_stream(worker):
+    source, host = torch.zeros(SIZE, device="cuda"), torch.zeros(SIZE)
+    origin, target = worker.register(source), worker.register(host, pin=True)
+    assert host.is_pinned()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SLOW)
+        source.fill_(7)
+        assert worker.copy(memferry.Batch().whole(origin, target)).wait().path == "in-process"
+    target.revoke().wait()
+    assert host.eq(7).all() and not host.is_pinned()
