@@ -63,6 +63,11 @@ impl Batch {
         }
     }
 
+    /// Our own regions that the batch names.
+    pub(crate) fn regions(&self, py: Python<'_>) -> Vec<Py<Region>> {
+        self.0.lock().regions.iter().map(|region| region.clone_ref(py)).collect()
+    }
+
     /// A copy of the batch, and the callables that return the current streams of its regions.
     pub(crate) fn snapshot(&self, py: Python<'_>) -> (memferry::Batch, Vec<Py<PyAny>>) {
         let contents = self.0.lock();

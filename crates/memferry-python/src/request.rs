@@ -15,6 +15,7 @@ use crate::endpoint::Endpoint;
 use crate::errors::{OrRaise, from_error, raise};
 use crate::fork::ProcessLocal;
 use crate::inbox::{EventQueue, Inbox};
+use crate::region::Region;
 use crate::worker_handle::{WorkerHandle, duration, wait_in_slices};
 use crate::{python, streams};
 
@@ -168,6 +169,8 @@ pub(crate) struct Request {
     state: ProcessLocal<RwLock<State>>,
     awaiters: Arc<Awaiters>,
     buffer: Option<Py<PyAny>>,
+    /// The regions of a copy, until its result has been taken. Garbage-collecting a destination would fail it.
+    regions: Mutex<Vec<Py<Region>>>,
     handle: Arc<WorkerHandle>,
 }
 
@@ -178,7 +181,11 @@ impl Request {
         buffer: Option<Py<PyAny>>,
     ) -> Self {
         let state = ProcessLocal::new(RwLock::new(State { request: Box::new(request), result: None }));
-        Self { state, awaiters: Arc::default(), buffer, handle: handle.clone() }
+        Self { state, awaiters: Arc::default(), buffer, regions: Mutex::default(), handle: handle.clone() }
+    }
+
+    pub(crate) fn keeping(self, regions: Vec<Py<Region>>) -> Self {
+        Self { regions: regions.into(), ..self }
     }
 
     pub(crate) fn watch(&self, worker: &memferry::Worker, token: u64) -> Result<(), Error> {
@@ -219,6 +226,8 @@ impl Request {
                 format!("the request has not finished in {} s, and is still pending", timeout.unwrap_or(0.0)),
             )
         })?;
+        let regions = std::mem::take(&mut *self.regions.lock());
+        drop(regions);
         let Summary { length, path, detail } = (*result).as_ref().map_err(from_error)?;
         let buffer = self.buffer.as_ref().map_or_else(|| py.None(), |buffer| buffer.clone_ref(py));
         let done = Done { buffer, length: *length, path: path.to_string() };

@@ -232,7 +232,7 @@ impl Worker {
     }
 
     /// Copies between this worker's own regions, from the first of each pair in the batch to the second. Copies are
-    /// unordered among themselves.
+    /// unordered among themselves. Revoking a destination fails the copy, so the request keeps the regions alive.
     ///
     /// It starts after the work that is queued on the regions' current stream, or on `stream`. If the regions have
     /// several current streams, as on two GPUs, the call blocks until all but one have done that work.
@@ -247,7 +247,7 @@ impl Worker {
             Request::new(&self.handle, empty, None).wait(batch.py(), None)?;
         }
         let request = self.call(batch.py(), |worker| worker.copy(&inner, last))?;
-        Ok(Request::new(&self.handle, request, None))
+        Ok(Request::new(&self.handle, request, None).keeping(batch.get().regions(batch.py())))
     }
 
     /// Takes the notifications that have arrived, each as `(peer, bytes)`.
