@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use memferry::Span;
+use memferry::{MemoryKind, Span};
 use parking_lot::{Mutex, RwLock};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
@@ -24,6 +24,10 @@ use crate::worker::builder_with;
 use crate::worker_handle::{WorkerHandle, wait_in_slices};
 use crate::{logs, python};
 
+/// How long deregistering waits for peers that can no longer touch GPU memory to drop their mappings as well. Only a
+/// stopped peer takes that long.
+const GPU_RELEASE_SECONDS: f64 = 3.0;
+
 /// A worker and its registered ranges. Any thread may call it.
 ///
 /// Descriptors are flat arrays of integers: an address, a length and a device for each. A `kind` is a number that
@@ -34,6 +38,11 @@ pub(crate) struct Node {
     directory: ProcessLocal<Mutex<Option<Directory>>>,
     registry: ProcessLocal<Arc<RwLock<Registry>>>,
     handle: Arc<WorkerHandle>,
+}
+
+fn is_on_gpu(extent: &Extent) -> bool {
+    let attributes = memferry::Attributes::of(extent.address as *const u8);
+    attributes.is_ok_and(|attributes| !matches!(attributes.kind, MemoryKind::Host | MemoryKind::Pinned))
 }
 
 fn extents(kind: u8, descriptors: &Bound<'_, PyAny>) -> PyResult<Vec<Extent>> {
@@ -93,7 +102,13 @@ impl Node {
         let (registry, extents) = (self.registry.checked()?, extents(kind, descriptors)?);
         let revocations = py.detach(|| registry.write().remove(&extents)).map_err(Fault::NotRegistered)?;
         for revocation in revocations.iter().filter(|revocation| !revocation.peek()) {
-            wait_in_slices(py, None, |slice| Ok(py.detach(|| revocation.wait_timeout(slice))))?;
+            wait_in_slices(py, None, |slice| Ok(py.detach(|| revocation.wait_quiesced(slice))))?;
+        }
+        // The caller may free the memory next, and a peer's mapping would keep GPU memory allocated.
+        if revocations.iter().any(|revocation| !revocation.peek()) && extents.iter().any(is_on_gpu) {
+            wait_in_slices(py, Some(GPU_RELEASE_SECONDS), |slice| {
+                Ok(py.detach(|| revocations.iter().all(|revocation| revocation.wait_timeout(slice))))
+            })?;
         }
         Ok(())
     }

@@ -99,6 +99,9 @@ impl Batch {
     /// Adds every part of one region, paired with the same part of the other. Their lengths must agree.
     pub fn whole<B: Send + 'static>(mut self, local: &Region<B>, remote: &RemoteRegion) -> Self {
         let (ours, theirs) = (local.lengths(), remote.lengths());
+        if let Err(error) = remote.check_contiguous() {
+            self.mistake.get_or_insert(error);
+        }
         if ours.len() != theirs.len() {
             let message =
                 format!("the local region has {} parts but the remote one {}", ours.len(), theirs.len());
@@ -131,6 +134,8 @@ impl Batch {
                 .layout(length, first_block)
                 .map(|remote| Blocks { size: length, layouts: [local, remote] });
             blocks.map(|blocks| Shape::Blocks(Arc::new(blocks)))
+        } else if let (false, Err(error)) = (remote.is_explicit(), remote.region.check_contiguous()) {
+            Err(error)
         } else {
             Ok(Shape::One(Run { offsets: [0, remote.at(0)], length }))
         };

@@ -160,9 +160,10 @@ impl Endpoint {
     /// Opens one of the peer's regions by its [key](crate::Region::key). This never blocks: a damaged key
     /// fails here, a stale one fails the requests that use it.
     pub fn open(&self, key: &[u8]) -> Result<RemoteRegion> {
+        let has_strides = Key::has_strides(key);
         let key = Key::unseal(key)?;
         self.runtime.lock()?.open_region(self.id, &key)?;
-        Ok(RemoteRegion::new(self.clone(), key))
+        Ok(RemoteRegion::new(self.clone(), key, has_strides))
     }
 
     /// Copies the batch from the peer's regions into ours. If all of it lands, the peer then gets the notification, of

@@ -184,6 +184,8 @@ impl<B: Send + 'static> fmt::Debug for Region<B> {
 struct Opened {
     endpoint: Endpoint,
     key: Key,
+    /// The key came from the Python package, for arrays with gaps or in another order than their memory.
+    has_strides: bool,
 }
 
 /// A peer's region. Its mappings stay open as long as this handle, a clone, or a batch that names it exists.
@@ -191,8 +193,19 @@ struct Opened {
 pub struct RemoteRegion(Arc<Opened>);
 
 impl RemoteRegion {
-    pub(crate) fn new(endpoint: Endpoint, key: Key) -> Self {
-        Self(Arc::new(Opened { endpoint, key }))
+    pub(crate) fn new(endpoint: Endpoint, key: Key, has_strides: bool) -> Self {
+        Self(Arc::new(Opened { endpoint, key, has_strides }))
+    }
+
+    /// For a call that treats a part as one run of bytes, which would scramble a strided array or overwrite its gaps.
+    pub(super) fn check_contiguous(&self) -> Result<()> {
+        if self.0.has_strides {
+            return Err(Error::invalid(
+                "the peer's region has strided arrays; have it register contiguous ones, or address its bytes with \
+                 blocks, spans or a view that has an offset",
+            ));
+        }
+        Ok(())
     }
 
     /// The length of each part in bytes.

@@ -20,6 +20,8 @@ pub struct View<'a, R> {
     offset: u64,
     block_stride: Option<u64>,
     rows: Option<(u64, u64)>,
+    /// The caller has given an offset, even if it is 0.
+    has_offset: bool,
 }
 
 impl<R> View<'_, R> {
@@ -30,7 +32,7 @@ impl<R> View<'_, R> {
 
     /// Starts this far into the part.
     pub fn offset(self, offset: u64) -> Self {
-        Self { offset, ..self }
+        Self { offset, has_offset: true, ..self }
     }
 
     /// Sets the distance from one block id to the next. The default is the block's rows times their stride.
@@ -41,6 +43,11 @@ impl<R> View<'_, R> {
     /// Splits each block into rows of `size` bytes that start `stride` apart. The size must divide the block's.
     pub fn rows(self, size: u64, stride: u64) -> Self {
         Self { rows: Some((size, stride)), ..self }
+    }
+
+    /// Whether the caller has said where in memory the bytes are.
+    pub(crate) fn is_explicit(&self) -> bool {
+        self.has_offset || self.is_strided()
     }
 
     pub(crate) fn is_strided(&self) -> bool {
@@ -67,7 +74,7 @@ impl<R> View<'_, R> {
 
 impl<'a, R> From<&'a R> for View<'a, R> {
     fn from(region: &'a R) -> Self {
-        Self { region, part: 0, offset: 0, block_stride: None, rows: None }
+        Self { region, part: 0, offset: 0, block_stride: None, rows: None, has_offset: false }
     }
 }
 

@@ -302,7 +302,8 @@ impl Worker {
     /// Drops the worker, and returns only when no peer can read or write its memory any more.
     ///
     /// A peer that has no copy under way does not hold this up, even if it is stopped. One that was stopped in the
-    /// middle of a copy does, until it resumes or dies, and a warning names it.
+    /// middle of a copy does, until it resumes or dies, and a warning names it. So does any stopped peer on a network
+    /// link that was given GPU memory to map, since nothing shows what its GPU is doing.
     pub fn shut_down(self) {
         self.runtime.quiesce();
     }

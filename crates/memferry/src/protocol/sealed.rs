@@ -49,6 +49,9 @@ struct Seal {
 const ADDRESS: Seal = Seal { magic: *b"MFad", name: "worker address", invalid: ErrorKind::InvalidAddress };
 const KEY: Seal = Seal { magic: *b"MFky", name: "region key", invalid: ErrorKind::InvalidKey };
 
+const STRIDED_MAGIC: &[u8] = b"MFst";
+const STRIDED_VERSION: u8 = 1;
+
 impl Seal {
     fn apply(&self, body: &impl Serialize) -> Vec<u8> {
         let mut bytes = encode(body, [&self.magic[..], &WIRE_VERSION.to_le_bytes()].concat());
@@ -98,11 +101,20 @@ impl Address {
     }
 }
 
-/// The key inside one that the Python package has wrapped with an array's strides. A program that opens such a key
-/// through this crate names bytes by their offsets, so it has no use for the strides.
-fn without_strides(bytes: &[u8]) -> Option<&[u8]> {
-    let (key, _strides) = postcard::take_from_bytes(bytes.strip_prefix(b"MFst\x01")?).ok()?;
-    Some(key)
+/// The key inside one that the Python package has wrapped with the strides of its arrays.
+fn unwrap_strided(bytes: &[u8]) -> Result<&[u8]> {
+    let checked =
+        bytes.split_last_chunk().filter(|(body, sum)| crc32fast::hash(body) == u32::from_le_bytes(**sum));
+    let damaged = || Error::new(ErrorKind::InvalidKey, "the region key is damaged or cut short");
+    match checked.and_then(|(body, _)| body.strip_prefix(STRIDED_MAGIC)?.split_first()).ok_or_else(damaged)? {
+        (&STRIDED_VERSION, body) => Ok(postcard::take_from_bytes(body).map_err(|_| damaged())?.0),
+        (other, _) => {
+            let message = format!(
+                "the region key has version {other}, and this memferry {STRIDED_VERSION}; use one release on both sides"
+            );
+            Err(Error::new(ErrorKind::VersionMismatch, message))
+        }
+    }
 }
 
 impl Key {
@@ -111,6 +123,11 @@ impl Key {
     }
 
     pub(crate) fn unseal(bytes: &[u8]) -> Result<Self> {
-        KEY.open(without_strides(bytes).unwrap_or(bytes))
+        KEY.open(if Self::has_strides(bytes) { unwrap_strided(bytes)? } else { bytes })
+    }
+
+    /// Whether a sealed key is of arrays whose elements do not simply follow each other in memory.
+    pub(crate) fn has_strides(bytes: &[u8]) -> bool {
+        bytes.starts_with(STRIDED_MAGIC)
     }
 }
