@@ -49,6 +49,16 @@ class Attempt:
     is_up_to_date: bool
 
 
+def _with_cure(error: Exception, peer: str) -> Exception:
+    """Adds the likely cure to the error of a connection that could not be made."""
+    if isinstance(error, memferry.AccessDeniedError):
+        return type(error)(f"{error}; give every process the same MEMFERRY_TOKEN")
+    return type(error)(
+        f"{error}; if {peer} runs the real Mooncake, which memferry's stand-in cannot talk to, "
+        "start it with `memferry run --as mooncake`"
+    )
+
+
 class Peers:
     """The connections of an engine, and running transfers on them."""
 
@@ -62,7 +72,10 @@ class Peers:
         address = _listening_address(target)
         with self._lock:
             if address not in self._peers:
-                self._peers[address] = self.node.dial(address)
+                try:
+                    self._peers[address] = self.node.dial(address)
+                except _CONNECTION_ENDED as error:
+                    raise _with_cure(error, address) from None
             return self._peers[address]
 
     def _forget(self, peer: Peer) -> None:
@@ -77,12 +90,7 @@ class Peers:
         except (*_CONNECTION_ENDED, memferry.WaitTimeoutError) as error:
             self._forget(peer)
             peer.close()
-            if isinstance(error, memferry.AccessDeniedError):
-                raise type(error)(f"{error}; give every process the same MEMFERRY_TOKEN") from None
-            raise type(error)(
-                f"{error}; if {peer.name} runs the real Mooncake, which memferry's stand-in cannot talk to, "
-                "start it with `memferry run --as mooncake`"
-            ) from None
+            raise _with_cure(error, peer.name) from None
 
     def probe(self, target: str) -> None:
         """Raises unless the peer answers."""
