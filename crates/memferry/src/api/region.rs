@@ -142,7 +142,7 @@ impl<B: Send + 'static> Region<B> {
         let unopened = |error| {
             let key = Key { worker: runtime.id, region: 0, lengths: lengths.clone() };
             let endpoint = Endpoint::new(runtime.clone(), PeerId::NOBODY);
-            (RemoteRegion(Arc::new(Opened { endpoint, key, failure: Some(error) })), None)
+            (RemoteRegion(Arc::new(Opened { endpoint, key, failure: Some(error), has_strides: false })), None)
         };
         &destination.get_or_init(|| open().unwrap_or_else(unopened)).0
     }
@@ -213,6 +213,8 @@ struct Opened {
     key: Key,
     /// Why one of our own regions could not be opened as a destination. A batch that names it reports this.
     failure: Option<Error>,
+    /// The key came from the Python package, for arrays with gaps or in another order than their memory.
+    has_strides: bool,
 }
 
 /// A peer's region. Its mappings stay open as long as this handle, a clone, or a batch that names it exists.
@@ -220,8 +222,19 @@ struct Opened {
 pub struct RemoteRegion(Arc<Opened>);
 
 impl RemoteRegion {
-    pub(crate) fn new(endpoint: Endpoint, key: Key) -> Self {
-        Self(Arc::new(Opened { endpoint, key, failure: None }))
+    pub(crate) fn new(endpoint: Endpoint, key: Key, has_strides: bool) -> Self {
+        Self(Arc::new(Opened { endpoint, key, failure: None, has_strides }))
+    }
+
+    /// For a call that treats a part as one run of bytes, which would scramble a strided array or overwrite its gaps.
+    pub(super) fn check_contiguous(&self) -> Result<()> {
+        if self.0.has_strides {
+            return Err(Error::invalid(
+                "the peer's region has strided arrays; have it register contiguous ones, or address its bytes with \
+                 blocks, spans or a view that has an offset",
+            ));
+        }
+        Ok(())
     }
 
     /// The length of each part in bytes.
