@@ -28,5 +28,5 @@ pub(crate) fn unfinished_work() -> (StreamEvent, application::Gate) {
     let gate = stream.hold();
     // SAFETY: the stream is never destroyed.
     let stream = unsafe { Stream::inspect(stream.as_raw() as usize) }.unwrap();
-    (stream.mark().unwrap().expect("the stream has work"), gate)
+    (stream.record_event().unwrap().expect("the stream has work"), gate)
 }
