@@ -32,3 +32,6 @@ fn encode(value: &impl serde::Serialize, prefix: Vec<u8>) -> Vec<u8> {
 fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     postcard::take_from_bytes(bytes).ok().filter(|(_, rest)| rest.is_empty()).map(|(value, _)| value)
 }
+
+#[cfg(test)]
+mod golden;
