@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs the RDMA cases, a soak and Open MPI over RDMA, on Soft-RoCE in an emulated machine. An argument chooses cases by name.
+# Runs the traits' suites on verbs, and then the RDMA cases, a soak and Open MPI over RDMA, on Soft-RoCE in an emulated
+# machine. An argument chooses among the latter by name.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -13,5 +14,8 @@ done
 built=$(cargo test --no-run --message-format json-render-diagnostics)
 mapfile -t suites < <(grep -oP '"executable":"\K[^"]*/(conformance|soak|ucp)-[^"]*' <<<"$built")
 [ ${#suites[@]} = 3 ]
+units=$(grep -F '"kind":["lib"]' <<<"$built" | grep -oP '"executable":"\K[^"]*/memferry-[^"]*')
 # shellcheck disable=SC2016
-scripts/rdma_guest.sh bash -c 'for suite in "${@:2}"; do "$suite" --color never "$1" || exit; done' - "${1:-::rdma::}" "${suites[@]}"
+scripts/rdma_guest.sh bash -c '
+  "$1" --color never --ignored ::verbs || exit
+  for suite in "${@:3}"; do "$suite" --color never "$2" || exit; done' - "$units" "${1:-::rdma::}" "${suites[@]}"

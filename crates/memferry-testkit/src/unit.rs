@@ -37,3 +37,27 @@ pub fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
         std::thread::sleep(Duration::from_micros(20));
     }
 }
+
+/// Declares a test for each rule and each implementation of a trait.
+///
+/// `[rule, ..] name => run(arguments),` makes the test `name::rule`, which calls `run(arguments, rule)`. An attribute
+/// before `name` applies to all of its tests.
+#[macro_export]
+macro_rules! suite {
+    (@test [$($attribute:tt)*] $rule:ident $run:ident ($($argument:expr),*)) => {
+        $($attribute)*
+        #[test]
+        fn $rule() {
+            $run($($argument,)* super::$rule)
+        }
+    };
+    (@module [$($rule:ident),* $(,)?] $attributes:tt $name:ident $run:ident $arguments:tt) => {
+        mod $name {
+            use super::*;
+            $($crate::suite!(@test $attributes $rule $run $arguments);)*
+        }
+    };
+    ($rules:tt $($(#[$attribute:meta])? $name:ident => $run:ident $arguments:tt,)*) => {
+        $($crate::suite!(@module $rules [$(#[$attribute])?] $name $run $arguments);)*
+    };
+}

@@ -110,3 +110,5 @@ pub(crate) trait Device: Copy + Send + Sync + 'static {
 
 #[cfg(test)]
 pub(crate) mod fixture;
+#[cfg(test)]
+mod suite;

@@ -29,3 +29,6 @@ impl ByteChannel for Socket {
         self.unacknowledged()
     }
 }
+
+#[cfg(test)]
+mod suite;

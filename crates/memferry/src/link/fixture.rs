@@ -1,8 +1,11 @@
 //! Links for unit tests, made without a handshake, and a peer that the test plays by hand.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use super::{Incoming, Links, Medium, PeerLink, ShmLink};
+use memferry_testkit::wait_for;
+
+use super::{Incoming, LANES, Links, Medium, PeerLink, ShmLink, TcpLink};
 use crate::events::Events;
 use crate::peer_id::{PeerId, PeerIndex};
 use crate::protocol::frame::{Body, Frame};
@@ -20,6 +23,21 @@ pub(crate) const PEERS_BUDGET: u64 = 4 << 10;
 pub(crate) fn shm_links() -> [ShmLink; 2] {
     let (memory, (first, second)) = (ShmLink::create_memory().unwrap(), Socket::pair().unwrap());
     [(first, false), (second, true)].map(|(socket, dialled)| ShmLink::new(&memory, socket, dialled).unwrap())
+}
+
+/// Both ends of a TCP connection on loopback.
+pub(crate) fn tcp_sockets() -> [Socket; 2] {
+    let listener = Socket::listen_tcp(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).unwrap();
+    let caller = Socket::dial_tcp(listener.local_address().unwrap()).unwrap();
+    [wait_for(|| listener.accept().unwrap()), caller]
+}
+
+/// Both ends of a link over TCP on loopback.
+pub(crate) fn tcp_links() -> [TcpLink; 2] {
+    let (firsts, seconds): (Vec<_>, Vec<_>) = (0..LANES + 2).map(|_| tcp_sockets().into()).unzip();
+    [firsts, seconds].map(|mut lanes: Vec<Socket>| {
+        TcpLink::new(lanes.pop().unwrap(), lanes.pop().unwrap(), lanes, None).unwrap()
+    })
 }
 
 /// How a worker in another process would introduce itself.

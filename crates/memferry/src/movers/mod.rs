@@ -246,3 +246,8 @@ impl Movers {
         }
     }
 }
+
+#[cfg(test)]
+mod fixture;
+#[cfg(test)]
+mod suite;

@@ -84,3 +84,10 @@ pub(crate) trait QueuePair: Send {
     /// Makes the next completion signal the NIC's descriptor.
     fn arm(&mut self) -> Result<()>;
 }
+
+#[cfg(test)]
+pub(crate) mod fake;
+#[cfg(test)]
+pub(crate) mod fixture;
+#[cfg(test)]
+mod suite;

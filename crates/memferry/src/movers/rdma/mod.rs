@@ -230,3 +230,14 @@ impl Mover for RdmaMover {
         }
     }
 }
+
+#[cfg(test)]
+impl RdmaMover {
+    /// A mover that uses this port, whatever the host has.
+    pub(super) fn on_port(port: &crate::nic::fixture::TestPort) -> Self {
+        Self { nics: Nics::with_port(port), ..Self::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -101,3 +101,18 @@ pub(super) fn costs_of(ports: &[Port], gpu: Option<Gpu>) -> Vec<Cost> {
 pub(super) fn warn_of_lost_port(cause: &str) {
     warn_if_new(format!("RDMA goes without {cause}; if that is as meant, leave it out of net_devices"));
 }
+
+#[cfg(test)]
+impl Nics {
+    pub(super) fn with_port(test: &nic::fixture::TestPort) -> Self {
+        let port = OpenPort {
+            port: test.port.clone(),
+            gid: test.gid(),
+            nic: test.nic.clone(),
+            limits: test.limits(),
+        };
+        // A survey from the future does not grow old.
+        let survey = Some((Instant::now() + Duration::from_secs(3600), Ok(vec![port])));
+        Self(Arc::new(Mutex::new(Opened { survey, ..Opened::default() })))
+    }
+}

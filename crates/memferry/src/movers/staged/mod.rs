@@ -355,3 +355,6 @@ impl<S: Slots> StagedMover<S> {
         }
     }
 }
+
+#[cfg(test)]
+mod suite;
