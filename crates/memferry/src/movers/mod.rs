@@ -251,3 +251,8 @@ impl Movers {
         }
     }
 }
+
+#[cfg(test)]
+mod fixture;
+#[cfg(test)]
+mod suite;
