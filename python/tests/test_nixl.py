@@ -2,10 +2,13 @@
 
 import gc
 import importlib.util
+import mmap
 import os
 import pickle
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy
 import pytest
@@ -100,6 +103,32 @@ def test_tensors_are_descriptors():
     assert all(map(torch.equal, ours, theirs))
     assert owner.check_remote_xfer_done("reader", b"te") and not owner.check_remote_xfer_done("reader", b"")
     assert reader.get_xfer_descs(theirs[1].t()) is None
+
+
+def has_huge_page_advice(address):
+    for first, end, flags in re.findall(
+        r"^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$",
+        Path("/proc/self/smaps").read_text(),
+        re.DOTALL | re.MULTILINE,
+    ):
+        if int(first, 16) <= address < int(end, 16):
+            return "hg" in flags.split()
+    raise LookupError(f"{address:#x} is not mapped")
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="the kernel has no huge pages"
+)
+def test_only_the_destination_of_a_large_read_asks_for_huge_pages():
+    size, agent = 8 << 20, nixl_agent("alone")
+    memory = numpy.frombuffer(mmap.mmap(-1, 3 * size, flags=mmap.MAP_PRIVATE), "uint8")
+    starts = [memory.ctypes.data + index * size for index in range(3)]
+    agent.register_memory([(starts[0], 3 * size, 0, "")], "DRAM")
+    first, second, third = (agent.get_xfer_descs([(start + 1, size - 1, 0)], "DRAM") for start in starts)
+    agent.initialize_xfer("READ", second, first, "alone")
+    agent.initialize_xfer("WRITE", third, first, "alone")
+    assert [has_huge_page_advice(start + size // 2) for start in starts] == [False, True, False]
+    assert not has_huge_page_advice(starts[1])
 
 
 def test_an_agent_transfers_to_itself():

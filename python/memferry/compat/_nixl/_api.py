@@ -12,7 +12,7 @@ import memferry
 from memferry._native import Node, Peer
 from memferry.compat import _notifications
 from memferry.compat._nixl import _bindings as nixlBind
-from memferry.compat._nixl import _descriptors, _errors, _storage
+from memferry.compat._nixl import _descriptors, _errors, _huge_pages, _storage
 from memferry.compat._nixl._bindings import DEFAULT_COMM_PORT
 from memferry.compat._nixl._descriptors import MEMORY_TYPES, as_bytes, nixlRegDList, nixlXferDList, require
 from memferry.compat._nixl._handles import nixl_prepped_dlist_handle, nixl_xfer_handle
@@ -385,6 +385,8 @@ class nixl_agent:
             transfer = node.pair_descriptors(peer, ours.kind, ours.numbers, theirs.kind, theirs.numbers)
         except memferry.Error as error:
             raise self._failure(error, peer) from None
+        if not writes and ours.kind == nixlBind.DRAM_SEG:
+            _huge_pages.ask_for(ours.numbers[0 :: _descriptors.WIDTH], ours.numbers[1 :: _descriptors.WIDTH])
         return nixl_xfer_handle(transfer, peer, writes, self._notification(notif_msg))
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: bytes | str = b"") -> str:
