@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from memferry._errors import InvalidArgumentError
+from memferry._native import Batch, Region, RemoteRegion
 from memferry._slabs import HUGE_PAGE, SlabPool
 
 # Neighbouring host tensors share a slab up to this size, so one that is kept holds at most this much of the others.
@@ -19,8 +20,6 @@ _ALIGNMENT = 64
 
 # A shape and a type of elements.
 Meta = tuple[Sequence[int], Any]
-# A host part's index among all parts, its offset in its slab, and the count, shape and type of its elements.
-_Slot = tuple[int, int, int, Sequence[int], Any]
 
 
 class Sparse(NamedTuple):
@@ -86,39 +85,71 @@ def take_apart(tensors: Sequence[Any]) -> tuple[list[Form], list[Any]]:
     return forms, parts
 
 
-def empty_parts(metas: Sequence[Meta], forms: Sequence[Form], pool: SlabPool) -> list[Any]:
-    """Room for what `take_apart` gave."""
-    parts: list[Any] = []
-    # The host parts that have no memory yet, and the bytes that they take together.
-    slots: list[_Slot] = []
-    length = 0
-    for meta, form in zip(metas, forms, strict=True):
-        for shape, dtype in form.sparse.parts if form.sparse else [meta]:
-            count = math.prod(shape)
-            if form.device != "cpu" or not count:
-                parts.append(torch.empty(shape, dtype=dtype, device=form.device))
-                continue
-            size = count * dtype.itemsize
-            if length + size > _SHARED_SLAB:
-                _allocate(parts, slots, length, pool)
-                slots, length = [], 0
-            slots.append((len(parts), length, count, shape, dtype))
-            parts.append(None)
-            length += size + -size % _ALIGNMENT
-    _allocate(parts, slots, length, pool)
-    return parts
+class Destination:
+    """Memory for the parts that `take_apart` gave. Host parts share slabs, so there are few `buffers` to register."""
 
+    def __init__(self, metas: Sequence[Meta], forms: Sequence[Form], pool: SlabPool) -> None:
+        # Tensors, of which each is a slab or one part.
+        self.buffers: list[Any] = []
+        # By their index among the buffers.
+        self._slabs: dict[int, memoryview] = {}
+        self._pool = pool
+        self._metas: list[Meta] = []
+        # For each part: the index of its buffer, and its offset and size there in bytes.
+        self._places: dict[int, tuple[int, int, int]] = {}
+        # For each host part of the next slab: its index, offset and size.
+        slots: list[tuple[int, int, int]] = []
+        end = 0
+        for meta, form in zip(metas, forms, strict=True):
+            for shape, dtype in form.sparse.parts if form.sparse else [meta]:
+                part, size = len(self._metas), math.prod(shape) * dtype.itemsize
+                self._metas.append((shape, dtype))
+                if form.device != "cpu" or not size:
+                    self._add_tensor(part, form.device)
+                    continue
+                if end + size > _SHARED_SLAB:
+                    self._add_slab(slots, end)
+                    slots, end = [], 0
+                slots.append((part, end, size))
+                end += size + -size % _ALIGNMENT
+        self._add_slab(slots, end)
 
-def _allocate(parts: list[Any], slots: list[_Slot], length: int, pool: SlabPool) -> None:
-    """Each tensor gets a storage of its own, so that saving or pickling it leaves its neighbours out."""
-    if length < _LEAST_IN_SLAB:
-        for index, _, _, shape, dtype in slots:
-            parts[index] = torch.empty(shape, dtype=dtype, device="cpu")
-        return
-    slab = pool.take(length)
-    for index, offset, count, shape, dtype in slots:
-        flat = torch.frombuffer(slab, dtype=dtype, count=count, offset=offset)
-        parts[index] = flat if len(shape) == 1 else flat.resize_(shape)
+    def _add_tensor(self, part: int, device: str) -> None:
+        shape, dtype = self._metas[part]
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+        self._places[part] = (len(self.buffers), 0, tensor.nbytes)
+        self.buffers.append(tensor)
+
+    def _add_slab(self, slots: list[tuple[int, int, int]], length: int) -> None:
+        if length < _LEAST_IN_SLAB:
+            for part, _, _ in slots:
+                self._add_tensor(part, "cpu")
+            return
+        for part, offset, size in slots:
+            self._places[part] = (len(self.buffers), offset, size)
+        slab = self._slabs[len(self.buffers)] = self._pool.take(length)
+        # A region of the view itself would hold another view of the slab, and so not keep it out of the pool.
+        self.buffers.append(torch.frombuffer(slab, dtype=torch.uint8))
+
+    def batch(self, ours: Region, theirs: RemoteRegion) -> Batch:
+        """Pairs `ours`, the region of the `buffers`, with the region of the source's parts."""
+        batch, views = Batch(), [ours.view(part=index) for index in range(len(self.buffers))]
+        for part, (buffer, offset, size) in self._places.items():
+            if size:
+                batch.spans(views[buffer], [offset], theirs.view(part=part), [0], [size])
+        return batch
+
+    def parts(self) -> list[Any]:
+        """Each has a storage of its own, so that saving or pickling it leaves its neighbours out."""
+        parts = []
+        for part, (shape, dtype) in enumerate(self._metas):
+            index, offset, size = self._places[part]
+            if slab := self._slabs.get(index):
+                flat = torch.frombuffer(slab, dtype=dtype, count=size // dtype.itemsize, offset=offset)
+                parts.append(flat if len(shape) == 1 else flat.resize_(shape))
+            else:
+                parts.append(self.buffers[index])
+        return parts
 
 
 def check_targets(forms: Sequence[Form], targets: Sequence[Any]) -> None:

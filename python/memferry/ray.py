@@ -170,21 +170,29 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
         source, ticket = tensor_transport_metadata, communicator_metadata.id
         if not source.tensor_meta:
             return _Fetch(obj_id, [], ticket)
+        fetch = _Fetch(obj_id, target_buffers or [], ticket)
         if target_buffers:
             _tensors.check_targets(source.forms, target_buffers)
-            fetch = _Fetch(obj_id, target_buffers, ticket)
-        else:
-            parts = _tensors.empty_parts(source.tensor_meta, source.forms, self._slabs)
-            fetch = _Fetch(obj_id, parts, ticket, forms=source.forms)
         try:
-            worker = self._worker()
-            peer = worker.connect(source.address)
-            fetch.region = worker.register_all(fetch.tensors, "read")
-            # The get follows the current stream, because queued work may still use GPU memory that PyTorch has reused.
-            fetch.request = peer.get(memferry.Batch().whole(fetch.region, peer.open(source.key)))
+            self._start(fetch, source)
         except memferry.Error as error:
             raise _failure(obj_id, error) from error
         return fetch
+
+    def _start(self, fetch: _Fetch, source: _Object) -> None:
+        """The get follows the current stream, because queued work may still use GPU memory that PyTorch has reused."""
+        worker = self._worker()
+        peer = worker.connect(source.address)
+        theirs = peer.open(source.key)
+        if fetch.tensors:
+            fetch.region = worker.register_all(fetch.tensors, "read")
+            fetch.request = peer.get(memferry.Batch().whole(fetch.region, theirs))
+            return
+        destination = _tensors.Destination(source.tensor_meta, source.forms, self._slabs)
+        fetch.region, fetch.forms = worker.register_all(destination.buffers, "read"), source.forms
+        fetch.request = peer.get(destination.batch(fetch.region, theirs))
+        # Making the tensors overlaps with the copy.
+        fetch.tensors = destination.parts()
 
     def wait_fetch_complete(self, fetch_request: _Fetch, timeout: float = -1) -> list[Any]:
         """After a timeout the fetch goes on, until it is waited for again or collected."""

@@ -100,9 +100,10 @@ def test_every_layout_arrives_at_an_actor_and_at_the_driver(actors):
     assert described(ray.get(tensors, timeout=PATIENCE)) == expected
 
 
-def test_an_object_without_tensors_arrives(actors):
+def test_an_object_without_tensors_or_without_bytes_arrives(actors):
     source, receiver = actors
     assert call(receiver, len, give(source, lambda: "no tensors")) == 10
+    assert call(receiver, len, give(source, filled, 0, 0)) == 0
 
 
 def test_fetches_overlap_and_fill_target_buffers(actors):

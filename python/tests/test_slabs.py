@@ -55,7 +55,7 @@ def test_tensors_in_slabs_are_aligned_apart_and_outlive_their_neighbours():
     metas.insert(30, ((5 << 20,), torch.uint8))
 
     def filled(value_of):
-        parts = _tensors.empty_parts(metas, [_tensors.Form("cpu")] * len(metas), pool)
+        parts = _tensors.Destination(metas, [_tensors.Form("cpu")] * len(metas), pool).parts()
         return [part.fill_(value_of(index)) for index, part in enumerate(parts)]
 
     parts = filled(int)
@@ -68,3 +68,20 @@ def test_tensors_in_slabs_are_aligned_apart_and_outlive_their_neighbours():
     del parts
     filled(lambda _: 0)
     assert kept.eq(3).all()
+
+
+def test_a_slab_that_a_peer_could_still_write_is_not_reused(worker):
+    torch = pytest.importorskip("torch")
+    from memferry import _tensors
+
+    pool = SlabPool()
+
+    def buffers():
+        return _tensors.Destination([((HUGE_PAGE,), torch.uint8)], [_tensors.Form("cpu")], pool).buffers
+
+    first = buffers()
+    address, region = first[0].data_ptr(), worker.register_all(first)
+    first.clear()
+    assert buffers()[0].data_ptr() != address
+    region.revoke().wait()
+    assert buffers()[0].data_ptr() == address
