@@ -25,7 +25,10 @@ pub(super) fn cases(gpu: Gpu) -> Vec<Case> {
     let case = |(name, body): (&str, fn())| Case::new(gpu, &format!("bus::pin::{name}"), body);
     let bodies = match gpu {
         Gpu::Absent => {
-            return vec![case(("without_a_gpu_the_buffer_still_works", without_a_gpu_the_buffer_still_works))];
+            return vec![case((
+                "without_a_gpu_the_buffer_still_works",
+                without_a_gpu_the_buffer_still_works,
+            ))];
         }
         Gpu::Simulated => [CASES, SIMULATED].concat(),
         Gpu::Real => CASES.to_vec(),
