@@ -7,14 +7,15 @@
 use std::ffi::c_int;
 
 use crate::driver::{Handle, Location};
+use crate::list::TILE_BYTES;
 use crate::{CopyList, Driver, Result, Span};
 
-/// From this length on, a batch keeps the copy engines busy.
-const MIN_BATCHED_SPAN: u64 = 32 << 10;
+/// From this length on, a batch keeps the copy engines busy. On an H100, spans of 32 KiB reach 0.7 of the bus.
+const MIN_BATCHED_SPAN: u64 = 64 << 10;
 /// From this length on, a call for each span does. Drivers before 12.8 have no batches.
 const MIN_SINGLE_SPAN: u64 = 1 << 20;
 /// The engines start on a batch only when the driver has prepared all of it, so a list goes in batches of this many.
-pub(crate) const SPANS_PER_BATCH: usize = 128;
+pub(crate) const SPANS_PER_BATCH: usize = 256;
 const MAX_BLOCKS: u64 = 16;
 
 /// `CU_MEMCPY_SRC_ACCESS_ORDER_STREAM`.
@@ -49,11 +50,10 @@ pub(crate) fn suits_copy_engines(list: &CopyList, driver: &Driver) -> bool {
     list.span_count() > 1 && list.bytes() / list.span_count() >= shortest
 }
 
-/// How many of the kernel's blocks fill the bus with this list. On an H100, a block moves 28 GB/s in tiles of 4 KiB and
-/// 9 GB/s in tiles of 576 B, of the 50 GB/s that the bus takes.
+/// How many of the kernel's blocks fill the bus with this list. On an H100, a block moves 28 GB/s in spans of 8 KiB and
+/// 9 GB/s in spans of 576 B, of the 50 GB/s that the bus takes.
 pub(crate) fn blocks_for(list: &CopyList) -> u64 {
-    let tile_bytes = list.bytes().div_ceil(list.tile_count().max(1)).max(1);
-    (2 + 3072 / tile_bytes).min(MAX_BLOCKS)
+    (2 + TILE_BYTES * list.span_count() / list.bytes().max(1)).min(MAX_BLOCKS)
 }
 
 /// Queues spans on the copy engines, in no order among themselves.

@@ -21,6 +21,8 @@ const WARP_THREADS: u32 = 32;
 const TILES_PER_BLOCK: u64 = (BLOCK_THREADS / WARP_THREADS) as u64;
 /// The number of spans that the kernel takes as its arguments.
 const MAX_SPANS: usize = 64;
+/// With this many blocks, each tile of a staging slot has a warp of its own.
+const SHORT_LIST_BLOCKS: u64 = 4;
 /// Loading the kernel waits for the application's kernels, so short copies trigger a load only once this many of them
 /// could have shared a launch.
 const SPANS_WORTH_A_LOAD: usize = 256;
@@ -33,6 +35,8 @@ enum Copies {
     List(Arc<CopyList>),
     One(Span),
     Spans(Vec<Span>),
+    /// A short list across the bus, such as a staging slot's. Uploading a table would take as long as its copies.
+    ShortList(Vec<Span>),
     /// What is left of a list that the copy engines make, a batch at a time.
     ForEngines(Arc<CopyList>, Position),
 }
@@ -49,8 +53,14 @@ impl Copies {
     }
 
     fn needs_kernel(&self) -> bool {
-        matches!(self, Self::Spans(_)) || self.table_size().is_some()
+        matches!(self, Self::Spans(_) | Self::ShortList(_)) || self.table_size().is_some()
     }
+}
+
+/// Whether a list is a few spans that the kernel can take as its arguments.
+fn is_short(list: &CopyList) -> bool {
+    (2..=MAX_SPANS as u64).contains(&list.span_count())
+        && list.bytes() <= SHORT_LIST_BLOCKS * TILES_PER_BLOCK * TILE_BYTES
 }
 
 struct Launch<T> {
@@ -120,6 +130,10 @@ impl<T> CopyQueue<T> {
         let copies = match list.bus_direction() {
             Some(_) if bus::suits_copy_engines(&list, self.context.driver) => {
                 Copies::ForEngines(list, Position::default())
+            }
+            Some(_) if is_short(&list) => {
+                let mut position = Position::default();
+                Copies::ShortList(std::iter::from_fn(|| list.next_span(&mut position)).collect())
             }
             _ => Copies::List(list),
         };
@@ -313,7 +327,8 @@ impl<T> CopyQueue<T> {
             let queued = match copies {
                 Copies::List(list) => self.enqueue_list(list, table.as_mut()),
                 Copies::One(span) => self.enqueue_span(*span),
-                Copies::Spans(spans) => self.enqueue_spans(spans),
+                Copies::Spans(spans) => self.enqueue_spans(spans, self.max_blocks),
+                Copies::ShortList(spans) => self.enqueue_spans(spans, SHORT_LIST_BLOCKS),
                 // SAFETY: the stream is ours, its context is current, and the caller of `submit` vouches for the ranges.
                 Copies::ForEngines(..) => unsafe { bus::enqueue(&batch, self.context.driver, self.stream) },
             };
@@ -328,15 +343,16 @@ impl<T> CopyQueue<T> {
         unsafe { self.context.driver.cuMemcpyAsync(destination, source, length as usize, self.stream) }
     }
 
-    fn enqueue_spans(&mut self, spans: &[Span]) -> Result<()> {
+    fn enqueue_spans(&mut self, spans: &[Span], max_blocks: u64) -> Result<()> {
         let mut all = [Span::default(); MAX_SPANS];
         all[..spans.len()].copy_from_slice(spans);
         let tiles_each = spans.iter().map(|span| span.length.div_ceil(TILE_BYTES)).max().unwrap_or(1);
         let tiles = tiles_each * spans.len() as u64;
-        let warps = tiles.div_ceil(self.max_blocks).min(TILES_PER_BLOCK);
+        let warps = tiles.div_ceil(max_blocks).min(TILES_PER_BLOCK);
+        let blocks = tiles.div_ceil(warps).min(max_blocks);
         let parameters = [all.as_ptr().cast(), (&raw const tiles_each).cast(), (&raw const tiles).cast()];
         // SAFETY: the parameters are the kernel's, and the caller of `hold` vouches for the ranges.
-        unsafe { self.launch(self.context.kernels()?.spans, tiles.div_ceil(warps), warps, parameters) }
+        unsafe { self.launch(self.context.kernels()?.spans, blocks, warps, parameters) }
     }
 
     fn enqueue_list(&mut self, list: &CopyList, table: Option<&mut Table>) -> Result<()> {

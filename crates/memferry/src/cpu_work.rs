@@ -10,7 +10,7 @@ use crate::protocol::select::PathKind;
 use crate::sys::thread_pool::ThreadPool;
 
 /// More threads than this gain little, because a few already take most of one socket's memory bandwidth.
-const MAX_AUTOMATIC_THREADS: usize = 6;
+const MAX_AUTOMATIC_THREADS: usize = 7;
 
 struct Task {
     kind: PathKind,
@@ -84,6 +84,6 @@ mod tests {
 
     #[test]
     fn two_workers_with_their_threads_fit_the_processors() {
-        assert_eq!([1, 2, 4, 6, 8, 16, 256].map(automatic_count), [0, 0, 0, 2, 3, 6, 6]);
+        assert_eq!([1, 2, 4, 6, 8, 16, 256].map(automatic_count), [0, 0, 0, 2, 3, 7, 7]);
     }
 }

@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::SLOTS;
 use super::channel::ByteChannel;
 use crate::error::Result;
 use crate::nic::{Completion, Destination, Domain, Nic, Operation, QueuePair, Scratch, Work};
@@ -18,8 +17,10 @@ const CREDITS: u32 = 32;
 const BUFFER_SIZE: usize = 8 << 10;
 /// A send that only returns credits uses none itself. It returns at least half of them, so at most two are in flight.
 const RECEIVES: u32 = CREDITS + 2;
+/// How many staging slots an RDMA connection has each way. They count against the limit on locked memory.
+pub(crate) const RDMA_SLOTS: u8 = 8;
 /// The send queue's depth. It leaves room for the RDMA writes of staging, each of which is followed by a send.
-pub(crate) const QUEUE_DEPTH: u32 = 2 * (RECEIVES + SLOTS as u32);
+pub(crate) const QUEUE_DEPTH: u32 = 2 * (RECEIVES + RDMA_SLOTS as u32);
 /// The id of every send-queue work request. A receive's id is the index of its buffer.
 const SENT: u64 = u64::MAX;
 

@@ -15,9 +15,9 @@ use crate::sys::memfd::{self, Mapping};
 use crate::sys::socket::{Reading, Socket};
 
 /// A staging area is divided into this many slots.
-pub(crate) const SLOTS: u8 = 8;
+pub(crate) const SLOTS: u8 = 16;
 pub(crate) const SLOT_SIZE: u64 = 512 << 10;
-pub(crate) const AREA_SIZE: u64 = SLOTS as u64 * SLOT_SIZE;
+const AREA_SIZE: u64 = SLOTS as u64 * SLOT_SIZE;
 
 const CLAIMS_OFFSET: u64 = 2 * RING_SIZE;
 const ACCESS_OFFSET: u64 = CLAIMS_OFFSET + CLAIMS_SIZE;

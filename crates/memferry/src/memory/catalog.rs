@@ -139,6 +139,10 @@ pub(crate) fn find_unreported(address: u64) -> Result<Found> {
 
 fn reported(address: u64) -> Option<Found> {
     let version = VERSION.load(Acquire);
+    // Most programs report nothing, and taking the lock is a good part of the cost of a short message.
+    if version == 0 {
+        return None;
+    }
     let (range, Report { found, owner }) =
         REPORTED.read().containing(address).map(|(range, report)| (range, report.clone()))?;
     if let (Found::Host(_), None) = (&found, owner) {

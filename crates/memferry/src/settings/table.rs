@@ -78,7 +78,7 @@ table! {
     allow_ptrace = "no", switch,
         "Lets the user's other processes trace this one, so that `process_vm_*` works under Yama";
     copy_threads = "auto", byte,
-        "How many threads make long copies in host memory. With 0, the thread that drives the worker makes them. `auto` is up to 6, and 0 where affinity or the cgroup's quota allow fewer than 6 processors";
+        "How many threads make long copies in host memory. With 0, the thread that drives the worker makes them. `auto` is up to 7, and 0 where affinity or the cgroup's quota allow fewer than 6 processors";
     pin_limit = "auto", optional_bytes,
         "How much memory the process may have page-locked on request. `auto` is half of the machine's memory";
     gpu_share = "100", percent,

@@ -11,7 +11,7 @@ use crate::cx::Cx;
 use crate::device::GPU_THREAD;
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{Event, Pending};
-use crate::link::{AREA_SIZE, SLOT_SIZE, SLOTS, StagingAreas};
+use crate::link::{RDMA_SLOTS, SLOT_SIZE, SLOTS, StagingAreas};
 use crate::memory::Mapped;
 use crate::movers::packer::Packer;
 use crate::nic::{Access, Domain, Operation, Registration, Work};
@@ -21,6 +21,9 @@ use crate::protocol::select::PathKind;
 use crate::sys::blocking::{HOST_THREAD, MayBlock};
 use crate::sys::memfd::{self, Mapping};
 
+const RDMA_AREA_SIZE: u64 = RDMA_SLOTS as u64 * SLOT_SIZE;
+/// Without copy threads, more slots than this would only take more of the cache.
+const SLOTS_FOR_ONE_THREAD: u8 = 8;
 const UNBLOCKED: Event = Event::MoverUnblocked(HostSlots::KIND, 0);
 
 /// Our staging areas for one RDMA connection.
@@ -33,13 +36,15 @@ struct RegisteredAreas {
 
 impl RegisteredAreas {
     fn new(domain: &dyn Domain, may_block: &MayBlock) -> Result<Self> {
-        let mapping = Mapping::new(&memfd::create("memferry-rdma-slots", 2 * AREA_SIZE)?, 0, 2 * AREA_SIZE)?;
-        let areas = StagingAreas { memory: Arc::new(Mapped::new(mapping)), outgoing: 0, incoming: AREA_SIZE };
+        let mapping =
+            Mapping::new(&memfd::create("memferry-rdma-slots", 2 * RDMA_AREA_SIZE)?, 0, 2 * RDMA_AREA_SIZE)?;
+        let areas =
+            StagingAreas { memory: Arc::new(Mapped::new(mapping)), outgoing: 0, incoming: RDMA_AREA_SIZE };
         let register = |offset: u64, remote_write| {
             let (start, access) =
                 (areas.memory.address() + offset, Access { remote_write, ..Access::default() });
             // SAFETY: the memory is dropped after the registrations, and what the peer writes is only ever copied.
-            unsafe { domain.register(&(start..start + AREA_SIZE), None, access, may_block) }
+            unsafe { domain.register(&(start..start + RDMA_AREA_SIZE), None, access, may_block) }
         };
         Ok(Self {
             outgoing: register(areas.outgoing, false)?,
@@ -54,7 +59,7 @@ struct PeerSlots {
     /// Known once a job has been prepared.
     areas: Option<StagingAreas>,
     /// A bit for each of our slots that is being packed, or is with the peer.
-    taken: u8,
+    taken: u16,
     pinning: Option<Pending<Result<()>>>,
     registering: Option<Pending<Result<RegisteredAreas>>>,
     registered: Option<RegisteredAreas>,
@@ -106,6 +111,11 @@ impl HostSlot {
     }
 }
 
+/// How many slots a connection has each way.
+fn slot_count(peer: PeerIndex, cx: &Cx) -> u8 {
+    if cx.links[peer].placement.over_tcp { RDMA_SLOTS } else { SLOTS }
+}
+
 #[derive(Default)]
 pub(in crate::movers) struct HostSlots(PeerTable<PeerSlots>);
 
@@ -145,11 +155,14 @@ impl Slots for HostSlots {
         &mut self,
         user: User,
         packer: &Packer,
-        _cx: &mut Cx,
+        cx: &mut Cx,
     ) -> Result<Option<Slot<HostSlot>>, JobError> {
+        let useful = if cx.copy_threads.count() > 0 { SLOTS } else { SLOTS_FOR_ONE_THREAD };
         let state = &mut self.0[user.peer];
         let index = state.taken.trailing_ones() as u8;
-        if index == SLOTS || (state.registered.is_some() && state.peers_area.is_none()) {
+        if index >= slot_count(user.peer, cx).min(useful)
+            || (state.registered.is_some() && state.peers_area.is_none())
+        {
             return Ok(None);
         }
         let handle = HostSlot { index, length: packer.next_length(SLOT_SIZE) };
@@ -193,7 +206,9 @@ impl Slots for HostSlots {
 
     fn handle_frame(&mut self, peer: PeerIndex, frame: Frame, cx: &mut Cx) -> Result<Notice<Self>> {
         Ok(match frame {
-            Frame::SlotFilled { label, slot: index @ ..SLOTS, length: length @ ..=SLOT_SIZE } => {
+            Frame::SlotFilled { label, slot: index, length: length @ ..=SLOT_SIZE }
+                if index < slot_count(peer, cx) =>
+            {
                 Notice::Filled(label, HostSlot { index, length }, length)
             }
             Frame::SlotFilled { .. } => return Err(Error::protocol("a staged chunk does not fit its slot")),
