@@ -76,9 +76,12 @@ impl Endpoint {
         if length > MAX_TAGGED || self.after.is_some() {
             return None;
         }
-        let engine = &mut *self.runtime.lock().ok()?;
+        let mut guard = self.runtime.lock().ok()?;
+        let engine = &mut *guard;
         // SAFETY: the caller vouches for the bytes.
-        unsafe { engine.messaging.try_send(self.id, tag, address, length, &mut engine.cx) }
+        let path = unsafe { engine.messaging.try_send(self.id, tag, address, length, &mut engine.cx) };
+        guard.unlock_after_small_message();
+        path
     }
 
     fn start_send(&self, memory: Memory, tag: u64) -> Result<Started> {

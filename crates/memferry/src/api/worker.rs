@@ -157,7 +157,10 @@ impl Worker {
         let mut engine = self.runtime.lock()?;
         // SAFETY: the caller vouches for the bytes.
         match unsafe { engine.try_receive(pattern, address, length) } {
-            Some(report) => Ok(Started::Finished(report)),
+            Some(report) => {
+                engine.unlock_after_small_message();
+                Ok(Started::Finished(report))
+            }
             None => engine.receive(Local::on_host(address, length), *pattern, None).map(Started::Pending),
         }
     }

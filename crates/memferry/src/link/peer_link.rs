@@ -178,15 +178,11 @@ impl PeerLink {
         // `has_output` also covers a paused link, whose first frame is in the outbox. A resting link needs `activate`,
         // so it takes the general path.
         let is_clear = !self.has_output() && self.closing.is_none() && self.polling != Polling::Resting;
-        let link = self.link.as_mut().filter(|link| is_clear && !link.is_in_a_burst())?;
         // SAFETY: the caller vouches for the payload.
-        if !unsafe { link.send_tagged(tag, payload, length) } {
-            return None;
-        }
-        link.push();
+        let path = unsafe { self.link.as_mut().filter(|_| is_clear)?.send_tagged_now(tag, payload, length) }?;
         self.polling = Polling::Active;
-        self.traffic.count(link.inline_path(), true, length as u64);
-        Some(link.inline_path())
+        self.traffic.count(path, true, length as u64);
+        Some(path)
     }
 
     /// Writes a small tagged message, unless the link is full. The caller must have checked `is_writable`, and must

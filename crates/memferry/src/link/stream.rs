@@ -95,6 +95,43 @@ impl Link {
         written
     }
 
+    /// Like `send_tagged` with its `push`. It returns the path, or `None` if the link is full or in a burst.
+    ///
+    /// # Safety
+    ///
+    /// As for `send_tagged`.
+    #[inline(always)]
+    pub(super) unsafe fn send_tagged_now(
+        &mut self,
+        tag: u64,
+        payload: *const u8,
+        length: usize,
+    ) -> Option<Path> {
+        // The medium is tested once, because the compiler cannot assume that writing a record leaves it unchanged.
+        let Medium::Shm(link) = &mut self.medium else {
+            // SAFETY: the caller vouches for the payload.
+            return unsafe { self.send_tagged_to_network(tag, payload, length) };
+        };
+        assert!(length <= MAX_PAYLOAD);
+        // SAFETY: the caller vouches for the payload.
+        let written = unsafe { link.write(TAGGED, tag, payload, length) };
+        link.wake_peer(!written);
+        written.then_some(Path::Inline)
+    }
+
+    /// # Safety
+    ///
+    /// As for `send_tagged`.
+    #[inline(never)]
+    unsafe fn send_tagged_to_network(&mut self, tag: u64, payload: *const u8, length: usize) -> Option<Path> {
+        // SAFETY: the caller vouches for the payload.
+        if self.is_in_a_burst() || !unsafe { self.send_tagged(tag, payload, length) } {
+            return None;
+        }
+        self.push();
+        Some(self.inline_path())
+    }
+
     /// Sends what fits of the rest of an encoded frame, and returns how many bytes that was.
     pub(crate) fn send_frame(&mut self, rest: &[u8], urgent: bool) -> usize {
         let mut sent = 0;

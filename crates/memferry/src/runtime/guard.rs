@@ -1,5 +1,6 @@
 //! Holding the worker's lock, waiting with it, and what is done on letting it go.
 
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,6 +12,7 @@ use rustix::thread::{Timespec, futex};
 
 use super::attention::Attention;
 use super::{Runtime, State};
+use crate::cx::Cx;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::events::Wakeup;
@@ -193,6 +195,19 @@ impl<'a> Guard<'a> {
         });
         self.attention_mut().asleep -= 1;
         self.attention_mut().spinning += 1;
+    }
+
+    /// Unlocks after a small message was sent or taken on the spot. That finishes no request and starts no work, so most of
+    /// what `drop` looks for cannot have arisen.
+    #[inline(always)]
+    pub(crate) fn unlock_after_small_message(self) {
+        let Cx { requests, events, .. } = &self.cx;
+        if requests.has_deferred() | !events.is_empty() | events.is_any_requested() {
+            return;
+        }
+        let this = ManuallyDrop::new(self);
+        // SAFETY: the guard holds the lock, and is neither used nor dropped afterwards.
+        unsafe { raw_lock(this.runtime).unlock(()) };
     }
 
     fn unlocked(&mut self, work: impl FnOnce(&Runtime)) {
