@@ -4,6 +4,7 @@
 
 mod atomics;
 mod bytes;
+mod callbacks;
 mod connections;
 mod containers;
 mod cuda;
@@ -18,6 +19,7 @@ mod listeners;
 mod messages;
 mod one_sided;
 mod placement;
+mod quiescing;
 mod rdma;
 mod requests;
 mod routes;
@@ -25,6 +27,7 @@ mod scale;
 mod settings;
 mod sharing;
 mod silence;
+mod strided_keys;
 mod support;
 mod survival;
 mod tcp;
@@ -116,13 +119,16 @@ fn main() -> ExitCode {
     );
     cases.extend(
         [
+            callbacks::cases,
             exhaustion::cases,
             floods::cases,
             forks::cases,
             hostile::cases,
+            quiescing::cases,
             scale::cases,
             sharing::cases,
             silence::cases,
+            strided_keys::cases,
         ]
         .into_iter()
         .flat_map(|cases| cases()),

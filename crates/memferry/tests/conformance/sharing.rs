@@ -1,11 +1,11 @@
 //! Copies of heap memory of which an idle peer makes a part, and receives that take a message straight from its ring.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use memferry::{Batch, Filter, Path, Slice, Span, Worker};
+use memferry::{Batch, Filter, Path, Request, Slice, Span, Worker};
 use memferry_testkit::{Case, assert_bytes, pattern};
 
-use crate::support::{A_WHILE, KIB, MIB, POISON, Placement, Scenario, Setup, Side, peek, raw};
+use crate::support::{A_WHILE, KIB, MIB, POISON, Placement, Scenario, Setup, Side, Warnings, peek, raw};
 
 const PAGE: usize = 4096;
 const DONE: u64 = 99;
@@ -87,6 +87,27 @@ fn a_shared_batch_lands_whole_and_counts_once(side: &mut Side) {
     for tally in [counters.sent, counters.received] {
         assert_eq!((tally.transfers, tally.bytes), (40, 40 * SIZE as u64));
     }
+
+    // The peer claims a share only if it has a processor at that moment, so each kind of batch goes on until it has.
+    let (log, began) = (Warnings::capture_from(tracing::Level::TRACE), Instant::now());
+    let mut seeds = 42..;
+    for batch in [&batches[0], &batches[1], &batches[3]] {
+        let mut is_shared = [false; 2];
+        while is_shared != [true; 2] {
+            assert!(began.elapsed() < Duration::from_secs(60), "shared (put, get): {is_shared:?}");
+            let bytes = pattern(seeds.next().unwrap(), SIZE);
+            let mut copy = |index: usize, start: &dyn Fn() -> Request| {
+                let shares = log.count("made its share of a copy");
+                start().wait().unwrap();
+                is_shared[index] |= log.count("made its share of a copy") > shares;
+            };
+            ours.write(0, 0, &bytes).unwrap();
+            copy(0, &|| side.peer.put(batch, None));
+            ours.write(0, 0, &vec![POISON; SIZE]).unwrap();
+            copy(1, &|| side.peer.get(batch, None));
+            assert_bytes(&peek(&ours, 0), &bytes);
+        }
+    }
     side.peer.send(&b""[..], DONE).wait().unwrap();
 }
 
@@ -146,11 +167,18 @@ fn one_busy_sender_does_not_starve_another(side: &mut Side) {
     side.twin.meet();
 }
 
-/// Whether the peer is stopped within its share is up to chance, so they try a few times.
+/// Whether the peer is stopped within its share is up to chance, so they try until the worker has had to wait for it.
 fn a_dropped_worker_leaves_no_peer_writing(side: &mut Side) {
     const SIZE: usize = 64 * MIB;
     let (source, mut destination) = (std::sync::Arc::new(vec![1u8; SIZE]), vec![0u8; SIZE]);
-    for _ in 0..2 {
+    let warnings = Warnings::capture();
+    for attempt in 0.. {
+        let has_waited = warnings.count("dropping a worker waits for a peer") > 0;
+        let is_over = side.twin.exchange(&[has_waited.into()]) == [1] || has_waited;
+        if is_over && attempt >= 2 {
+            break;
+        }
+        assert!(attempt < 30, "the peer was never stopped within a share");
         side.reconnect(Worker::builder());
         if !side.first {
             let _ = side.peer.send(source.clone(), 1).wait();

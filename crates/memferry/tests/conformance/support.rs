@@ -412,6 +412,11 @@ impl Warnings {
     pub(crate) fn lines(&self) -> Vec<String> {
         String::from_utf8_lossy(&self.0.lock().unwrap()).lines().map(str::to_owned).collect()
     }
+
+    /// How many lines have these words.
+    pub(crate) fn count(&self, words: &str) -> usize {
+        self.lines().iter().filter(|line| line.contains(words)).count()
+    }
 }
 
 impl std::io::Write for Warnings {

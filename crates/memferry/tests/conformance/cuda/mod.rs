@@ -12,6 +12,7 @@ mod replays;
 mod several_gpus;
 mod simulated;
 mod streams;
+mod waiting;
 
 use memferry::{CudaStream, Path};
 use memferry_testkit::{Case, Gpu, assert_bytes, cuda, pattern, sim};
@@ -45,6 +46,7 @@ pub(crate) fn cases() -> Vec<Case> {
     }
     cases.extend(several_gpus::cases());
     cases.extend(fabric::cases());
+    cases.extend(waiting::cases());
     cases
 }
 

@@ -4,8 +4,9 @@ use memferry::{Batch, ErrorKind, Region, RemoteRegion, Span};
 use memferry_testkit::{assert_bytes, pattern, sim};
 
 use super::open_mappings;
-use crate::support::{Any, KIB, Scenario, Side, eventually, fails, peek};
+use crate::support::{Any, KIB, Scenario, Side, Warnings, eventually, fails, peek};
 
+const REUSE: &str = "reuses its prepared launch";
 const COUNT: usize = 200;
 const SIZE: usize = COUNT * KIB;
 
@@ -29,6 +30,7 @@ fn a_repeated_batch_moves_todays_bytes_either_way(side: &mut Side) {
     }
     let (theirs, ours) = (side.open(), side.register(&pattern(1, SIZE)));
     let (mut batch, mut moved) = (add(Batch::new(), &ours, &theirs, 0..COUNT - 1), SIZE - KIB);
+    let log = Warnings::capture_from(tracing::Level::TRACE);
     for seed in 2..8 {
         if seed == 5 {
             (batch, moved) = (add(batch, &ours, &theirs, COUNT - 1..COUNT), SIZE);
@@ -38,6 +40,9 @@ fn a_repeated_batch_moves_todays_bytes_either_way(side: &mut Side) {
         ours.write(0, 0, &[0; SIZE]).unwrap();
         side.peer.get(&batch, None).wait().unwrap();
         assert_bytes(&peek(&ours, 0)[..moved], &pattern(seed, SIZE)[..moved]);
+        // Each direction is prepared in its first round, and again once the batch has grown.
+        let prepared_rounds = if seed < 5 { 1 } else { 2 };
+        eventually(|| log.count(REUSE) as u64 == 2 * (seed - 1 - prepared_rounds));
     }
     ours.revoke().wait().unwrap();
     fails(side.peer.get(&batch, None).wait(), ErrorKind::Revoked);
@@ -58,7 +63,9 @@ fn a_repeated_batch_holds_its_mapping_only_while_it_runs(side: &mut Side) {
     let batch = add(Batch::new(), &ours, &theirs, 0..COUNT);
     side.peer.get(&batch, None).wait().unwrap();
     sim::hold_streams(true);
+    let log = Warnings::capture_from(tracing::Level::TRACE);
     let again = side.peer.get(&batch, None);
+    eventually(|| log.count(REUSE) == 1);
     side.twin.meet();
     side.twin.meet();
     assert_eq!(open_mappings(), 1);
