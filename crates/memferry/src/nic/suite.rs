@@ -157,7 +157,12 @@ fn a_key_works_in_no_other_domain_and_not_after_its_registration(port: &TestPort
 fn nothing_lands_through_a_queue_pair_that_was_dropped(port: &TestPort) {
     let [mut near, mut far] = connected(port);
     far.pair = far.domain.create_queue_pair(port.port.number, 1, 1, MAY_BLOCK).unwrap();
-    assert!(!near.can(Operation::Write(far.address, far.registration.remote_key)));
+    near.post(0, &[near.work(Operation::Write(far.address, far.registration.remote_key), 0, 8)]);
+    // The write need not fail: a NIC may go on retrying it.
+    for _ in 0..100 {
+        assert!(!matches!(near.pair.poll(), Ok(Some(_))));
+        std::thread::sleep(Duration::from_millis(1));
+    }
     assert_bytes(&far.contents(), &pattern(1, SIZE as usize));
 }
 
