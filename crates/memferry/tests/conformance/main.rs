@@ -5,6 +5,7 @@
 mod atomics;
 mod bus;
 mod bytes;
+mod callbacks;
 mod connections;
 mod containers;
 mod copy_threads;
@@ -21,6 +22,7 @@ mod messages;
 mod one_sided;
 mod pages;
 mod placement;
+mod quiescing;
 mod rdma;
 mod requests;
 mod routes;
@@ -29,6 +31,7 @@ mod settings;
 mod sharing;
 mod silence;
 mod small_pieces;
+mod strided_keys;
 mod support;
 mod survival;
 mod tcp;
@@ -120,13 +123,16 @@ fn main() -> ExitCode {
     );
     cases.extend(
         [
+            callbacks::cases,
             exhaustion::cases,
             floods::cases,
             forks::cases,
             hostile::cases,
+            quiescing::cases,
             scale::cases,
             sharing::cases,
             silence::cases,
+            strided_keys::cases,
         ]
         .into_iter()
         .flat_map(|cases| cases()),
