@@ -1,6 +1,6 @@
 //! Pins the wire: one of everything that two workers exchange, against the bytes in `golden.txt`.
 //!
-//! Those bytes are what the first release of wire version 1 encodes. Variants and fields are encoded by position, so
+//! Those bytes are what the first release of wire version 2 encodes. Variants and fields are encoded by position, so
 //! reordering them breaks the wire, and only this test would notice. A line of the file never changes within a version.
 
 use std::sync::Arc;
@@ -155,6 +155,8 @@ fn add_frames(all: &mut Samples) {
     all.frame("open_windows", OpenWindows(windows));
     all.frame("windows", Windows { job: 300, outcome: Ok(vec![window]) });
     all.frame("slots", Slots { address: 0x7f00_0000_2000, key: 0xabcd_ef01 });
+    all.frame("ping", Ping);
+    all.frame("pong", Pong);
 }
 
 /// Every variant of the enums inside frames.
@@ -172,6 +174,7 @@ fn add_values(all: &mut Samples) {
     all.values("mnnvl", [Mnnvl::No, Mnnvl::Try, Mnnvl::Yes]);
     all.values("handles", [Handles { ipc: false, descriptor: true, fabric: false }]);
     all.values("host_backings", [Backing::Heap, Backing::Shared { export: 14, offset: 4096 }]);
+    all.values("pinned_backing", [Backing::Pinned { context: 4097 }]);
     all.values("gpu_backing_again", [Backing::GpuAgain(EXTENT.name)]);
     all.values("gpu_backing_closed", [on_gpu(Origin::Other, None)]);
     all.values("gpu_backing_ipc", [on_gpu(Origin::Plain, Some(Handle::Ipc([6; 64])))]);
@@ -272,9 +275,10 @@ fn lines() -> Vec<String> {
 }
 
 #[test]
-fn everything_is_encoded_as_wire_version_1_has_it() {
+fn everything_is_encoded_as_wire_version_2_has_it() {
     let (lines, golden) = (lines(), include_str!("golden.txt"));
-    lines.iter().zip(golden.lines()).for_each(|(line, golden)| assert_eq!(line, golden));
+    let changed: Vec<_> = lines.iter().zip(golden.lines()).filter(|(line, golden)| line != golden).collect();
+    assert!(changed.is_empty(), "{changed:#?}");
     assert_eq!(lines.len(), golden.lines().count());
 }
 
