@@ -13,7 +13,9 @@ use crate::{logging, sys};
 pub(crate) fn new_cx(settings: &[(&str, &str)]) -> Cx {
     // The test harness cannot capture what the log thread writes.
     logging::set_level(LevelFilter::OFF);
-    let settings: Vec<_> = settings.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+    // Without copy threads, a test takes the same steps on a machine of any size.
+    let settings = [("copy_threads", "0")].iter().chain(settings);
+    let settings: Vec<_> = settings.map(|&(name, value)| (name.into(), value.into())).collect();
     Cx::new(sys::random().unwrap(), Settings::resolve(&settings).unwrap()).unwrap()
 }
 
