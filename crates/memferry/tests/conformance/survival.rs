@@ -6,7 +6,8 @@ use memferry::{Access, Atomic, Batch, Error, ErrorKind, Filter, Outcome, Request
 use memferry_testkit::{assert_bytes, pattern, sim};
 
 use crate::support::{
-    A_WHILE, KIB, Kind, MIB, POISON, Scenario, Side, contents, fails, mappings, open_descriptors, overwrite,
+    A_WHILE, KIB, Kind, MIB, POISON, Scenario, Side, contents, fails, mappings, next_to_join,
+    open_descriptors, overwrite,
 };
 
 memferry_testkit::cases![
@@ -32,6 +33,8 @@ fn a_kill_at_any_point_fails_its_requests_and_leaves_nothing(side: &mut Side) {
     let bystander = Worker::new().unwrap();
     let (to_bystander, source) = (side.worker.connect(bystander.address()).unwrap(), pattern(1, SIZE));
     to_bystander.flush().wait().unwrap();
+    // The flush can finish before the bystander has mapped its side of the link.
+    next_to_join(&bystander);
     let (region, mut rng) = (side.register(&source), moments(side));
     let theirs = side.peer.open(&side.twin.exchange(region.key())).unwrap();
     let (descriptors, links) = (open_descriptors(), mappings("memferry-link").len());
