@@ -1,4 +1,4 @@
-//! `memferry run`: becomes another program, with memferry's libraries in place.
+//! `memferry run`: executes another program, with memferry's libraries preloaded.
 
 mod open_mpi;
 mod stand_ins;
@@ -17,7 +17,7 @@ use anyhow::{Context, Result, ensure};
 use crate::Installation;
 
 const HOOKS: [&str; 1] = ["libmemferry_hooks.so"];
-/// Cargo gives it the second name.
+/// The file names of our libucp: the installed one, and the one that Cargo builds.
 const UCP: [&str; 2] = ["libucp.so.0", "libucp.so"];
 
 type Variables = Vec<(&'static str, OsString)>;
@@ -50,7 +50,7 @@ pub(crate) struct Options {
     command: Vec<OsString>,
 }
 
-/// The program replaces this process, so its signals and its exit status are the caller's to see.
+/// The program replaces this process, so the caller sees its signals and exit status directly.
 pub(crate) fn run(installation: &Installation, options: &Options) -> Result<Infallible> {
     let (program, arguments) = options.command.split_first().context("there is no program to run")?;
     let is_ucx = options.libraries.contains(&Library::Ucx);
@@ -82,7 +82,8 @@ fn chosen<T>(choices: [(bool, T); 2]) -> Vec<T> {
     choices.into_iter().filter_map(|(is_chosen, choice)| is_chosen.then_some(choice)).collect()
 }
 
-/// A preloaded library beats every search path, `RPATH` too. The user's come first, as a sanitizer's must.
+/// A preloaded library takes precedence over every search path, even `RPATH`. The user's preloads stay first, as a
+/// sanitizer's must.
 fn preload(installation: &Installation, libraries: &[&[&str]]) -> Result<OsString> {
     let ours: Vec<_> = libraries.iter().map(|names| find(installation, names)).collect::<Result<_>>()?;
     let inherited = var_os("LD_PRELOAD").unwrap_or_default();
@@ -92,7 +93,7 @@ fn preload(installation: &Installation, libraries: &[&[&str]]) -> Result<OsStrin
 
 fn find(Installation { libraries, .. }: &Installation, names: &[&str]) -> Result<PathBuf> {
     let places = libraries.iter().flat_map(|directory| names.iter().map(|name| directory.join(name)));
-    // Where the command is installed beside UCX, that has a library of the same name.
+    // If the command is installed beside UCX, the directory also has UCX's library of the same name.
     let is_ours = |path: &PathBuf| {
         std::fs::read(path).is_ok_and(|bytes| bytes.windows(8).any(|word| word == b"MEMFERRY"))
     };
@@ -108,7 +109,7 @@ fn find(Installation { libraries, .. }: &Installation, names: &[&str]) -> Result
     Ok(std::path::absolute(path)?)
 }
 
-/// As a shell would find it.
+/// Finds a program as a shell would.
 fn locate(program: impl AsRef<Path>) -> Option<PathBuf> {
     let (program, path) = (program.as_ref(), var_os("PATH").unwrap_or_default());
     let runs = |path: &PathBuf| {

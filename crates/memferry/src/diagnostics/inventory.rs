@@ -1,6 +1,7 @@
 //! Everything that `memferry info` shows.
 
 use super::{Device, Gpu, Hindrance, Link, devices, gpus};
+use crate::device::cuda;
 use crate::error::Result;
 use crate::settings::{Entry, Settings, TABLE};
 use crate::{WorkerBuilder, topology};
@@ -9,9 +10,9 @@ use crate::{WorkerBuilder, topology};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Inventory {
-    /// Two processes are on one host if they have the same.
+    /// Identifies the host. Two processes with the same id are on one host.
     pub host_id: Option<String>,
-    /// The newest CUDA that the driver supports, major and minor.
+    /// The newest CUDA version that the driver supports, major and minor.
     pub cuda_version: Option<(u32, u32)>,
     /// The GPUs, or why there are none.
     pub gpus: Result<Vec<Gpu>, Hindrance>,
@@ -21,7 +22,7 @@ pub struct Inventory {
     pub devices: Vec<Device>,
     /// Every setting.
     pub settings: Vec<Setting>,
-    /// What is no error in the settings, but may not do what was meant. A worker logs these as warnings.
+    /// Settings that are valid but may not do what was meant. A worker logs these as warnings.
     pub notes: Vec<String>,
 }
 
@@ -29,17 +30,17 @@ pub struct Inventory {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Setting {
-    /// For [`WorkerBuilder::set`].
+    /// The name to give [`WorkerBuilder::set`].
     pub name: &'static str,
-    /// Its `MEMFERRY_*` variable.
+    /// The setting's `MEMFERRY_*` variable.
     pub variable: String,
-    /// The UCX variable that counts when that is unset.
+    /// The UCX variable that applies when the `MEMFERRY_*` one is unset.
     pub ucx_variable: Option<&'static str>,
-    /// What it does.
+    /// What the setting does.
     pub meaning: &'static str,
-    /// Empty if it has none.
+    /// The default value, or an empty string if there is none.
     pub default: &'static str,
-    /// A token is hidden.
+    /// The value in force. A token is shown as `(hidden)`.
     pub value: String,
     /// `default`, `builder`, or the variable that gave the value.
     pub origin: String,
@@ -50,14 +51,15 @@ pub fn inventory(builder: &WorkerBuilder) -> Result<Inventory> {
     let (settings, interfaces) = (builder.resolve()?, topology::interfaces());
     let gpus = gpus::gpus(settings.switches());
     let devices = devices::devices(&settings, &interfaces, &gpus);
+    let interface_names: Vec<&str> = interfaces.iter().map(|interface| interface.name.as_str()).collect();
     Ok(Inventory {
         host_id: topology::host_name(&settings),
-        cuda_version: memferry_cuda::driver_version().ok().map(|(major, minor)| (major as u32, minor as u32)),
+        cuda_version: cuda::driver_version().ok().map(|(major, minor)| (major as u32, minor as u32)),
         gpus,
         links: devices::links(&settings, &devices),
         devices,
         settings: describe_all(&settings),
-        notes: settings.notes(&interfaces),
+        notes: settings.notes(&interface_names),
     })
 }
 

@@ -1,31 +1,51 @@
-//! The link between two workers on one host: a ring, tickets and a staging area each way, in one sealed memfd,
-//! and a socket for wake-ups and descriptors.
+//! The link between two workers on one host: a ring, claim words, access words and a staging area each way, in one
+//! sealed memfd, and a socket for wake-ups and descriptors.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use super::access::AccessWords;
+use super::claims::{CLAIMS_SIZE, ClaimWords};
 use super::record::Record;
 use super::ring::{RING_SIZE, Reader, Ring, Wake, Writer};
-use super::tickets::{TICKETS_SIZE, Tickets};
-use crate::Error;
-use crate::error::Result;
-use crate::memory::mapped::Mapped;
-use crate::mover::staged::{AREA_SIZE, Staging};
-use crate::protocol::signal::Signal;
+use crate::error::{Error, Result};
+use crate::memory::Mapped;
+use crate::protocol::signal::{MAX_SIGNAL, Signal};
 use crate::sys::memfd::{self, Mapping};
-use crate::sys::socket::Socket;
+use crate::sys::socket::{Reading, Socket};
 
-const AREAS_OFFSET: u64 = 2 * RING_SIZE + TICKETS_SIZE;
+/// A staging area is divided into this many slots.
+pub(crate) const SLOTS: u8 = 8;
+pub(crate) const SLOT_SIZE: u64 = 512 << 10;
+pub(crate) const AREA_SIZE: u64 = SLOTS as u64 * SLOT_SIZE;
+
+const CLAIMS_OFFSET: u64 = 2 * RING_SIZE;
+const ACCESS_OFFSET: u64 = CLAIMS_OFFSET + CLAIMS_SIZE;
+/// The staging areas are mapped separately, so they start at a multiple of every page size.
+const AREAS_OFFSET: u64 = CLAIMS_OFFSET + (64 << 10);
 const SIZE: u64 = AREAS_OFFSET + 2 * AREA_SIZE;
+
+/// Two staging areas in one mapping. Their pages are allocated when first used.
+#[derive(Clone)]
+pub(crate) struct StagingAreas {
+    pub(crate) memory: Arc<Mapped>,
+    /// The offset of the area that we pack into.
+    pub(crate) outgoing: u64,
+    /// The offset of the area that we unpack from.
+    pub(crate) incoming: u64,
+}
 
 pub(crate) struct ShmLink {
     writer: Writer,
     reader: Reader,
-    pub(crate) tickets: Tickets,
-    pub(crate) staging: Staging,
+    pub(crate) claims: ClaimWords,
+    pub(super) access: AccessWords,
+    pub(crate) staging: StagingAreas,
     pub(crate) socket: Socket,
     /// A worker's link to itself sends on the other end of its own socket.
-    own_far_end: Option<Socket>,
+    loopback_socket: Option<Socket>,
+    /// The peer has sent `Goodbye`, so the end of its socket means a close, not a death.
+    heard_goodbye: bool,
 }
 
 impl ShmLink {
@@ -33,22 +53,22 @@ impl ShmLink {
         memfd::create("memferry-link", SIZE)
     }
 
-    /// One end of a link. The side that accepted writes the first ring, and the side that dialled the second.
-    pub(crate) fn new(memory: &OwnedFd, socket: Socket, dialled: bool) -> Result<Self> {
-        Self::with_halves(memory, [dialled.into(), (!dialled).into()], socket, None)
+    /// One end of a link. The side that accepted writes the first ring, and the side that connected writes the second.
+    pub(crate) fn new(memory: &OwnedFd, socket: Socket, is_connector: bool) -> Result<Self> {
+        Self::with_halves(memory, [is_connector.into(), (!is_connector).into()], socket, None)
     }
 
-    /// A link that reads what it writes.
+    /// A worker's link to itself, which reads what it writes.
     pub(crate) fn loopback() -> Result<Self> {
-        let (socket, far_end) = Socket::pair().map_err(|cause| Error::system("create a socket", cause))?;
-        Self::with_halves(&Self::create_memory()?, [0, 0], socket, Some(far_end))
+        let (socket, other_end) = Socket::pair().map_err(|cause| Error::system("create a socket", cause))?;
+        Self::with_halves(&Self::create_memory()?, [0, 0], socket, Some(other_end))
     }
 
     fn with_halves(
         memory: &OwnedFd,
         [out, into]: [u64; 2],
         socket: Socket,
-        own_far_end: Option<Socket>,
+        loopback_socket: Option<Socket>,
     ) -> Result<Self> {
         if memfd::sealed_size(memory)? != SIZE {
             return Err(Error::protocol("the link's memory has the wrong size"));
@@ -58,10 +78,16 @@ impl ShmLink {
         Ok(Self {
             writer: Writer::new(Ring::new(rings.clone(), out)),
             reader: Reader::new(Ring::new(rings.clone(), into)),
-            tickets: Tickets::new(rings, 2 * RING_SIZE, [out, into]),
-            staging: Staging::new(areas, out, into),
+            claims: ClaimWords::new(rings.clone(), CLAIMS_OFFSET, [out, into]),
+            access: AccessWords::new(rings, ACCESS_OFFSET, [out, into]),
+            staging: StagingAreas {
+                memory: Arc::new(areas),
+                outgoing: out * AREA_SIZE,
+                incoming: into * AREA_SIZE,
+            },
             socket,
-            own_far_end,
+            loopback_socket,
+            heard_goodbye: false,
         })
     }
 
@@ -81,7 +107,7 @@ impl ShmLink {
         }
     }
 
-    /// If the socket is full the peer has cause to wake anyway, and if it is closed, nobody is there.
+    /// Errors can be ignored: if the socket is full the peer will wake anyway, and if it is closed the peer has gone.
     #[cold]
     fn ring_doorbell(&self) {
         let _ = self.signal(&Signal::Doorbell, None);
@@ -95,13 +121,32 @@ impl ShmLink {
         self.sending_socket().send(&signal.encode(), descriptor)
     }
 
+    /// Handles every signal on the socket, and returns true if the socket has reached its end.
+    pub(crate) fn read_signals(&mut self, mut handle: impl FnMut(Signal, Option<OwnedFd>)) -> bool {
+        loop {
+            match self.socket.receive(&mut [0; MAX_SIGNAL]) {
+                Reading::Nothing => return false,
+                Reading::End => return true,
+                Reading::Message(bytes, descriptor) => match Signal::decode(bytes) {
+                    Some(Signal::Goodbye) => self.heard_goodbye = true,
+                    Some(signal) => handle(signal, descriptor),
+                    None => {}
+                },
+            }
+        }
+    }
+
+    pub(crate) fn heard_goodbye(&self) -> bool {
+        self.heard_goodbye
+    }
+
     pub(super) fn say_goodbye(&self) {
         let _ = self.signal(&Signal::Goodbye, None);
         self.sending_socket().stop_sending();
     }
 
     fn sending_socket(&self) -> &Socket {
-        self.own_far_end.as_ref().unwrap_or(&self.socket)
+        self.loopback_socket.as_ref().unwrap_or(&self.socket)
     }
 
     #[inline(always)]
@@ -121,18 +166,18 @@ impl ShmLink {
         self.writer.fetch_head();
     }
 
-    /// Whether the peer has been reading, so that what is sent without need takes no room from anything else.
+    /// True if the outgoing ring is at least half empty, so that an optional frame takes no room from a necessary one.
     pub(crate) fn is_roomy(&mut self) -> bool {
         self.writer.is_half_empty()
     }
 
-    /// Says whether the next record will ring the doorbell.
+    /// Arms the link, and returns true if its ring is empty, so that the next record will ring the doorbell.
     pub(crate) fn may_rest(&self) -> bool {
         self.arm(Wake::Always);
         matches!(self.peek(), Ok(None))
     }
 
-    /// Asks to be woken. The caller must look at the link once more before it sleeps.
+    /// Asks to be woken. The caller must check the link once more before it sleeps.
     pub(crate) fn arm(&self, level: Wake) {
         self.reader.arm(level);
     }

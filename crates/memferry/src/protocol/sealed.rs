@@ -1,4 +1,5 @@
-//! Addresses and keys, which users carry between processes: four letters, the version, the body, a checksum.
+//! Addresses and keys, which users carry between processes. Sealed, each is a four-byte magic number, the wire version,
+//! the body and a checksum.
 
 use std::net::SocketAddr;
 
@@ -10,24 +11,24 @@ use super::{WIRE_VERSION, decode, encode};
 use crate::error::Result;
 use crate::{Error, ErrorKind};
 
-/// Random, so that a restarted worker is a different one.
+/// Random, so that a restarted worker has a different id.
 pub(crate) type WorkerId = u128;
-/// Random, so that knowing it is the right to use the region.
+/// Random and unguessable, because knowing the id is what grants access to the region.
 pub(crate) type RegionId = u128;
 
-/// Where a worker is, and how to knock.
+/// Where a worker is, and how to connect to it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Whereabouts {
+pub(crate) struct WorkerLocation {
     pub(crate) worker: WorkerId,
     pub(crate) site: Site,
-    /// It listens on Unix sockets, whose names follow from its id.
+    /// The worker listens on Unix sockets, whose names are derived from its id.
     pub(crate) offers_shm: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Address {
-    pub(crate) whereabouts: Whereabouts,
-    /// The best first.
+    pub(crate) location: WorkerLocation,
+    /// The worker's TCP addresses, the best first.
     pub(crate) ports: Vec<SocketAddr>,
     pub(crate) secret: [u8; 16],
 }
@@ -47,6 +48,9 @@ struct Seal {
 
 const ADDRESS: Seal = Seal { magic: *b"MFad", name: "worker address", invalid: ErrorKind::InvalidAddress };
 const KEY: Seal = Seal { magic: *b"MFky", name: "region key", invalid: ErrorKind::InvalidKey };
+
+const STRIDED_MAGIC: &[u8] = b"MFst";
+const STRIDED_VERSION: u8 = 1;
 
 impl Seal {
     fn apply(&self, body: &impl Serialize) -> Vec<u8> {
@@ -97,12 +101,33 @@ impl Address {
     }
 }
 
+/// The key inside one that the Python package has wrapped with the strides of its arrays.
+fn unwrap_strided(bytes: &[u8]) -> Result<&[u8]> {
+    let checked =
+        bytes.split_last_chunk().filter(|(body, sum)| crc32fast::hash(body) == u32::from_le_bytes(**sum));
+    let damaged = || Error::new(ErrorKind::InvalidKey, "the region key is damaged or cut short");
+    match checked.and_then(|(body, _)| body.strip_prefix(STRIDED_MAGIC)?.split_first()).ok_or_else(damaged)? {
+        (&STRIDED_VERSION, body) => Ok(postcard::take_from_bytes(body).map_err(|_| damaged())?.0),
+        (other, _) => {
+            let message = format!(
+                "the region key has version {other}, and this memferry {STRIDED_VERSION}; use one release on both sides"
+            );
+            Err(Error::new(ErrorKind::VersionMismatch, message))
+        }
+    }
+}
+
 impl Key {
     pub(crate) fn seal(&self) -> Vec<u8> {
         KEY.apply(self)
     }
 
     pub(crate) fn unseal(bytes: &[u8]) -> Result<Self> {
-        KEY.open(bytes)
+        KEY.open(if Self::has_strides(bytes) { unwrap_strided(bytes)? } else { bytes })
+    }
+
+    /// Whether a sealed key is of arrays whose elements do not simply follow each other in memory.
+    pub(crate) fn has_strides(bytes: &[u8]) -> bool {
+        bytes.starts_with(STRIDED_MAGIC)
     }
 }

@@ -1,5 +1,6 @@
 //! The system calls that memferry makes.
 
+pub(crate) mod blocking;
 pub(crate) mod copy;
 pub(crate) mod fork;
 pub(crate) mod lock;
@@ -8,13 +9,15 @@ pub(crate) mod poll;
 pub(crate) mod process;
 pub(crate) mod socket;
 pub(crate) mod socket_file;
+pub(crate) mod sysfs;
 pub(crate) mod tcp;
 
+use parking_lot::Mutex;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::Error;
-use crate::error::Result;
+use self::fork::PerProcess;
+use crate::error::{Error, Result};
 
 /// 128 bits that cannot be guessed.
 pub(crate) fn random() -> Result<u128> {
@@ -22,11 +25,18 @@ pub(crate) fn random() -> Result<u128> {
 }
 
 pub(crate) fn random_bytes() -> Result<[u8; 16]> {
-    let mut bytes = [0; 16];
-    // The kernel fills a request of up to 256 bytes whole.
-    retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+    /// Random ids drawn ahead. Registering a region takes one, and a system call for each would be most of its cost.
+    static UNUSED: PerProcess<Mutex<Vec<[u8; 16]>>> = PerProcess::new();
+    let mut unused = UNUSED.lock();
+    if let Some(bytes) = unused.pop() {
+        return Ok(bytes);
+    }
+    // The kernel never returns a short read for up to 256 bytes.
+    let mut batch = [[0; 16]; 16];
+    retry_on_intr(|| getrandom(batch.as_flattened_mut(), GetRandomFlags::empty()))
         .map_err(|cause| Error::system("get random bytes", cause))?;
-    Ok(bytes)
+    unused.extend(&batch[1..]);
+    Ok(batch[0])
 }
 
 fn last_error() -> Errno {
