@@ -1,6 +1,6 @@
 //! What every [`Mover`](super::Mover) must do, on each kind of path that it runs.
 
-use memferry_testkit::{assert_bytes, suite, wait_for};
+use memferry_testkit::{assert_bytes, sim, suite, wait_for};
 
 use super::fixture::Kind::{self, Heap, OnGpu, Shared};
 use super::fixture::Wiring::{self, Rdma, Shm, Tcp};
@@ -172,4 +172,40 @@ fn a_closing_connection_ends_its_jobs_without_the_peer(route: Route, wiring: &Wi
         (0..10).for_each(|_| nodes[..copy.jobs.len()].iter_mut().for_each(Node::turn));
         assert_untouched_since(&copy, &nodes);
     }
+}
+
+#[test]
+fn a_cancelled_job_is_not_done_while_its_gpu_is_at_work() {
+    on_simulated_gpu(|_| {
+        let routes = [
+            (PathKind::InProcess, OnGpu, Shm),
+            (PathKind::Mapped, Shared, Shm),
+            (PathKind::CudaIpc, OnGpu, Shm),
+            (PathKind::Staged, Heap, Shm),
+            (PathKind::GpuStaged, OnGpu, Shm),
+            (PathKind::Tcp, Heap, Tcp),
+        ];
+        for ((kind, theirs, wiring), direction) in routes.iter().flat_map(|it| [(it, Get), (it, Put)]) {
+            let mut nodes = connected(wiring);
+            let mut copy =
+                TestCopy::new(&mut nodes, (*kind, [OnGpu, *theirs]), (direction, Form::Runs, 1000));
+            sim::hold_streams(true);
+            copy.start(&mut nodes);
+            // Streams run during the second worker's turns, until the first has queued a copy of its own.
+            wait_for(|| {
+                nodes[0].turn();
+                let has_queued = !nodes[0].cx.copy_queues.is_idle();
+                sim::hold_streams(has_queued);
+                nodes[1].turn();
+                sim::hold_streams(true);
+                has_queued.then_some(())
+            });
+            copy.cancel(&mut nodes, 0);
+            take_turns(&mut nodes, 4);
+            assert!(copy.outcome(&nodes, 0).is_none(), "{kind:?}, {direction:?}");
+            sim::hold_streams(false);
+            (1..copy.jobs.len()).for_each(|side| copy.cancel(&mut nodes, side));
+            run_until(&mut nodes, |nodes| copy.is_done(nodes));
+        }
+    });
 }
