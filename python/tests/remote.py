@@ -65,6 +65,9 @@ class Remote:
         """Starts a call, whose result `finish` gives."""
         self._pipe.send((method, arguments))
 
+    def has_answered_within(self, seconds):
+        return self._pipe.poll(seconds)
+
     def finish(self):
         error, value = self._pipe.recv()
         if error:

@@ -222,6 +222,21 @@ def test_nothing_is_written_after_deregistering(remote, transports):
 
 
 @on_each_link
+def test_deregistering_does_not_wait_for_a_stopped_reader_that_is_idle(remote, transports):
+    owner = registered(remote(Side, "owner", 1, MEMFERRY_TRANSPORTS=transports))
+    reader = registered(remote(Side, "reader", 2))
+    reader.add(owner.introduction())
+    reader.initialize("read", "READ", WHOLE, "owner", WHOLE)
+    reader.run("read")
+    reader.stop()
+    owner.begin("deregister")
+    assert owner.has_answered_within(10)
+    owner.finish()
+    reader.resume()
+    assert reader.outcome("run", "read") == "nixlBackendError"
+
+
+@on_each_link
 def test_a_dead_peer_is_an_error_and_its_successor_is_reached(remote, transports):
     here, there = connected(remote, transports)
     introduction = there.introduction()
