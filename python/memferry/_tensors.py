@@ -15,7 +15,7 @@ from memferry._slabs import HUGE_PAGE, SlabPool
 _SHARED_SLAB = 2 * HUGE_PAGE
 # Fewer bytes than these would waste most of a slab, and come from PyTorch's allocator.
 _LEAST_IN_SLAB = HUGE_PAGE // 2
-# That of PyTorch's own tensors.
+# PyTorch aligns its own host tensors to this.
 _ALIGNMENT = 64
 
 # A shape and a type of elements.
@@ -56,14 +56,14 @@ def _sparse_parts(tensor: Any) -> list[Any]:
 
 
 def _plain(tensor: Any) -> Any:
-    """The tensor itself if its bytes are its elements in order, and otherwise a copy of which that holds."""
+    """A contiguous tensor with no lazy conjugation or negation. It is a copy only where that is needed."""
     if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
 def metas_of(tensors: Sequence[Any]) -> list[Meta]:
-    """Equal ones are one object, of plain tuples, because Ray pickles this list three times for each transfer."""
+    """Ray pickles this list three times for each transfer, so equal entries share one tuple."""
     known: dict[Meta, Meta] = {}
     metas = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
     return [known.setdefault(meta, meta) for meta in metas]

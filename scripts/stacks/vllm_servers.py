@@ -183,8 +183,8 @@ def expect(holds: bool, problem: str) -> None:
         raise Failure(problem)
 
 
-def check_transfers(servers: list[Server], starter: int, expected: list[Tokens]) -> str:
-    """`starter` is the port of the server that starts the transfers, and so counts them."""
+def check_transfers(servers: list[Server], initiator: int, expected: list[Tokens]) -> str:
+    """`initiator` is the port of the server that starts the transfers, and so counts them."""
     expect([disaggregated(prompt) for prompt in PROMPTS] == expected, "the tokens differ, one by one")
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
         expect(list(pool.map(disaggregated, PROMPTS)) == expected, "the tokens differ, side by side")
@@ -192,16 +192,16 @@ def check_transfers(servers: list[Server], starter: int, expected: list[Tokens])
     time.sleep(idle_seconds)
     idle_share = (sum(server.processor_seconds() for server in servers) - before) / idle_seconds
     # The same tokens would also come of computing the prompt again.
-    transfers = metric(starter, "nixl_bytes_transferred_count")
+    transfers = metric(initiator, "nixl_bytes_transferred_count")
     expect(transfers == 2 * len(PROMPTS), f"there were {transfers:.0f} transfers")
-    expect(metric(starter, "nixl_num_failed_transfers_total") == 0, "a transfer failed")
-    megabytes = metric(starter, "nixl_bytes_transferred_sum") / 1e6
+    expect(metric(initiator, "nixl_num_failed_transfers_total") == 0, "a transfer failed")
+    megabytes = metric(initiator, "nixl_bytes_transferred_sum") / 1e6
     return (
         f"{transfers:.0f} transfers of {megabytes:.0f} MB in all; idle, they take {idle_share:.0%} of a core"
     )
 
 
-def check_survival(setup: Setup, prefiller: Server, starter: int, expected: Tokens) -> str:
+def check_survival(setup: Setup, prefiller: Server, initiator: int, expected: Tokens) -> str:
     """Kills the prefill server between the halves of a request, and starts another."""
     prompt = PROMPTS[2]
     handover = prefill(prompt)
@@ -214,28 +214,28 @@ def check_survival(setup: Setup, prefiller: Server, starter: int, expected: Toke
         outcome = f"fails with status {error.code}"
     except TimeoutError:
         # By push, the decode server has no transfer that could fail, and vLLM leaves the request waiting.
-        expect(starter == PREFILL_PORT, "the orphaned request hangs")
+        expect(initiator == PREFILL_PORT, "the orphaned request hangs")
         outcome = "is given up by its client"
     seconds = time.monotonic() - began
     with serving(setup, PREFILL_PORT):
-        before = metric(starter, "nixl_bytes_transferred_count")
+        before = metric(initiator, "nixl_bytes_transferred_count")
         expect(disaggregated(prompt) == expected, "the tokens differ with the new prefill server")
         # A server reports a transfer at its next step.
-        complete(starter, PROMPTS[0], 2, {})
-        expect(metric(starter, "nixl_bytes_transferred_count") > before, "nothing came from the new server")
+        complete(initiator, PROMPTS[0], 2, {})
+        expect(metric(initiator, "nixl_bytes_transferred_count") > before, "nothing came from the new server")
     return f"a request whose prefill server died {outcome} after {seconds:.1f} s, and the next one works"
 
 
 def check(setup: Setup, paths: str | None, expected: list[Tokens]) -> Iterator[str]:
-    starter = PREFILL_PORT if setup.connector == CONNECTORS["push"] else DECODE_PORT
+    initiator = PREFILL_PORT if setup.connector == CONNECTORS["push"] else DECODE_PORT
     with serving(setup, PREFILL_PORT, DECODE_PORT) as servers:
-        yield check_transfers(servers, starter, expected)
+        yield check_transfers(servers, initiator, expected)
         if paths:
-            taken = re.search(rf"\bby ({paths})\b", setup.log(starter).read_text())
+            taken = re.search(rf"\bby ({paths})\b", setup.log(initiator).read_text())
             expect(
-                taken is not None, f"{setup.log(starter)} does not say that memferry moved them by {paths}"
+                taken is not None, f"{setup.log(initiator)} does not say that memferry moved them by {paths}"
             )
-        yield check_survival(setup, servers[0], starter, expected[2])
+        yield check_survival(setup, servers[0], initiator, expected[2])
 
 
 def main() -> int:

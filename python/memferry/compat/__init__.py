@@ -13,10 +13,10 @@ from memferry._errors import InvalidArgumentError
 
 __all__ = ["install"]
 
-# Each has one module in it, which answers to the library's name. `memferry run` knows this place too.
+# A directory for each library, with one module that has the library's name. `memferry run` has this path too.
 _SHIMS = Path(__file__).resolve().with_name("_shims")
-# The module by which a stand-in is told from the real library.
-_PROOFS = {"nixl": "nixl._api", "mooncake": "mooncake.engine"}
+# For each library, a module whose `__name__` shows whether the stand-in or the real one was imported.
+_MAIN_MODULES = {"nixl": "nixl._api", "mooncake": "mooncake.engine"}
 
 
 def install(*libraries: Literal["nixl", "mooncake"]) -> None:
@@ -27,11 +27,11 @@ def install(*libraries: Literal["nixl", "mooncake"]) -> None:
     if not libraries:
         raise InvalidArgumentError("name the libraries to stand in for: 'nixl', 'mooncake' or both")
     for library in libraries:
-        if library not in _PROOFS:
+        if library not in _MAIN_MODULES:
             raise InvalidArgumentError(
                 f"there is no stand-in for {library!r}, only for 'nixl' and 'mooncake'"
             )
-        provider = getattr(sys.modules.get(_PROOFS[library]), "__name__", "")
+        provider = getattr(sys.modules.get(_MAIN_MODULES[library]), "__name__", "")
         if sys.modules.get(library) and not provider.startswith(__name__):
             raise InvalidArgumentError(
                 f"the real {library} has already been imported; call install first, "

@@ -1,13 +1,13 @@
 """Notifications that carry a name. NIXL and Mooncake tell a receiver who notified, even if it never heard of them."""
 
-# NIXL and Mooncake keep notifications until they are collected. Ray never collects them, so under memferry's usual
-# budget its transfers would in the end wait for ever.
+# The worker's settings. NIXL and Mooncake keep notifications until they are collected. Ray never collects them,
+# so under memferry's usual budget its transfers would eventually stall.
 SETTINGS = {"receive_budget": "inf"}
 
 _LENGTH_SIZE = 4
 
 
-def heading(name: str) -> bytes:
+def header(name: str) -> bytes:
     """What goes before each message under this name."""
     encoded = name.encode()
     return len(encoded).to_bytes(_LENGTH_SIZE, "little") + encoded

@@ -12,9 +12,9 @@ use super::transfer::Transfer;
 use crate::errors::invalid;
 use crate::integers::integers;
 
-/// Fewer blocks than these in one run are cheaper as spans than as an entry of the batch.
+/// A stretch of fewer blocks is cheaper as spans than as a `blocks` entry of the batch.
 const MIN_BLOCKS: usize = 16;
-/// So many ids are checked at a time, in a loop with no branch, which the compiler vectorises.
+/// How many ids are checked at a time, in a loop that has no branch and so is vectorised.
 const CHUNK: usize = 64;
 
 pub(super) enum Side {
@@ -38,7 +38,7 @@ impl BlockList {
         let (Side::Local(ours), Side::Remote(peer, theirs)) = (&self.0, &remote.0) else {
             return Err(invalid("the first list must be a local one, and the second a peer's"));
         };
-        // It fails in a child of `fork`, where the locks of the regions may be held for good.
+        // Refuses a child of `fork`, which may have inherited a region's lock in the locked state.
         peer.get().ranges.checked()?;
         let (our_ids, their_ids) = (integers(ids)?, integers(remote_ids)?);
         if our_ids.is_empty() || our_ids.len() != their_ids.len() {
@@ -61,7 +61,7 @@ fn pair_blocks<'a>(
     their_ids: &[i64],
 ) -> Result<Plan, Fault> {
     let (mut start, mut our_hint, mut their_hint) = (0, 0, 0);
-    let mut narrowed = [Vec::new(), Vec::new()];
+    let mut renumbered = [Vec::new(), Vec::new()];
     while start < our_ids.len() {
         let local = run_of("local", ours, our_ids[start], &mut our_hint)?;
         let remote = run_of("remote", theirs, their_ids[start], &mut their_hint)?;
@@ -73,9 +73,9 @@ fn pair_blocks<'a>(
         }
         let (here, there) = (&our_ids[start..], &their_ids[start..]);
         let length = stretch_length(local, here, remote, there);
-        narrow(local, &here[..length], &mut narrowed[0]);
-        narrow(remote, &there[..length], &mut narrowed[1]);
-        add_stretch(&mut builder, local, remote, [&narrowed[0], &narrowed[1]])?;
+        renumber(local, &here[..length], &mut renumbered[0]);
+        renumber(remote, &there[..length], &mut renumbered[1]);
+        add_stretch(&mut builder, local, remote, [&renumbered[0], &renumbered[1]])?;
         start += length;
     }
     builder.finish()
@@ -114,9 +114,9 @@ fn all_inside<R>(run: &Run<R>, ids: &[i64]) -> bool {
 }
 
 /// Renumbers ids of a run so that they count from its first block.
-fn narrow<R>(run: &Run<R>, ids: &[i64], narrowed: &mut Vec<u32>) {
-    narrowed.clear();
-    narrowed.extend(ids.iter().map(|&id| id as u32 - run.first as u32));
+fn renumber<R>(run: &Run<R>, ids: &[i64], renumbered: &mut Vec<u32>) {
+    renumbered.clear();
+    renumbered.extend(ids.iter().map(|&id| id as u32 - run.first as u32));
 }
 
 fn add_stretch<'a>(

@@ -23,7 +23,7 @@ pub(super) struct Metadata<'a> {
     /// The worker's address.
     #[serde(with = "serde_bytes")]
     pub(super) address: &'a [u8],
-    /// How often the node's table had changed. Metadata may be loaded in any order, and the latest counts.
+    /// Counts the changes to the node's table. Metadata may be loaded in any order, and the highest revision wins.
     pub(super) revision: u64,
     /// Whether `ranges` is the whole table.
     pub(super) is_complete: bool,

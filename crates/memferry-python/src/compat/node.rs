@@ -127,8 +127,8 @@ impl Node {
         Ok(encoded.map_err(Fault::NotRegistered)?)
     }
 
-    /// The peer that made the metadata, with its ranges brought up to date. It is the one that `known` has under its
-    /// name, unless that one's connection has ended or leads to an earlier process.
+    /// Gives the peer that made the metadata, with its ranges brought up to date. `known` maps names to peers. The
+    /// one there is reused, unless its connection has ended or leads to an earlier process of that name.
     fn load(&self, py: Python<'_>, metadata: &[u8], known: &Bound<'_, PyDict>) -> PyResult<Py<Peer>> {
         let (worker, metadata) = (self.handle.worker()?, Metadata::decode(metadata)?);
         let endpoint = py.detach(move || worker.connect(metadata.address)).or_raise()?;
@@ -200,13 +200,13 @@ impl Node {
             let (here, there) = (ours[index].length, theirs[index].length);
             return Err(invalid(format!("descriptor {index} has {here} bytes here but {there} at the peer")));
         }
-        // NIXL counts these descriptors as they were given, and only prepared ones as they were joined.
+        // NIXL's telemetry counts neighbouring descriptors as one only in prepared transfers.
         let descriptor_count = ours.len() as u64;
         let plan = descriptors.py().detach(|| self.pair_extents(peer, ours.into_iter().zip(theirs)))?;
         Ok(Transfer::new(peer, Plan { descriptor_count, ..plan }))
     }
 
-    /// The same for three lists, of ranges whose kind and device are 0. Empty ones need not be registered.
+    /// A transfer from Mooncake's three lists. Kind and device are 0, and ranges of no bytes are skipped.
     fn pair_addresses(
         &self,
         peer: &Peer,

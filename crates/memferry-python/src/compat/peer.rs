@@ -14,8 +14,9 @@ use crate::fork::ProcessLocal;
 use crate::integers::integers;
 use crate::worker_handle::WorkerHandle;
 
-/// It is opened at its first use, because its owner has to tell everybody who opened a region when it revokes that.
+/// A peer's region. It is opened only at its first use, because revoking it costs a message to each who opened it.
 pub(super) type LazyRegion = OnceLock<RemoteRegion>;
+/// A range that the peer has registered.
 pub(super) type Grant = Entry<LazyRegion>;
 
 impl Grant {
@@ -31,7 +32,7 @@ impl Grant {
 #[derive(Default)]
 pub(super) struct Ranges {
     pub(super) table: Table<LazyRegion>,
-    /// That of the latest complete metadata.
+    /// The revision of the newest complete metadata that has been loaded.
     revision: u64,
 }
 
@@ -42,7 +43,7 @@ impl Ranges {
         }
         let mut previous = Table::new();
         if metadata.is_complete {
-            // Only partial metadata can have told us of ranges that are newer than this.
+            // Complete metadata replaces the table, except for later ranges that partial metadata has brought.
             let newer = |_: &Extent, grant: &mut Arc<Grant>| grant.serial > metadata.revision;
             previous = std::mem::take(&mut self.table);
             self.table.extend(previous.extract_if(.., newer));

@@ -22,7 +22,7 @@ pub(super) struct Registry {
     revision: u64,
 }
 
-/// Makes the regions for [`Registry::insert`]. It needs no lock on the registry, as the first on a GPU is slow.
+/// Makes the regions for [`Registry::insert`]. This is outside the registry's lock, as the first GPU region is slow.
 pub(super) fn make_regions(
     worker: &Worker,
     extents: &[Extent],

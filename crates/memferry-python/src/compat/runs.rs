@@ -93,7 +93,7 @@ impl<R> Runs<R> {
         self.runs.iter()
     }
 
-    /// The run that has this id. `hint` is the index of the one that was found last, which it or the next often is.
+    /// The run that has this id. `hint` is the index of the last run found; that run and the next are tried first.
     pub(super) fn find(&self, id: u64, hint: &mut usize) -> Option<&Run<R>> {
         let is_it = |&index: &usize| self.runs.get(index).is_some_and(|run| run.contains(id));
         let search = || self.runs.partition_point(|run| run.first <= id).checked_sub(1).filter(is_it);

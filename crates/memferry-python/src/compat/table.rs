@@ -53,7 +53,7 @@ pub(super) fn rows(numbers: &[i64], width: usize) -> PyResult<std::slice::Chunks
 /// A registered range, ours or a peer's, and the region that stands for it.
 pub(super) struct Entry<R> {
     pub(super) extent: Extent,
-    /// Tells it from its owner's earlier registrations of the same range.
+    /// The owner's revision when it was registered, which differs for each registration of the same range.
     pub(super) serial: u64,
     pub(super) key: Vec<u8>,
     pub(super) region: R,

@@ -21,7 +21,7 @@ enum State {
 }
 
 impl State {
-    /// Takes the result of a request that `has_finished`. It gives nothing for one that is still pending.
+    /// Moves on to `Finished` if `has_finished` says so. Gives the result, or `None` while the request is pending.
     fn settle(&mut self, has_finished: impl FnOnce(&Request) -> bool) -> Option<Result<(), Error>> {
         *self = match std::mem::replace(self, Self::Unposted) {
             Self::Pending(request) if has_finished(&request) => {
@@ -94,7 +94,7 @@ impl Transfer {
         Ok(result.transpose().or_raise()?.is_some())
     }
 
-    /// Asks a pending transfer to stop. It has only once `wait` says so.
+    /// Asks a pending transfer to stop. It may touch memory until `wait` reports its end.
     fn cancel(&self, py: Python<'_>) -> PyResult<()> {
         let state = self.state.checked()?;
         py.detach(|| {

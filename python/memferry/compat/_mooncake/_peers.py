@@ -45,7 +45,7 @@ class Attempt:
     peer: Peer
     transfer: Transfer
     deadline: float
-    # Whether the peer's ranges were looked up just for it.
+    # Whether the peer's ranges were looked up for this attempt. If so, another look-up would not help.
     is_up_to_date: bool
 
 
@@ -62,7 +62,10 @@ class Peers:
         address = _listening_address(target)
         with self._lock:
             if address not in self._peers:
-                self._peers[address] = self.node.dial(address)
+                try:
+                    self._peers[address] = self.node.dial(address)
+                except _CONNECTION_ENDED as error:
+                    raise _with_advice(error, address) from None
             return self._peers[address]
 
     def _forget(self, peer: Peer) -> None:
@@ -77,12 +80,7 @@ class Peers:
         except (*_CONNECTION_ENDED, memferry.WaitTimeoutError) as error:
             self._forget(peer)
             peer.close()
-            if isinstance(error, memferry.AccessDeniedError):
-                raise type(error)(f"{error}; give every process the same MEMFERRY_TOKEN") from None
-            raise type(error)(
-                f"{error}; if {peer.name} runs the real Mooncake, which memferry's stand-in cannot talk to, "
-                "start it with `memferry run --as mooncake`"
-            ) from None
+            raise _with_advice(error, peer.name) from None
 
     def probe(self, target: str) -> None:
         """Raises unless the peer answers."""
@@ -113,7 +111,7 @@ class Peers:
         return Attempt(request, peer, transfer, deadline, look_up)
 
     def wait(self, attempt: Attempt, blocks: bool) -> bool:
-        """Says whether it has succeeded, which if it `blocks` it has. After an exception it touches no memory."""
+        """Gives `True` on success, or `False` while it runs unless it `blocks`. After an error it touches no memory."""
         try:
             if attempt.transfer.wait(max(attempt.deadline - time.monotonic(), 0) if blocks else 0):
                 return True
@@ -144,8 +142,18 @@ class Peers:
                 attempt.peer.close()
                 attempt.transfer.wait(None)
         except memferry.Error:
-            # Failing is how it stops.
+            # A cancelled transfer ends with an error.
             pass
+
+
+def _with_advice(error: Exception, address: str) -> Exception:
+    """The failure to reach a peer, with its likeliest cure."""
+    if isinstance(error, memferry.AccessDeniedError):
+        return type(error)(f"{error}; give every process the same MEMFERRY_TOKEN")
+    return type(error)(
+        f"{error}; if {address} runs the real Mooncake, which memferry's stand-in cannot talk to, "
+        "start it with `memferry run --as mooncake`"
+    )
 
 
 def _is_ipv6(host: str) -> bool:
@@ -162,7 +170,7 @@ def _listening_address(target: str) -> str:
 
 
 def host_of(name: str) -> str:
-    """Without any port, because in Mooncake's peer-to-peer mode the engine chooses that."""
+    """The host in a name. Any port is dropped, because in Mooncake's peer-to-peer mode the engine chooses it."""
     if _is_ipv6(name):
         return f"[{name}]"
     return name[: name.index("]") + 1] if "]" in name else name.partition(":")[0]

@@ -29,7 +29,7 @@ _FAILED = -1
 _NOT_REGISTERED = -3
 _OVERLAPPED = -7
 _NO_ANSWER = -102
-# What `transfer_check_status` gives beside those.
+# What `transfer_check_status` gives, besides `_FAILED`.
 _IN_PROGRESS, _COMPLETED, _TIMED_OUT = 0, 1, -2
 
 
@@ -132,7 +132,7 @@ class TransferEngine:
         return self.batch_unregister_memory([buffer_addr])
 
     def batch_unregister_memory(self, buffer_addresses: Sequence[int]) -> int:
-        """Returns when no transfer touches them any more. One that is not registered does not keep the others."""
+        """Returns when no transfer touches them any more. An unknown address is an error, but the others still go."""
         with self._lock:
             ranges = self._ranges.remove(buffer_addresses)
             try:
@@ -157,7 +157,7 @@ class TransferEngine:
         nic_hint: str = "",
     ) -> int:
         """The three may be lists or arrays. They make one batch, and so on a GPU one launch."""
-        notification = _notifications.heading(notify.name) + notify.msg.encode() if notify else None
+        notification = _notifications.header(notify.name) + notify.msg.encode() if notify else None
         columns = (buffers, peer_buffer_addresses, lengths)
         try:
             peers = self._peers()

@@ -52,7 +52,7 @@ class nixl_thread_sync_t(Enum):
 
 
 class nixl_agent_config:
-    """The settings of an agent. The stand-in needs no more threads or locks, so it reads only some."""
+    """The settings of an agent. The stand-in ignores those about threads and locks."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class nixl_agent_config:
 
 
 def _collects_telemetry(config: nixl_agent_config) -> bool:
-    """NIXL's variable beats the configuration, both ways."""
+    """NIXL_TELEMETRY_ENABLE, if it is set, overrides the configuration."""
     switch = os.environ.get("NIXL_TELEMETRY_ENABLE", "").lower()
     return switch in ("y", "yes", "on", "true", "enable", "1") if switch else config.capture_telemetry
 
@@ -113,9 +113,10 @@ class nixl_agent:
         self.nixl_mems = MEMORY_TYPES
         self._num_threads = config.num_threads
         self._has_telemetry = _collects_telemetry(config)
-        self._heading = _notifications.heading(agent_name)
-        # It comes with the first backend.
+        self._header = _notifications.header(agent_name)
+        # Creating the first backend starts it.
         self._started_node: Node | None = None
+        # Once it has memory or peers, it can no longer be handed to the real NIXL.
         self._is_in_use = False
         # By name. It is read without the lock.
         self._peers: dict[str, Peer] = {}
@@ -150,18 +151,20 @@ class nixl_agent:
         self.backends[backend] = len(self.backends) + 1
         _logger.info("NIXL agent %s runs on memferry %s", self.name, memferry.__version__)
 
-    def _hand_to_real_nixl(self, causes: list[str], backends: list[str]) -> None:
+    def _hand_to_real_nixl(self, storage_backends: list[str], backends: list[str]) -> None:
         """From here on, the real agent's methods hide those of this class."""
-        for backend in causes:
+        for backend in storage_backends:
             _storage.require_plugin(backend)
         if self._is_in_use:
             raise _errors.nixlNotSupportedError(
-                f"the backend {causes[0]} takes the real NIXL, but this agent already uses memferry; "
+                f"the backend {storage_backends[0]} takes the real NIXL, but this agent already uses memferry; "
                 "create the backend before any memory or peer is added, or in an agent of its own"
             )
         if any(backend in _MEMORY_BACKENDS for backend in backends):
             _logger.warning(
-                "NIXL agent %s has the backend %s, so all of it runs on the real NIXL", self.name, causes[0]
+                "NIXL agent %s has the backend %s, so all of it runs on the real NIXL",
+                self.name,
+                storage_backends[0],
             )
         real = _storage.real_agent(self.name, self.agent.config, self._num_threads, backends)
         vars(self).update(_storage.public_members(real), _started_node=None)
@@ -185,12 +188,12 @@ class nixl_agent:
     def get_plugin_mem_types(self, backend: str) -> list[str]:
         if backend in _MEMORY_BACKENDS:
             return [kind.name for kind in _MEMORY_KINDS]
-        return list(_storage.prober().get_plugin_mem_types(backend)) if _storage.prober() else []
+        return list(_storage.plugin_agent().get_plugin_mem_types(backend)) if _storage.plugin_agent() else []
 
     def get_plugin_params(self, backend: str) -> dict[str, str]:
-        if backend in _MEMORY_BACKENDS or not _storage.prober():
+        if backend in _MEMORY_BACKENDS or not _storage.plugin_agent():
             return {}
-        return dict(_storage.prober().get_plugin_params(backend))
+        return dict(_storage.plugin_agent().get_plugin_params(backend))
 
     def get_backend_mem_types(self, backend: str) -> list[str]:
         return self.get_plugin_mem_types(backend) if backend in self.backends else []
@@ -249,7 +252,7 @@ class nixl_agent:
     def get_partial_agent_metadata(
         self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[str] = ()
     ) -> bytes:
-        """It always has what it takes to connect."""
+        """It always includes the connection's details, whatever `inc_conn_info` says."""
         descs = require(nixlRegDList, descs)
         try:
             return self._node(backends).partial_metadata(descs.kind, descs.numbers)
@@ -425,14 +428,14 @@ class nixl_agent:
     # Notifications
 
     def _notification(self, message: bytes | str) -> bytes | None:
-        return self._heading + as_bytes(message) if message else None
+        return self._header + as_bytes(message) if message else None
 
     def send_notif(
         self, remote_agent_name: _Name, notif_msg: bytes | str, backend: str | None = None
     ) -> None:
         self._node([backend] if backend else [])
         try:
-            self._peer(remote_agent_name).notify(self._heading + as_bytes(notif_msg))
+            self._peer(remote_agent_name).notify(self._header + as_bytes(notif_msg))
         except memferry.Error as error:
             raise _errors.translate(error) from None
 

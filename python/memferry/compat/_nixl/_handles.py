@@ -18,7 +18,7 @@ class nixl_prepped_dlist_handle:
 
     def __init__(self, blocks: BlockList, peer: Peer | None) -> None:
         self._blocks: BlockList | None = blocks
-        # Whose blocks they are, unless they are ours.
+        # The owner of the blocks, or `None` if they are local.
         self.peer = peer
 
     def blocks(self) -> BlockList:
@@ -52,7 +52,7 @@ class nixl_xfer_handle:
         self.notification = notification
         # In nanoseconds: when posting began and returned, and when the end was seen. Each is 0 until then.
         self._started = self._posted = self._ended = 0
-        # Until when `release` waits, once it has cancelled the transfer.
+        # When `release` stops waiting. Its first call sets this.
         self._deadline: float | None = None
 
     def _live(self) -> Transfer:

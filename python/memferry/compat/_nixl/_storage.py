@@ -15,7 +15,7 @@ from memferry.compat._nixl._errors import nixlNotFoundError
 
 @functools.cache
 def _real_api() -> ModuleType | None:
-    """The real `nixl` only forwards to a package for one version of CUDA, whose name the stand-in leaves alone."""
+    """The stand-in hides the name `nixl`, but the real code is in `nixl_cu12` or `nixl_cu13`."""
     packages = ["nixl_cu13", "nixl_cu12"]
     if torch := sys.modules.get("torch"):
         packages.insert(0, f"nixl_cu{str(torch.version.cuda).partition('.')[0]}")
@@ -30,20 +30,20 @@ def _real_api() -> ModuleType | None:
 
 
 @functools.cache
-def prober() -> Any:
+def plugin_agent() -> Any:
     """A real agent with no backend, to ask about plugins, or `None` if NIXL is not installed."""
     api = _real_api()
-    return api and api.nixl_agent("memferry-prober", api.nixl_agent_config(backends=[]))
+    return api and api.nixl_agent("memferry-plugins", api.nixl_agent_config(backends=[]))
 
 
 def plugins() -> list[str]:
     """Those of the real NIXL."""
-    return list(prober().get_plugin_list()) if prober() else []
+    return list(plugin_agent().get_plugin_list()) if plugin_agent() else []
 
 
 def require_plugin(backend: str) -> None:
     if backend not in plugins():
-        lack = "which has no such plugin" if prober() else "which is not installed"
+        lack = "which has no such plugin" if plugin_agent() else "which is not installed"
         raise nixlNotFoundError(
             f"memferry's stand-in for NIXL moves only memory, as the backend UCX; "
             f"the backend {backend} takes the real NIXL, {lack}"
