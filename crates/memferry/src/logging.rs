@@ -3,6 +3,7 @@
 //! A thread of their own writes them. Most arise under a worker's lock, where a full pipe would freeze the worker and
 //! a subscriber that calls the worker would deadlock.
 
+use std::any::Any;
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
@@ -42,7 +43,9 @@ const MAX_BACKLOG: usize = 4096;
 /// How long a call into the library waits for its lines to be written before it returns regardless.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
-static THREAD: BlockingThread = BlockingThread::new("memferry-log");
+const THREAD_NAME: &str = "memferry-log";
+
+static THREAD: BlockingThread = BlockingThread::new(THREAD_NAME);
 /// How many of `LEVELS` are printed when there is no subscriber.
 static PRINTED_LEVELS: AtomicUsize = AtomicUsize::new(2);
 static DROPPED_LINES: AtomicUsize = AtomicUsize::new(0);
@@ -118,6 +121,19 @@ fn print(level: Level, message: &str) {
 /// Logs what the `explain` setting asked for, whatever the level.
 pub(crate) fn explain(message: String) {
     enqueue(Level::INFO, message, |message| tracing::info!(target: "memferry::explain", "{message}"));
+}
+
+/// Logs a panic that was caught on a thread of ours.
+pub(crate) fn report_panic(thread: &str, panic: Box<dyn Any + Send>) {
+    let formatted = panic.downcast_ref::<String>().map(String::as_str);
+    let cause = formatted.or(panic.downcast_ref().copied()).unwrap_or("no message");
+    if thread == THREAD_NAME {
+        // The subscriber panicked, and might do so again on hearing of it.
+        IS_WRITING.set(false);
+        print(Level::ERROR, &format!("a log line was lost, because its subscriber panicked: {cause}"));
+    } else {
+        log!(ERROR, "the thread {thread} panicked, which is a bug in memferry: {cause}");
+    }
 }
 
 /// Logs a warning, unless this process has already given the same one.

@@ -2,9 +2,11 @@
 
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use crate::error::Result;
+use crate::logging;
 use crate::peer_id::PeerId;
 use crate::runtime::Runtime;
 use crate::sys::process::with_signals_blocked;
@@ -76,14 +78,23 @@ pub(crate) fn connect(runtime: &Arc<Runtime>, name: &str) -> Result<PeerId> {
     if let Ok(address) = name.parse() {
         return runtime.lock()?.handle_resolved(endpoint, Ok(vec![address])).map(|()| endpoint);
     }
-    let thread = std::thread::Builder::new().name("memferry-lookup".into());
+    const THREAD_NAME: &str = "memferry-lookup";
+    let thread = std::thread::Builder::new().name(THREAD_NAME.into());
     let name = name.to_owned();
     let weak_runtime = Arc::downgrade(runtime);
     let look_up = move || {
-        let addresses = resolve(&name, ErrorKind::Unreachable);
-        // An error can be ignored here, because the endpoint's requests report it.
-        if let Some(runtime) = weak_runtime.upgrade() {
-            let _ = runtime.lock_for_service().handle_resolved(endpoint, addresses);
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let addresses = resolve(&name, ErrorKind::Unreachable);
+            // An error can be ignored here, because the endpoint's requests report it.
+            if let Some(runtime) = weak_runtime.upgrade() {
+                let _ = runtime.lock_for_service().handle_resolved(endpoint, addresses);
+            }
+        }));
+        if let Err(panic) = outcome {
+            logging::report_panic(THREAD_NAME, panic);
+            if let Some(runtime) = weak_runtime.upgrade() {
+                runtime.lock_for_service().fail("the lookup of a host name");
+            }
         }
     };
     match with_signals_blocked(|| thread.spawn(look_up)) {

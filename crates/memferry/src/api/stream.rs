@@ -92,8 +92,15 @@ fn start_watchdog() -> Result<()> {
     static STARTED: Mutex<bool> = Mutex::new(false);
     let mut started = STARTED.lock();
     if !*started {
-        let thread = std::thread::Builder::new().name("memferry-waits".into());
-        with_signals_blocked(|| thread.spawn(move || run_watchdog(warn)))
+        const THREAD_NAME: &str = "memferry-waits";
+        let thread = std::thread::Builder::new().name(THREAD_NAME.into());
+        let watch = || {
+            let Err(panic) = std::panic::catch_unwind(|| run_watchdog(warn));
+            crate::logging::report_panic(THREAD_NAME, panic);
+            // The next stream wait starts another.
+            *STARTED.lock() = false;
+        };
+        with_signals_blocked(|| thread.spawn(watch))
             .map_err(|cause| Error::system("start a thread", cause))?;
         *started = true;
     }

@@ -181,6 +181,10 @@ const TABLE: [Row; 6] = {
     ]
 };
 
+fn row_for(kind: PathKind, on_gpu: bool) -> Option<usize> {
+    TABLE.iter().position(|row| (row.runs)(kind, on_gpu))
+}
+
 /// A mover's row in the table.
 #[derive(Clone, Copy)]
 pub(crate) struct MoverId(usize);
@@ -200,7 +204,7 @@ impl Movers {
     /// Starts a job on the mover that runs it.
     pub(crate) fn start(&mut self, job: Job<'_>, cx: &mut Cx) -> Result<MoverId, JobError> {
         let on_gpu = job.leg.copying_gpu(job.kind).is_some();
-        let Some(index) = TABLE.iter().position(|row| (row.runs)(job.kind, on_gpu)) else {
+        let Some(index) = row_for(job.kind, on_gpu) else {
             return Err(JobError::refused(format_args!("{:?} does not apply to this memory", job.kind)));
         };
         self.all[index].start(job, cx)?;
@@ -214,8 +218,8 @@ impl Movers {
 
     /// The mover that an event or frame about this kind of path is for. Where two run it, that is the one for GPUs.
     pub(crate) fn of_kind(&mut self, kind: PathKind) -> &mut dyn Mover {
-        let index = TABLE.iter().position(|row| (row.runs)(kind, true));
-        &mut *self.all[index.unwrap_or(0)]
+        let index = row_for(kind, true).or_else(|| row_for(kind, false));
+        &mut *self.all[index.expect("every kind of path has a row in the table")]
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &dyn Mover> {

@@ -173,3 +173,11 @@ fn a_closing_connection_ends_its_jobs_without_the_peer(route: Route, wiring: &Wi
         assert_untouched_since(&copy, &nodes);
     }
 }
+
+#[test]
+fn every_kind_of_path_has_a_mover() {
+    let mut movers = super::Movers::new();
+    for &kind in PathKind::ALL {
+        movers.of_kind(kind);
+    }
+}

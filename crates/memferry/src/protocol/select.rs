@@ -32,8 +32,19 @@ pub(crate) enum PathKind {
     Tcp,
 }
 
+/// Lists the variants of `Self`, and fails to compile if one is missing.
+macro_rules! every_variant {
+    ($($variant:ident),*) => {{
+        let all = &[$(Self::$variant),*];
+        let ($(Self::$variant)|*) = all[0];
+        all
+    }};
+}
+
 impl PathKind {
-    pub(crate) const COUNT: usize = Self::Tcp as usize + 1;
+    pub(crate) const ALL: &[Self] =
+        every_variant![InProcess, CudaIpc, GpuStaged, Mapped, ProcessVm, Staged, Rdma, RdmaStaged, Tcp];
+    pub(crate) const COUNT: usize = Self::ALL.len();
 
     /// Orders the kinds by speed: 0 is the fastest.
     pub(crate) fn rank(self) -> u8 {

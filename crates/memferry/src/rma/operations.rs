@@ -17,6 +17,7 @@ use crate::path::Path;
 use crate::peer_id::{PeerId, PeerIndex, PeerTable};
 use crate::protocol::frame::{Frame, Target};
 use crate::protocol::order::{Next, Order};
+use crate::protocol::placement::Distance;
 use crate::protocol::sealed::RegionId;
 use crate::protocol::shape::{Direction, Side};
 use crate::protocol::update::Update;
@@ -269,12 +270,21 @@ impl Operations {
     }
 
     fn finish(&mut self, id: u64, result: Result<Report>, parts: &mut Parts<'_>) {
-        let Some(Operation { peer, request, plan, extra, stage, .. }) = self.operations.remove(&id) else {
+        let Some(Operation { peer, request, direction, plan, extra, stage, .. }) =
+            self.operations.remove(&id)
+        else {
             return;
         };
+        let is_own_destination =
+            direction == Direction::Put && parts.cx.links[peer].placement.distance == Distance::Itself;
         match (result, extra) {
             (Ok(report), Extra::Notify(bytes)) => {
                 parts.cx.events.push(Event::Landed { peer, request, report, notification: bytes })
+            }
+            // The caller of `Worker::copy` has seen no remote region and no key.
+            (Err(error), _) if error.kind() == ErrorKind::Revoked && is_own_destination => {
+                let error = Error::new(ErrorKind::Revoked, "the destination region was revoked");
+                parts.cx.requests.finish(request, Err(error))
             }
             (result, _) => parts.cx.requests.finish(request, result),
         }

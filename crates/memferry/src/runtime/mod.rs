@@ -51,6 +51,7 @@ pub(crate) struct Runtime {
 
 impl Runtime {
     pub(crate) fn new(settings: Settings, may_block: &MayBlock) -> Result<Arc<Self>> {
+        crate::sys::blocking::report_panics_to(logging::report_panic);
         let interfaces = topology::interfaces();
         apply_to_process(&settings, may_block)?;
         // Whether a host buffer is page-locked is asked under the lock, where loading the driver would take too long.

@@ -1,10 +1,11 @@
 //! Threads for the calls that may block, which must never run under a worker's lock.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use super::fork::PerProcess;
@@ -15,6 +16,16 @@ const LINGER: Duration = Duration::from_millis(100);
 
 /// Makes the kernel calls that can take long: registering memory with a NIC, and unmapping large buffers.
 pub(crate) static HOST_THREAD: BlockingThread = BlockingThread::new("memferry-host");
+
+/// Is told of a call that panicked: the name of its thread, and the panic's payload.
+type PanicReporter = fn(&str, Box<dyn Any + Send>);
+
+static PANIC_REPORTER: OnceLock<PanicReporter> = OnceLock::new();
+
+/// The log runs on a blocking thread, so this module cannot call it directly.
+pub(crate) fn report_panics_to(reporter: PanicReporter) {
+    PANIC_REPORTER.get_or_init(|| reporter);
+}
 
 /// A token that shows that the caller holds no worker's lock. Every function that can block takes one.
 pub(crate) struct MayBlock(());
@@ -103,9 +114,12 @@ impl BlockingThread {
             (queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
             let Some(call) = queue.calls.pop_front() else { break };
             drop(queue);
-            // A panic must not stop the calls behind it. Whoever waits for the result of the call learns of the panic
-            // separately.
-            let _ = catch_unwind(AssertUnwindSafe(|| call(&MayBlock(()))));
+            // A panic must not stop the calls behind it.
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| call(&MayBlock(()))))
+                && let Some(report) = PANIC_REPORTER.get()
+            {
+                report(self.name, panic);
+            }
             queue = self.lock();
             queue.unfinished -= 1;
             if queue.unfinished == 0 {
