@@ -83,9 +83,9 @@ impl Cx {
         self.mappings.describe(peer, buffer, &mut self.links, &mut self.events)
     }
 
-    /// See [`Mappings::describe_briefly`].
-    pub(crate) fn describe_briefly(&mut self, peer: PeerIndex, buffer: &Local) -> BufferInfo {
-        self.mappings.describe_briefly(peer, buffer, &mut self.links, &mut self.events)
+    /// See [`Mappings::describe_or_reference`].
+    pub(crate) fn describe_or_reference(&mut self, peer: PeerIndex, buffer: &Local) -> BufferInfo {
+        self.mappings.describe_or_reference(peer, buffer, &mut self.links, &mut self.events)
     }
 
     /// See [`Mappings::resolve`].

@@ -53,7 +53,7 @@ pub(crate) enum Event {
     /// The application's work on a stream is over.
     StreamPassed(Dependent, Result<()>),
 
-    /// What the mover of this kind of path waited for under this token is over.
+    /// A blocking call or an import has finished, which the mover of this kind of path started under this token.
     MoverUnblocked(PathKind, u64),
     /// A copy thread has finished the task that the mover of this kind of path started under this token.
     TaskDone(PathKind, u64, Result<(), JobError>),
@@ -95,7 +95,7 @@ pub(crate) enum PathFailure {
 pub(crate) enum MappingEvent {
     /// The extents of this import that take no descriptor have been mapped.
     Opened { import: u64 },
-    /// The extent whose descriptor answered this question has been mapped.
+    /// The extent whose descriptor answered this `AskDescriptor` has been mapped.
     OpenedByDescriptor { peer: PeerId, question: u64 },
     /// The oldest descriptor that the peer asked for has been made.
     DescriptorMade(PeerId),
@@ -201,7 +201,7 @@ impl<T> Pending<T> {
     }
 
     /// Whether `take` would give the result.
-    pub(crate) fn is_over(&self) -> bool {
+    pub(crate) fn is_ready(&self) -> bool {
         self.0.lock().is_some()
     }
 }
@@ -295,7 +295,7 @@ impl Events {
     }
 
     /// Reports `then` once a blocking thread has finished the calls that it has been given so far.
-    pub(crate) fn after(&mut self, thread: &'static BlockingThread, then: Event) {
+    pub(crate) fn push_after_queued_calls(&mut self, thread: &'static BlockingThread, then: Event) {
         self.run_blocking(thread, then, |_| ());
     }
 

@@ -14,7 +14,7 @@ pub(crate) type RequestKey = usize;
 pub(crate) struct Report {
     pub(crate) length: u64,
     pub(crate) path: Path,
-    /// These two mean something only for a receive, except that an atomic has what it fetched in `tag`.
+    /// `sender` and `tag` are those of a received message. An atomic uses `tag` for the word's previous value.
     pub(crate) sender: PeerId,
     pub(crate) tag: u64,
 }
@@ -36,7 +36,7 @@ pub(crate) enum Started {
 /// What a pending request stands for, as far as cancelling it or asking about it needs to know.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
-    /// Nothing can be done about it.
+    /// A request that cannot be cancelled.
     Other,
     /// A receive that has not matched yet.
     Receive,
@@ -75,7 +75,8 @@ pub(crate) struct Requests {
     slots: Vec<Slot>,
     free: Vec<RequestKey>,
     tokens: Vec<u64>,
-    /// One death can fail thousands, so ever fewer are logged.
+    /// How many requests failed after their handles were dropped. One death can fail thousands, so ever fewer are
+    /// logged.
     failed_orphans: u64,
     /// Counts finished requests and arrivals, for those who wait for anything.
     news: u64,
@@ -157,7 +158,7 @@ impl Requests {
     fn announce(&mut self, key: RequestKey) {
         let Some(mut observers) = self.slots[key].observers.take() else { return };
         self.awaited -= observers.streams.len();
-        observers.streams.drain(..).for_each(|wait| self.let_stream_go(key, wait));
+        observers.streams.drain(..).for_each(|wait| self.resume_stream(key, wait));
         if let Some(waker) = observers.waker.take() {
             self.awaited -= 1;
             self.to_wake.push(waker);
@@ -200,7 +201,7 @@ impl Requests {
         self.slots[pending].kind = Some(kind);
     }
 
-    /// Of a request that is pending.
+    /// The observers of a pending request, which are allocated on first use.
     fn observers(&mut self, key: RequestKey) -> &mut Observers {
         self.slots[key].observers.get_or_insert_default()
     }
@@ -222,13 +223,13 @@ impl Requests {
 
     pub(crate) fn hold_stream(&mut self, key: RequestKey, wait: StreamWait) {
         if self.is_finished(key) {
-            return self.let_stream_go(key, wait);
+            return self.resume_stream(key, wait);
         }
         self.observers(key).streams.push(wait);
         self.awaited += 1;
     }
 
-    fn let_stream_go(&mut self, key: RequestKey, wait: StreamWait) {
+    fn resume_stream(&mut self, key: RequestKey, wait: StreamWait) {
         if !wait.end() {
             let message = "a CUDA stream that waited for the request ran out of time, and went on without it";
             self.slots[key].error.get_or_insert_with(|| Error::new(ErrorKind::TimedOut, message));
@@ -243,7 +244,7 @@ impl Requests {
         }
     }
 
-    /// A request without a key finished as it started.
+    /// Queues `token` for `take_tokens` once the request has finished. One without a key finished as it started.
     #[inline]
     pub(crate) fn watch(&mut self, key: Option<RequestKey>, token: u64) {
         match key.filter(|&key| !self.is_finished(key)) {

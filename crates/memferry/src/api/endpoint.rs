@@ -17,7 +17,7 @@ use crate::protocol::frame::MAX_ATTACHMENT;
 use crate::protocol::sealed::Key;
 use crate::protocol::shape::Direction;
 use crate::requests::{Report, RequestKey, Started};
-use crate::rma::{Extra, NewOperation, Plan};
+use crate::rma::{Action, NewOperation, Plan};
 use crate::runtime::Runtime;
 use crate::{
     Atomic, Batch, Buffer, Counters, CudaStream, Done, Error, Fetched, Memory, Path, RemoteRegion, Request,
@@ -225,7 +225,7 @@ impl Endpoint {
         let update = atomic.update();
         let batch = Batch::single(update.width(), at.into());
         let started =
-            batch.plan().and_then(|plan| self.submit(Direction::Put, plan, None, Extra::Atomic(update)));
+            batch.plan().and_then(|plan| self.submit(Direction::Put, plan, None, Action::Atomic(update)));
         Request::new(&self.runtime, started, ())
     }
 
@@ -249,7 +249,7 @@ impl Endpoint {
     ) -> Result<RequestKey> {
         let plan = plan?;
         let notify = notify.map(|bytes| attachment("notification", bytes)).transpose()?;
-        self.submit(direction, plan, buffer, notify.map_or(Extra::Nothing, Extra::Notify))
+        self.submit(direction, plan, buffer, notify.map_or(Action::Copy, Action::CopyAndNotify))
     }
 
     fn submit(
@@ -257,7 +257,7 @@ impl Endpoint {
         direction: Direction,
         plan: &Arc<Plan>,
         buffer: Option<Arc<Local>>,
-        extra: Extra,
+        action: Action,
     ) -> Result<RequestKey> {
         let after = stream::event_after(self.after)?;
         self.runtime.lock()?.submit(NewOperation {
@@ -265,7 +265,7 @@ impl Endpoint {
             direction,
             plan: plan.clone(),
             buffer,
-            extra,
+            action,
             after,
         })
     }
@@ -288,7 +288,7 @@ impl Endpoint {
                 direction: Direction::Put,
                 plan: Arc::default(),
                 buffer: None,
-                extra: Extra::Nothing,
+                action: Action::Copy,
                 after,
             });
             drop(Request::<Done>::new(&self.runtime, started, ()));

@@ -143,7 +143,7 @@ impl<T: Outcome> Request<T> {
     pub fn wait_quiesced(&self, timeout: Duration) -> bool {
         let Some((runtime, key)) = self.pending() else { return true };
         let Ok(mut engine) = runtime.lock() else { return true };
-        engine.poll_until(Some(timeout), |engine| engine.is_quiesced(key))
+        engine.poll_until(Some(timeout), |engine| engine.try_quiesce_request(key))
     }
 
     /// Waits until the request has finished, and gives the buffer back.

@@ -338,7 +338,7 @@ impl Worker {
     /// middle of a copy does, until it resumes or dies, and a warning names it. So does any stopped peer on a network
     /// link that was given GPU memory to map, since nothing shows what its GPU is doing.
     pub fn shut_down(self) {
-        self.runtime.quiesce();
+        self.runtime.shut_down();
     }
 
     fn endpoint(&self, id: PeerId) -> Endpoint {
@@ -396,7 +396,7 @@ impl Drop for Worker {
             // id.
             return std::mem::forget(service);
         }
-        if self.runtime.shut_down() {
+        if self.runtime.shut_down_for_drop() {
             let _ = service.join();
             // Unlocking drops the buffers that the service thread left behind.
             drop(self.runtime.lock());

@@ -56,18 +56,21 @@ impl Engine {
         self.transfers.has_claimed_shares()
     }
 
-    /// The connections of a worker that is shutting down through which its memory can still be touched.
-    pub(crate) fn quiesce_all(&mut self) -> Vec<PeerId> {
-        let busy: Vec<_> = self.cx.links.indices().into_iter().filter(|&peer| !self.quiesce(peer)).collect();
+    /// Calls `try_quiesce` on every connection of a worker that is shutting down, and returns those through which its
+    /// memory can still be touched.
+    pub(crate) fn try_quiesce_all(&mut self) -> Vec<PeerId> {
+        let busy: Vec<_> =
+            self.cx.links.indices().into_iter().filter(|&peer| !self.try_quiesce(peer)).collect();
         busy.into_iter().map(|peer| self.cx.links[peer].id).collect()
     }
 
     /// Returns whether nobody can touch our memory through a closing connection any more, though the peer may still
-    /// have some mapped. If that is because the peer is idle, it stops waiting for the peer wherever it can.
-    pub(super) fn quiesce(&mut self, peer: PeerIndex) -> bool {
+    /// have some mapped. If that is because the peer is idle, this also fails the requests that waited for the peer,
+    /// and finishes the revocations that did.
+    pub(super) fn try_quiesce(&mut self, peer: PeerIndex) -> bool {
         if self.peers.close_stage(peer).is_none_or(|stage| stage == CloseStage::Stopping) {
             return false;
-        } else if self.peers.has_peer_let_go(peer) {
+        } else if self.peers.is_peer_detached(peer) {
             return true;
         }
         let has_our_gpu_memory = self.cx.mappings.may_use_our_gpu(peer);
@@ -80,12 +83,12 @@ impl Engine {
         }
         // What the peer finished before it fell idle counts.
         self.drain_link(peer);
-        self.take_back_requests(peer, |_| true);
+        self.fail_requests_out_of_reach(peer, |_| true);
         // Freeing GPU memory that another process has mapped is undefined, so such a region still waits for the peer.
-        self.take_back_regions(peer, |buffer| !buffer.is_exported());
+        self.release_regions_out_of_reach(peer, |buffer| !buffer.is_exported());
         self.peers.stop_awaiting_idle_peer(peer);
         if self.shutdown.is_some() && !has_our_gpu_memory {
-            self.call(|engine| engine.peers.note_peer_let_go(peer, &mut engine.cx));
+            self.call(|engine| engine.peers.note_peer_detached(peer, &mut engine.cx));
         }
         true
     }
@@ -124,8 +127,8 @@ impl Engine {
             self.peers.enter_close_stage(peer, CloseStage::Unmapping, &mut self.cx);
             // Over a network the peer reaches only what it may have mapped, so the rest need not wait for its goodbye.
             if self.cx.links[peer].placement.over_tcp {
-                self.take_back_requests(peer, |buffer| !buffer.is_exported());
-                self.take_back_regions(peer, |buffer| !buffer.is_exported());
+                self.fail_requests_out_of_reach(peer, |buffer| !buffer.is_exported());
+                self.release_regions_out_of_reach(peer, |buffer| !buffer.is_exported());
             }
         }
         if self.peers.close_stage(peer) == Some(CloseStage::Unmapping) && !self.cx.mappings.is_unmapping(peer)
@@ -137,24 +140,24 @@ impl Engine {
         }
     }
 
-    /// Fails the operations and sends that wait for a closing peer to leave these buffers alone.
-    fn take_back_requests(&mut self, peer: PeerIndex, is_out_of_reach: fn(&Local) -> bool) {
-        self.call(|engine| engine.transfers.take_back(peer, is_out_of_reach, &mut engine.cx));
-        self.call(|engine| engine.messaging.take_back(peer, is_out_of_reach, &mut engine.cx));
+    /// Fails the operations and sends that wait for a closing peer, where it can no longer reach their buffers.
+    fn fail_requests_out_of_reach(&mut self, peer: PeerIndex, is_out_of_reach: fn(&Local) -> bool) {
+        self.call(|engine| engine.transfers.stop_awaiting(peer, is_out_of_reach, &mut engine.cx));
+        self.call(|engine| engine.messaging.stop_awaiting(peer, is_out_of_reach, &mut engine.cx));
     }
 
-    /// Finishes the revocations that wait for a closing peer to leave these buffers alone.
-    fn take_back_regions(&mut self, peer: PeerIndex, is_out_of_reach: fn(&Local) -> bool) {
+    /// Finishes the revocations that wait for a closing peer, where it can no longer reach their buffers.
+    fn release_regions_out_of_reach(&mut self, peer: PeerIndex, is_out_of_reach: fn(&Local) -> bool) {
         self.call(|engine| {
-            engine.rma.take_back(peer, is_out_of_reach, &mut engine.transfers, &mut engine.cx)
+            engine.rma.stop_awaiting(peer, is_out_of_reach, &mut engine.transfers, &mut engine.cx)
         });
     }
 
     fn remove_peer(&mut self, peer: PeerIndex) {
         // What had wholly arrived is still delivered.
         self.drain_link(peer);
-        self.take_back_requests(peer, |_| true);
-        self.take_back_regions(peer, |_| true);
+        self.fail_requests_out_of_reach(peer, |_| true);
+        self.release_regions_out_of_reach(peer, |_| true);
         self.cx.links.end_input(peer);
         self.call(|engine| engine.messaging.end_input(peer, &mut engine.transfers, &mut engine.cx));
 

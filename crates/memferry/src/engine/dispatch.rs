@@ -74,7 +74,7 @@ impl Engine {
         }
         self.has_background_work =
             self.has_gpu_work() || self.transfers.has_work() || !self.cx.copy_threads.is_idle();
-        self.has_more_than_links = self.has_background_work
+        self.has_work_besides_links = self.has_background_work
             || self.transfers.has_shared_copies()
             || self.peers.has_due_closes()
             || self.cx.events.has_blocking_calls();

@@ -1,5 +1,5 @@
-//! The engine holds a worker's owners, and only routes between them: the application's calls here, frames and events
-//! in `dispatch`, rounds of progress in `polling`, and the steps that every owner takes part in in `closing`.
+//! The engine holds a worker's owners, and only routes between them: the application's calls here, frames and events in
+//! `dispatch`, rounds of progress in `polling`, and the stages of a close in `closing`.
 //!
 //! Every method that can leave events queued, or start background work, calls `dispatch_events` before it returns.
 
@@ -50,7 +50,7 @@ pub(crate) struct Engine {
     /// A copy, a stream or a deadline would stall unless somebody keeps polling. As of the last `dispatch_events`.
     has_background_work: bool,
     /// A round of progress has more to do than to read the links. As of the last `dispatch_events`.
-    has_more_than_links: bool,
+    has_work_besides_links: bool,
     next_sweep: Option<Instant>,
     /// Why the worker is shutting down, once it is.
     shutdown: Option<Error>,
@@ -67,7 +67,7 @@ impl Engine {
             transfers: Transfers::new(),
             activity: Activity::default(),
             has_background_work: false,
-            has_more_than_links: false,
+            has_work_besides_links: false,
             next_sweep: None,
             shutdown: None,
         })
@@ -286,10 +286,11 @@ impl Engine {
         holders.filter(|&id| !self.peers.is_private_loopback(id)).collect()
     }
 
-    /// Whether the request has finished, or is a revocation or a close whose memory nobody can touch any more.
-    pub(crate) fn is_quiesced(&mut self, request: RequestKey) -> bool {
+    /// Whether the request has finished, or is a revocation or a close whose memory nobody can touch any more. For a
+    /// close this calls `try_quiesce`, which may fail other requests.
+    pub(crate) fn try_quiesce_request(&mut self, request: RequestKey) -> bool {
         match self.cx.requests.kind(request) {
-            Kind::Close(peer) => self.quiesce(peer),
+            Kind::Close(peer) => self.try_quiesce(peer),
             _ => {
                 self.cx.requests.is_finished(request)
                     || self.rma.is_quiesced(request, &self.transfers, &mut self.cx)

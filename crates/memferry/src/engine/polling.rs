@@ -33,7 +33,11 @@ impl Engine {
     #[inline]
     pub(crate) fn progress(&mut self) -> bool {
         let busy = self.poll_links(Scope::Everything);
-        if self.has_more_than_links | !self.cx.events.is_empty() { self.advance_work() | busy } else { busy }
+        if self.has_work_besides_links | !self.cx.events.is_empty() {
+            self.advance_work() | busy
+        } else {
+            busy
+        }
     }
 
     /// Takes in everything that peers had sent before the call.
@@ -47,7 +51,8 @@ impl Engine {
         }
     }
 
-    /// Asks to be woken, and looks once more. If that finds work, there may be more that nobody will ring for.
+    /// Asks peers to ring their doorbells, and polls once more. Returns true if that found work. The caller must not
+    /// sleep then, since more may have come before the doorbells were armed.
     pub(crate) fn arm(&mut self, level: Wake) -> bool {
         let mut place = 0;
         while let Some(peer) = self.cx.links.polled(place) {
@@ -122,7 +127,7 @@ impl Engine {
             for _ in 0..RECORDS_PER_TURN {
                 let read = self.read_link(peer);
                 busy |= read != Read::Nothing;
-                if matches!(read, Read::Nothing | Read::Enough) {
+                if matches!(read, Read::Nothing | Read::NoReceiveLeft) {
                     break;
                 }
             }
@@ -174,9 +179,9 @@ impl Engine {
             self.activity.urgent += 1;
         }
         // A close may be waiting for the link's last bytes to be taken.
-        if self.peers.has_peer_let_go(peer) {
+        if self.peers.is_peer_detached(peer) {
             self.peers.mark_close_due(peer);
-            self.has_more_than_links = true;
+            self.has_work_besides_links = true;
         }
         busy
     }
@@ -204,7 +209,7 @@ impl Engine {
     #[inline(always)]
     fn read_link(&mut self, peer: PeerIndex) -> Read {
         match self.messaging.read_matched_record(peer, &mut self.cx) {
-            Ok(read @ (Read::Nothing | Read::Delivered | Read::Enough)) => read,
+            Ok(read @ (Read::Nothing | Read::Delivered | Read::NoReceiveLeft)) => read,
             other => self.read_link_slowly(peer, other),
         }
     }
@@ -280,7 +285,7 @@ impl Engine {
         needs_another |= transfers.sweep(cx) | rma.sweep(cx) | messaging.sweep(cx) | peers.sweep(cx);
         self.dispatch_events();
         for peer in self.peers.closes_awaiting_idle_peers() {
-            needs_another |= !self.quiesce(peer);
+            needs_another |= !self.try_quiesce(peer);
         }
         if needs_another {
             self.cx.events.request(Wakeup::Sweep);

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::importer::MAX_QUESTIONS;
+use super::importer::MAX_DESCRIPTOR_REQUESTS;
 use crate::device::{GPU_THREAD, cuda};
 use crate::error::{Error, Result};
 use crate::events::{Event, Events, MappingEvent, Pending};
@@ -17,7 +17,7 @@ use crate::protocol::signal::Signal;
 /// A descriptor, or the reason in words why there is none.
 type Answer = Result<OwnedFd, String>;
 
-/// Each peer's unanswered questions, oldest first.
+/// Each peer's unanswered `AskDescriptor` frames, oldest first.
 #[derive(Default)]
 pub(super) struct DescriptorServer(PeerTable<VecDeque<(u64, Pending<Answer>)>>);
 
@@ -35,7 +35,7 @@ impl DescriptorServer {
             links.post(peer, &Frame::DescriptorSent { question, refusal }, events);
             return Ok(());
         }
-        if self.0[peer].len() == MAX_QUESTIONS {
+        if self.0[peer].len() == MAX_DESCRIPTOR_REQUESTS {
             return Err(Error::protocol("it asks for too many descriptors at once"));
         }
         let made = Event::Mappings(MappingEvent::DescriptorMade(links[peer].id));

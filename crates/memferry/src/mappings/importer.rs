@@ -19,7 +19,7 @@ use crate::protocol::frame::{Frame, GpuBacking};
 use crate::sys::blocking::MayBlock;
 
 /// The most descriptors that one side has asked for and not yet closed.
-pub(super) const MAX_QUESTIONS: usize = 8;
+pub(super) const MAX_DESCRIPTOR_REQUESTS: usize = 8;
 
 /// One extent of a buffer that an import lacks.
 struct Lacking {
@@ -36,7 +36,7 @@ impl Lacking {
         Some(Wanted { exporter: self.exporter, exported, index: self.index, gpu: self.gpu })
     }
 
-    /// `None` if that takes a descriptor.
+    /// Maps the extent. Returns `None` if that takes a descriptor and none was given.
     fn open(&self, descriptor: Option<OwnedFd>, may_block: &MayBlock) -> Result<Option<Import>, String> {
         let wanted = self.wanted().ok_or("the buffer cannot be exported")?;
         wanted.open(descriptor.as_ref().map(AsFd::as_fd), may_block)
@@ -53,27 +53,29 @@ struct Task {
     outcome: Result<Vec<Import>, String>,
     /// How many extents wait for their descriptors.
     lacking: usize,
-    /// Taken when it is reported.
+    /// The event that reports the end of the import. `None` once it has been pushed.
     then: Option<Event>,
 }
 
-enum Question {
+/// An `AskDescriptor` that we have sent. Frames call its number `question`.
+enum DescriptorRequest {
     /// The descriptor comes on the socket, ahead of the frame that answers.
     Asked(Lacking, Option<OwnedFd>),
+    /// The GPU thread is mapping the extent, for the import with this number.
     Opening(u64, Pending<Result<Import, String>>),
 }
 
 #[derive(Default)]
-struct Questions {
+struct DescriptorRequests {
     waiting: VecDeque<Lacking>,
-    open: FxHashMap<u64, Question>,
+    open: FxHashMap<u64, DescriptorRequest>,
     last_number: u64,
 }
 
 #[derive(Default)]
 pub(super) struct Importer {
     tasks: FxHashMap<u64, Task>,
-    questions: PeerTable<Questions>,
+    requests: PeerTable<DescriptorRequests>,
 }
 
 impl Importer {
@@ -117,7 +119,7 @@ impl Importer {
     }
 
     pub(super) fn remove_peer(&mut self, peer: PeerIndex) {
-        self.questions.remove(peer);
+        self.requests.remove(peer);
     }
 
     pub(super) fn handle_opened(&mut self, import: u64, links: &mut Links, events: &mut Events) {
@@ -125,7 +127,7 @@ impl Importer {
         let Some(first_pass) = task.first_pass.take() else { return };
         task.outcome = first_pass.map(|(mapped, lacking)| {
             task.lacking = lacking.len();
-            self.questions[task.peer].waiting.extend(lacking);
+            self.requests[task.peer].waiting.extend(lacking);
             mapped
         });
         task.report_if_over(events);
@@ -134,7 +136,7 @@ impl Importer {
     }
 
     pub(super) fn handle_descriptor(&mut self, peer: PeerIndex, question: u64, descriptor: Option<OwnedFd>) {
-        if let Some(Question::Asked(_, place)) = self.questions[peer].open.get_mut(&question) {
+        if let Some(DescriptorRequest::Asked(_, place)) = self.requests[peer].open.get_mut(&question) {
             *place = descriptor;
         }
     }
@@ -147,7 +149,8 @@ impl Importer {
         links: &mut Links,
         events: &mut Events,
     ) -> Result<()> {
-        let Some(Question::Asked(extent, descriptor)) = self.questions[peer].open.remove(&question) else {
+        let Some(DescriptorRequest::Asked(extent, descriptor)) = self.requests[peer].open.remove(&question)
+        else {
             return Err(Error::protocol("it answers what was not asked"));
         };
         if !self.is_wanted(extent.import) {
@@ -161,7 +164,7 @@ impl Importer {
         let opened = Event::Mappings(MappingEvent::OpenedByDescriptor { peer: links[peer].id, question });
         let open = move |may_block: &MayBlock| extent.open(descriptor, may_block)?.ok_or(cause);
         let opening = events.run_blocking(&GPU_THREAD, opened, open);
-        self.questions[peer].open.insert(question, Question::Opening(import, opening));
+        self.requests[peer].open.insert(question, DescriptorRequest::Opening(import, opening));
         Ok(())
     }
 
@@ -172,7 +175,7 @@ impl Importer {
         links: &mut Links,
         events: &mut Events,
     ) {
-        if let Some(Question::Opening(import, opening)) = self.questions[peer].open.remove(&question)
+        if let Some(DescriptorRequest::Opening(import, opening)) = self.requests[peer].open.remove(&question)
             && let Some(mapping) = opening.take()
             && let Some(task) = self.tasks.get_mut(&import)
         {
@@ -187,9 +190,9 @@ impl Importer {
 
     /// Asks for as many descriptors as may be open at once.
     fn ask(&mut self, peer: PeerIndex, links: &mut Links, events: &mut Events) {
-        let questions = &mut self.questions[peer];
-        while questions.open.len() < MAX_QUESTIONS
-            && let Some(lacking) = questions.waiting.pop_front()
+        let requests = &mut self.requests[peer];
+        while requests.open.len() < MAX_DESCRIPTOR_REQUESTS
+            && let Some(lacking) = requests.waiting.pop_front()
         {
             let task = self.tasks.get_mut(&lacking.import).filter(|task| task.outcome.is_ok());
             let (Some(task), Some(wanted)) = (task, lacking.wanted()) else { continue };
@@ -198,9 +201,9 @@ impl Importer {
                 task.add(Ok(mapping), events);
                 continue;
             }
-            questions.last_number += 1;
-            let (question, extent) = (questions.last_number, wanted.exported.extents[lacking.index]);
-            questions.open.insert(question, Question::Asked(lacking, None));
+            requests.last_number += 1;
+            let (question, extent) = (requests.last_number, wanted.exported.extents[lacking.index]);
+            requests.open.insert(question, DescriptorRequest::Asked(lacking, None));
             links.post(peer, &Frame::AskDescriptor { question, extent }, events);
         }
     }

@@ -98,9 +98,9 @@ impl Mappings {
         BufferInfo { address: buffer.address, length: buffer.length, backing }
     }
 
-    /// Like `describe`, but names a GPU allocation that was described lately. The frame must be the next to be posted,
-    /// and its receiver must pass the description to [`expand`](Self::expand).
-    pub(crate) fn describe_briefly(
+    /// Like `describe`, but only refers by name to a GPU allocation that was described lately. The frame must be the
+    /// next to be posted, and its receiver must pass the description to [`expand`](Self::expand).
+    pub(crate) fn describe_or_reference(
         &mut self,
         peer: PeerIndex,
         buffer: &Local,
@@ -119,7 +119,7 @@ impl Mappings {
         info
     }
 
-    /// Undoes the peer's `describe_briefly`.
+    /// Replaces a reference from the peer's `describe_or_reference` with the full description.
     pub(crate) fn expand(&mut self, peer: PeerIndex, info: &mut BufferInfo) {
         self.peers[peer].heard.note(&mut info.backing);
     }
@@ -169,8 +169,8 @@ impl Mappings {
         self.importer.finish(import)
     }
 
-    /// The application has its buffer back, and may free it without a word. The peer's mapping would keep the memory,
-    /// so the sweeps look whether it is still allocated.
+    /// The application has its buffer back, and may free it without telling us. The peer's mapping would keep the
+    /// memory, so the sweeps look whether it is still allocated.
     pub(crate) fn watch_for_free(
         &mut self,
         peer: PeerIndex,
@@ -240,7 +240,8 @@ impl Mappings {
         }
     }
 
-    /// Begins to unmap everything of a closing peer. `Event::CloseMayAdvance` follows while it [is](Self::is_unmapping).
+    /// Begins to unmap everything of a closing peer. If that leaves [`is_unmapping`](Self::is_unmapping) true,
+    /// `Event::CloseMayAdvance` follows.
     pub(crate) fn unmap_all(&mut self, peer: PeerIndex, links: &Links, events: &mut Events) {
         self.peers[peer].segments.drop_imports();
         let (id, exporter) = (links[peer].id, links[peer].incarnation());

@@ -5,7 +5,7 @@ use memferry_testkit::cuda::{Block, Segment, Source};
 use memferry_testkit::{sim, wait_for};
 
 use super::Mappings;
-use super::importer::MAX_QUESTIONS;
+use super::importer::MAX_DESCRIPTOR_REQUESTS;
 use crate::device::Gpu;
 use crate::device::fixture::on_simulated_gpu;
 use crate::error::{ErrorKind, Result};
@@ -133,11 +133,11 @@ fn an_answer_that_was_not_asked_for_or_too_many_questions_break_the_protocol() {
     let [mut exporter, mut importer] = exporter_and_importer();
     assert_eq!(importer.feed(Frame::DescriptorSent { question: 1, refusal: None }), Err(ErrorKind::Protocol));
     let ask = |question| Frame::AskDescriptor { question, extent: Extent { name: 0, base: 0, size: 0 } };
-    (0..MAX_QUESTIONS as u64).for_each(|question| exporter.feed(ask(question)).unwrap());
+    (0..MAX_DESCRIPTOR_REQUESTS as u64).for_each(|question| exporter.feed(ask(question)).unwrap());
     assert_eq!(exporter.feed(ask(99)), Err(ErrorKind::Protocol));
     exporter.finish_calls();
     let answers = importer.frames();
-    assert_eq!(answers.len(), MAX_QUESTIONS);
+    assert_eq!(answers.len(), MAX_DESCRIPTOR_REQUESTS);
     assert!(answers.iter().all(|answer| matches!(answer, Frame::DescriptorSent { refusal: Some(_), .. })));
 }
 
@@ -161,7 +161,7 @@ fn a_gpu_allocation_that_was_just_described_is_only_named() {
             (exporter_and_importer(), TestBuffer::on_gpu(gpu, &[0; 8]));
         let Side { mappings, links, events } = &mut exporter;
         for is_named in [false, true] {
-            let mut info = mappings.describe_briefly(PEER, &buffer.local, links, events);
+            let mut info = mappings.describe_or_reference(PEER, &buffer.local, links, events);
             assert_eq!(matches!(info.backing, Backing::GpuAgain(_)), is_named);
             importer.mappings.expand(PEER, &mut info);
             assert!(importer.resolve(info).unwrap().exported().is_some());
@@ -228,13 +228,14 @@ fn a_watched_allocation_is_unmapped_when_it_is_freed_or_long_unused() {
 #[test]
 fn the_descriptors_of_many_chunks_are_asked_for_a_few_at_a_time() {
     on_simulated_gpu(|gpu| {
-        let ([mut exporter, mut importer], size) = (exporter_and_importer(), MAX_QUESTIONS * Segment::CHUNK);
+        let ([mut exporter, mut importer], size) =
+            (exporter_and_importer(), MAX_DESCRIPTOR_REQUESTS * Segment::CHUNK);
         // The block starts just before the end of a chunk, so it has one chunk more than may be asked for at once.
         let block = Block::new(Source::Vmm, size);
         let buffer = TestBuffer::new(block.address, block, &vec![0; size]);
         importer.start_import(gpu, exporter.describe(&buffer));
         importer.finish_calls();
-        for questions in [MAX_QUESTIONS, 1] {
+        for questions in [MAX_DESCRIPTOR_REQUESTS, 1] {
             assert!(!importer.mappings.is_import_over(IMPORT));
             assert_eq!(exporter.read_link(), questions);
             exporter.finish_calls();
@@ -242,6 +243,6 @@ fn the_descriptors_of_many_chunks_are_asked_for_a_few_at_a_time() {
             importer.finish_calls();
         }
         assert!(importer.mappings.is_import_over(IMPORT));
-        assert_eq!(importer.mappings.finish_import(IMPORT).unwrap().len(), MAX_QUESTIONS + 1);
+        assert_eq!(importer.mappings.finish_import(IMPORT).unwrap().len(), MAX_DESCRIPTOR_REQUESTS + 1);
     });
 }

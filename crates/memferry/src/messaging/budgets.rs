@@ -10,9 +10,10 @@ use crate::peer_id::{PeerId, PeerIndex, PeerTable};
 use crate::protocol::budget::{Account, Holdings, OVERHEAD};
 use crate::protocol::frame::Frame;
 
-/// The peers that have left may hold this many times the `receive_budget` between them, as one that is connected can.
+/// We keep up to this many times the `receive_budget` for all departed peers together. That is as much as for one
+/// connected peer, which has a budget for each account.
 const DEPARTED_BUDGETS: u64 = Account::ALL.len() as u64;
-/// They may hold this much however small that budget is.
+/// The limit for departed peers is at least this, however small the `receive_budget` is.
 const MIN_DEPARTED_LIMIT: u64 = 16 << 20;
 
 #[derive(Default)]
@@ -82,8 +83,9 @@ impl Budgets {
         }
     }
 
-    /// While the departed hold too much: the one that connected first, and what it held, which must now be dropped. The
-    /// `latest` to leave is spared, so that a peer's last words are never lost just because it has gone.
+    /// If we keep too much for departed peers, returns the one that connected first and the bytes kept for it, which
+    /// the caller must drop. The `latest` to leave is spared, so that a peer's leaving never drops its own unread
+    /// messages.
     pub(super) fn evict_departed(&mut self, latest: PeerId, budget: u64) -> Option<(PeerId, u64)> {
         if self.departed_total <= budget.saturating_mul(DEPARTED_BUDGETS).max(MIN_DEPARTED_LIMIT) {
             return None;

@@ -79,8 +79,8 @@ pub(super) struct ByteStream {
     unread: u64,
     /// Those of the unread bytes that are still with the writer.
     offered: u64,
-    /// At least this many of the first writes are no offers.
-    here: usize,
+    /// No write before this index is an offer.
+    first_possible_offer: usize,
     moving: Option<Move>,
 }
 
@@ -92,7 +92,7 @@ impl ByteStream {
             reads: VecDeque::new(),
             unread: 0,
             offered: 0,
-            here: 0,
+            first_possible_offer: 0,
             moving: None,
         }
     }
@@ -217,13 +217,15 @@ impl ByteStream {
     /// Begins to fetch the oldest offer into memory of our own, if that is allowed.
     fn set_aside(&mut self, transfers: &mut Transfers, cx: &mut Cx) -> Option<()> {
         let peer = cx.links.live(self.sender).ok().filter(|_| self.offered > 0)?;
-        self.here += self.writes.range(self.here..).position(Write::is_offered)?;
+        self.first_possible_offer +=
+            self.writes.range(self.first_possible_offer..).position(Write::is_offered)?;
         let write @ Write { payload: Payload::Offered { offer, memory }, taken, is_late: false, .. } =
-            &self.writes[self.here]
+            &self.writes[self.first_possible_offer]
         else {
             return None;
         };
-        let (length, held) = (write.left(), self.unread - self.offered + self.here as u64 * OVERHEAD);
+        let (length, held) =
+            (write.left(), self.unread - self.offered + self.first_possible_offer as u64 * OVERHEAD);
         if memory.gpu_backing().is_some() || held.saturating_add(length) > MAX_SET_ASIDE {
             return None;
         }
@@ -232,7 +234,7 @@ impl ByteStream {
         let local = Arc::new(Local::on_host(bytes.as_mut_ptr() as u64, length));
         let (owner, run) =
             (TransferOwner::ByteStream { from: self.sender, length }, Run { offsets: [0, *taken], length });
-        self.moving = Some(Move::Aside(self.here, bytes));
+        self.moving = Some(Move::Aside(self.first_possible_offer, bytes));
         transfers.fetch_run(peer, owner, (*offer, memory.clone()), (local, run), cx);
         Some(())
     }
@@ -276,7 +278,7 @@ impl ByteStream {
         self.unread -= length;
         self.offered -= if self.writes[0].is_offered() { length } else { 0 };
         if let Some(write) = self.writes.pop_front_if(|write| write.left() == 0) {
-            self.here = self.here.saturating_sub(1);
+            self.first_possible_offer = self.first_possible_offer.saturating_sub(1);
             self.finish_write(&write, Ok(kind), budgets, cx);
         }
     }
@@ -308,7 +310,7 @@ impl ByteStream {
             self.offered -= if write.is_offered() { write.left() } else { 0 };
             self.finish_write(&write, Err(&error), budgets, cx);
         }
-        self.here = self.here.min(index);
+        self.first_possible_offer = self.first_possible_offer.min(index);
         self.writes.push_back(Write::new(Payload::Lost { length: 0, error }));
     }
 

@@ -88,7 +88,7 @@ impl Deliveries {
     ) {
         let length = arrival.payload.length();
         if length > posted.local.length {
-            // An inline send would have succeeded too.
+            // Only the receive fails. The send succeeds, as an inline one would have.
             settle(arrival.peer, arrival.payload.offer(), Ok(None), cx);
             return cx
                 .requests

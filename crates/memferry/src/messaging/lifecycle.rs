@@ -47,14 +47,14 @@ impl Messaging {
         });
     }
 
-    /// Nothing more will be read from the peer, so what waits for a word of its fails.
+    /// Nothing more will be read from the peer, so the flushes, reads and receives that wait for it end.
     pub(crate) fn end_input(&mut self, peer: PeerIndex, transfers: &mut Transfers, cx: &mut Cx) {
         let sender = cx.links[peer].id;
         let error = cx.links.reason(sender);
         let said_goodbye = cx.links[peer].heard_goodbye();
         // A peer that closes answers no flush, but reads on until our goodbye.
         self.sender.finish_flushes(peer, if said_goodbye { Ok(()) } else { Err(error.clone()) }, cx);
-        self.forget_last_losses(sender);
+        self.drop_trailing_losses(sender);
         self.with_byte_stream(sender, transfers, cx, |_, _, _| ());
         for posted in self.tagged.remove_receives(|pattern, _| pattern.sender == sender.0) {
             cx.requests.finish(posted.request, Err(error.clone()));
@@ -62,13 +62,13 @@ impl Messaging {
     }
 
     /// Fails the sends to a closing peer whose buffers it can no longer reach.
-    pub(crate) fn take_back(
+    pub(crate) fn stop_awaiting(
         &mut self,
         peer: PeerIndex,
         is_out_of_reach: impl Fn(&Local) -> bool,
         cx: &mut Cx,
     ) {
-        self.offers.take_back(peer, is_out_of_reach, cx);
+        self.offers.stop_awaiting(peer, is_out_of_reach, cx);
     }
 
     /// What the peer sent stays until it is taken, within one limit for all peers that have left.
@@ -104,8 +104,9 @@ impl Messaging {
         self.active.retain(&mut keep);
     }
 
-    /// A lost message with nothing of its sender's behind it leaves no gap, and need not fail a receive.
-    fn forget_last_losses(&mut self, sender: PeerId) {
+    /// Drops the sender's lost messages that no whole message of that sender follows. They leave no gap in its order,
+    /// so they need not fail a receive.
+    fn drop_trailing_losses(&mut self, sender: PeerId) {
         let is_whole =
             |arrival: &Arrival| arrival.peer == sender && !matches!(arrival.payload, Payload::Lost { .. });
         let mut whole_to_come = 0;

@@ -240,7 +240,7 @@ impl Messaging {
         self.tagged.take_message(pattern).inspect(|arrival| self.budgets.release_tagged(arrival, cx))
     }
 
-    /// Lets the sender of an offer go, with nothing read. An inline send would have succeeded too.
+    /// Settles an offer without reading it. The send succeeds, as an inline one would have.
     pub(crate) fn decline(&mut self, sender: PeerId, offer: u64, cx: &mut Cx) {
         settle(sender, Some(offer), Ok(None), cx);
     }
@@ -350,7 +350,7 @@ impl Messaging {
         };
         let is_long = bytes.len() > LONG_MESSAGE;
         self.handle_message(peer, tag, None, Body::Inline(bytes.into()), transfers, cx)?;
-        Ok(if is_long && !self.tagged.has_receives() { Read::Enough } else { Read::Unmatched })
+        Ok(if is_long && !self.tagged.has_receives() { Read::NoReceiveLeft } else { Read::Unmatched })
     }
 
     pub(crate) fn handle_frame(

@@ -105,7 +105,7 @@ impl Offers {
     }
 
     /// Fails the offers to a closing peer that it can no longer reach.
-    pub(super) fn take_back(
+    pub(super) fn stop_awaiting(
         &mut self,
         peer: PeerIndex,
         is_out_of_reach: impl Fn(&Local) -> bool,

@@ -94,11 +94,12 @@ impl Queued {
     }
 }
 
-/// How far the stream is that fills a message which has not left.
+/// The state of the CUDA stream that fills a queued message's buffer.
 enum Filling {
-    /// It has not finished. The request is that of a message which can be failed without leaving a gap.
+    /// The stream has not finished. Should it fail, so does this request. A write to the byte stream has `None`,
+    /// because dropping it would leave a gap.
     Running(Option<RequestKey>),
-    /// It has failed, and the receiver must learn that in the message's place.
+    /// The stream has failed, and the receiver must learn that in the message's place.
     Failed(Error),
 }
 
@@ -131,7 +132,8 @@ impl Outbound {
         (fits && !self.unfilled.contains_key(&message.offer)).then_some(message)
     }
 
-    /// Moves the next that may go into the link, which must be writable. Returns false if there is none, or no room.
+    /// Moves the next item that may be sent into the link, which must be writable. Returns false if there is none, or
+    /// no room.
     fn send_next(&mut self, peer: PeerIndex, offers: &mut Offers, cx: &mut Cx) -> bool {
         if let Some(released) = self.throttle.release() {
             self.write(peer, released, offers, cx);
@@ -193,7 +195,7 @@ impl Outbound {
             (Body::Inline(ByteBuf::from(bytes)), Some((request, report)))
         } else {
             let local = local.into_shared();
-            let memory = cx.describe_briefly(peer, &local);
+            let memory = cx.describe_or_reference(peer, &local);
             offers.insert(peer, offer, request, local, throttled);
             (Body::Offer { offer, memory, late: filling.is_some(), throttled }, None)
         };

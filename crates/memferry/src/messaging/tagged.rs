@@ -1,4 +1,5 @@
-//! The receives that wait for a message, the messages that wait for a receive, and the short way between a link and both.
+//! The receives that wait for a message, the messages that wait for a receive, and the fast path from a link into a
+//! receive.
 //!
 //! A small message that finds its receive is copied once, from the link to the buffer, with no event, job or allocation.
 
@@ -23,10 +24,10 @@ pub(crate) enum Read {
     Nothing,
     /// A message, which is now in its receive's buffer.
     Delivered,
-    /// A message that took the long way.
+    /// A message that no waiting receive can take straight from the link, so that it is copied aside first.
     Unmatched,
     /// A message, after which no receive is left. What follows is better left in the ring than copied aside.
-    Enough,
+    NoReceiveLeft,
     /// Some or all of a frame, which is still there.
     Frame,
 }
@@ -125,7 +126,7 @@ impl Tagged {
         if let Some(amount) = holdings.release(Account::Tagged, length) {
             post_credit(peer, Account::Tagged, amount, cx);
         }
-        Ok(if self.receives.is_empty() { Read::Enough } else { Read::Delivered })
+        Ok(if self.receives.is_empty() { Read::NoReceiveLeft } else { Read::Delivered })
     }
 
     #[inline]

@@ -49,7 +49,7 @@ impl Throttle {
         None
     }
 
-    /// The next that need wait no longer.
+    /// Takes the next held item that has its credit.
     #[inline]
     pub(super) fn release(&mut self) -> Option<Queued> {
         let may_go =

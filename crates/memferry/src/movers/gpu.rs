@@ -72,7 +72,7 @@ impl Mover for GpuMover {
             Some(State::Importing(..)) => {
                 drop(cx.mappings.finish_import(id));
                 // The GPU thread may be mapping the peer's memory right now, and then has to unmap it again.
-                cx.events.after(&GPU_THREAD, Event::JobDone(id, Ok(())));
+                cx.events.push_after_queued_calls(&GPU_THREAD, Event::JobDone(id, Ok(())));
             }
             Some(State::Pinning(..)) => cx.events.push(Event::JobDone(id, Ok(()))),
             // A launch cannot be taken back.
@@ -97,9 +97,10 @@ impl Mover for GpuMover {
         });
         match launched {
             Ok(launched) => drop(self.jobs.insert(id, launched)),
-            Err(cause) => {
-                cx.events.after(&GPU_THREAD, Event::JobDone(id, Err(JobError::Refused(Some(cause)))))
-            }
+            Err(cause) => cx.events.push_after_queued_calls(
+                &GPU_THREAD,
+                Event::JobDone(id, Err(JobError::Refused(Some(cause)))),
+            ),
         }
     }
 
@@ -110,7 +111,7 @@ impl Mover for GpuMover {
         let done = Event::JobDone(id, result.map_err(JobError::Failed));
         // The peer may free its buffer as soon as it hears, and some mappings must be closed by then.
         if had_imports && imports::has_queued_closes() {
-            cx.events.after(&GPU_THREAD, done);
+            cx.events.push_after_queued_calls(&GPU_THREAD, done);
         } else {
             cx.events.push(done);
         }

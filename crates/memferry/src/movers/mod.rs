@@ -122,7 +122,7 @@ pub(crate) trait Mover: Send {
         false
     }
 
-    /// The peer has let go of everything, and its index will be reused.
+    /// The peer has detached, and its index will be reused.
     fn remove_peer(&mut self, _peer: PeerIndex, _cx: &mut Cx) {}
 
     /// Looks at deadlines and idle resources, and returns whether it needs another sweep.

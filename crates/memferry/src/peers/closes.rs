@@ -22,8 +22,8 @@ pub(crate) enum CloseStage {
 
 pub(super) struct Close {
     pub(super) stage: CloseStage,
-    /// The peer can no longer touch our memory, and has none of it mapped.
-    pub(super) has_peer_let_go: bool,
+    /// The peer can no longer touch our memory, and has no GPU memory of ours mapped.
+    pub(super) is_peer_detached: bool,
     /// Our application asked for this close, and buffers are still held for a peer that may turn out to be idle.
     pub(super) awaits_idle_peer: bool,
     /// The end of the peer's TCP stream has been acted on.
@@ -45,7 +45,7 @@ impl Closes {
     pub(super) fn begin(&mut self, peer: PeerIndex, has_link: bool) {
         let close = Close {
             stage: CloseStage::Stopping,
-            has_peer_let_go: !has_link,
+            is_peer_detached: !has_link,
             awaits_idle_peer: false,
             has_hung_up: false,
             dying_since: None,

@@ -17,7 +17,8 @@ const EXIT_GRACE: Duration = Duration::from_secs(2);
 
 /// Beginning to close.
 impl Peers {
-    /// Closes a connection for the application. The request finishes when the peer has let go of everything.
+    /// Closes a connection for the application. The request finishes when the peer can no longer touch our memory, and
+    /// has unmapped it.
     pub(crate) fn close(&mut self, id: PeerId, cx: &mut Cx) -> RequestKey {
         let request = cx.requests.insert(Kind::Other);
         let Some(peer) = cx.links.find(id) else {
@@ -69,7 +70,7 @@ impl Peers {
         self.begin_close(peer, reason, cx);
         // Over a network, a peer that has mapped nothing can reach us only through the sockets.
         if cx.links[peer].placement.over_tcp && !cx.mappings.may_use_our_gpu(peer) {
-            self.note_peer_let_go(peer, cx);
+            self.note_peer_detached(peer, cx);
         }
         self.end_input(peer, cx);
     }
@@ -131,7 +132,7 @@ impl Peers {
     }
 
     pub(super) fn check_dying_peers(&mut self, cx: &mut Cx) {
-        for peer in self.closes.peers_where(|close| close.dying_since.is_some() && !close.has_peer_let_go) {
+        for peer in self.closes.peers_where(|close| close.dying_since.is_some() && !close.is_peer_detached) {
             self.handle_hang_up(peer, self.has_exited(peer), cx);
         }
     }
@@ -169,7 +170,7 @@ impl Peers {
         let Some(close) = self.closes.get_mut(peer) else { return };
         let dying_for = cx.now() - *close.dying_since.get_or_insert(cx.now());
         if has_exited || said_goodbye || !cx.mappings.may_use_our_gpu(peer) || dying_for > EXIT_GRACE {
-            self.note_peer_let_go(peer, cx);
+            self.note_peer_detached(peer, cx);
         } else {
             cx.events.request(Wakeup::Retry);
         }
@@ -207,16 +208,17 @@ impl Peers {
         }
     }
 
-    /// The peer can no longer touch our memory, and has none of it mapped that matters.
-    pub(crate) fn note_peer_let_go(&mut self, peer: PeerIndex, cx: &mut Cx) {
+    /// The peer can no longer touch our memory, and has no GPU memory of ours mapped. It may still map host memory,
+    /// which is safe to free regardless.
+    pub(crate) fn note_peer_detached(&mut self, peer: PeerIndex, cx: &mut Cx) {
         if let Some(close) = self.closes.get_mut(peer) {
-            close.has_peer_let_go = true;
+            close.is_peer_detached = true;
             cx.events.push(Event::CloseMayAdvance(peer));
         }
     }
 
-    pub(crate) fn has_peer_let_go(&self, peer: PeerIndex) -> bool {
-        self.closes.get(peer).is_some_and(|close| close.has_peer_let_go)
+    pub(crate) fn is_peer_detached(&self, peer: PeerIndex) -> bool {
+        self.closes.get(peer).is_some_and(|close| close.is_peer_detached)
     }
 
     /// The connections that our application closed, and that still hold buffers for a peer on this host.
@@ -228,13 +230,13 @@ impl Peers {
         self.closes.get_mut(peer).into_iter().for_each(|close| close.awaits_idle_peer = false);
     }
 
-    /// Whether both sides have let go, and nothing is left to send.
+    /// Whether we have said goodbye, the peer has detached, and nothing is left to send.
     pub(crate) fn is_close_over(&self, peer: PeerIndex, cx: &mut Cx) -> bool {
         // A peer that closed first still takes what we had sent.
         let has_backlog = cx.links[peer]
             .tcp()
             .is_some_and(|link| link.has_backlog() && link.hang_up() == Some(HangUp::Goodbye));
-        self.close_stage(peer) == Some(CloseStage::SaidGoodbye) && self.has_peer_let_go(peer) && !has_backlog
+        self.close_stage(peer) == Some(CloseStage::SaidGoodbye) && self.is_peer_detached(peer) && !has_backlog
     }
 
     /// Forgets a connection that every other owner has forgotten, and frees its index.

@@ -1,6 +1,6 @@
 //! Calling another worker: trying each of its sockets, the best first, until one works or time is up.
 //!
-//! Unix sockets come first, then TCP. There the first socket to be accepted settles the port, the other side sockets
+//! Unix sockets come first, then TCP. On TCP, the first socket to be accepted decides the port, the other side sockets
 //! follow it, and the hello comes last. Calls to TCP ports that are slow to answer overlap, so a route that drops
 //! packets costs only a moment.
 

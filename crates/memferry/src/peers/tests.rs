@@ -90,14 +90,14 @@ fn a_close_is_over_only_when_both_sides_have_said_goodbye() {
             }
         }
         assert!(has_heard_goodbye(&mut peer) && owner.peers.is_close_over(peer.index, &mut owner.cx));
-        assert!(!owner.cx.requests.is_finished(close), "the other owners have yet to let go");
+        assert!(!owner.cx.requests.is_finished(close), "the other owners have yet to finish");
         owner.peers.remove(peer.index, &mut owner.cx);
         success(&mut owner.cx, close);
     }
 }
 
 #[test]
-fn no_time_proves_that_a_closing_peer_has_let_go() {
+fn no_time_proves_that_a_closing_peer_has_detached() {
     let mut owner = Owner::new(&[("answer_timeout", "2s")]);
     let peer = owner.connect(worker_info());
     owner.peers.close(peer.id, &mut owner.cx);
@@ -131,7 +131,7 @@ fn a_goodbye_is_a_close_and_a_bare_hang_up_is_a_death() {
     assert_eq!((owner.reason(&polite), owner.reason(&dead)), (Some(ErrorKind::Closed), None));
     owner.hear_hang_up(&mut dead);
     assert_eq!(owner.reason(&dead), Some(ErrorKind::PeerLost));
-    assert!(owner.peers.has_peer_let_go(polite.index) && owner.peers.has_peer_let_go(dead.index));
+    assert!(owner.peers.is_peer_detached(polite.index) && owner.peers.is_peer_detached(dead.index));
 }
 
 #[test]
@@ -141,10 +141,10 @@ fn a_dying_peer_that_has_our_gpu_memory_is_given_time_for_its_kernels_to_stop() 
         let mut peer = owner.connect(worker_info());
         owner.cx.describe(peer.index, &buffer.local);
         owner.hear_hang_up(&mut peer);
-        assert!(!owner.peers.has_peer_let_go(peer.index) && owner.cx.events.is_requested(Wakeup::Retry));
+        assert!(!owner.peers.is_peer_detached(peer.index) && owner.cx.events.is_requested(Wakeup::Retry));
         owner.cx.advance_clock(Duration::from_secs(3));
         owner.peers.retry(&mut owner.cx);
-        assert!(owner.peers.has_peer_let_go(peer.index));
+        assert!(owner.peers.is_peer_detached(peer.index));
     });
 }
 
@@ -177,7 +177,7 @@ fn a_peer_that_broke_the_protocol_is_not_read_but_may_still_touch_our_memory() {
     let peer = owner.connect(worker_info());
     owner.peers.abort(peer.index, Error::protocol("on purpose"), &mut owner.cx);
     assert!(matches!(owner.events().last(), Some(Event::InputEnded(_))));
-    assert!(!owner.cx.links[peer.index].is_read() && !owner.peers.has_peer_let_go(peer.index));
+    assert!(!owner.cx.links[peer.index].is_read() && !owner.peers.is_peer_detached(peer.index));
 }
 
 #[test]
@@ -205,7 +205,7 @@ fn a_peer_is_lost_after_a_whole_answer_timeout_of_silence() {
     assert_eq!(owner.reason(&peer), None);
     owner.sweep(1);
     assert_eq!(owner.reason(&peer), Some(ErrorKind::PeerLost));
-    assert!(!owner.peers.has_peer_let_go(peer.index), "it may only be stopped");
+    assert!(!owner.peers.is_peer_detached(peer.index), "it may only be stopped");
 }
 
 #[test]
@@ -227,7 +227,7 @@ fn a_call_that_nobody_answers_fails_at_the_connect_timeout() {
     caller.cx.advance_clock(Duration::from_secs(101));
     caller.sweep(1);
     assert_eq!(caller.cx.links.live(id).unwrap_err().kind(), ErrorKind::Unreachable);
-    assert!(caller.peers.has_peer_let_go(id.index()), "it never had anything of ours");
+    assert!(caller.peers.is_peer_detached(id.index()), "it never had anything of ours");
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use rustc_hash::FxHashMap;
 
 use super::Entry;
-use super::operations::Parts;
+use super::operations::Env;
 use super::regions::Regions;
 use crate::cx::Cx;
 use crate::device::GPU_THREAD;
@@ -31,7 +31,7 @@ pub(super) fn start(
     operation: u64,
     &Entry { remote: place, ref shape, size, .. }: &Entry,
     update: Update,
-    Parts { opened, cx, .. }: &mut Parts<'_>,
+    Env { opened, cx, .. }: &mut Env<'_>,
 ) -> Result<Option<(u64, Path)>> {
     let link = &mut cx.links[peer];
     link.closing().cloned().map_or(Ok(()), Err)?;

@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use self::atomics::AtomicServer;
 use self::opened::OpenedRegions;
-pub(crate) use self::operations::{Extra, NewOperation};
-use self::operations::{Operations, Parts};
+pub(crate) use self::operations::{Action, NewOperation};
+use self::operations::{Env, Operations};
 pub(crate) use self::plan::{Entry, Plan};
 use self::regions::Regions;
 use crate::cx::Cx;
@@ -43,8 +43,8 @@ impl Rma {
         &'a mut self,
         transfers: &'a mut Transfers,
         cx: &'a mut Cx,
-    ) -> (&'a mut Operations, Parts<'a>) {
-        (&mut self.operations, Parts { regions: &mut self.regions, opened: &mut self.opened, transfers, cx })
+    ) -> (&'a mut Operations, Env<'a>) {
+        (&mut self.operations, Env { regions: &mut self.regions, opened: &mut self.opened, transfers, cx })
     }
 
     pub(crate) fn register(
@@ -128,13 +128,13 @@ impl Rma {
         transfers: &mut Transfers,
         cx: &mut Cx,
     ) -> Result<RequestKey> {
-        let (operations, mut parts) = self.split(transfers, cx);
-        operations.submit(new, &mut parts)
+        let (operations, mut env) = self.split(transfers, cx);
+        operations.submit(new, &mut env)
     }
 
     pub(crate) fn fence(&mut self, peer: PeerIndex, transfers: &mut Transfers, cx: &mut Cx) {
-        let (operations, mut parts) = self.split(transfers, cx);
-        operations.fence(peer, &mut parts);
+        let (operations, mut env) = self.split(transfers, cx);
+        operations.fence(peer, &mut env);
     }
 
     /// `Event::OperationsFlushed` follows, once all earlier operations have finished.
@@ -145,19 +145,19 @@ impl Rma {
         transfers: &mut Transfers,
         cx: &mut Cx,
     ) {
-        let (operations, mut parts) = self.split(transfers, cx);
-        operations.flush(peer, request, &mut parts);
+        let (operations, mut env) = self.split(transfers, cx);
+        operations.flush(peer, request, &mut env);
     }
 
     /// The operation fails with this error, once nothing touches its buffers.
     pub(crate) fn stop(&mut self, id: u64, error: Error, transfers: &mut Transfers, cx: &mut Cx) {
-        let (operations, mut parts) = self.split(transfers, cx);
-        operations.stop_where(std::iter::once(id), &error, &mut parts);
+        let (operations, mut env) = self.split(transfers, cx);
+        operations.stop_all(std::iter::once(id), &error, &mut env);
     }
 
     pub(crate) fn handle_stream_passed(&mut self, id: u64, transfers: &mut Transfers, cx: &mut Cx) {
-        let (operations, mut parts) = self.split(transfers, cx);
-        operations.handle_stream_passed(id, &mut parts);
+        let (operations, mut env) = self.split(transfers, cx);
+        operations.handle_stream_passed(id, &mut env);
     }
 
     pub(crate) fn handle_transfer_done(
@@ -167,8 +167,8 @@ impl Rma {
         transfers: &mut Transfers,
         cx: &mut Cx,
     ) {
-        let (operations, mut parts) = self.split(transfers, cx);
-        operations.handle_transfer_done(id, outcome, &mut parts);
+        let (operations, mut env) = self.split(transfers, cx);
+        operations.handle_transfer_done(id, outcome, &mut env);
     }
 
     pub(crate) fn handle_deregistered(&mut self, id: RegionId, transfers: &mut Transfers, cx: &mut Cx) {
@@ -197,25 +197,25 @@ impl Rma {
             }
             Frame::Opened { region, info } => {
                 self.opened.handle_opened(peer, region, info, cx)?;
-                let (operations, mut parts) = self.split(transfers, cx);
-                operations.advance(peer, &mut parts);
+                let (operations, mut env) = self.split(transfers, cx);
+                operations.advance(peer, &mut env);
             }
             Frame::Revoke { region, serial, extents } => {
                 let has_users = self.opened.handle_revoke(peer, region, serial, extents, cx);
-                let (operations, mut parts) = self.split(transfers, cx);
+                let (operations, mut env) = self.split(transfers, cx);
                 if has_users {
                     let ids = operations.ids_of(peer, |plan| plan.remote_regions.contains(&region));
-                    operations.stop_where(ids, &stale_key(), &mut parts);
+                    operations.stop_all(ids, &stale_key(), &mut env);
                 }
                 transfers.handle_revocation(peer, cx);
             }
             Frame::Confirmed { operation } => {
-                let (operations, mut parts) = self.split(transfers, cx);
-                operations.handle_confirmed(peer, operation, &mut parts);
+                let (operations, mut env) = self.split(transfers, cx);
+                operations.handle_confirmed(peer, operation, &mut env);
             }
             Frame::Fetched { operation, outcome } => {
-                let (operations, mut parts) = self.split(transfers, cx);
-                operations.handle_fetched(peer, operation, outcome.map_err(Error::from), &mut parts);
+                let (operations, mut env) = self.split(transfers, cx);
+                operations.handle_fetched(peer, operation, outcome.map_err(Error::from), &mut env);
             }
             _ => debug_assert!(false, "the frame is not for Rma"),
         }
@@ -230,8 +230,8 @@ impl Rma {
         transfers: &mut Transfers,
         cx: &mut Cx,
     ) {
-        let (operations, mut parts) = self.split(transfers, cx);
-        operations.stop_where(operations.ids_of(peer, |_| true), error, &mut parts);
+        let (operations, mut env) = self.split(transfers, cx);
+        operations.stop_all(operations.ids_of(peer, |_| true), error, &mut env);
     }
 
     /// Forgets the regions of a closing peer, which we no longer touch.
@@ -240,14 +240,14 @@ impl Rma {
     }
 
     /// Stops waiting for a closing peer to release those of our regions that it can no longer reach.
-    pub(crate) fn take_back(
+    pub(crate) fn stop_awaiting(
         &mut self,
         peer: PeerIndex,
         is_out_of_reach: impl Fn(&Local) -> bool,
         transfers: &mut Transfers,
         cx: &mut Cx,
     ) {
-        self.regions.take_back(peer, is_out_of_reach, transfers, cx);
+        self.regions.stop_awaiting(peer, is_out_of_reach, transfers, cx);
     }
 
     pub(crate) fn remove_peer(&mut self, peer: PeerIndex) {

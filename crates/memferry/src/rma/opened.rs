@@ -22,17 +22,17 @@ use crate::protocol::shape::Direction;
 /// a batch's launch is kept, so that the batch can run again without that.
 const WORTH_PREPARING: usize = 128;
 
-type Parts = Arc<[Arc<Remote>]>;
+type RemoteParts = Arc<[Arc<Remote>]>;
 
 enum State {
     Opening,
-    Open { rights: Rights, parts: Parts, is_lease: bool },
+    Open { rights: Rights, parts: RemoteParts, is_lease: bool },
     Stale,
 }
 
 /// The launch of a batch in one direction. Regions never change, so it holds for as long as they stay mapped.
 struct Prepared {
-    /// Adding to a batch moves its plan, so this names one that has not changed.
+    /// Identifies the batch. Adding to a batch gives it a plan at a new address, so a match means that it is unchanged.
     plan: Weak<Plan>,
     direction: Direction,
     copy: Arc<PreparedCopy>,
@@ -71,7 +71,7 @@ impl OpenedRegion {
 struct PeerRegions {
     regions: FxHashMap<RegionId, OpenedRegion>,
     /// The parts of the regions that we have had leases on, by their serials. They stay mapped until they are revoked.
-    leased: FxHashMap<u64, Parts>,
+    leased: FxHashMap<u64, RemoteParts>,
 }
 
 #[derive(Default)]
@@ -155,13 +155,13 @@ impl OpenedRegions {
             opened.users -= 1;
             opened.running -= u32::from(was_running);
             if opened.users == 0 || !opened.releases_owed.is_empty() {
-                self.tidy(peer, region, cx);
+                self.release_if_idle(peer, region, cx);
             }
         }
     }
 
-    /// Once nothing runs on a region, answers its revocations, and lets go of what its users no longer need.
-    fn tidy(&mut self, peer: PeerIndex, region: RegionId, cx: &mut Cx) {
+    /// Once nothing runs on a region, answers its revocations, and drops its mappings if it has no users.
+    fn release_if_idle(&mut self, peer: PeerIndex, region: RegionId, cx: &mut Cx) {
         let regions = &mut self.0[peer].regions;
         let Some(opened) = regions.get_mut(&region).filter(|opened| opened.running == 0) else { return };
         let owed = std::mem::take(&mut opened.releases_owed);
@@ -190,7 +190,7 @@ impl OpenedRegions {
                     part.is_registered = true;
                     Ok(Arc::new(part))
                 };
-                let mut parts: Parts = parts.into_iter().map(resolve).collect::<Result<_>>()?;
+                let mut parts: RemoteParts = parts.into_iter().map(resolve).collect::<Result<_>>()?;
                 if let Some(serial) = parent_serial {
                     parts = self.0[peer].leased.entry(serial).or_insert(parts).clone();
                 }
@@ -200,7 +200,7 @@ impl OpenedRegions {
         };
         if let Some(opened) = self.0[peer].regions.get_mut(&region).filter(|opened| opened.is_opening()) {
             opened.state = state;
-            self.tidy(peer, region, cx);
+            self.release_if_idle(peer, region, cx);
         }
         Ok(())
     }
@@ -224,7 +224,7 @@ impl OpenedRegions {
         opened.prepared.clear();
         opened.releases_owed.push(extents);
         let has_users = opened.users > 0;
-        self.tidy(peer, region, cx);
+        self.release_if_idle(peer, region, cx);
         has_users
     }
 

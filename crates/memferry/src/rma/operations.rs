@@ -24,10 +24,10 @@ use crate::protocol::update::Update;
 use crate::requests::{Kind, Report, RequestKey};
 use crate::transfers::{NewTransfer, Transfers};
 
-/// What an operation does, beside the copies of its plan or in their place.
-pub(crate) enum Extra {
-    Nothing,
-    Notify(Vec<u8>),
+/// What an operation does with the bytes that its plan names.
+pub(crate) enum Action {
+    Copy,
+    CopyAndNotify(Vec<u8>),
     Atomic(Update),
 }
 
@@ -37,13 +37,13 @@ pub(crate) struct NewOperation {
     pub(crate) plan: Arc<Plan>,
     /// The unregistered buffer of a single get or put.
     pub(crate) buffer: Option<Arc<Local>>,
-    pub(crate) extra: Extra,
+    pub(crate) action: Action,
     /// The application's work that it must follow.
     pub(crate) after: Option<StreamEvent>,
 }
 
-/// What operations work with.
-pub(super) struct Parts<'a> {
+/// The rest of the worker, as an operation needs it.
+pub(super) struct Env<'a> {
     pub(super) regions: &'a mut Regions,
     pub(super) opened: &'a mut OpenedRegions,
     pub(super) transfers: &'a mut Transfers,
@@ -73,7 +73,7 @@ struct Operation {
     direction: Direction,
     plan: Arc<Plan>,
     buffer: Option<Arc<Local>>,
-    extra: Extra,
+    action: Action,
     stage: Stage,
 }
 
@@ -84,90 +84,87 @@ pub(super) struct Operations {
 }
 
 impl Operations {
-    pub(super) fn submit(&mut self, new: NewOperation, parts: &mut Parts<'_>) -> Result<RequestKey> {
-        let NewOperation { endpoint, direction, plan, buffer, extra, after } = new;
-        let peer = parts.cx.links.live(endpoint)?;
+    pub(super) fn submit(&mut self, new: NewOperation, env: &mut Env<'_>) -> Result<RequestKey> {
+        let NewOperation { endpoint, direction, plan, buffer, action, after } = new;
+        let peer = env.cx.links.live(endpoint)?;
         if plan.peer.is_some_and(|opened_on| opened_on != endpoint) {
             return Err(Error::invalid("the remote region was opened on another endpoint"));
         }
-        check_local_side(peer, &plan, direction, parts)?;
-        plan.local_regions.iter().for_each(|&region| parts.regions.hold(region));
-        plan.remote_regions.iter().for_each(|&region| parts.opened.add_user(peer, region, parts.cx));
+        check_local_side(peer, &plan, direction, env)?;
+        plan.local_regions.iter().for_each(|&region| env.regions.hold(region));
+        plan.remote_regions.iter().for_each(|&region| env.opened.add_user(peer, region, env.cx));
 
-        let id = parts.cx.fresh_id();
-        let kind = if let Extra::Atomic(_) = extra { Kind::Other } else { Kind::Operation(id) };
-        let request = parts.cx.requests.insert(kind);
+        let id = env.cx.fresh_id();
+        let kind = if let Action::Atomic(_) = action { Kind::Other } else { Kind::Operation(id) };
+        let request = env.cx.requests.insert(kind);
         let stage = Stage::Waiting { for_turn: true, for_stream: after.is_some() };
         if let Some(event) = after {
-            parts.cx.dependencies.add(event, Dependent::Operation(id));
+            env.cx.dependencies.add(event, Dependent::Operation(id));
         }
-        self.operations.insert(id, Operation { peer, request, direction, plan, buffer, extra, stage });
+        self.operations.insert(id, Operation { peer, request, direction, plan, buffer, action, stage });
         self.order[peer].push_transfer(id);
-        self.advance(peer, parts);
+        self.advance(peer, env);
         Ok(request)
     }
 
-    pub(super) fn fence(&mut self, peer: PeerIndex, parts: &mut Parts<'_>) {
+    pub(super) fn fence(&mut self, peer: PeerIndex, env: &mut Env<'_>) {
         self.order[peer].push_fence();
-        self.advance(peer, parts);
+        self.advance(peer, env);
     }
 
-    pub(super) fn flush(&mut self, peer: PeerIndex, request: RequestKey, parts: &mut Parts<'_>) {
+    pub(super) fn flush(&mut self, peer: PeerIndex, request: RequestKey, env: &mut Env<'_>) {
         self.order[peer].push_flush(request);
-        self.advance(peer, parts);
+        self.advance(peer, env);
     }
 
     /// Starts whatever may start. Every public method that can finish an operation calls this last.
-    pub(super) fn advance(&mut self, peer: PeerIndex, parts: &mut Parts<'_>) {
+    pub(super) fn advance(&mut self, peer: PeerIndex, env: &mut Env<'_>) {
         loop {
-            let is_opening =
-                |&region| parts.opened.get(peer, region).is_some_and(|opened| opened.is_opening());
+            let is_opening = |&region| env.opened.get(peer, region).is_some_and(|opened| opened.is_opening());
             let is_ready =
                 |id| self.operations.get(&id).is_none_or(|it| !it.plan.remote_regions.iter().any(is_opening));
             match self.order[peer].next(is_ready) {
-                Some(Next::Start(id)) => {
-                    self.start_unless_waiting(id, |for_turn, _| *for_turn = false, parts)
-                }
-                Some(Next::Flushed(request)) => parts.cx.events.push(Event::OperationsFlushed(peer, request)),
+                Some(Next::Start(id)) => self.start_unless_waiting(id, |for_turn, _| *for_turn = false, env),
+                Some(Next::Flushed(request)) => env.cx.events.push(Event::OperationsFlushed(peer, request)),
                 None => break,
             }
         }
     }
 
-    pub(super) fn handle_stream_passed(&mut self, id: u64, parts: &mut Parts<'_>) {
+    pub(super) fn handle_stream_passed(&mut self, id: u64, env: &mut Env<'_>) {
         if let Some(&Operation { peer, .. }) = self.operations.get(&id) {
-            self.start_unless_waiting(id, |_, for_stream| *for_stream = false, parts);
-            self.advance(peer, parts);
+            self.start_unless_waiting(id, |_, for_stream| *for_stream = false, env);
+            self.advance(peer, env);
         }
     }
 
-    pub(super) fn handle_transfer_done(&mut self, id: u64, outcome: TransferOutcome, parts: &mut Parts<'_>) {
+    pub(super) fn handle_transfer_done(&mut self, id: u64, outcome: TransferOutcome, env: &mut Env<'_>) {
         let Some(operation) = self.operations.get_mut(&id) else { return };
         let Stage::Transferring { needs_confirming, error, .. } = &mut operation.stage else { return };
         let peer = operation.peer;
         if outcome.peer_may_have_mapped {
-            operation.plan.local_regions.iter().for_each(|&region| parts.regions.add_mapper(region, peer));
+            operation.plan.local_regions.iter().for_each(|&region| env.regions.add_mapper(region, peer));
         }
         // It may have been stopped between its transfer's end and this event.
         let result = outcome.result.and_then(|kind| error.take().map_or(Ok(kind), Err));
         match result.map(|kind| Report::moved(operation.plan.bytes, Path::by(kind))) {
             Ok(report) if *needs_confirming => {
                 operation.stage = Stage::Confirming(report);
-                parts.cx.post(peer, &Frame::Confirm { operation: id });
+                env.cx.post(peer, &Frame::Confirm { operation: id });
             }
             result => {
-                self.finish(id, result, parts);
-                self.advance(peer, parts);
+                self.finish(id, result, env);
+                self.advance(peer, env);
             }
         }
     }
 
-    pub(super) fn handle_confirmed(&mut self, peer: PeerIndex, id: u64, parts: &mut Parts<'_>) {
+    pub(super) fn handle_confirmed(&mut self, peer: PeerIndex, id: u64, env: &mut Env<'_>) {
         if let Some(&Operation { stage: Stage::Confirming(report), .. }) =
             self.operations.get(&id).filter(|it| it.peer == peer)
         {
-            self.finish(id, Ok(report), parts);
-            self.advance(peer, parts);
+            self.finish(id, Ok(report), env);
+            self.advance(peer, env);
         }
     }
 
@@ -176,20 +173,20 @@ impl Operations {
         peer: PeerIndex,
         id: u64,
         outcome: Result<u64>,
-        parts: &mut Parts<'_>,
+        env: &mut Env<'_>,
     ) {
         if self
             .operations
             .get(&id)
             .is_some_and(|it| it.peer == peer && matches!(it.stage, Stage::AwaitingAtomic))
         {
-            let path = parts.cx.links[peer].inline_path();
-            self.finish_atomic(id, outcome.map(|previous| (previous, path)), parts);
-            self.advance(peer, parts);
+            let path = env.cx.links[peer].inline_path();
+            self.finish_atomic(id, outcome.map(|previous| (previous, path)), env);
+            self.advance(peer, env);
         }
     }
 
-    /// The operations on a connection whose plans are chosen, in the order they were submitted.
+    /// The operations on a connection whose plans `is_chosen` accepts, in the order they were submitted.
     pub(super) fn ids_of(&self, peer: PeerIndex, is_chosen: impl Fn(&Plan) -> bool) -> Vec<u64> {
         let chosen = self.operations.iter().filter(|(_, it)| it.peer == peer && is_chosen(&it.plan));
         let mut ids: Vec<_> = chosen.map(|(&id, _)| id).collect();
@@ -198,12 +195,7 @@ impl Operations {
     }
 
     /// Fails some operations of one connection, each once nothing touches its buffers.
-    pub(super) fn stop_where(
-        &mut self,
-        ids: impl IntoIterator<Item = u64>,
-        error: &Error,
-        parts: &mut Parts<'_>,
-    ) {
+    pub(super) fn stop_all(&mut self, ids: impl IntoIterator<Item = u64>, error: &Error, env: &mut Env<'_>) {
         let mut their_peer = None;
         for id in ids {
             let Some(operation) = self.operations.get_mut(&id) else { continue };
@@ -211,13 +203,13 @@ impl Operations {
             match &mut operation.stage {
                 Stage::Transferring { transfer, error: first, .. } => {
                     first.get_or_insert_with(|| error.clone());
-                    parts.transfers.stop(*transfer, error.clone(), parts.cx);
+                    env.transfers.stop(*transfer, error.clone(), env.cx);
                 }
-                _ => self.finish(id, Err(error.clone()), parts),
+                _ => self.finish(id, Err(error.clone()), env),
             }
         }
         if let Some(peer) = their_peer {
-            self.advance(peer, parts);
+            self.advance(peer, env);
         }
     }
 
@@ -231,12 +223,7 @@ impl Operations {
     }
 
     /// `clear` marks what the operation no longer waits for: its turn, or its stream.
-    fn start_unless_waiting(
-        &mut self,
-        id: u64,
-        clear: impl FnOnce(&mut bool, &mut bool),
-        parts: &mut Parts<'_>,
-    ) {
+    fn start_unless_waiting(&mut self, id: u64, clear: impl FnOnce(&mut bool, &mut bool), env: &mut Env<'_>) {
         let Some(operation) = self.operations.get_mut(&id) else { return };
         let Stage::Waiting { for_turn, for_stream } = &mut operation.stage else { return };
         clear(for_turn, for_stream);
@@ -244,98 +231,94 @@ impl Operations {
             return;
         }
         let peer = operation.peer;
-        operation.plan.remote_regions.iter().for_each(|&region| parts.opened.start_running(peer, region));
-        if let Extra::Atomic(update) = operation.extra {
+        operation.plan.remote_regions.iter().for_each(|&region| env.opened.start_running(peer, region));
+        if let Action::Atomic(update) = operation.action {
             operation.stage = Stage::AwaitingAtomic;
             if let Some(outcome) =
-                atomics::start(peer, id, &operation.plan.entries[0], update, parts).transpose()
+                atomics::start(peer, id, &operation.plan.entries[0], update, env).transpose()
             {
-                self.finish_atomic(id, outcome, parts);
+                self.finish_atomic(id, outcome, env);
             }
         } else {
-            match operation.start_transfer(id, parts) {
+            match operation.start_transfer(id, env) {
                 Ok(stage) => operation.stage = stage,
-                Err(error) => self.finish(id, Err(error), parts),
+                Err(error) => self.finish(id, Err(error), env),
             }
         }
     }
 
-    fn finish_atomic(&mut self, id: u64, outcome: Result<(u64, Path)>, parts: &mut Parts<'_>) {
+    fn finish_atomic(&mut self, id: u64, outcome: Result<(u64, Path)>, env: &mut Env<'_>) {
         let Some(operation) = self.operations.get(&id) else { return };
         let result = outcome.map(|(previous, path)| {
-            parts.cx.links[operation.peer].traffic.count(path, true, operation.plan.bytes);
+            env.cx.links[operation.peer].traffic.count(path, true, operation.plan.bytes);
             Report { tag: previous, ..Report::moved(operation.plan.bytes, path) }
         });
-        self.finish(id, result, parts);
+        self.finish(id, result, env);
     }
 
-    fn finish(&mut self, id: u64, result: Result<Report>, parts: &mut Parts<'_>) {
-        let Some(Operation { peer, request, direction, plan, extra, stage, .. }) =
+    fn finish(&mut self, id: u64, result: Result<Report>, env: &mut Env<'_>) {
+        let Some(Operation { peer, request, direction, plan, action, stage, .. }) =
             self.operations.remove(&id)
         else {
             return;
         };
         let is_own_destination =
-            direction == Direction::Put && parts.cx.links[peer].placement.distance == Distance::Itself;
-        match (result, extra) {
-            (Ok(report), Extra::Notify(bytes)) => {
-                parts.cx.events.push(Event::Landed { peer, request, report, notification: bytes })
+            direction == Direction::Put && env.cx.links[peer].placement.distance == Distance::Itself;
+        match (result, action) {
+            (Ok(report), Action::CopyAndNotify(bytes)) => {
+                env.cx.events.push(Event::Landed { peer, request, report, notification: bytes })
             }
             // The caller of `Worker::copy` has seen no remote region and no key.
             (Err(error), _) if error.kind() == ErrorKind::Revoked && is_own_destination => {
                 let error = Error::new(ErrorKind::Revoked, "the destination region was revoked");
-                parts.cx.requests.finish(request, Err(error))
+                env.cx.requests.finish(request, Err(error))
             }
-            (result, _) => parts.cx.requests.finish(request, result),
+            (result, _) => env.cx.requests.finish(request, result),
         }
         let has_started = !matches!(stage, Stage::Waiting { for_turn, for_stream } if for_turn || for_stream);
         for &region in &plan.local_regions {
-            parts.regions.release(region, parts.transfers, parts.cx);
+            env.regions.release(region, env.transfers, env.cx);
         }
         for &region in &plan.remote_regions {
-            parts.opened.remove_user(peer, region, has_started, parts.cx);
+            env.opened.remove_user(peer, region, has_started, env.cx);
         }
         self.order[peer].remove(id);
     }
 }
 
 impl Operation {
-    fn start_transfer(&self, id: u64, parts: &mut Parts<'_>) -> Result<Stage> {
+    fn start_transfer(&self, id: u64, env: &mut Env<'_>) -> Result<Stage> {
         let &Self { peer, direction, ref plan, .. } = self;
-        parts.cx.links[peer].closing().cloned().map_or(Ok(()), Err)?;
-        let prepared = parts.opened.prepare(peer, plan, direction);
+        env.cx.links[peer].closing().cloned().map_or(Ok(()), Err)?;
+        let prepared = env.opened.prepare(peer, plan, direction);
         let is_prepared = prepared.as_ref().is_some_and(|prepared| prepared.is_ready());
         let pieces = match plan.entries.iter().find(|entry| entry.size.bytes > 0).filter(|_| is_prepared) {
             Some(first) => self
-                .piece_of(first, parts)?
+                .piece_of(first, env)?
                 .map(|piece| Piece { bytes: plan.bytes, ..piece })
                 .into_iter()
                 .collect(),
             None => {
                 let mut pieces = Vec::with_capacity(plan.entries.len());
                 for entry in &plan.entries {
-                    pieces.extend(self.piece_of(entry, parts)?);
+                    pieces.extend(self.piece_of(entry, env)?);
                 }
                 pieces
             }
         };
-        let is_lease = |&region| parts.opened.get(peer, region).is_some_and(|opened| opened.is_lease());
+        let is_lease = |&region| env.opened.get(peer, region).is_some_and(|opened| opened.is_lease());
         let needs_confirming = direction == Direction::Get && plan.remote_regions.iter().any(is_lease);
         let (owner, is_in_regions) = (TransferOwner::Operation(id), !plan.local_regions.is_empty());
         let new = NewTransfer { peer, owner, direction, pieces, bytes: plan.bytes, is_in_regions, prepared };
-        Ok(Stage::Transferring {
-            transfer: parts.transfers.start(new, parts.cx),
-            needs_confirming,
-            error: None,
-        })
+        Ok(Stage::Transferring { transfer: env.transfers.start(new, env.cx), needs_confirming, error: None })
     }
 
     /// Checks an entry against the remote region. It has no piece if it has no bytes.
-    fn piece_of(&self, entry: &Entry, parts: &Parts<'_>) -> Result<Option<Piece>> {
-        let remote = parts.opened.part(self.peer, entry.remote, self.direction)?;
+    fn piece_of(&self, entry: &Entry, env: &Env<'_>) -> Result<Option<Piece>> {
+        let remote = env.opened.part(self.peer, entry.remote, self.direction)?;
         entry.size.check(Side::Target, remote.length)?;
         let local =
-            entry.local.map(|place| parts.regions.held_part(place)).transpose()?.or(self.buffer.as_ref());
+            entry.local.map(|place| env.regions.held_part(place)).transpose()?.or(self.buffer.as_ref());
         Ok(local.filter(|_| entry.size.bytes > 0).map(|local| Piece {
             local: local.clone(),
             remote: remote.clone(),
@@ -346,14 +329,9 @@ impl Operation {
     }
 }
 
-fn check_local_side(
-    peer: PeerIndex,
-    plan: &Arc<Plan>,
-    direction: Direction,
-    parts: &Parts<'_>,
-) -> Result<()> {
-    let has_run = parts.opened.prepared(peer, plan, direction).is_some();
-    if has_run && plan.local_regions.iter().all(|&region| parts.regions.live(region).is_some()) {
+fn check_local_side(peer: PeerIndex, plan: &Arc<Plan>, direction: Direction, env: &Env<'_>) -> Result<()> {
+    let has_run = env.opened.prepared(peer, plan, direction).is_some();
+    if has_run && plan.local_regions.iter().all(|&region| env.regions.live(region).is_some()) {
         return Ok(());
     }
     for entry in &plan.entries {
@@ -361,7 +339,7 @@ fn check_local_side(
         let gone = || {
             Error::new(ErrorKind::Revoked, "a local region of the batch was revoked, or is another worker's")
         };
-        let region = parts.regions.live(place.region).ok_or_else(gone)?;
+        let region = env.regions.live(place.region).ok_or_else(gone)?;
         if direction == Direction::Get && !region.writable {
             return Err(read_only());
         }

@@ -320,7 +320,7 @@ impl Regions {
     }
 
     /// Forgets a closing peer in every region whose parts it can no longer reach.
-    pub(super) fn take_back(
+    pub(super) fn stop_awaiting(
         &mut self,
         peer: PeerIndex,
         is_out_of_reach: impl Fn(&Local) -> bool,

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use memferry_testkit::{sim, wait_for};
 
-use super::{Entry, Extra, NewOperation, Plan, Rma};
+use super::{Action, Entry, NewOperation, Plan, Rma};
 use crate::cx::Cx;
 use crate::cx::fixture::{connect, failure, new_cx, success};
 use crate::device::fixture::on_simulated_gpu;
@@ -97,7 +97,7 @@ impl Owner {
     }
 
     /// Copies 8 bytes between our region and the peer's.
-    fn submit(&mut self, peer: &FakePeer, direction: Direction, extra: Extra) -> RequestKey {
+    fn submit(&mut self, peer: &FakePeer, direction: Direction, action: Action) -> RequestKey {
         let [local, remote] = [OURS, THEIRS].map(|region| Place { region, part: 0 });
         let shape = Shape::One(Run { offsets: [0, 0], length: 8 });
         let plan = Arc::new(Plan {
@@ -108,7 +108,8 @@ impl Owner {
             local_regions: vec![OURS],
             remote_regions: vec![THEIRS],
         });
-        let operation = NewOperation { endpoint: peer.id, direction, plan, buffer: None, extra, after: None };
+        let operation =
+            NewOperation { endpoint: peer.id, direction, plan, buffer: None, action, after: None };
         self.call(|rma, transfers, cx| rma.submit(operation, transfers, cx)).unwrap()
     }
 
@@ -181,7 +182,7 @@ fn a_revocation_waits_for_our_own_operations_and_for_the_copies_that_we_serve() 
     for served_ends_first in [false, true] {
         let mut owner = Owner::new();
         let mut peer = owner.owner_of(region_info(8, READ_WRITE));
-        owner.submit(&peer, Get, Extra::Nothing);
+        owner.submit(&peer, Get, Action::Copy);
         owner.rma.hold(OURS);
         let ([job], revocation) = (copies(&mut peer), owner.revoke(OURS));
         for ends_served in [served_ends_first, !served_ends_first] {
@@ -216,9 +217,9 @@ fn a_stalled_revocation_is_warned_of_once_and_never_times_out() {
     assert!(owner.rma.sweep(&owner.cx));
     owner.cx.advance_clock(Duration::from_secs(3600));
     assert!(!owner.rma.sweep(&owner.cx));
-    owner.call(|rma, transfers, cx| rma.take_back(peer.index, |_| false, transfers, cx));
+    owner.call(|rma, transfers, cx| rma.stop_awaiting(peer.index, |_| false, transfers, cx));
     assert!(owner.is_pending(revocation));
-    owner.call(|rma, transfers, cx| rma.take_back(peer.index, |_| true, transfers, cx));
+    owner.call(|rma, transfers, cx| rma.stop_awaiting(peer.index, |_| true, transfers, cx));
     success(&mut owner.cx, revocation);
 }
 
@@ -258,7 +259,7 @@ fn an_operation_waits_for_its_region_and_is_checked_against_what_the_owner_says(
     for (info, expected) in answers {
         let mut owner = Owner::new();
         let mut peer = owner.connect();
-        let put = owner.submit(&peer, Put, Extra::Nothing);
+        let put = owner.submit(&peer, Put, Action::Copy);
         assert!(matches!(peer.frame(), Frame::Open(THEIRS)) && owner.is_pending(put));
         owner.feed(&peer, Frame::Opened { region: THEIRS, info });
         assert_eq!(failure(&mut owner.cx, put), expected);
@@ -271,11 +272,11 @@ fn a_fence_holds_later_operations_back_and_a_flush_does_not() {
     let mut owner = Owner::new();
     let (mut peer, flush) =
         (owner.owner_of(region_info(8, READ_WRITE)), owner.cx.requests.insert(Kind::Other));
-    owner.submit(&peer, Put, Extra::Nothing);
+    owner.submit(&peer, Put, Action::Copy);
     owner.call(|rma, transfers, cx| rma.flush(peer.index, flush, transfers, cx));
-    owner.submit(&peer, Put, Extra::Nothing);
+    owner.submit(&peer, Put, Action::Copy);
     owner.call(|rma, transfers, cx| rma.fence(peer.index, transfers, cx));
-    owner.submit(&peer, Put, Extra::Nothing);
+    owner.submit(&peer, Put, Action::Copy);
 
     let [first, second] = copies(&mut peer);
     assert!(owner.is_pending(flush));
@@ -290,7 +291,7 @@ fn a_fence_holds_later_operations_back_and_a_flush_does_not() {
 fn a_peers_revocation_is_answered_only_once_our_copies_have_ended() {
     let mut owner = Owner::new();
     let mut peer = owner.owner_of(region_info(8, READ_WRITE));
-    let (get, [job]) = (owner.submit(&peer, Get, Extra::Nothing), copies(&mut peer));
+    let (get, [job]) = (owner.submit(&peer, Get, Action::Copy), copies(&mut peer));
     owner.feed(&peer, revoke_theirs());
     assert!(matches!(peer.frame(), Frame::Abort { .. }) && owner.is_pending(get));
     owner.answer_copy(&peer, job);
@@ -303,7 +304,7 @@ fn a_get_through_a_lease_counts_only_if_the_lease_outlasted_it() {
     for is_revoked in [false, true] {
         let mut owner = Owner::new();
         let mut peer = owner.owner_of(RegionInfo { parent_serial: Some(1), ..region_info(8, READ_ONLY) });
-        let (get, [job]) = (owner.submit(&peer, Get, Extra::Nothing), copies(&mut peer));
+        let (get, [job]) = (owner.submit(&peer, Get, Action::Copy), copies(&mut peer));
         owner.answer_copy(&peer, job);
         let Frame::Confirm { operation } = peer.frame() else { panic!("the lease is not confirmed") };
         assert!(owner.is_pending(get));
@@ -320,7 +321,7 @@ fn a_get_through_a_lease_counts_only_if_the_lease_outlasted_it() {
 fn an_atomic_takes_its_answer_only_from_the_peer_that_was_asked() {
     let mut owner = Owner::new();
     let (mut peer, other) = (owner.owner_of(region_info(8, READ_WRITE)), owner.connect());
-    let atomic = owner.submit(&peer, Put, Extra::Atomic(ADD_ONE));
+    let atomic = owner.submit(&peer, Put, Action::Atomic(ADD_ONE));
     let Frame::Atomic { operation, .. } = peer.frame() else { panic!("the owner is not asked") };
     owner.feed(&other, Frame::Fetched { operation, outcome: Ok(13) });
     owner.feed(&peer, Frame::Fetched { operation, outcome: Ok(42) });

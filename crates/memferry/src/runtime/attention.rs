@@ -24,11 +24,11 @@ pub(super) struct Attention {
     /// An event loop sleeps on the worker's descriptor.
     pub(super) is_descriptor_armed: bool,
     /// `Requests::news` when the sleepers were last woken.
-    pub(super) news_told: u64,
-    /// The same when `Worker::wait` or `Worker::arm` last reported news.
-    pub(super) news_taken: u64,
-    /// The same when `Worker::progress` last did.
-    pub(super) news_polled: u64,
+    pub(super) news_at_last_wake: u64,
+    /// `Requests::news` when `Worker::wait` or `Worker::arm` last reported news.
+    pub(super) news_at_last_wait: u64,
+    /// `Requests::news` when `Worker::progress` last reported news.
+    pub(super) news_at_last_progress: u64,
 }
 
 impl Attention {

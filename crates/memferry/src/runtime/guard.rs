@@ -1,4 +1,4 @@
-//! Holding the worker's lock, waiting with it, and what is done on letting it go.
+//! Holding the worker's lock, waiting with it, and what is done on unlocking.
 
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
@@ -24,8 +24,8 @@ use crate::sys::lock::RawLock;
 
 /// A waiter polls this long after the last sign of work, which is several times what waking costs.
 const SPIN: Duration = Duration::from_micros(200);
-/// A waiter polls this long for a GPU. Ours rings no doorbell, so sleeping would only hand the polling to the service
-/// thread, and sleeping on a peer's would add a tenth to the time of a large batch.
+/// A waiter polls this long for a GPU. Our own launches ring no doorbell, so sleeping would only hand the polling to
+/// the service thread. Sleeping through a peer's launch would add a tenth to the time of a large batch.
 const SPIN_ON_GPU: Duration = Duration::from_millis(20);
 /// From here on a waiter offers its processor to others, in case the peer needs it.
 const SPIN_ALONE: Duration = Duration::from_micros(10);
@@ -33,7 +33,7 @@ const POLLS_PER_CLOCK_READING: u32 = 64;
 /// How often `poll_until` looks at a condition that nothing announces.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(2);
 
-/// The locked engine. Letting go wakes whoever now has cause to wake.
+/// The locked engine. Unlocking it wakes whoever now has cause to wake.
 pub(crate) struct Guard<'a> {
     runtime: &'a Runtime,
     /// The thread is one of ours, not the application's.
@@ -86,14 +86,14 @@ impl<'a> Guard<'a> {
     /// Whether there has been news since this last returned true.
     pub(crate) fn take_news(&mut self) -> bool {
         let news = self.cx.requests.news();
-        std::mem::replace(&mut self.attention_mut().news_taken, news) != news
+        std::mem::replace(&mut self.attention_mut().news_at_last_wait, news) != news
     }
 
     /// Like `take_news`, with a count of its own.
     #[inline]
     pub(crate) fn has_news_since_last_poll(&mut self) -> bool {
         let news = self.cx.requests.news();
-        std::mem::replace(&mut self.attention_mut().news_polled, news) != news
+        std::mem::replace(&mut self.attention_mut().news_at_last_progress, news) != news
     }
 
     /// Takes a request's result, or else has the waker woken when there is one.
@@ -184,7 +184,7 @@ impl<'a> Guard<'a> {
         }
         let State { engine, attention } = self.state_mut();
         if attention.asleep == 0 {
-            attention.news_told = engine.cx.requests.news();
+            attention.news_at_last_wake = engine.cx.requests.news();
         }
         attention.spinning -= 1;
         attention.asleep += 1;
@@ -266,11 +266,12 @@ unsafe fn unlock_and_wake(runtime: &Runtime, is_service: bool) {
         attention.call_service(engine);
     }
     let news = engine.cx.requests.news();
-    let wakes_sleepers = attention.asleep > 0 && std::mem::replace(&mut attention.news_told, news) != news;
+    let wakes_sleepers =
+        attention.asleep > 0 && std::mem::replace(&mut attention.news_at_last_wake, news) != news;
     if wakes_sleepers {
         runtime.wake_ups.fetch_add(1, Relaxed);
     }
-    if news != attention.news_taken && std::mem::take(&mut attention.is_descriptor_armed) {
+    if news != attention.news_at_last_wait && std::mem::take(&mut attention.is_descriptor_armed) {
         runtime.news_flag.set();
     }
     let wakers = engine.cx.requests.take_wakers();

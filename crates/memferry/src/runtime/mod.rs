@@ -29,7 +29,7 @@ use crate::sys::poll::Flag;
 use crate::sys::process;
 use crate::topology;
 
-/// How long a shutdown waits for peers to let go, and before it warns of one that holds it up.
+/// How long a drop waits for peers to detach, and how long `shut_down` waits before it warns of one that holds it up.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(1);
 
 /// What the worker's lock guards.
@@ -74,7 +74,8 @@ impl Runtime {
         service.map_err(|cause| Error::system("start the service thread", cause))
     }
 
-    /// Fails in a child of `fork`. The engine is never dropped there either, since the service thread's share remains.
+    /// Fails in a child of `fork`. The engine is never dropped there either, since the service thread's `Arc` is never
+    /// dropped.
     #[inline(always)]
     pub(crate) fn lock(&self) -> Result<Guard<'_>> {
         self.generation.check()?;
@@ -117,7 +118,7 @@ impl Runtime {
         engine.cx.requests.take(request)
     }
 
-    /// Makes the next news set the descriptor, unless there is news already. It returns whether it did.
+    /// Makes the next news set the descriptor. Returns false, and leaves it unarmed, if there is news already.
     pub(crate) fn arm_descriptor(&self) -> bool {
         self.with(|engine| {
             engine.attention_mut().is_descriptor_armed = false;
@@ -135,14 +136,14 @@ impl Runtime {
     }
 
     /// Closes every connection, and waits for as long as it takes until no peer can touch our memory.
-    pub(crate) fn quiesce(&self) {
+    pub(crate) fn shut_down(&self) {
         let Ok(mut engine) = self.lock() else { return };
         engine.begin_shutdown(Error::worker_dropped());
-        let is_quiesced = |engine: &mut Guard<'_>| engine.quiesce_all().is_empty();
+        let is_quiesced = |engine: &mut Guard<'_>| engine.try_quiesce_all().is_empty();
         if engine.poll_until(Some(SHUTDOWN_PATIENCE), is_quiesced) {
             return;
         }
-        for peer in engine.quiesce_all() {
+        for peer in engine.try_quiesce_all() {
             log!(
                 WARN,
                 "a worker's shutdown waits for Endpoint({}), which may be in the middle of a copy; it goes on when \
@@ -155,7 +156,7 @@ impl Runtime {
 
     /// Closes every connection, and returns whether the service thread has stopped. It gives up once the network has
     /// taken nothing of what we sent for `SHUTDOWN_PATIENCE`.
-    pub(crate) fn shut_down(&self) -> bool {
+    pub(crate) fn shut_down_for_drop(&self) -> bool {
         let Ok(mut engine) = self.lock() else { return false };
         engine.begin_shutdown(Error::worker_dropped());
         engine.call_service();

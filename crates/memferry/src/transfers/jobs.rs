@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::routing::Refusals;
+use super::routing::RouteHistory;
 use crate::cx::Cx;
 use crate::error::{Error, Result};
 use crate::events::{Event, JobId, TransferId};
@@ -19,8 +19,8 @@ use crate::protocol::frame::{Backing, BufferInfo, CopyItem, CopyRequest, Frame, 
 use crate::protocol::select::{PathKind, Route};
 
 pub(super) enum Role {
-    /// A leg of a transfer of ours. `offered` is the job for the share of it that the peer may claim.
-    Own { transfer: TransferId, route: Route, refusals: Refusals, offered: Option<JobId> },
+    /// A leg of a transfer of ours. `peers_share` is the job for the share of it that the peer may claim.
+    Own { transfer: TransferId, route: Route, history: RouteHistory, peers_share: Option<JobId> },
     /// The peer asked for it, under this number.
     Served { number: u64 },
 }
@@ -82,7 +82,7 @@ enum PeersPart {
     Nothing,
     Asked,
     /// The peer may take the job by this claim word, and we have not looked whether it has.
-    Offered(u8),
+    Invited(u8),
     Claimed,
 }
 
@@ -137,17 +137,18 @@ impl Jobs {
     }
 
     /// Lets the peer claim a job that we could run ourselves. The link must have a free claim word.
-    pub(super) fn offer(&mut self, job: NewJob, urgent: bool, cx: &mut Cx) {
+    pub(super) fn invite(&mut self, job: NewJob, urgent: bool, cx: &mut Cx) {
         let claim = cx.links[job.peer].shm().map_or(0, |link| link.claims.issue(job.id));
-        let request = job.request(|buffer| cx.describe_briefly(job.peer, buffer));
+        let request = job.request(|buffer| cx.describe_or_reference(job.peer, buffer));
         cx.post(job.peer, &Frame::Share { claim, urgent, request });
-        self.insert(job, PeersPart::Offered(claim), cx);
+        self.insert(job, PeersPart::Invited(claim), cx);
     }
 
-    /// Runs a job that was offered ourselves, unless the peer has claimed it. If we do, it returns the peer.
+    /// Withdraws an invitation and runs its job here, unless the peer has claimed it. Returns the peer if the job now
+    /// runs here.
     pub(super) fn take_back(&mut self, id: JobId, cx: &mut Cx) -> Option<PeerIndex> {
         let job = self.jobs.get_mut(&id)?;
-        if !job.withdraw_offer(cx) {
+        if !job.withdraw_invitation(cx) {
             return None;
         }
         if let Role::Own { route, .. } = &mut job.spec.role {
@@ -158,10 +159,10 @@ impl Jobs {
         Some(peer)
     }
 
-    /// The job finishes with this error, or with an earlier one, once both sides have let go.
+    /// The job finishes with this error, or with an earlier one, once neither side touches its buffers.
     pub(super) fn stop(&mut self, id: JobId, error: JobError, cx: &mut Cx) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.withdraw_offer(cx);
+        job.withdraw_invitation(cx);
         if job.error.is_none() {
             job.error = Some(error);
             if job.theirs != PeersPart::Nothing {
@@ -199,7 +200,7 @@ impl Jobs {
             let unknown = || Error::protocol("it names a job that it has no part in");
             return cx.links[peer].closing().map(drop).ok_or_else(unknown);
         };
-        job.withdraw_offer(cx);
+        job.withdraw_invitation(cx);
         if std::mem::replace(&mut job.theirs, PeersPart::Nothing) == PeersPart::Claimed && outcome.is_ok() {
             log!(TRACE, "Endpoint({}) made its share of a copy", cx.links[peer].id.serial());
         }
@@ -234,7 +235,8 @@ impl Jobs {
         self.movers.iter_mut().for_each(|mover| mover.close_peer(peer, cx));
     }
 
-    /// For a closing peer, whose jobs have all been stopped.
+    /// Stops waiting for a closing peer's answers to the jobs whose buffers it cannot reach. All of its jobs must have
+    /// been stopped.
     pub(super) fn stop_awaiting(
         &mut self,
         peer: PeerIndex,
@@ -358,9 +360,9 @@ impl Jobs {
 }
 
 impl Job {
-    /// Frees the claim word of a job that was offered, and returns whether we were first to it.
-    fn withdraw_offer(&mut self, cx: &mut Cx) -> bool {
-        let (PeersPart::Offered(claim), Some(link)) = (self.theirs, cx.links[self.spec.peer].shm()) else {
+    /// Frees the claim word of a job that the peer was invited to, and returns whether we were first to it.
+    fn withdraw_invitation(&mut self, cx: &mut Cx) -> bool {
+        let (PeersPart::Invited(claim), Some(link)) = (self.theirs, cx.links[self.spec.peer].shm()) else {
             return false;
         };
         let is_ours = link.claims.take_back(claim, self.spec.id);

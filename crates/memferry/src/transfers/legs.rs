@@ -2,7 +2,7 @@
 
 use super::jobs::{FinishedJob, NewJob, Role};
 use super::pings::WaitingLeg;
-use super::routing::Refusals;
+use super::routing::RouteHistory;
 use super::sharing::Share;
 use super::{Transfer, Transfers, serving};
 use crate::cx::Cx;
@@ -19,19 +19,17 @@ const STAGED: Route = Route::Both(PathKind::Staged);
 
 impl Transfers {
     /// Starts a job for each route that the pieces take.
-    pub(super) fn route(&mut self, id: TransferId, leg: Leg, refusals: Refusals, cx: &mut Cx) {
+    pub(super) fn route(&mut self, id: TransferId, leg: Leg, history: RouteHistory, cx: &mut Cx) {
         let Some(&Transfer { peer, bytes, .. }) = self.transfers.get(&id) else { return };
-        match self.router.plan(peer, bytes, leg, refusals, cx) {
+        match self.router.plan(peer, bytes, leg, history, cx) {
             Ok(planned) => {
-                for (route, leg, refusals) in planned {
+                for (route, leg, history) in planned {
                     match route {
-                        Route::Own(kind) if refusals.is_first_choice() => {
-                            self.start_direct(id, kind, leg, cx)
+                        Route::Own(kind) if history.is_first_choice() => self.start_direct(id, kind, leg, cx),
+                        _ if history.needs_running_peer => {
+                            self.start_after_ping(WaitingLeg { transfer: id, leg, history }, cx)
                         }
-                        _ if refusals.needs_running_peer => {
-                            self.start_after_ping(WaitingLeg { transfer: id, leg, refusals }, cx)
-                        }
-                        _ => self.start_job(id, route, leg, refusals, None, cx),
+                        _ => self.start_job(id, route, leg, history, None, cx),
                     }
                 }
             }
@@ -57,15 +55,15 @@ impl Transfers {
         let peer = transfer.peer;
         match transfer.error {
             Some(_) => drop(leg),
-            None if was_answered => self.start_job(id, STAGED, leg.leg, leg.refusals, None, cx),
+            None if was_answered => self.start_job(id, STAGED, leg.leg, leg.history, None, cx),
             None => self.route_without_peer(peer, leg, cx),
         }
         self.finish_if_over(id, cx);
     }
 
     fn route_without_peer(&mut self, peer: PeerIndex, mut leg: WaitingLeg, cx: &mut Cx) {
-        self.router.add_refusal(peer, &mut leg.refusals, STAGED, None, cx);
-        self.route(leg.transfer, leg.leg, leg.refusals, cx);
+        self.router.add_refusal(peer, &mut leg.history, STAGED, None, cx);
+        self.route(leg.transfer, leg.leg, leg.history, cx);
     }
 
     /// Starts a leg that we can copy by ourselves, with the peer's help where that pays.
@@ -73,30 +71,30 @@ impl Transfers {
         let Some(&Transfer { peer, .. }) = self.transfers.get(&id) else { return };
         let route = Route::Own(kind);
         match self.sharing.divide(peer, kind, leg, cx) {
-            Share::Nothing(leg) => self.start_job(id, route, leg, Refusals::default(), None, cx),
+            Share::Nothing(leg) => self.start_job(id, route, leg, RouteHistory::default(), None, cx),
             Share::Half { ours, theirs, urgent } => {
-                let offered = self.offer_job(id, kind, theirs, urgent, cx);
-                self.start_job(id, route, ours, Refusals::default(), offered, cx);
+                let peers_share = self.invite_peer(id, kind, theirs, urgent, cx);
+                self.start_job(id, route, ours, RouteHistory::default(), peers_share, cx);
             }
             Share::All(leg) => {
-                if let Some(job) = self.offer_job(id, kind, leg, false, cx) {
+                if let Some(job) = self.invite_peer(id, kind, leg, false, cx) {
                     self.sharing.add_deadline(job, cx);
                 }
             }
         }
     }
 
-    /// `offered` is the job that we take back from the peer when this one is done, unless it has been claimed by then.
+    /// `peers_share` is the job that we take back from the peer when this one is done, unless it has been claimed by then.
     pub(super) fn start_job(
         &mut self,
         id: TransferId,
         route: Route,
         leg: Leg,
-        refusals: Refusals,
-        offered: Option<JobId>,
+        history: RouteHistory,
+        peers_share: Option<JobId>,
         cx: &mut Cx,
     ) {
-        let Some(job) = self.new_job(id, route, leg, refusals, offered, cx) else { return };
+        let Some(job) = self.new_job(id, route, leg, history, peers_share, cx) else { return };
         match route {
             Route::Own(_) => self.jobs.start_here(job, cx),
             Route::Peer(_) => self.jobs.start_at_peer(job, cx),
@@ -104,7 +102,7 @@ impl Transfers {
         }
     }
 
-    fn offer_job(
+    fn invite_peer(
         &mut self,
         id: TransferId,
         kind: PathKind,
@@ -112,9 +110,9 @@ impl Transfers {
         urgent: bool,
         cx: &mut Cx,
     ) -> Option<JobId> {
-        let job = self.new_job(id, Route::Peer(kind), leg, Refusals::default(), None, cx)?;
+        let job = self.new_job(id, Route::Peer(kind), leg, RouteHistory::default(), None, cx)?;
         let job_id = job.id;
-        self.jobs.offer(job, urgent, cx);
+        self.jobs.invite(job, urgent, cx);
         Some(job_id)
     }
 
@@ -123,8 +121,8 @@ impl Transfers {
         id: TransferId,
         route: Route,
         leg: Leg,
-        refusals: Refusals,
-        offered: Option<JobId>,
+        history: RouteHistory,
+        peers_share: Option<JobId>,
         cx: &mut Cx,
     ) -> Option<NewJob> {
         let transfer = self.transfers.get_mut(&id)?;
@@ -136,7 +134,7 @@ impl Transfers {
             id: job,
             peer: transfer.peer,
             kind: route.kind(),
-            role: Role::Own { transfer: id, route, refusals, offered },
+            role: Role::Own { transfer: id, route, history, peers_share },
             is_in_regions: transfer.is_in_regions,
             prepared: transfer.prepared.take().filter(is_whole_launch),
             leg,
@@ -160,12 +158,12 @@ impl Transfers {
     pub(super) fn collect_jobs(&mut self, cx: &mut Cx) {
         while let Some(FinishedJob { id, peer, leg, role, error }) = self.jobs.next_finished() {
             match role {
-                Role::Own { transfer, route, refusals, offered } => {
-                    offered.and_then(|offered| self.jobs.take_back(offered, cx));
+                Role::Own { transfer, route, history, peers_share } => {
+                    peers_share.and_then(|peers_share| self.jobs.take_back(peers_share, cx));
                     self.transfers
                         .entry(transfer)
                         .and_modify(|transfer| transfer.jobs.retain(|&job| job != id));
-                    self.finish_leg(transfer, route, leg, refusals, error, cx);
+                    self.finish_leg(transfer, route, leg, history, error, cx);
                     self.finish_if_over(transfer, cx);
                 }
                 Role::Served { number } => {
@@ -183,7 +181,7 @@ impl Transfers {
         id: TransferId,
         route: Route,
         leg: Leg,
-        mut refusals: Refusals,
+        mut history: RouteHistory,
         error: Option<JobError>,
         cx: &mut Cx,
     ) {
@@ -200,13 +198,13 @@ impl Transfers {
                 transfer.counted |= 1 << kind as u32;
                 let was_sent = leg.direction == Direction::Put;
                 cx.links[peer].traffic.add(Path::by(Some(kind)), was_sent, is_first.into(), leg.bytes());
-                refusals.warn_if_slow();
+                history.warn_if_slow();
             }
             // Copying is idempotent, so another route starts from the beginning.
             Some(JobError::Refused(cause)) if !route.is_last_resort() && transfer.error.is_none() => {
                 log!(DEBUG, "{route:?} did not work, so another route is tried: {cause:?}");
-                self.router.add_refusal(peer, &mut refusals, route, cause, cx);
-                self.route(id, leg, refusals, cx);
+                self.router.add_refusal(peer, &mut history, route, cause, cx);
+                self.route(id, leg, history, cx);
             }
             Some(JobError::Refused(_)) => self.stop_jobs(id, Error::protocol("it refused a staged copy"), cx),
             Some(JobError::Failed(error)) => self.stop_jobs(id, error, cx),

@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 
 use self::jobs::{Jobs, NewJob, Role};
 use self::pings::Pings;
-use self::routing::{Refusals, Router};
+use self::routing::{RouteHistory, Router};
 use self::sharing::Sharing;
 use self::short_copies::ShortCopies;
 use crate::cx::Cx;
@@ -108,13 +108,13 @@ impl Transfers {
         if !is_live || leg.pieces.is_empty() {
             drop(leg);
         } else if is_prepared {
-            self.start_job(id, Route::Own(PathKind::CudaIpc), leg, Refusals::default(), None, cx);
+            self.start_job(id, Route::Own(PathKind::CudaIpc), leg, RouteHistory::default(), None, cx);
         } else if let [Piece { local, remote, target: Target::Offer(_), .. }] = &leg.pieces[..]
-            && let Some(kind) = self.router.plain_route(peer, local, remote, bytes, cx)
+            && let Some(kind) = self.router.direct_fetch_path(peer, local, remote, bytes, cx)
         {
             self.start_direct(id, kind, leg, cx);
         } else {
-            self.route(id, leg, Refusals::default(), cx);
+            self.route(id, leg, RouteHistory::default(), cx);
         }
         self.finish_if_over(id, cx);
         self.collect_jobs(cx);
@@ -131,8 +131,9 @@ impl Transfers {
         cx: &mut Cx,
     ) {
         let may_be_short = local.is_on_gpu()
-            && self.router.plain_route(peer, &local, &remote, remote.length, cx) == Some(PathKind::CudaIpc)
-            && !self.sharing.peer_has_the_gpu(peer, &local, &remote, cx);
+            && self.router.direct_fetch_path(peer, &local, &remote, remote.length, cx)
+                == Some(PathKind::CudaIpc)
+            && !self.sharing.should_leave_to_peer(peer, &local, &remote, cx);
         if !(may_be_short && self.short_copies.try_fetch(peer, owner, &local, &remote, cx)) {
             let run = Run { offsets: [0, 0], length: remote.length };
             self.fetch_run(peer, owner, (offer, remote), (local.into_shared(), run), cx);
@@ -173,7 +174,7 @@ impl Transfers {
         unsafe { self.short_copies.upload(owner, payload, to, cx) };
     }
 
-    /// The transfer fails with this error once its jobs have let go.
+    /// The transfer fails with this error once its jobs have finished.
     pub(crate) fn stop(&mut self, id: TransferId, error: Error, cx: &mut Cx) {
         self.stop_jobs(id, error, cx);
         self.finish_if_over(id, cx);
@@ -223,7 +224,7 @@ impl Transfers {
         Ok(targets)
     }
 
-    /// Takes a copy that the peer offers to share. It returns the request if that is ours to serve now.
+    /// Takes an invitation to share a copy. It returns the request if that is ours to serve now.
     pub(crate) fn handle_share(
         &mut self,
         peer: PeerIndex,
@@ -231,10 +232,10 @@ impl Transfers {
         request: CopyRequest,
         cx: &mut Cx,
     ) -> Option<CopyRequest> {
-        self.sharing.handle_offer(peer, claim, request, cx)
+        self.sharing.handle_invitation(peer, claim, request, cx)
     }
 
-    /// Claims the oldest copy that a peer still offers to share, if the processor has none of our own to make.
+    /// Claims the oldest copy that a peer still invites us to share, if the processor has none of our own to make.
     pub(crate) fn claim_shared_copy(&mut self, cx: &mut Cx) -> Option<(PeerIndex, CopyRequest)> {
         if self.jobs.movers.has_work() { None } else { self.sharing.claim_oldest(cx) }
     }
@@ -299,7 +300,7 @@ impl Transfers {
         }
     }
 
-    /// Whatever one more of the peer's revocations forbids has been stopped, so the jobs that waited for it may begin.
+    /// We have handled a `Revoke` from the peer and stopped the operations on that region, so parked jobs may begin.
     pub(crate) fn handle_revocation(&mut self, peer: PeerIndex, cx: &mut Cx) {
         self.jobs.handle_revocation(peer, cx);
         self.collect_jobs(cx);
@@ -315,7 +316,7 @@ impl Transfers {
     }
 
     pub(crate) fn has_shared_copies(&self) -> bool {
-        self.sharing.has_offers()
+        self.sharing.has_invitations()
     }
 
     /// Whether a peer has been asked to copy on a GPU for us.
@@ -373,7 +374,7 @@ impl Transfers {
     }
 
     /// Stops waiting for a closing peer's part in the jobs whose buffers it can no longer reach.
-    pub(crate) fn take_back(
+    pub(crate) fn stop_awaiting(
         &mut self,
         peer: PeerIndex,
         is_out_of_reach: impl Fn(&Local) -> bool,

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::routing::Refusals;
+use super::routing::RouteHistory;
 use crate::cx::Cx;
 use crate::events::{TransferId, Wakeup};
 use crate::movers::Leg;
@@ -19,7 +19,7 @@ const TIMEOUT: Duration = Duration::from_millis(200);
 pub(super) struct WaitingLeg {
     pub(super) transfer: TransferId,
     pub(super) leg: Leg,
-    pub(super) refusals: Refusals,
+    pub(super) history: RouteHistory,
 }
 
 #[derive(Default)]

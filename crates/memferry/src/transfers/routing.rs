@@ -21,9 +21,9 @@ const GPU_RETRY: Duration = Duration::from_secs(10);
 const GPU_ROUTES: [Route; 3] =
     [Route::Own(PathKind::CudaIpc), Route::Peer(PathKind::CudaIpc), Route::Both(PathKind::GpuStaged)];
 
-/// How a leg came to its route.
+/// How a leg came to its route: the routes that were refused, and what `select` said of the one that it has.
 #[derive(Clone, Default)]
-pub(super) struct Refusals {
+pub(super) struct RouteHistory {
     /// The routes that have not worked for its pieces.
     routes: Vec<Route>,
     /// What the system or the driver said about the first of them.
@@ -34,19 +34,19 @@ pub(super) struct Refusals {
     pub(super) needs_running_peer: bool,
 }
 
-impl Refusals {
+impl RouteHistory {
     /// Whether the route is a fast one, and no other was tried before it.
     pub(super) fn is_first_choice(&self) -> bool {
         self.slow.is_none() && self.routes.is_empty()
     }
 
     /// A route that was given up for no cause worth naming was given up because the peer is exiting.
-    fn are_worth_telling(&self) -> bool {
+    fn is_worth_telling(&self) -> bool {
         self.routes.is_empty() || self.cause.is_some()
     }
 
     pub(super) fn warn_if_slow(&self) {
-        if let Some(slow) = self.slow.as_ref().filter(|_| self.are_worth_telling()) {
+        if let Some(slow) = self.slow.as_ref().filter(|_| self.is_worth_telling()) {
             explain::warn_once(slow, self.cause.as_deref());
         }
     }
@@ -99,7 +99,7 @@ pub(super) struct Router(PeerTable<PeerRoutes>);
 impl Router {
     /// How we can fetch a message by ourselves, if we can and there is nothing to tell the user. Most messages come to
     /// this, and it spares them `plan`.
-    pub(super) fn plain_route(
+    pub(super) fn direct_fetch_path(
         &self,
         peer: PeerIndex,
         local: &Local,
@@ -131,15 +131,14 @@ impl Router {
         peer: PeerIndex,
         bytes: u64,
         Leg { side, direction, pieces }: Leg,
-        mut refusals: Refusals,
+        mut history: RouteHistory,
         cx: &Cx,
-    ) -> Result<impl Iterator<Item = (Route, Leg, Refusals)> + use<>> {
+    ) -> Result<impl Iterator<Item = (Route, Leg, RouteHistory)> + use<>> {
         let (placement, state) = (&cx.links[peer].placement, &mut self.0[peer]);
-        let is_recent =
-            |(when, _): &&(Instant, _)| refusals.routes.is_empty() && cx.now() - *when < GPU_RETRY;
+        let is_recent = |(when, _): &&(Instant, _)| history.routes.is_empty() && cx.now() - *when < GPU_RETRY;
         if let Some((_, cause)) = state.gpu_refusal.as_ref().filter(is_recent) {
-            refusals.routes = GPU_ROUTES.into();
-            refusals.cause = cause.clone();
+            history.routes = GPU_ROUTES.into();
+            history.cause = cause.clone();
         }
         let may_fall_back = placement.switches.tcp || !placement.over_tcp;
         let run_count =
@@ -157,7 +156,7 @@ impl Router {
                 pieces: run_count,
                 remote_is_registered: matches!(piece.target, Target::Region(_)),
                 placement,
-                refused: &refusals.routes,
+                refused: &history.routes,
             };
             let likeness = (facts.local, facts.remote, facts.contiguous, facts.remote_is_registered);
             let choice @ Choice { route, .. } = match latest {
@@ -169,7 +168,7 @@ impl Router {
                             cx.links[peer].id,
                             &facts,
                             &choice,
-                            refusals.cause.as_deref(),
+                            history.cause.as_deref(),
                         ));
                     }
                     choice
@@ -191,25 +190,25 @@ impl Router {
                 }
             }
         }
-        legs.iter().try_for_each(|(key, _)| check_allowed(key, &refusals, placement))?;
+        legs.iter().try_for_each(|(key, _)| check_allowed(key, &history, placement))?;
         Ok(legs.into_iter().map(move |(LegKey { route, slow, needs_running_peer, .. }, leg)| {
-            (route, leg, Refusals { slow, needs_running_peer, ..refusals.clone() })
+            (route, leg, RouteHistory { slow, needs_running_peer, ..history.clone() })
         }))
     }
 
     pub(super) fn add_refusal(
         &mut self,
         peer: PeerIndex,
-        refusals: &mut Refusals,
+        history: &mut RouteHistory,
         route: Route,
         cause: Option<String>,
         cx: &Cx,
     ) {
-        refusals.routes.push(route);
-        refusals.cause = refusals.cause.take().or(cause);
-        let could_not_map = refusals.routes.iter().any(|route| route.kind() == PathKind::CudaIpc);
+        history.routes.push(route);
+        history.cause = history.cause.take().or(cause);
+        let could_not_map = history.routes.iter().any(|route| route.kind() == PathKind::CudaIpc);
         if cx.links[peer].placement.over_tcp && route.kind() == PathKind::GpuStaged && could_not_map {
-            self.0[peer].gpu_refusal = Some((cx.now(), refusals.cause.clone()));
+            self.0[peer].gpu_refusal = Some((cx.now(), history.cause.clone()));
         }
     }
 
@@ -226,10 +225,10 @@ impl PeerRoutes {
     }
 }
 
-fn check_allowed(leg: &LegKey, refusals: &Refusals, placement: &Placement) -> Result<()> {
+fn check_allowed(leg: &LegKey, history: &RouteHistory, placement: &Placement) -> Result<()> {
     let Some(slow) = leg.slow.as_ref().filter(|choice| choice.is_slow) else { return Ok(()) };
-    let account = || explain::slow_route(slow, refusals.cause.as_deref());
-    if placement.switches.strict && refusals.are_worth_telling() {
+    let account = || explain::slow_route(slow, history.cause.as_deref());
+    if placement.switches.strict && history.is_worth_telling() {
         Err(Error::slow_path(&format!("memory would move {}", account())))
     } else if !placement.switches.tcp && leg.route.kind() == PathKind::Tcp {
         let message = format!("transports switches TCP off, and memory would move {}", account());

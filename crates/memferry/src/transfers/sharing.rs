@@ -1,9 +1,9 @@
-//! Offering a peer a copy that we could make ourselves, and taking it back if the peer does not claim it.
+//! Inviting a peer to make a copy that we could make ourselves, and taking it back if the peer does not claim it.
 //!
 //! That pays in two cases. `process_vm_*` is bound by the processor, so two that each move half are twice as fast. And
 //! two processes that take turns on one GPU wait 150 µs for each turn, so one of them makes the copies of both.
 //!
-//! A peer claims an offer only when it has no copy of its own to make, so a sender with many receivers does not become
+//! A peer claims a copy only when it has no copy of its own to make, so a sender with many receivers does not become
 //! their bottleneck. A claim word in the link settles who was first.
 
 use std::collections::VecDeque;
@@ -22,20 +22,21 @@ use crate::protocol::shape::{Direction, Shape};
 
 /// From this size on, half a copy takes longer than telling the peer of it.
 const WORTH_SHARING: u64 = 48 << 10;
-/// The side that starts a copy has more else to do, so from `UNEVEN_FROM` on it keeps this much less than half.
+/// The side that starts a copy has other work too, so from `UNEVEN_FROM` on it keeps this many bytes fewer than half.
 const OWN_OVERHEAD: u64 = 8 << 10;
 const UNEVEN_FROM: u64 = 256 << 10;
 /// From this size on, a copy is worth waking the service thread of a peer whose application is computing.
 const WORTH_WAKING: u64 = 2 << 20;
 /// A peer that has copied on our GPU this recently is likely to do so again.
 const RECENT: Duration = Duration::from_millis(5);
-/// How long a peer has to claim a copy on a GPU. It is about what a change of turn would cost us.
+/// How long a peer has to claim a copy on a GPU. That is about as long as the GPU takes to switch from the peer's
+/// process to ours.
 const CLAIM_TIMEOUT: Duration = Duration::from_micros(150);
-/// We keep this many of the peers' offers. One that we drop is taken back by its peer.
-const MAX_OFFERS: usize = 256;
-const MAX_OFFER_SIZE: usize = 120 << 10;
+/// We keep this many of the peers' invitations. If we drop one, its sender makes that copy itself.
+const MAX_INVITATIONS: usize = 256;
+const MAX_INVITATION_SIZE: usize = 120 << 10;
 
-/// How much of a leg the peer is offered.
+/// How much of a leg the peer is invited to copy.
 pub(super) enum Share {
     Nothing(Leg),
     Half { ours: Leg, theirs: Leg, urgent: bool },
@@ -44,22 +45,22 @@ pub(super) enum Share {
 
 #[derive(Default)]
 pub(super) struct Sharing {
-    /// The copies on the host that peers have offered us, oldest first, each with its claim word.
-    offers: VecDeque<(PeerId, u8, CopyRequest)>,
-    /// The copies on a GPU that we have offered, and until when.
+    /// The copies on the host that peers have invited us to make, oldest first, each with its claim word.
+    invitations: VecDeque<(PeerId, u8, CopyRequest)>,
+    /// The copies on a GPU that we have invited peers to make, each with when we take it back.
     deadlines: VecDeque<(JobId, Instant)>,
     /// When each peer last fetched a message of ours by CUDA IPC.
     used_gpu: PeerTable<Option<Instant>>,
 }
 
-/// Whether an offer to copy these is sure to fit a ring that is half empty. One that stuck in the ring would hold up all
-/// that follows it, for as long as the peer is stopped.
-fn is_brief<'a>(shapes: impl Iterator<Item = &'a Shape>) -> bool {
+/// Whether an invitation to copy these shapes is sure to fit a ring that is half empty. One that stuck in the ring
+/// would hold up all that follows it, for as long as the peer is stopped.
+fn fits_in_ring<'a>(shapes: impl Iterator<Item = &'a Shape>) -> bool {
     const MOST_FOR_A_PIECE: usize = 192;
-    shapes.map(|shape| MOST_FOR_A_PIECE + shape.most_bytes_of_items()).sum::<usize>() <= MAX_OFFER_SIZE
+    shapes.map(|shape| MOST_FOR_A_PIECE + shape.most_bytes_of_items()).sum::<usize>() <= MAX_INVITATION_SIZE
 }
 
-fn has_room_for_offer(link: &mut PeerLink) -> bool {
+fn has_room_for_invitation(link: &mut PeerLink) -> bool {
     !link.has_output() && link.shm().is_some_and(|link| link.claims.has_free() && link.is_roomy())
 }
 
@@ -68,8 +69,8 @@ impl Sharing {
         match (kind, &leg.pieces[..]) {
             (PathKind::ProcessVm, _) => Self::halve(leg, &mut cx.links[peer]),
             (PathKind::CudaIpc, [Piece { local, remote, target: Target::Offer(_), .. }])
-                if self.peer_has_the_gpu(peer, local, remote, cx)
-                    && has_room_for_offer(&mut cx.links[peer]) =>
+                if self.should_leave_to_peer(peer, local, remote, cx)
+                    && has_room_for_invitation(&mut cx.links[peer]) =>
             {
                 Share::All(leg)
             }
@@ -80,11 +81,11 @@ impl Sharing {
     fn halve(mut leg: Leg, link: &mut PeerLink) -> Share {
         let (bytes, rights) = (leg.bytes(), link.placement.peer_vm);
         let peer_can_copy = if leg.direction == Direction::Get { rights.write } else { rights.read };
-        if bytes < WORTH_SHARING || !peer_can_copy || !has_room_for_offer(link) {
+        if bytes < WORTH_SHARING || !peer_can_copy || !has_room_for_invitation(link) {
             return Share::Nothing(leg);
         }
         match leg.split_off(bytes / 2 - if bytes >= UNEVEN_FROM { OWN_OVERHEAD } else { 0 }) {
-            Some(theirs) if is_brief(theirs.pieces.iter().map(|piece| &piece.shape)) => {
+            Some(theirs) if fits_in_ring(theirs.pieces.iter().map(|piece| &piece.shape)) => {
                 Share::Half { ours: leg, theirs, urgent: bytes >= WORTH_WAKING }
             }
             rest => {
@@ -94,9 +95,16 @@ impl Sharing {
         }
     }
 
-    /// Whether both buffers of a message are on one GPU, on which the peer has just copied one of ours. Of two workers,
-    /// only the one with the higher id ever gives way.
-    pub(super) fn peer_has_the_gpu(&self, peer: PeerIndex, local: &Local, remote: &Remote, cx: &Cx) -> bool {
+    /// Whether the sender of a message should copy it: both buffers are on one GPU, and the sender has just copied a
+    /// message of ours there, so the GPU need not switch processes. Of two workers, only the one with the higher id
+    /// ever gives way.
+    pub(super) fn should_leave_to_peer(
+        &self,
+        peer: PeerIndex,
+        local: &Local,
+        remote: &Remote,
+        cx: &Cx,
+    ) -> bool {
         let Some(when) = self.used_gpu[peer] else { return false };
         let link = &cx.links[peer];
         // Pool memory is mapped anew for each message.
@@ -132,7 +140,7 @@ impl Sharing {
     }
 
     /// A copy on a GPU is claimed at once, and returned if that worked. One on the host waits for `claim_oldest`.
-    pub(super) fn handle_offer(
+    pub(super) fn handle_invitation(
         &mut self,
         peer: PeerIndex,
         claim: u8,
@@ -143,22 +151,22 @@ impl Sharing {
         if request.kind == PathKind::CudaIpc {
             return cx.links[peer].shm()?.claims.claim(claim, request.job).then_some(request);
         }
-        if is_brief(request.items.iter().map(|item| &item.shape)) {
-            if self.offers.len() == MAX_OFFERS {
-                self.offers.pop_front();
+        if fits_in_ring(request.items.iter().map(|item| &item.shape)) {
+            if self.invitations.len() == MAX_INVITATIONS {
+                self.invitations.pop_front();
             }
-            self.offers.push_back((cx.links[peer].id, claim, request));
+            self.invitations.push_back((cx.links[peer].id, claim, request));
         }
         None
     }
 
-    pub(super) fn has_offers(&self) -> bool {
-        !self.offers.is_empty()
+    pub(super) fn has_invitations(&self) -> bool {
+        !self.invitations.is_empty()
     }
 
-    /// The oldest offer that still stands.
+    /// Claims the oldest invitation that its sender has not taken back.
     pub(super) fn claim_oldest(&mut self, cx: &mut Cx) -> Option<(PeerIndex, CopyRequest)> {
-        while let Some((sender, claim, request)) = self.offers.pop_front() {
+        while let Some((sender, claim, request)) = self.invitations.pop_front() {
             if let Ok(peer) = cx.links.live(sender)
                 && cx.links[peer].shm().is_some_and(|link| link.claims.claim(claim, request.job))
             {

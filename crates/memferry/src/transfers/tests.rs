@@ -210,10 +210,10 @@ fn a_close_ends_a_copy_by_the_peer_only_once_the_buffer_is_out_of_its_reach() {
         cx.links.begin_closing(peer, reason.clone(), &mut cx.events);
         transfers.close_peer(peer, &reason, cx);
         assert!(!transfers.has_local_work(peer), "our goodbye need not wait for the peer's part");
-        transfers.take_back(peer, |_| false, cx);
+        transfers.stop_awaiting(peer, |_| false, cx);
     });
     assert_eq!(owner.done, []);
-    owner.call(|transfers, peer, cx| transfers.take_back(peer, |_| true, cx));
+    owner.call(|transfers, peer, cx| transfers.stop_awaiting(peer, |_| true, cx));
     assert_eq!(owner.done, [Err(ErrorKind::Closed)]);
 }
 

@@ -142,9 +142,9 @@ fn a_close_fails_what_has_not_left_at_once_and_an_offer_once_it_is_out_of_reach(
     let [held, offered] = [active(), Plain].map(|kind| owner.send(&peer, &buffer, kind));
     owner.begin_close(&peer);
     assert_eq!(failure(&mut owner.cx, held), ErrorKind::Closed);
-    owner.call(|messaging, _, cx| messaging.take_back(peer.index, |_| false, cx));
+    owner.call(|messaging, _, cx| messaging.stop_awaiting(peer.index, |_| false, cx));
     assert!(owner.is_pending(offered));
-    owner.call(|messaging, _, cx| messaging.take_back(peer.index, |_| true, cx));
+    owner.call(|messaging, _, cx| messaging.stop_awaiting(peer.index, |_| true, cx));
     assert_eq!(failure(&mut owner.cx, offered), ErrorKind::Closed);
 }
 

@@ -151,7 +151,7 @@ impl RdmaJobs {
                 rails.queue.push_back(id);
                 self.post(rails, cx);
             }
-            Ok(None) => cx.events.after(&HOST_THREAD, Event::MoverUnblocked(KIND, id)),
+            Ok(None) => cx.events.push_after_queued_calls(&HOST_THREAD, Event::MoverUnblocked(KIND, id)),
             Err(error) => self.stop(id, Err(error), cx),
         }
     }

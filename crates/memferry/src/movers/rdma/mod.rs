@@ -144,8 +144,8 @@ impl Mover for RdmaMover {
         Ok(())
     }
 
-    /// A token is the number of a job or of an answer to a window request. That of a set-up's call is neither, and the
-    /// set-up goes on at its connection's next turn.
+    /// A token is the number of a job or of an answer to a window request. A set-up's blocking calls use 0, which
+    /// matches neither. The set-up goes on in the `poll_peer` that is requested here.
     fn handle_unblocked(&mut self, token: u64, cx: &mut Cx) {
         self.windows.answer(token, cx);
         if let Some(rails) = self.jobs.peer_of(token).and_then(|peer| self.peers.get_mut(&peer)) {
@@ -186,7 +186,7 @@ impl Mover for RdmaMover {
             None => self.peers.values_mut().for_each(&mut remove),
         }
         // The registrations of a connection that is closing are among the host thread's earlier calls.
-        let must_wait = !removed.is_empty() || self.closing.values().any(|closing| !closing.is_over());
+        let must_wait = !removed.is_empty() || self.closing.values().any(|closing| !closing.is_ready());
         if must_wait {
             cx.events.run_blocking(&HOST_THREAD, Event::Deregistered(whose), |_| drop(removed));
         }
@@ -211,7 +211,7 @@ impl Mover for RdmaMover {
     }
 
     fn is_closing(&self, peer: PeerIndex) -> bool {
-        self.closing.get(&peer).is_some_and(|closing| !closing.is_over())
+        self.closing.get(&peer).is_some_and(|closing| !closing.is_ready())
     }
 
     fn remove_peer(&mut self, peer: PeerIndex, _cx: &mut Cx) {

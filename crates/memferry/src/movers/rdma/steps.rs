@@ -1,4 +1,4 @@
-//! One side's way through the steps of [`Step`], which move a new TCP connection to RDMA.
+//! One side's state in the exchange of [`Step`]s that moves a new TCP connection to RDMA.
 
 use std::time::{Duration, Instant};
 

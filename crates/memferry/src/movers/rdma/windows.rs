@@ -101,7 +101,7 @@ impl WindowServer {
             }
             None => {
                 self.0.insert(token, answer);
-                cx.events.after(&HOST_THREAD, Event::MoverUnblocked(KIND, token));
+                cx.events.push_after_queued_calls(&HOST_THREAD, Event::MoverUnblocked(KIND, token));
             }
         }
     }

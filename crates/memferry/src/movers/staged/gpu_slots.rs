@@ -18,7 +18,8 @@ use crate::peer_id::PeerIndex;
 use crate::protocol::frame::{BufferInfo, Frame, JobError, JobLabel};
 use crate::protocol::select::PathKind;
 
-/// A pool in which nothing has moved for this long is freed or, if a peer sits on it, gone around.
+/// A pool that has been idle for this long is freed. If a stalled peer still holds its slots, other peers' jobs are
+/// refused instead, and take another route.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 const UNBLOCKED: Event = Event::MoverUnblocked(GpuSlots::KIND, 0);
 

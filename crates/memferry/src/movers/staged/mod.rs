@@ -43,7 +43,7 @@ pub(super) struct Slot<T> {
 
 /// What a frame about slots means.
 pub(super) enum Notice<S: Slots> {
-    /// The peer has filled a slot with this many bytes of the job that it calls so.
+    /// The peer has filled a slot with this many bytes of the job with this label.
     Filled(JobLabel, S::Incoming, u64),
     /// This pool has room again.
     Freed(S::Pool),
@@ -101,7 +101,7 @@ pub(super) trait Slots: Default + Send + 'static {
     /// Takes back all that the peer still had.
     fn remove_peer(&mut self, peer: PeerIndex, cx: &mut Cx);
 
-    /// Whether a job that waits for a slot should give up, because another peer sits on them all.
+    /// Whether a job that waits for a slot should give up, because another peer holds them all.
     fn is_starved(&self, _user: User, _cx: &Cx) -> bool {
         false
     }

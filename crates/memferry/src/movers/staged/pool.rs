@@ -1,7 +1,7 @@
 //! GPU memory that peers can map, in which we stage what they cannot.
 //!
-//! When two processes share a GPU, each change of turn costs as much as copying 200 MB. So the pool is large, and a
-//! transfer takes all it can get at once, for one launch: between two, the GPU would change turn.
+//! When two processes share a GPU, each switch between them costs as much as copying 200 MB. So the pool is large, and
+//! a transfer takes all it can get at once, for one launch: between two launches, the GPU would switch processes.
 
 use std::ops::Range;
 
@@ -148,7 +148,7 @@ impl StagingPool {
     }
 
     pub(super) fn is_growing(&self) -> bool {
-        self.growth.as_ref().is_some_and(|growth| !growth.is_over())
+        self.growth.as_ref().is_some_and(|growth| !growth.is_ready())
     }
 
     pub(super) fn is_unused(&self) -> bool {
