@@ -38,7 +38,8 @@ pub(crate) struct Cx {
 
 impl Cx {
     pub(crate) fn new(worker: WorkerId, settings: Settings) -> Result<Self> {
-        let (poller, alarm) = (Arc::new(Poller::new()?), Arc::new(Flag::new()?));
+        let poller = Arc::new(Poller::new()?);
+        let alarm = Arc::new(Flag::new()?);
         poller.watch(&alarm, Token::Alarm.into())?;
         Ok(Self {
             worker,

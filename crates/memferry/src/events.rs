@@ -280,7 +280,8 @@ impl Events {
         call: impl FnOnce(&MayBlock) -> T + Send + 'static,
     ) -> Pending<T> {
         self.blocking_calls += 1;
-        let (result, inbox) = (Arc::new(Mutex::new(None)), self.inbox.clone());
+        let result = Arc::new(Mutex::new(None));
+        let inbox = self.inbox.clone();
         let pending = Pending(result.clone());
         thread.run(move |may_block| {
             let outcome = catch_unwind(AssertUnwindSafe(move || {

@@ -75,7 +75,9 @@ fn read(device: impl Device, address: u64, length: usize) -> Vec<u8> {
 
 fn next_token(queue: &mut CopyQueue<usize>) -> usize {
     let (token, result) = wait_for(|| {
-        queue.take_need().into_iter().for_each(|need| queue.supply(need.fetch()));
+        if let Some(need) = queue.take_need() {
+            queue.supply(need.fetch());
+        }
         queue.poll()
     });
     result.map(|()| token).unwrap()

@@ -243,7 +243,8 @@ impl Engine {
     }
 
     pub(crate) fn flush(&mut self, endpoint: PeerId) -> Result<RequestKey> {
-        let (peer, request) = (self.cx.links.live(endpoint)?, self.cx.requests.insert(Kind::Other));
+        let peer = self.cx.links.live(endpoint)?;
+        let request = self.cx.requests.insert(Kind::Other);
         self.call(|engine| engine.rma.flush(peer, request, &mut engine.transfers, &mut engine.cx));
         Ok(request)
     }

@@ -199,7 +199,9 @@ impl Engine {
 
     /// Like `drain_link`, without waiting to be told that the link's socket is ready.
     pub(super) fn read_link_now(&mut self, peer: PeerIndex) {
-        self.cx.links[peer].tcp().into_iter().for_each(|link| link.try_reading());
+        if let Some(link) = self.cx.links[peer].tcp() {
+            link.try_reading();
+        }
         self.drain_link(peer);
         if self.cx.links[peer].tcp().is_some_and(|link| link.hang_up().is_some()) {
             self.cx.events.request(Wakeup::Poll);

@@ -32,7 +32,9 @@ impl Engine {
     pub(crate) fn die(&mut self) {
         for peer in self.cx.links.indices() {
             self.lanes(peer).iter().for_each(Socket::stop_listening);
-            self.socket(peer).into_iter().for_each(Socket::stop_listening);
+            if let Some(socket) = self.socket(peer) {
+                socket.stop_listening();
+            }
         }
     }
 

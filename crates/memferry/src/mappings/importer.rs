@@ -157,10 +157,8 @@ impl Importer {
             self.ask(peer, links, events);
             return Ok(());
         }
-        let (import, cause) = (
-            extent.import,
-            refusal.unwrap_or_else(|| "no descriptor arrived: too many files are open".to_owned()),
-        );
+        let import = extent.import;
+        let cause = refusal.unwrap_or_else(|| "no descriptor arrived: too many files are open".to_owned());
         let opened = Event::Mappings(MappingEvent::OpenedByDescriptor { peer: links[peer].id, question });
         let open = move |may_block: &MayBlock| extent.open(descriptor, may_block)?.ok_or(cause);
         let opening = events.run_blocking(&GPU_THREAD, opened, open);
@@ -202,7 +200,8 @@ impl Importer {
                 continue;
             }
             requests.last_number += 1;
-            let (question, extent) = (requests.last_number, wanted.exported.extents[lacking.index]);
+            let question = requests.last_number;
+            let extent = wanted.exported.extents[lacking.index];
             requests.open.insert(question, DescriptorRequest::Asked(lacking, None));
             links.post(peer, &Frame::AskDescriptor { question, extent }, events);
         }

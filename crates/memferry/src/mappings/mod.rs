@@ -77,7 +77,8 @@ impl Mappings {
         links: &mut Links,
         events: &mut Events,
     ) -> BufferInfo {
-        let (state, placement) = (&mut self.peers[peer], links[peer].placement);
+        let state = &mut self.peers[peer];
+        let placement = links[peer].placement;
         let backing = if let Class::Gpu(mut class) = buffer.class(&placement) {
             let may_map = placement.bars_cuda_ipc([class.membership; 2]).is_none();
             let by_fabric = placement.shares_by_fabric(class.handles).ok().filter(|_| may_map);
@@ -216,7 +217,8 @@ impl Mappings {
         if extents.is_empty() {
             return links.post(peer, &Frame::Released(region), events);
         }
-        let (id, exporter) = (links[peer].id, links[peer].incarnation());
+        let id = links[peer].id;
+        let exporter = links[peer].incarnation();
         let extents: FxHashSet<_> = extents.into_iter().collect();
         let is_chosen = move |name| extents.contains(&name);
         // A busy GPU thread may be in the middle of closing one that has already left the table.
@@ -244,7 +246,8 @@ impl Mappings {
     /// `Event::CloseMayAdvance` follows.
     pub(crate) fn unmap_all(&mut self, peer: PeerIndex, links: &Links, events: &mut Events) {
         self.peers[peer].segments.drop_imports();
-        let (id, exporter) = (links[peer].id, links[peer].incarnation());
+        let id = links[peer].id;
+        let exporter = links[peer].incarnation();
         // A busy GPU thread may be in the middle of opening or closing a mapping that is not in the table.
         if imports::has_any(exporter, |_| true) || (self.peers[peer].has_imported && GPU_THREAD.is_busy()) {
             self.peers[peer].is_unmapping = true;
@@ -305,7 +308,8 @@ impl Mappings {
                 self.peers[peer].segments.drop_import(export);
             }
             Frame::Unmap { extents } => {
-                let (exporter, extents) = (links[peer].incarnation(), FxHashSet::from_iter(extents));
+                let exporter = links[peer].incarnation();
+                let extents = FxHashSet::from_iter(extents);
                 let is_chosen = move |name| extents.contains(&name);
                 if imports::has_any(exporter, &is_chosen) {
                     device::when_idle(move |may_block| imports::evict(exporter, is_chosen, may_block));

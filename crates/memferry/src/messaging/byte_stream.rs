@@ -120,7 +120,8 @@ impl ByteStream {
             cx.dependencies.add(event, Dependent::Read { from: self.sender, dependency });
             dependency
         });
-        let (wanted, local) = ((local.length == 0).then_some(0), local.into_shared());
+        let wanted = (local.length == 0).then_some(0);
+        let local = local.into_shared();
         self.reads.push_back(Read {
             request,
             local,
@@ -139,8 +140,9 @@ impl ByteStream {
         budgets: &mut Budgets,
         cx: &mut Cx,
     ) -> Result<()> {
-        let (length, offer, is_charged) =
-            (payload.length(), payload.offer(), payload.inline_length().is_some());
+        let length = payload.length();
+        let offer = payload.offer();
+        let is_charged = payload.inline_length().is_some();
         if is_charged {
             budgets.admit(self.sender.index(), Account::Bytes, length)?;
         }
@@ -191,8 +193,8 @@ impl ByteStream {
         let owner = TransferOwner::ByteStream { from: self.sender, length };
         match (payload, cx.links.live(self.sender)) {
             (Payload::Inline(bytes, path), _) => {
-                let (bytes, to) =
-                    (&bytes[*taken as usize..][..length as usize], read.local.address + read.filled);
+                let bytes = &bytes[*taken as usize..][..length as usize];
+                let to = read.local.address + read.filled;
                 read.path = *path;
                 if let Some(gpu) = read.local.gpu() {
                     self.moving = Some(Move::IntoRead);
@@ -224,16 +226,16 @@ impl ByteStream {
         else {
             return None;
         };
-        let (length, held) =
-            (write.left(), self.unread - self.offered + self.first_possible_offer as u64 * OVERHEAD);
+        let length = write.left();
+        let held = self.unread - self.offered + self.first_possible_offer as u64 * OVERHEAD;
         if memory.gpu_backing().is_some() || held.saturating_add(length) > MAX_SET_ASIDE {
             return None;
         }
         // Without the memory, the write waits for its read.
         let mut bytes = u8::new_vec_zeroed(length as usize).ok()?;
         let local = Arc::new(Local::on_host(bytes.as_mut_ptr() as u64, length));
-        let (owner, run) =
-            (TransferOwner::ByteStream { from: self.sender, length }, Run { offsets: [0, *taken], length });
+        let owner = TransferOwner::ByteStream { from: self.sender, length };
+        let run = Run { offsets: [0, *taken], length };
         self.moving = Some(Move::Aside(self.first_possible_offer, bytes));
         transfers.fetch_run(peer, owner, (*offer, memory.clone()), (local, run), cx);
         Some(())

@@ -199,8 +199,8 @@ impl Messaging {
         if PeerId(pattern.sender) != PeerId::NOBODY {
             cx.links.expect_more_from(PeerId(pattern.sender))?;
         }
-        let (request, dependency) =
-            (cx.requests.insert(Kind::Receive), self.deliveries.add_dependency(after, cx));
+        let request = cx.requests.insert(Kind::Receive);
+        let dependency = self.deliveries.add_dependency(after, cx);
         self.tagged.post(pattern, Posted { request, local, dependency });
         Ok(request)
     }
@@ -214,8 +214,8 @@ impl Messaging {
         transfers: &mut Transfers,
         cx: &mut Cx,
     ) -> RequestKey {
-        let (request, dependency) =
-            (cx.requests.insert(Kind::Other), self.deliveries.add_dependency(after, cx));
+        let request = cx.requests.insert(Kind::Other);
+        let dependency = self.deliveries.add_dependency(after, cx);
         self.deliveries.deliver(arrival, Posted { request, local, dependency }, transfers, cx);
         request
     }
@@ -366,7 +366,8 @@ impl Messaging {
                 self.handle_message(peer, tag, header.map(|header| header.into_vec()), body, transfers, cx)?
             }
             Frame::Bytes(body) => {
-                let (is_late, payload) = (body.is_late(), Payload::new(peer, body, cx)?);
+                let is_late = body.is_late();
+                let payload = Payload::new(peer, body, cx)?;
                 self.with_byte_stream(sender, transfers, cx, |stream, budgets, cx| {
                     stream.add_write(payload, is_late, budgets, cx)
                 })?;
@@ -415,7 +416,9 @@ impl Messaging {
         transfers: &mut Transfers,
         cx: &mut Cx,
     ) -> Result<()> {
-        let (sender, is_late, payload) = (cx.links[peer].id, body.is_late(), Payload::new(peer, body, cx)?);
+        let sender = cx.links[peer].id;
+        let is_late = body.is_late();
+        let payload = Payload::new(peer, body, cx)?;
         if let Some(offer) = payload.offer().filter(|_| is_late) {
             self.deliveries.expect_ready(sender, offer);
         }
@@ -429,8 +432,8 @@ impl Messaging {
         if let Some(length) = payload.inline_length() {
             self.budgets.admit(peer, Account::Tagged, length)?;
         }
-        let (arrival, label) =
-            (Arrival { peer: sender, tag, header: Vec::new(), payload }, Label { tag, sender: sender.0 });
+        let arrival = Arrival { peer: sender, tag, header: Vec::new(), payload };
+        let label = Label { tag, sender: sender.0 };
         match self.tagged.take_receive(label) {
             Some(posted) => {
                 self.budgets.release_tagged(&arrival, cx);

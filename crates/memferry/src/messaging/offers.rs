@@ -88,8 +88,8 @@ impl Offers {
                 transfers.note_peer_used_gpu(peer, cx);
             }
         }
-        let (id, result) =
-            (cx.links[peer].id, outcome.map(|kind| Report::moved(local.length, Path::by(kind))));
+        let id = cx.links[peer].id;
+        let result = outcome.map(|kind| Report::moved(local.length, Path::by(kind)));
         if transfers.deregister(Some(peer), &[local], Deregistered::Offer(id, offer), cx) {
             cx.requests.set_kind(request, Kind::Other);
             self.deregistering.insert((id, offer), (request, result));

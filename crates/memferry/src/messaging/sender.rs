@@ -138,7 +138,8 @@ impl Outbound {
         if let Some(released) = self.throttle.release() {
             self.write(peer, released, offers, cx);
         } else if let Some(&Message { request, ref local, tag, .. }) = self.next_record() {
-            let (payload, length) = (local.address as *const u8, local.length);
+            let payload = local.address as *const u8;
+            let length = local.length;
             // SAFETY: the pending request holds the buffer, which is in host memory.
             let Some(path) = (unsafe { cx.links[peer].write_tagged(tag, payload, length as usize) }) else {
                 return false;
@@ -173,7 +174,8 @@ impl Outbound {
     }
 
     fn write_message(&mut self, peer: PeerIndex, message: Message, offers: &mut Offers, cx: &mut Cx) {
-        let (account, filling) = (message.kind.account(), self.unfilled.remove(&message.offer));
+        let account = message.kind.account();
+        let filling = self.unfilled.remove(&message.offer);
         let is_inline = filling.is_none() && message.fits_inline(self.inline_limit(account));
         let throttled = filling.is_none() && !is_inline && message.fits_inline(self.rendezvous_threshold);
         let Message { request, local, tag, kind, offer } = message;
@@ -281,7 +283,8 @@ impl Sender {
             return cx.requests.finish(queued.request(), Err(error.clone()));
         }
         cx.links.activate(peer, &mut cx.events);
-        let (queue, link) = (&mut self.0[peer].queue, &mut cx.links[peer]);
+        let queue = &mut self.0[peer].queue;
+        let link = &mut cx.links[peer];
         queue.push_back(queued);
         if queue.len() < MAX_COALESCED && link.is_in_a_burst() {
             link.has_queued_messages = true;

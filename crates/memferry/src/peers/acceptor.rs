@@ -245,7 +245,8 @@ impl Acceptor {
     /// Ever fewer refusals are warnings, so that a port scan cannot fill the log.
     pub(super) fn log_refusal(&mut self, caller: Option<IpAddr>, error: &Error) {
         self.refusals += 1;
-        let (count, caller) = (self.refusals, caller.map_or("this host".to_owned(), |ip| ip.to_string()));
+        let count = self.refusals;
+        let caller = caller.map_or("this host".to_owned(), |ip| ip.to_string());
         match count <= 8 || count.is_power_of_two() {
             true => log!(WARN, "refused a caller from {caller} ({count} so far): {error}"),
             false => log!(DEBUG, "refused a caller from {caller}: {error}"),
@@ -318,7 +319,9 @@ impl Acceptor {
             return Err(Error::protocol("its request does not go with its secret"));
         }
 
-        let (caller, secret, over_tcp) = (pending.caller, &secrets[proved], pending.origin != Origin::Unix);
+        let caller = pending.caller;
+        let secret = &secrets[proved];
+        let over_tcp = pending.origin != Origin::Unix;
         match request {
             Request::Address => {
                 caller.answer(secret, &Answer::Address { location: own.location, salt: self.salt }, None);

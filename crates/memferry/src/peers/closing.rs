@@ -27,7 +27,9 @@ impl Peers {
         };
         self.close_by_choice(peer, Error::new(ErrorKind::Closed, "the connection was closed"), cx);
         cx.requests.set_kind(request, Kind::Close(peer));
-        self.closes.get_mut(peer).into_iter().for_each(|close| close.requests.push(request));
+        if let Some(close) = self.closes.get_mut(peer) {
+            close.requests.push(request);
+        }
         request
     }
 
@@ -126,7 +128,9 @@ impl Peers {
         } else {
             self.handle_hang_up(peer, false, cx);
         }
-        self.closes.get_mut(peer).into_iter().for_each(|close| close.has_hung_up = true);
+        if let Some(close) = self.closes.get_mut(peer) {
+            close.has_hung_up = true;
+        }
         self.end_input(peer, cx);
         true
     }
@@ -202,7 +206,9 @@ impl Peers {
     }
 
     pub(crate) fn enter_close_stage(&mut self, peer: PeerIndex, stage: CloseStage, cx: &mut Cx) {
-        self.closes.get_mut(peer).into_iter().for_each(|close| close.stage = stage);
+        if let Some(close) = self.closes.get_mut(peer) {
+            close.stage = stage;
+        }
         if let Some(link) = cx.links[peer].link().filter(|_| stage == CloseStage::SaidGoodbye) {
             link.say_goodbye();
         }
@@ -227,7 +233,9 @@ impl Peers {
     }
 
     pub(crate) fn stop_awaiting_idle_peer(&mut self, peer: PeerIndex) {
-        self.closes.get_mut(peer).into_iter().for_each(|close| close.awaits_idle_peer = false);
+        if let Some(close) = self.closes.get_mut(peer) {
+            close.awaits_idle_peer = false;
+        }
     }
 
     /// Whether we have said goodbye, the peer has detached, and nothing is left to send.

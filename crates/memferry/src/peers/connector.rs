@@ -200,7 +200,8 @@ impl Connector {
 
     /// `None` if the listener's queue is full for now.
     fn call(&mut self, candidate: Candidate, own: &Identity, cx: &Cx) -> Result<Option<Call>, CallError> {
-        let (worker, token) = (self.worker.map_or(0, |worker| worker.worker), Token::Peer(self.peer).into());
+        let worker = self.worker.map_or(0, |worker| worker.worker);
+        let token = Token::Peer(self.peer).into();
         let dialled = match candidate {
             Candidate::Abstract => abstract_name(worker).and_then(|name| Socket::dial(&name)),
             Candidate::Directory => name_in(cx.settings.socket_dir.as_deref().unwrap_or_default(), worker)
@@ -326,7 +327,8 @@ impl Connector {
 impl Connector {
     /// Fails once no candidate is left, or no time.
     fn check_prospects(&self, own: &WorkerInfo, cx: &Cx) -> Result<()> {
-        let (target, timeout) = (self.target(), cx.settings.connect_timeout);
+        let target = self.target();
+        let timeout = cx.settings.connect_timeout;
         if self.calls.is_empty() && self.untried.is_empty() && !self.is_resolving {
             Err(self.failure(format!("no worker answers at {target}{}", self.why_no_tcp(own, &cx.settings))))
         } else if cx.now() - self.began > timeout {

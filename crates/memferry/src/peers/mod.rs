@@ -83,7 +83,8 @@ impl Peers {
         if let Some(&peer) = self.by_worker.get(&location.worker) {
             return Ok(cx.links[peer].id);
         }
-        let (peer, own) = (self.add(Some(location.worker), cx), self.identity.info);
+        let peer = self.add(Some(location.worker), cx);
+        let own = self.identity.info;
         if location.worker == own.location.worker {
             self.loop_back(peer, cx)?;
         } else {

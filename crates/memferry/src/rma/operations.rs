@@ -308,7 +308,8 @@ impl Operation {
         };
         let is_lease = |&region| env.opened.get(peer, region).is_some_and(|opened| opened.is_lease());
         let needs_confirming = direction == Direction::Get && plan.remote_regions.iter().any(is_lease);
-        let (owner, is_in_regions) = (TransferOwner::Operation(id), !plan.local_regions.is_empty());
+        let owner = TransferOwner::Operation(id);
+        let is_in_regions = !plan.local_regions.is_empty();
         let new = NewTransfer { peer, owner, direction, pieces, bytes: plan.bytes, is_in_regions, prepared };
         Ok(Stage::Transferring { transfer: env.transfers.start(new, env.cx), needs_confirming, error: None })
     }

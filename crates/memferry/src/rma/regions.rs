@@ -190,7 +190,9 @@ impl Regions {
         if !region.holders.contains(&peer) {
             region.holders.push(peer);
         }
-        let (rights, mut parts, mut parent_serial) = (region.rights, region.parts.clone(), None);
+        let rights = region.rights;
+        let mut parts = region.parts.clone();
+        let mut parent_serial = None;
         if let Family::Lease { parent } = region.family
             && let Family::Parent { serial, lessees, .. } = &mut self.regions.get_mut(&parent)?.family
         {

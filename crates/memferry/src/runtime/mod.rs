@@ -69,7 +69,8 @@ impl Runtime {
     }
 
     pub(crate) fn start_service(self: &Arc<Self>) -> Result<JoinHandle<()>> {
-        let (thread, runtime) = (std::thread::Builder::new().name("memferry".into()), self.clone());
+        let thread = std::thread::Builder::new().name("memferry".into());
+        let runtime = self.clone();
         let service = process::with_signals_blocked(|| thread.spawn(move || service::run(&runtime)));
         service.map_err(|cause| Error::system("start the service thread", cause))
     }

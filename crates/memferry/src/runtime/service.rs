@@ -40,7 +40,8 @@ struct Service {
 }
 
 pub(super) fn run(runtime: &Runtime) {
-    let (poller, now) = (runtime.lock_for_service().cx.poller.clone(), Instant::now());
+    let poller = runtime.lock_for_service().cx.poller.clone();
+    let now = Instant::now();
     let mut service = Service {
         slept_at: now,
         activity: Activity::default(),
@@ -100,7 +101,9 @@ impl Service {
 
     /// Makes progress until there is no more work, a tick has passed, or the application is back.
     fn drive(&mut self, engine: &mut Guard<'_>) -> Next {
-        let (began, urgent, news) = (Instant::now(), engine.activity.urgent, engine.cx.requests.news());
+        let began = Instant::now();
+        let urgent = engine.activity.urgent;
+        let news = engine.cx.requests.news();
         let had_sleepers = engine.has_sleepers();
         loop {
             let (busy, now) = (engine.progress(), Instant::now());

@@ -53,7 +53,8 @@ fn name_of(class: Class) -> &'static str {
 
 /// The line that the `explain` setting logs.
 pub(super) fn route(peer: PeerId, facts: &Facts<'_>, choice: &Choice, cause: Option<&str>) -> String {
-    let (local, remote) = (name_of(facts.local), name_of(facts.remote));
+    let local = name_of(facts.local);
+    let remote = name_of(facts.remote);
     let what = match facts.direction {
         Direction::Get if !facts.remote_is_registered => {
             format!("a message from its {remote} to our {local} memory")

@@ -39,7 +39,9 @@ impl NewJob {
     /// What asks the peer to do its part. `describe` tells it how to map one of our buffers.
     fn request(&self, mut describe: impl FnMut(&Local) -> BufferInfo) -> CopyRequest {
         let item = |Piece { local, target, shape, .. }: &Piece| {
-            let (address, length, backing) = (local.address, local.length, Backing::Heap);
+            let address = local.address;
+            let length = local.length;
+            let backing = Backing::Heap;
             let memory = match self.kind {
                 PathKind::Mapped | PathKind::CudaIpc => describe(local),
                 PathKind::ProcessVm => BufferInfo { address, length, backing },
@@ -334,7 +336,8 @@ impl Jobs {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| !matches!(job.ours, OurPart::Nothing)) else {
             return;
         };
-        let (peer, link) = (job.spec.peer, &mut cx.links[job.spec.peer]);
+        let peer = job.spec.peer;
+        let link = &mut cx.links[job.spec.peer];
         job.ours = OurPart::Nothing;
         if let Some(access) = link.access().filter(|_| job.spec.accesses_peer()) {
             access.end();

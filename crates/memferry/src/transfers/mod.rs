@@ -87,8 +87,8 @@ impl Transfers {
     /// `Event::TransferDone` follows, once nothing touches the buffers any more.
     pub(crate) fn start(&mut self, new: NewTransfer, cx: &mut Cx) -> TransferId {
         let NewTransfer { peer, owner, direction, pieces, bytes, is_in_regions, prepared } = new;
-        let (id, is_prepared) =
-            (cx.fresh_id(), prepared.as_ref().is_some_and(|prepared| prepared.is_ready()));
+        let id = cx.fresh_id();
+        let is_prepared = prepared.as_ref().is_some_and(|prepared| prepared.is_ready());
         let transfer = Transfer {
             peer,
             owner,

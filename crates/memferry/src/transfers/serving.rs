@@ -39,7 +39,8 @@ pub(super) fn leg_of(
     cx: &mut Cx,
 ) -> Result<Leg> {
     let piece = |(CopyItem { target, memory, shape }, local): (CopyItem, Arc<Local>)| {
-        let (remote, size) = (cx.resolve(peer, memory)?, shape.measure()?);
+        let remote = cx.resolve(peer, memory)?;
+        let size = shape.measure()?;
         size.check(Side::Target, local.length)?;
         size.check(Side::Initiator, remote.length)?;
         if size.bytes == 0 {

@@ -89,7 +89,8 @@ impl RdmaJob {
             let key_of =
                 |window: &Window| window.keys.iter().find(|(of, _)| *of == rail).map(|(_, key)| *key);
             let Some(theirs) = windows.iter().map(key_of).collect::<Option<Vec<_>>>() else { continue };
-            let (rail, mut keys) = (usize::from(rail), Vec::with_capacity(theirs.len()));
+            let rail = usize::from(rail);
+            let mut keys = Vec::with_capacity(theirs.len());
             // The loop goes on past a key that is not ready, so that all are registered in one go.
             for (index, theirs) in theirs.into_iter().enumerate() {
                 match self.local_key(rail, index, rails)? {

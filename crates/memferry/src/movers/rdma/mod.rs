@@ -182,7 +182,11 @@ impl Mover for RdmaMover {
             removed.extend(buffers.iter().filter_map(|buffer| rails.registrations.remove(buffer)));
         };
         match peer {
-            Some(peer) => self.peers.get_mut(&peer).into_iter().for_each(&mut remove),
+            Some(peer) => {
+                if let Some(rails) = self.peers.get_mut(&peer) {
+                    remove(rails);
+                }
+            }
             None => self.peers.values_mut().for_each(&mut remove),
         }
         // The registrations of a connection that is closing are among the host thread's earlier calls.

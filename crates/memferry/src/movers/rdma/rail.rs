@@ -84,7 +84,8 @@ impl Rail {
 
     /// Sends a probe. Its completion shows that the rail carries packets.
     pub(super) fn probe(&mut self) -> Result<()> {
-        let (address, key) = (self.scratch.address() + u64::from(PROBE_SIZE), self.scratch.key());
+        let address = self.scratch.address() + u64::from(PROBE_SIZE);
+        let key = self.scratch.key();
         // SAFETY: the bytes are ours.
         unsafe {
             self.post(0, &[Work { operation: Operation::Send(0), address, length: PROBE_SIZE, key }], 0, None)

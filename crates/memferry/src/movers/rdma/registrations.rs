@@ -37,7 +37,9 @@ impl Registered {
         access: Access,
     ) -> Self {
         let registered = Self(Arc::default());
-        let (result, domain, buffer) = (registered.0.clone(), domain.clone(), buffer.clone());
+        let result = registered.0.clone();
+        let domain = domain.clone();
+        let buffer = buffer.clone();
         HOST_THREAD.run(move |may_block| {
             // SAFETY: the caller vouches for the buffer.
             result.get_or_init(|| unsafe {

@@ -49,7 +49,9 @@ pub(super) struct Setup {
 
 impl Setup {
     pub(super) fn begin(peer: PeerIndex, nics: &Nics, cx: &mut Cx) -> Self {
-        let (nics, settings, gpu) = (nics.clone(), cx.settings.clone(), Gpu::any());
+        let nics = nics.clone();
+        let settings = cx.settings.clone();
+        let gpu = Gpu::any();
         let is_first = Some(cx.worker) < cx.links[peer].worker;
         let survey = move |may_block: &MayBlock| {
             let ports = nics.open_ports(&settings, may_block)?;
@@ -101,12 +103,16 @@ impl Setup {
             self.taking = None;
             let (steps, next) = taken?;
             self.steps.insert(steps).ports().try_for_each(|port| cx.links.watch_nic(port.nic.clone()))?;
-            next.into_iter().for_each(|step| self.say(step, cx));
+            if let Some(step) = next {
+                self.say(step, cx);
+            }
             progress = Progress::Advanced;
         }
         if let Some((ours, theirs)) = self.steps.as_mut().and_then(|steps| steps.poll_probes(cx.now())) {
             self.say(ours, cx);
-            theirs.into_iter().for_each(|step| self.waiting.push_front(step));
+            if let Some(step) = theirs {
+                self.waiting.push_front(step);
+            }
             progress = Progress::Advanced;
         }
         let Some(steps) = &mut self.steps else { return Ok(progress) };

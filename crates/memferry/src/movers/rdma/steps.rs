@@ -81,7 +81,8 @@ impl Steps {
             (open, info)
         };
         let ours: Vec<_> = ports.into_iter().zip(costs_of(&plain, gpu)).map(describe).collect();
-        let (reaches_gpus, sequence) = (reach_gpus(&plain), sys::random()? as u32);
+        let reaches_gpus = reach_gpus(&plain);
+        let sequence = sys::random()? as u32;
         let first =
             Step::Ports { ports: ours.iter().map(|(_, info)| *info).collect(), reaches_gpus, sequence };
         let steps = Self {

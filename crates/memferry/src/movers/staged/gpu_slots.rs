@@ -84,7 +84,9 @@ impl Slots for GpuSlots {
     }
 
     fn acquire(&mut self, user: User, packer: &Packer, cx: &mut Cx) -> Result<Option<Slot<u64>>, JobError> {
-        let (id, gpu, now) = (self.pool_of(user, cx), user.gpu.ok_or(JobError::Refused(None))?, cx.now());
+        let id = self.pool_of(user, cx);
+        let gpu = user.gpu.ok_or(JobError::Refused(None))?;
+        let now = cx.now();
         let new_pool = || (StagingPool::new(gpu, id.on_fabric, cx.settings.gpu_staging), now);
         let (pool, last_use) = self.pools.entry(id).or_insert_with(new_pool);
         cx.events.request(Wakeup::Sweep);
@@ -93,7 +95,8 @@ impl Slots for GpuSlots {
             return Ok(None);
         }
         *last_use = now;
-        let (number, ranges) = (cx.fresh_id(), taken.iter().map(PoolRange::addresses).collect());
+        let number = cx.fresh_id();
+        let ranges = taken.iter().map(PoolRange::addresses).collect();
         self.taken.insert(number, GpuSlot { peer: user.peer, pool: id, ranges: taken, is_published: false });
         Ok(Some(Slot { handle: number, ranges }))
     }
@@ -120,7 +123,8 @@ impl Slots for GpuSlots {
         slot: &mut IncomingGpuSlot,
         cx: &mut Cx,
     ) -> Result<Option<Vec<Range<u64>>>, JobError> {
-        let (gpu, exporter) = (user.gpu.ok_or(JobError::Refused(None))?, cx.links[user.peer].incarnation());
+        let gpu = user.gpu.ok_or(JobError::Refused(None))?;
+        let exporter = cx.links[user.peer].incarnation();
         if slot.import.is_some_and(|import| !cx.mappings.is_import_over(import)) {
             return Ok(None);
         }

@@ -41,8 +41,8 @@ impl RegisteredAreas {
         let areas =
             StagingAreas { memory: Arc::new(Mapped::new(mapping)), outgoing: 0, incoming: RDMA_AREA_SIZE };
         let register = |offset: u64, remote_write| {
-            let (start, access) =
-                (areas.memory.address() + offset, Access { remote_write, ..Access::default() });
+            let start = areas.memory.address() + offset;
+            let access = Access { remote_write, ..Access::default() };
             // SAFETY: the memory is dropped after the registrations, and what the peer writes is only ever copied.
             unsafe { domain.register(&(start..start + RDMA_AREA_SIZE), None, access, may_block) }
         };

@@ -219,7 +219,8 @@ impl<S: Slots> Mover for StagedMover<S> {
         let (id, slot) = self.launches.remove(token as usize);
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.launches -= 1;
-        let (pool, packs) = (self.slots.pool_of(job.user, cx), job.packer.packs);
+        let pool = self.slots.pool_of(job.user, cx);
+        let packs = job.packer.packs;
         if outcome.is_err() {
             job.stopped.get_or_insert(outcome);
         }
