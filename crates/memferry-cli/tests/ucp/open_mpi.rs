@@ -40,12 +40,12 @@ fn inside(prefix: &str, ranks: usize) {
 /// The second host is reached by a stand-in for ssh, which like it passes no variables on.
 fn on_two_hosts(prefix: &str, ranks: usize) {
     let mut host = in_folder("unshare --net --uts sh -c");
-    let host = host.arg("hostname far && echo && read line").stdin(Stdio::piped()).stdout(Stdio::piped());
+    let host = host.arg("hostname remote && echo && read line").stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut host = host.spawn().unwrap();
     std::io::Read::read_exact(host.stdout.as_mut().unwrap(), &mut [0]).unwrap();
-    let ([near, far], enter) = (ADDRESSES, format!("nsenter -t {} --net --uts", host.id()));
+    let ([local, remote], enter) = (ADDRESSES, format!("nsenter -t {} --net --uts", host.id()));
     ip(&format!("link add name {INTERFACE} type veth peer name {INTERFACE} netns {}", host.id()));
-    for (enter, address) in [("", near), (&enter, far)] {
+    for (enter, address) in [("", local), (&enter, remote)] {
         for step in [
             &format!("address add {address}/24 dev {INTERFACE}"),
             "link set lo up",
@@ -63,7 +63,7 @@ fn on_two_hosts(prefix: &str, ranks: usize) {
     std::fs::set_permissions(&agent, PermissionsExt::from_mode(0o755)).unwrap();
 
     let hosts = format!(
-        "--mca plm_rsh_agent {} --host {near}:{1},{far}:{1} --map-by node",
+        "--mca plm_rsh_agent {} --host {local}:{1},{remote}:{1} --map-by node",
         agent.display(),
         ranks / 2
     );

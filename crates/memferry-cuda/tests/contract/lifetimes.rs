@@ -59,18 +59,18 @@ fn each_chunk_has_its_own_buffer_id_and_a_hole_has_none() {
 
 fn freeing_blocks_while_a_stream_waits() {
     let (_current, allocation) = (context().enter().unwrap(), upload(&[1]));
-    let (gate, (alive, finished)) = (Stream::create().hold(), channel::<()>());
+    let (hold, (alive, finished)) = (Stream::create().hold(), channel::<()>());
     let freeing = std::thread::spawn(move || drop((allocation, alive)));
     assert_eq!(finished.recv_timeout(Duration::from_millis(100)), Err(RecvTimeoutError::Timeout));
-    drop(gate);
+    drop(hold);
     freeing.join().unwrap();
 }
 
 fn allocating_copying_and_unmapping_a_chunk_do_not() {
     let _current = context().enter().unwrap();
-    let gate = Stream::create().hold();
+    let hold = Stream::create().hold();
     let kept = [upload(&pattern(1, 4096)), Allocation::zeroed(context(), Allocator::Pool, 4096).unwrap()];
     assert_bytes(&download(kept[0].address(), 4096), &pattern(1, 4096));
     drop(Reservation::new(context(), Segment::CHUNK).unwrap().create(0, Segment::CHUNK).unwrap());
-    drop(gate);
+    drop(hold);
 }

@@ -13,9 +13,9 @@ pub struct Stream {
 }
 
 /// Blocks a stream until this is dropped. Meanwhile, freeing or loading anything in the context blocks too.
-pub struct Gate(&'static AtomicU32);
+pub struct StreamHold(&'static AtomicU32);
 
-impl Drop for Gate {
+impl Drop for StreamHold {
     fn drop(&mut self) {
         self.0.store(1, Ordering::Release);
     }
@@ -59,13 +59,13 @@ impl Stream {
     }
 
     /// Keeps work that is queued later from running until the result is dropped.
-    pub fn hold(&self) -> Gate {
+    pub fn hold(&self) -> StreamHold {
         let word = Box::leak(Box::new(Block::new(Source::Pinned, 4))).address;
         // SAFETY: the word is aligned, ours, and never freed.
-        let gate = Gate(unsafe { AtomicU32::from_ptr(word as *mut u32) });
-        gate.0.store(0, Ordering::Release);
+        let hold = StreamHold(unsafe { AtomicU32::from_ptr(word as *mut u32) });
+        hold.0.store(0, Ordering::Release);
         cu!(cuStreamWaitValue32_v2(self.handle, word, 1u32, 0u32));
-        gate
+        hold
     }
 
     /// Whether all the stream's work has finished.

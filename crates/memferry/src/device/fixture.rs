@@ -23,10 +23,10 @@ pub(super) fn in_primary_context(body: impl FnOnce(Gpu)) {
 }
 
 /// An event behind work of the application's, which finishes only once the second value is dropped.
-pub(crate) fn unfinished_work() -> (StreamEvent, application::Gate) {
+pub(crate) fn unfinished_work() -> (StreamEvent, application::StreamHold) {
     let stream = application::Stream::create();
-    let gate = stream.hold();
+    let hold = stream.hold();
     // SAFETY: the stream is never destroyed.
     let stream = unsafe { Stream::inspect(stream.as_raw() as usize) }.unwrap();
-    (stream.record_event().unwrap().expect("the stream has work"), gate)
+    (stream.record_event().unwrap().expect("the stream has work"), hold)
 }

@@ -83,7 +83,7 @@ pub(crate) fn empty_links() -> (Links, Events) {
     (Links::new(Arc::new(Poller::new().unwrap())).unwrap(), Events::new(Arc::new(Flag::new().unwrap())))
 }
 
-/// The far end of a link in shared memory. It does nothing by itself.
+/// The remote end of a link in shared memory. It does nothing by itself.
 pub(crate) struct FakePeer {
     /// How the worker under test names this peer.
     pub(crate) index: PeerIndex,
@@ -94,15 +94,15 @@ pub(crate) struct FakePeer {
 
 impl FakePeer {
     pub(crate) fn connect(links: &mut Links, events: &mut Events) -> Self {
-        let [near, far] = shm_links();
-        let index = attach(links, Medium::Shm(near), worker_info(), events);
-        Self::around(far, links[index].id)
+        let [local, remote] = shm_links();
+        let index = attach(links, Medium::Shm(local), worker_info(), events);
+        Self::around(remote, links[index].id)
     }
 
-    /// For a link whose near end has been attached under this id.
-    pub(crate) fn around(far: ShmLink, id: PeerId) -> Self {
+    /// For a link whose local end has been attached under this id.
+    pub(crate) fn around(remote: ShmLink, id: PeerId) -> Self {
         let (mut links, mut events) = empty_links();
-        attach(&mut links, Medium::Shm(far), worker_info(), &mut events);
+        attach(&mut links, Medium::Shm(remote), worker_info(), &mut events);
         let mut peer = Self { index: id.index(), id, links };
         assert!(matches!(peer.frames()[..], [Frame::VmRights(_)]));
         peer

@@ -97,34 +97,39 @@ fn connected(port: &TestPort) -> [End; 2] {
 }
 
 fn a_chain_of_reads_and_writes_has_one_completion(port: &TestPort) {
-    let [mut near, mut far] = connected(port);
-    let ([mut ours, mut theirs], key) = ([near.contents(), far.contents()], far.registration.remote_key);
-    let write = near.work(Operation::Write(far.address + 7, key), 1, 5000);
-    near.post(1, &[write, near.work(Operation::Read(far.address + 9000, key), 8000, 3)]);
-    near.post(2, &[near.work(Operation::Read(far.address + 7, key), 10_000, 5000)]);
-    assert_eq!([(); 2].map(|()| near.completion().unwrap().id), [1, 2]);
-    assert!(near.pair.poll().unwrap().is_none() && far.pair.poll().unwrap().is_none());
+    let [mut local, mut remote] = connected(port);
+    let ([mut ours, mut theirs], key) =
+        ([local.contents(), remote.contents()], remote.registration.remote_key);
+    let write = local.work(Operation::Write(remote.address + 7, key), 1, 5000);
+    local.post(1, &[write, local.work(Operation::Read(remote.address + 9000, key), 8000, 3)]);
+    local.post(2, &[local.work(Operation::Read(remote.address + 7, key), 10_000, 5000)]);
+    assert_eq!([(); 2].map(|()| local.completion().unwrap().id), [1, 2]);
+    assert!(local.pair.poll().unwrap().is_none() && remote.pair.poll().unwrap().is_none());
 
     theirs[7..5007].copy_from_slice(&ours[1..5001]);
     ours[8000..8003].copy_from_slice(&theirs[9000..9003]);
     ours.copy_within(1..5001, 10_000);
-    assert_bytes(&near.contents(), &ours);
-    assert_bytes(&far.contents(), &theirs);
+    assert_bytes(&local.contents(), &ours);
+    assert_bytes(&remote.contents(), &theirs);
 }
 
 fn sends_arrive_in_order_behind_earlier_writes(port: &TestPort) {
-    let [mut near, mut far] = connected(port);
-    far.post_receive(10, 0, 100);
-    far.post_receive(11, 100, 100);
-    near.post(
+    let [mut local, mut remote] = connected(port);
+    remote.post_receive(10, 0, 100);
+    remote.post_receive(11, 100, 100);
+    local.post(
         1,
-        &[near.work(Operation::Write(far.address + 200, far.registration.remote_key), 200, SIZE - 200)],
+        &[local.work(
+            Operation::Write(remote.address + 200, remote.registration.remote_key),
+            200,
+            SIZE - 200,
+        )],
     );
-    near.post(2, &[near.work(Operation::Send(5), 0, 0)]);
-    near.post(3, &[near.work(Operation::Send(6), 100, 100)]);
-    let arrivals = [(); 2].map(|()| far.completion().map(|it| (it.id, it.length, it.word)).unwrap());
+    local.post(2, &[local.work(Operation::Send(5), 0, 0)]);
+    local.post(3, &[local.work(Operation::Send(6), 100, 100)]);
+    let arrivals = [(); 2].map(|()| remote.completion().map(|it| (it.id, it.length, it.word)).unwrap());
     assert_eq!(arrivals, [(10, 0, 5), (11, 100, 6)]);
-    assert_bytes(&far.contents()[100..], &near.contents()[100..]);
+    assert_bytes(&remote.contents()[100..], &local.contents()[100..]);
 }
 
 fn a_key_gives_only_its_rights_within_its_range(port: &TestPort) {
@@ -137,48 +142,49 @@ fn a_key_gives_only_its_rights_within_its_range(port: &TestPort) {
         (writable, read, 8, false),
         (ALL, write, 9, false),
     ] {
-        let [mut near, far] = connected(port);
-        let window = register(&*far.domain, far.address, 16, access);
-        assert_eq!(near.can(operation(far.address + offset, window.remote_key)), is_allowed);
-        assert!(is_allowed || far.contents() == pattern(1, SIZE as usize));
+        let [mut local, remote] = connected(port);
+        let window = register(&*remote.domain, remote.address, 16, access);
+        assert_eq!(local.can(operation(remote.address + offset, window.remote_key)), is_allowed);
+        assert!(is_allowed || remote.contents() == pattern(1, SIZE as usize));
     }
 }
 
 fn a_key_works_in_no_other_domain_and_not_after_its_registration(port: &TestPort) {
     for is_foreign in [true, false] {
-        let [mut near, far] = connected(port);
-        let window = register(if is_foreign { &*near.domain } else { &*far.domain }, far.address, SIZE, ALL);
+        let [mut local, remote] = connected(port);
+        let window =
+            register(if is_foreign { &*local.domain } else { &*remote.domain }, remote.address, SIZE, ALL);
         let (key, _kept) = (window.remote_key, is_foreign.then_some(window));
-        assert!(!near.can(Operation::Write(far.address, key)));
-        assert_bytes(&far.contents(), &pattern(1, SIZE as usize));
+        assert!(!local.can(Operation::Write(remote.address, key)));
+        assert_bytes(&remote.contents(), &pattern(1, SIZE as usize));
     }
 }
 
 fn nothing_lands_through_a_queue_pair_that_was_dropped(port: &TestPort) {
-    let [mut near, mut far] = connected(port);
-    far.pair = far.domain.create_queue_pair(port.port.number, 1, 1, MAY_BLOCK).unwrap();
-    near.post(0, &[near.work(Operation::Write(far.address, far.registration.remote_key), 0, 8)]);
+    let [mut local, mut remote] = connected(port);
+    remote.pair = remote.domain.create_queue_pair(port.port.number, 1, 1, MAY_BLOCK).unwrap();
+    local.post(0, &[local.work(Operation::Write(remote.address, remote.registration.remote_key), 0, 8)]);
     // The write need not fail: a NIC may go on retrying it.
     for _ in 0..100 {
-        assert!(!matches!(near.pair.poll(), Ok(Some(_))));
+        assert!(!matches!(local.pair.poll(), Ok(Some(_))));
         std::thread::sleep(Duration::from_millis(1));
     }
-    assert_bytes(&far.contents(), &pattern(1, SIZE as usize));
+    assert_bytes(&remote.contents(), &pattern(1, SIZE as usize));
 }
 
 fn only_an_armed_queue_pair_signals_the_descriptor(port: &TestPort) {
-    let [mut near, mut far] = connected(port);
+    let [mut local, mut remote] = connected(port);
     let is_signalled = || is_readable(&*port.nic, Some(Duration::ZERO));
     for is_armed in [false, true, false] {
-        far.post_receive(1, 0, 8);
+        remote.post_receive(1, 0, 8);
         if is_armed {
-            far.pair.arm().unwrap();
+            remote.pair.arm().unwrap();
         }
-        near.post(2, &[near.work(Operation::Send(0), 0, 8)]);
+        local.post(2, &[local.work(Operation::Send(0), 0, 8)]);
         if is_armed {
             wait_for(|| is_signalled().then_some(()));
             port.nic.take_events();
         }
-        assert!(far.completion().is_ok() && near.completion().is_ok() && !is_signalled());
+        assert!(remote.completion().is_ok() && local.completion().is_ok() && !is_signalled());
     }
 }

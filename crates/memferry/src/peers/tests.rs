@@ -30,10 +30,10 @@ impl Owner {
 
     fn connect(&mut self, info: WorkerInfo) -> FakePeer {
         let Self { peers, cx } = self;
-        let ([near, far], index) = (shm_links(), peers.add(Some(info.location.worker), cx));
-        peers.attach(index, Sockets::Shm(near), info, cx).unwrap();
+        let ([local, remote], index) = (shm_links(), peers.add(Some(info.location.worker), cx));
+        peers.attach(index, Sockets::Shm(local), info, cx).unwrap();
         assert!(matches!(self.events()[..], [Event::Connected(_)]));
-        FakePeer::around(far, self.cx.links[index].id)
+        FakePeer::around(remote, self.cx.links[index].id)
     }
 
     fn events(&mut self) -> Vec<Event> {

@@ -12,7 +12,7 @@ memferry_testkit::cases![
     fn(),
     a_caller_on_this_host_moves_up,
     names_and_both_families_reach_a_listener,
-    strangers_are_refused_while_peers_carry_on,
+    bad_callers_are_refused_while_peers_carry_on,
     a_listener_of_another_version_or_protocol_is_named,
     a_recorded_handshake_has_no_token_and_cannot_be_replayed,
     silent_callers_keep_nobody_out,
@@ -92,7 +92,7 @@ fn greeting(version: u16) -> Vec<u8> {
     [&b"MFhi"[..], &version.to_le_bytes(), &[7; 16]].concat()
 }
 
-fn strangers_are_refused_while_peers_carry_on() {
+fn bad_callers_are_refused_while_peers_carry_on() {
     let (twin, worker, warnings) = (Twin::start(), over_tcp(), Warnings::capture());
     let listener = worker.listen("127.0.0.1:0").unwrap();
     let address: SocketAddr =
@@ -101,7 +101,7 @@ fn strangers_are_refused_while_peers_carry_on() {
             .parse()
             .unwrap();
     let peer = if twin.first { next_to_join(&worker) } else { worker.connect(address.to_string()).unwrap() };
-    let strangers: [&dyn Fn(); 5] = [
+    let bad_callers: [&dyn Fn(); 5] = [
         &|| {
             assert_says(
                 &refusal(&with_token("Correct horse battery staple"), address.to_string()),
@@ -120,9 +120,9 @@ fn strangers_are_refused_while_peers_carry_on() {
         &|| assert_eq!(answer_to(address, b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"), b""),
         &|| assert_eq!(answer_to(address, b"GET"), b""),
     ];
-    for stranger in strangers {
+    for bad_caller in bad_callers {
         if !twin.first {
-            stranger();
+            bad_caller();
         }
         assert_eq!(trade(&worker, &peer, Kind::Heap, MIB), Path::Tcp);
     }
@@ -159,7 +159,8 @@ fn a_recorded_handshake_has_no_token_and_cannot_be_replayed() {
     let (worker, caller, tap) = (over_tcp(), over_tcp(), TcpListener::bind("127.0.0.1:0").unwrap());
     let listener = worker.listen("127.0.0.1:0").unwrap();
     let _peer = caller.connect(tap.local_addr().unwrap().to_string()).unwrap();
-    let (near, far) = (tap.accept().unwrap().0, TcpStream::connect(listener.local_address()).unwrap());
+    let (to_caller, to_listener) =
+        (tap.accept().unwrap().0, TcpStream::connect(listener.local_address()).unwrap());
     let relay = |mut from: &TcpStream, mut to: &TcpStream, size| {
         let mut bytes = vec![0; size];
         from.read_exact(&mut bytes).unwrap();
@@ -168,8 +169,12 @@ fn a_recorded_handshake_has_no_token_and_cannot_be_replayed() {
         bytes.iter().for_each(|byte| to.write_all(&[*byte]).unwrap());
         bytes
     };
-    let heard =
-        [relay(&near, &far, 22), relay(&far, &near, 22), relay(&near, &far, 192), relay(&far, &near, 192)];
+    let heard = [
+        relay(&to_caller, &to_listener, 22),
+        relay(&to_listener, &to_caller, 22),
+        relay(&to_caller, &to_listener, 192),
+        relay(&to_listener, &to_caller, 192),
+    ];
     assert!(heard[3] != [0; 192], "the listener accepted it");
     let secret = &worker.address()[worker.address().len() - 20..][..16];
     assert!(!heard.concat().windows(8).any(|bytes| bytes == &TOKEN.as_bytes()[..8] || bytes == &secret[..8]));

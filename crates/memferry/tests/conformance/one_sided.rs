@@ -156,8 +156,9 @@ fn strided_views_regroup_rows(side: &mut Side) {
         for ((&ours, &other), byte) in
             local_ids.iter().zip(&remote_ids).flat_map(|ids| (0..size).map(move |byte| (ids, byte)))
         {
-            let (near, far) = (&mut here[local.locate(ours, byte)], &mut there[remote.locate(other, byte)]);
-            if is_get { *near = *far } else { *far = *near }
+            let (local_byte, remote_byte) =
+                (&mut here[local.locate(ours, byte)], &mut there[remote.locate(other, byte)]);
+            if is_get { *local_byte = *remote_byte } else { *remote_byte = *local_byte }
         }
         assert_bytes(&peek(&pool, 0), &here);
     }

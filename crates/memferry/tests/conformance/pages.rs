@@ -7,14 +7,14 @@ use memferry_testkit::{assert_bytes, pattern};
 
 use crate::support::{Any, Side, peek};
 
-/// The far side has this many bytes between its rows.
+/// The remote side has this many bytes between its rows.
 const GAP: usize = 48;
 /// Each part has this many blocks that are not copied.
 const SPARE_BLOCKS: usize = 3;
 
 pub(crate) type Cache = Region<Vec<Any>>;
 
-/// The same shuffled blocks of each part of two caches. The near cache is that of the side which starts the copy.
+/// The same shuffled blocks of each part of two caches. The local cache is that of the side which starts the copy.
 #[derive(Clone, Copy)]
 pub(crate) struct Pages {
     pub(crate) parts: usize,
@@ -40,33 +40,33 @@ impl Pages {
     }
 
     /// A single block is added as a span, so that it counts as contiguous.
-    pub(crate) fn batch<'a>(self, near: &'a Cache, far: impl Into<View<'a, RemoteRegion>>) -> Batch {
-        let (far, [near_ids, far_ids]) = (far.into(), self.ids());
+    pub(crate) fn batch<'a>(self, local: &'a Cache, remote: impl Into<View<'a, RemoteRegion>>) -> Batch {
+        let (remote, [local_ids, remote_ids]) = (remote.into(), self.ids());
         (0..self.parts).fold(Batch::new(), |batch, part| {
-            let (near, far) = (near.view().part(part), far.part(part));
+            let (local, remote) = (local.view().part(part), remote.part(part));
             if self.blocks * self.rows == 1 {
-                let span = |[near, far]: [Range<usize>; 2]| Span {
-                    local: near.start as u64,
-                    remote: far.start as u64,
-                    length: near.len() as u64,
+                let span = |[local, remote]: [Range<usize>; 2]| Span {
+                    local: local.start as u64,
+                    remote: remote.start as u64,
+                    length: local.len() as u64,
                 };
-                return batch.spans(near, far, self.ranges().map(span));
+                return batch.spans(local, remote, self.ranges().map(span));
             }
-            let far = far.rows(self.row_size as u64, (self.row_size + GAP) as u64);
-            batch.blocks(near, &near_ids, far, &far_ids, (self.rows * self.row_size) as u64)
+            let remote = remote.rows(self.row_size as u64, (self.row_size + GAP) as u64);
+            batch.blocks(local, &local_ids, remote, &remote_ids, (self.rows * self.row_size) as u64)
         })
     }
 
-    /// Checks the near cache after a get. The seeds are those of the near cache and the far one.
+    /// Checks the local cache after a get. The seeds are those of the local cache and the remote one.
     #[track_caller]
-    pub(crate) fn assert_got(self, near: &Cache, seeds: [u64; 2]) {
-        self.assert_copied(near, seeds, 0);
+    pub(crate) fn assert_got(self, local: &Cache, seeds: [u64; 2]) {
+        self.assert_copied(local, seeds, 0);
     }
 
-    /// Checks the far cache after a put.
+    /// Checks the remote cache after a put.
     #[track_caller]
-    pub(crate) fn assert_put(self, far: &Cache, seeds: [u64; 2]) {
-        self.assert_copied(far, seeds, 1);
+    pub(crate) fn assert_put(self, remote: &Cache, seeds: [u64; 2]) {
+        self.assert_copied(remote, seeds, 1);
     }
 
     #[track_caller]
@@ -124,13 +124,16 @@ impl Pages {
         })
     }
 
-    /// Where each row is in a part of the near cache, and of the far one.
+    /// Where each row is in a part of the local cache, and of the remote one.
     fn ranges(self) -> impl Iterator<Item = [Range<usize>; 2]> {
-        let [near_ids, far_ids] = self.ids();
-        near_ids.into_iter().zip(far_ids).flat_map(move |(near, far)| {
+        let [local_ids, remote_ids] = self.ids();
+        local_ids.into_iter().zip(remote_ids).flat_map(move |(local, remote)| {
             (0..self.rows).map(move |row| {
-                [(near * self.rows + row) * self.row_size, (far * self.rows + row) * (self.row_size + GAP)]
-                    .map(|start| start..start + self.row_size)
+                [
+                    (local * self.rows + row) * self.row_size,
+                    (remote * self.rows + row) * (self.row_size + GAP),
+                ]
+                .map(|start| start..start + self.row_size)
             })
         })
     }

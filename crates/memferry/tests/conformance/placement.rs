@@ -67,26 +67,28 @@ impl Placement {
     /// Of a get, put or rendezvous that the first side starts.
     pub(crate) fn path(self, kinds: [Kind; 2], bytes: usize) -> Path {
         use Kind::{Cuda, Heap, OpenPool, Pinned, Shared, Vmm};
-        let [near, far] = kinds.map(|kind| if kind == Pinned { Heap } else { kind });
+        let [local, remote] = kinds.map(|kind| if kind == Pinned { Heap } else { kind });
         let maps = |kind| match self {
             Self::Fabric => matches!(kind, Vmm | OpenPool),
             Self::Containers => kind == Cuda,
             _ => matches!(kind, Cuda | Vmm | OpenPool),
         };
-        match (near, far) {
+        match (local, remote) {
             _ if bytes == 0 => Path::Inline,
-            _ if self == Self::Rdma && near.is_host() && far.is_host() => Path::Rdma,
+            _ if self == Self::Rdma && local.is_host() && remote.is_host() => Path::Rdma,
             _ if self == Self::Rdma => Path::RdmaStaged,
             _ if matches!(self, Self::Loopback | Self::Network) => Path::Tcp,
-            _ if self.has_tcp_link() && (near.is_host() || far.is_host()) => Path::Tcp,
-            _ if self == Self::OneProcess && near.is_host() == far.is_host() => Path::InProcess,
+            _ if self.has_tcp_link() && (local.is_host() || remote.is_host()) => Path::Tcp,
+            _ if self == Self::OneProcess && local.is_host() == remote.is_host() => Path::InProcess,
             _ if self == Self::OneProcess && kinds.contains(&Pinned) => Path::InProcess,
-            _ if kinds.contains(&Pinned) && (maps(near) || maps(far)) && bytes >= 256 * KIB => Path::CudaIpc,
+            _ if kinds.contains(&Pinned) && (maps(local) || maps(remote)) && bytes >= 256 * KIB => {
+                Path::CudaIpc
+            }
             (Shared, Heap) if bytes < 64 * KIB && !self.denies_process_vm(true) => Path::ProcessVm,
             (Shared, _) | (_, Shared) => Path::Mapped,
             (Heap, Heap) if self != Self::Sandboxed => Path::ProcessVm,
             (Heap, _) | (_, Heap) => Path::Staged,
-            _ if maps(near) || maps(far) => Path::CudaIpc,
+            _ if maps(local) || maps(remote) => Path::CudaIpc,
             _ => Path::GpuStaged,
         }
     }

@@ -23,7 +23,7 @@ pub(crate) fn cases() -> Vec<Case> {
     Setup::on_the_host(&[Placement::Processes], CASES)
 }
 
-/// These bytes, so far into a page, with poison around them.
+/// These bytes, so remote into a page, with poison around them.
 fn at_offset(bytes: &[u8], offset: usize) -> (Slice<Vec<u8>>, usize) {
     let mut whole = vec![POISON; bytes.len() + 3 * PAGE];
     let start = whole.as_ptr().align_offset(PAGE) + PAGE + offset;
@@ -130,8 +130,8 @@ fn a_stopped_peer_holds_up_no_get(side: &mut Side) {
     // Small blocks come with no invitation, so the second of these has large ones, which overlap.
     for size in [1, 8 * KIB + 1] {
         let ids: Vec<_> = (0..100_000).map(|id| id % (SIZE + 1 - size)).collect();
-        let (near, far) = (ours.view().block_stride(1), theirs.view().block_stride(1));
-        side.peer.get(&Batch::new().blocks(near, &ids, far, &ids, size as u64), None).wait().unwrap();
+        let (local, remote) = (ours.view().block_stride(1), theirs.view().block_stride(1));
+        side.peer.get(&Batch::new().blocks(local, &ids, remote, &ids, size as u64), None).wait().unwrap();
     }
     (0..5000).for_each(|_| _ = side.peer.get(&batch, None).wait().unwrap());
     assert_bytes(&peek(&ours, 0), &pattern(0, SIZE));

@@ -41,7 +41,7 @@ fn let_only_the_first_give_up(side: &mut Side) {
     side.reconnect(Worker::builder().set("keepalive_timeout", if side.first { "2s" } else { "inf" }));
 }
 
-/// Frames for the second host go to a card that does not exist, so nothing reports their loss.
+/// Frames for the second host go to a NIC that does not exist, so nothing reports their loss.
 fn drop_packets() {
     for address in [ADDRESSES[1], ADDRESSES_V6[1]] {
         ip(&format!("neighbour replace {address} lladdr 02:00:00:00:00:01 dev {INTERFACE}"));

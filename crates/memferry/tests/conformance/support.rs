@@ -88,7 +88,7 @@ impl Setup {
             }),
             placement => play_all(placement.start_twin()),
         }));
-        // On a real card, staging simulated memory is a slow path.
+        // On a real GPU, staging simulated memory is a slow path.
         if self.placement == Placement::Rdma && gpu == Gpu::Simulated { case.in_guest() } else { case }
     }
 

@@ -223,11 +223,11 @@ fn revoking_the_source_waits_for_the_copy() {
     let (worker, _current) = (Worker::new().unwrap(), cuda::enter(cuda::primary(0)));
     let ((stream, after), [source, destination]) =
         (new_stream(), source_and_destination(&worker, Access::Read));
-    let gate = stream.hold();
+    let hold = stream.hold();
     let copy = worker.copy(&all_of(&source, &destination), Some(after));
     let revocation = source.revoke();
     assert!(!revocation.wait_timeout(A_WHILE));
-    drop(gate);
+    drop(hold);
     revocation.wait().unwrap();
     assert_bytes(&peek(&destination, 0), &pattern(1, MIB));
     assert_eq!(copy.wait().unwrap().path, Path::InProcess);
@@ -237,11 +237,11 @@ fn revoking_the_destination_fails_the_copy() {
     let (worker, _current) = (Worker::new().unwrap(), cuda::enter(cuda::primary(0)));
     let ((stream, after), [source, destination]) =
         (new_stream(), source_and_destination(&worker, Access::Read));
-    let (gate, batch) = (stream.hold(), all_of(&source, &destination));
+    let (hold, batch) = (stream.hold(), all_of(&source, &destination));
     let copy = worker.copy(&batch, Some(after));
     assert!(!copy.wait_timeout(A_WHILE));
     let buffer = destination.revoke().wait().unwrap().buffer;
-    drop(gate);
+    drop(hold);
     fails(copy.wait(), ErrorKind::Revoked);
     fails(worker.copy(&batch, None).wait(), ErrorKind::Revoked);
     assert_bytes(&buffer, &vec![POISON; MIB]);

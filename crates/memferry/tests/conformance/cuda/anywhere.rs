@@ -17,7 +17,7 @@ memferry_testkit::cases![
     staging_between_gpus_warns_once,
     scattering_over_small_pages_warns_once,
     a_worker_copies_within_its_own_gpu,
-    a_small_share_of_the_card_copies_the_same_bytes,
+    a_small_share_of_the_gpu_copies_the_same_bytes,
 ];
 
 fn a_new_allocation_at_an_old_address_delivers_its_own_bytes(side: &mut Side) {
@@ -161,7 +161,7 @@ fn a_worker_copies_within_its_own_gpu(side: &mut Side) {
     }
 }
 
-fn a_small_share_of_the_card_copies_the_same_bytes(side: &mut Side) {
+fn a_small_share_of_the_gpu_copies_the_same_bytes(side: &mut Side) {
     let worker = Worker::builder().gpu_share(10).build().unwrap();
     let peer = worker.connect(side.twin.exchange(worker.address())).unwrap();
     let [source, pool] =

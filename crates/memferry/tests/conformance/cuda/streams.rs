@@ -70,12 +70,12 @@ fn a_late_message_keeps_its_place_and_holds_up_no_other(side: &mut Side) {
     }
     let ((stream, handle), [late, prompt]) =
         (new_stream(), [1, 2].map(|seed| lasting(Kind::Cuda, &pattern(seed, MIB))));
-    let gate = stream.hold();
+    let hold = stream.hold();
     stream.fill_after(Duration::ZERO, late, MIB, 7);
     let send = side.peer.after(handle).send(raw(late, MIB), 1);
     side.peer.send(raw(prompt, MIB), 1).wait().unwrap();
     side.twin.meet();
-    drop(gate);
+    drop(hold);
     send.wait().unwrap();
 }
 
@@ -92,7 +92,7 @@ fn a_receive_after_a_stream_spares_what_the_stream_still_reads(side: &mut Side) 
             side.peer.send(raw(buffer, size), 1).wait().unwrap();
             continue;
         }
-        let gate = stream.hold();
+        let hold = stream.hold();
         stream.copy(buffer, copy, size);
         let receive = match claimed {
             false => side.worker.recv(raw(buffer, size), Filter::tag(1).after(handle)),
@@ -102,7 +102,7 @@ fn a_receive_after_a_stream_spares_what_the_stream_still_reads(side: &mut Side) 
             }
         };
         assert!(!receive.wait_timeout(A_WHILE));
-        drop(gate);
+        drop(hold);
         assert_bytes(&contents(&receive.wait().unwrap().buffer), &pattern(2, size));
         assert_bytes(&contents(&raw(copy, size)), &pattern(1, size));
     }
@@ -111,7 +111,7 @@ fn a_receive_after_a_stream_spares_what_the_stream_still_reads(side: &mut Side) 
 fn a_write_and_a_read_follow_their_streams(side: &mut Side) {
     let _current = cuda::enter(cuda::primary(0));
     let ((stream, handle), buffer) = (new_stream(), lasting(Kind::Cuda, &[POISON; MIB + 1]));
-    let gate = stream.hold();
+    let hold = stream.hold();
     stream.fill_after(Duration::ZERO, buffer, MIB + 1, 7 + u8::from(side.first));
     let request = match side.first {
         true => side.peer.after(handle).read_exact(raw(buffer, MIB + 1)),
@@ -122,7 +122,7 @@ fn a_write_and_a_read_follow_their_streams(side: &mut Side) {
         side.twin.meet();
     }
     assert!(!request.wait_timeout(A_WHILE));
-    drop(gate);
+    drop(hold);
     if side.first {
         assert!(!request.wait_timeout(A_WHILE));
         side.twin.meet();
@@ -144,13 +144,13 @@ fn a_batch_after_a_stream_waits_and_so_does_its_flush(side: &mut Side) {
     let ((stream, handle), theirs, source) = (new_stream(), side.open(), lasting(Kind::Cuda, &[1; MIB]));
     let pool = side.worker.register(raw(source, MIB), Access::Read).unwrap();
     let into = |block| Batch::new().blocks(&pool, &[0], &theirs, &[block], MIB as u64);
-    let gate = stream.hold();
+    let hold = stream.hold();
     stream.fill_after(Duration::ZERO, source, MIB, 7);
     let (late, flush) = (side.peer.after(handle).put(&into(0), Some(b"late")), side.peer.flush());
     side.peer.put(&into(1), Some(b"prompt")).wait().unwrap();
     assert!(!flush.wait_timeout(A_WHILE));
     side.twin.meet();
-    drop(gate);
+    drop(hold);
     flush.wait().unwrap();
     assert_eq!(late.wait().unwrap().path, side.path(1));
 }
@@ -159,7 +159,7 @@ fn a_fence_and_a_flush_can_follow_a_stream(side: &mut Side) {
     let _current = cuda::enter(cuda::primary(0));
     let (stream, handle) = new_stream();
     for fenced in [false, true] {
-        let (gate, late) = (stream.hold(), side.peer.after(handle));
+        let (hold, late) = (stream.hold(), side.peer.after(handle));
         let request = if fenced {
             late.fence().unwrap();
             side.peer.put(&Batch::new(), None)
@@ -167,7 +167,7 @@ fn a_fence_and_a_flush_can_follow_a_stream(side: &mut Side) {
             late.flush()
         };
         assert!(!request.wait_timeout(A_WHILE));
-        drop(gate);
+        drop(hold);
         request.wait().unwrap();
     }
 }
@@ -177,7 +177,7 @@ fn a_late_operation_can_be_cancelled(side: &mut Side) {
     let ((stream, handle), buffer) = (new_stream(), raw(lasting(Kind::Cuda, &[0; MIB]), MIB));
     let (theirs, late) =
         (side.peer.open(&side.twin.exchange(region.key())).unwrap(), side.peer.after(handle));
-    let gate = stream.hold();
+    let hold = stream.hold();
     for request in [late.send(buffer, 1), late.put_from(buffer, &theirs, Some(b"never"))] {
         request.cancel();
         fails(request.wait(), ErrorKind::Cancelled);
@@ -185,7 +185,7 @@ fn a_late_operation_can_be_cancelled(side: &mut Side) {
     let receive = side.worker.recv(buffer, Filter::tag(2).after(handle));
     receive.cancel();
     fails(receive.wait(), ErrorKind::Cancelled);
-    drop(gate);
+    drop(hold);
     stream.synchronize();
     side.peer.flush().wait().unwrap();
     side.twin.meet();
@@ -197,7 +197,7 @@ fn a_late_message_fails_when_its_sender_dies(side: &mut Side) {
     if !side.first {
         let _current = cuda::enter(cuda::primary(0));
         let ((stream, handle), buffer) = (new_stream(), side.buffer(&pattern(1, MIB)));
-        let (_gate, _send) = (stream.hold(), side.peer.after(handle).send(buffer, 1));
+        let (_hold, _send) = (stream.hold(), side.peer.after(handle).send(buffer, 1));
         side.twin.await_death();
     }
     eventually(|| side.worker.probe(1).is_some());
@@ -241,11 +241,11 @@ fn a_waiting_stream_survives_a_first_transfer(side: &mut Side) {
     let region = side.worker.register(ours, Access::Read).unwrap();
     let theirs = side.peer.open(&side.twin.exchange(region.key())).unwrap();
     let (out, (other, other_handle)) = (lasting(Kind::Cuda, &[0; MIB]), new_stream());
-    let gate = other.hold();
+    let hold = other.hold();
     let get = side.peer.after(other_handle).get_into(raw(out, MIB), theirs.view().rows(4096, 4096), None);
     handle.wait_for(&get, FOREVER).unwrap();
     stream.copy(out, copy, MIB);
-    drop(gate);
+    drop(hold);
     stream.synchronize();
     assert_bytes(&contents(&raw(copy, MIB)), &pattern(9, MIB));
     side.twin.meet();

@@ -48,17 +48,17 @@ fn a_stream_ordered_active_message_survives_a_full_budget(side: &mut Side) {
         let ((stream, handle), wanted, source) =
             (new_stream(), side.buffer(&pattern(1, SIZE)), side.poisoned(SIZE));
         let fillers: Vec<_> = (0..128).map(|_| side.peer.send_active(vec![0u8; KIB], FILLER, &[])).collect();
-        let mut gate = Some(stream.hold());
+        let mut hold = Some(stream.hold());
         stream.copy(wanted.memory().as_ptr() as u64, source.memory().as_ptr() as u64, SIZE);
         let send = side.peer.after(handle).send_active(source, LATE, &[]);
         if stream_ends_first {
-            gate = None;
+            hold = None;
             stream.synchronize();
         }
         assert!(!send.wait_timeout(A_WHILE) && !fillers[127].is_finished(), "the budget is not full");
         side.twin.meet();
         side.twin.meet();
-        drop(gate);
+        drop(hold);
         send.wait().unwrap();
     }
 }
