@@ -88,7 +88,9 @@ impl Operations {
         let NewOperation { endpoint, direction, plan, buffer, action, after } = new;
         let peer = env.cx.links.live(endpoint)?;
         if plan.peer.is_some_and(|opened_on| opened_on != endpoint) {
-            return Err(Error::invalid("the remote region was opened on another endpoint"));
+            let message =
+                "the remote region was opened on another endpoint, or is our own; for that, use Worker::copy";
+            return Err(Error::invalid(message));
         }
         check_local_side(peer, &plan, direction, env)?;
         plan.local_regions.iter().for_each(|&region| env.regions.hold(region));

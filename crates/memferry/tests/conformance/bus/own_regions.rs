@@ -242,7 +242,8 @@ fn revoking_the_destination_fails_the_copy() {
     assert!(!copy.wait_timeout(A_WHILE));
     let buffer = destination.revoke().wait().unwrap().buffer;
     drop(hold);
-    fails(copy.wait(), ErrorKind::Revoked);
-    fails(worker.copy(&batch, None).wait(), ErrorKind::Revoked);
+    for request in [copy, worker.copy(&batch, None)] {
+        assert_says(&request.wait().unwrap_err().error, ErrorKind::Revoked, "the destination region");
+    }
     assert_bytes(&buffer, &vec![POISON; MIB]);
 }
