@@ -38,7 +38,8 @@ pub(crate) struct Cx {
 
 impl Cx {
     pub(crate) fn new(worker: WorkerId, settings: Settings) -> Result<Self> {
-        let (poller, alarm) = (Arc::new(Poller::new()?), Arc::new(Flag::new()?));
+        let poller = Arc::new(Poller::new()?);
+        let alarm = Arc::new(Flag::new()?);
         poller.watch(&alarm, Token::Alarm.into())?;
         Ok(Self {
             worker,
@@ -83,9 +84,9 @@ impl Cx {
         self.mappings.describe(peer, buffer, &mut self.links, &mut self.events)
     }
 
-    /// See [`Mappings::describe_briefly`].
-    pub(crate) fn describe_briefly(&mut self, peer: PeerIndex, buffer: &Local) -> BufferInfo {
-        self.mappings.describe_briefly(peer, buffer, &mut self.links, &mut self.events)
+    /// See [`Mappings::describe_or_reference`].
+    pub(crate) fn describe_or_reference(&mut self, peer: PeerIndex, buffer: &Local) -> BufferInfo {
+        self.mappings.describe_or_reference(peer, buffer, &mut self.links, &mut self.events)
     }
 
     /// See [`Mappings::resolve`].

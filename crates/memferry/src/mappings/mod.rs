@@ -77,7 +77,8 @@ impl Mappings {
         links: &mut Links,
         events: &mut Events,
     ) -> BufferInfo {
-        let (state, placement) = (&mut self.peers[peer], links[peer].placement);
+        let state = &mut self.peers[peer];
+        let placement = links[peer].placement;
         let backing = if let Class::Gpu(mut class) = buffer.class(&placement) {
             let may_map = placement.bars_cuda_ipc([class.membership; 2]).is_none();
             let by_fabric = placement.shares_by_fabric(class.handles).ok().filter(|_| may_map);
@@ -98,9 +99,9 @@ impl Mappings {
         BufferInfo { address: buffer.address, length: buffer.length, backing }
     }
 
-    /// Like `describe`, but names a GPU allocation that was described lately. The frame must be the next to be posted,
-    /// and its receiver must pass the description to [`expand`](Self::expand).
-    pub(crate) fn describe_briefly(
+    /// Like `describe`, but only refers by name to a GPU allocation that was described lately. The frame must be the
+    /// next to be posted, and its receiver must pass the description to [`expand`](Self::expand).
+    pub(crate) fn describe_or_reference(
         &mut self,
         peer: PeerIndex,
         buffer: &Local,
@@ -119,7 +120,7 @@ impl Mappings {
         info
     }
 
-    /// Undoes the peer's `describe_briefly`.
+    /// Replaces a reference from the peer's `describe_or_reference` with the full description.
     pub(crate) fn expand(&mut self, peer: PeerIndex, info: &mut BufferInfo) {
         self.peers[peer].heard.note(&mut info.backing);
     }
@@ -169,8 +170,8 @@ impl Mappings {
         self.importer.finish(import)
     }
 
-    /// The application has its buffer back, and may free it without a word. The peer's mapping would keep the memory,
-    /// so the sweeps look whether it is still allocated.
+    /// The application has its buffer back, and may free it without telling us. The peer's mapping would keep the
+    /// memory, so the sweeps look whether it is still allocated.
     pub(crate) fn watch_for_free(
         &mut self,
         peer: PeerIndex,
@@ -216,7 +217,8 @@ impl Mappings {
         if extents.is_empty() {
             return links.post(peer, &Frame::Released(region), events);
         }
-        let (id, exporter) = (links[peer].id, links[peer].incarnation());
+        let id = links[peer].id;
+        let exporter = links[peer].incarnation();
         let extents: FxHashSet<_> = extents.into_iter().collect();
         let is_chosen = move |name| extents.contains(&name);
         // A busy GPU thread may be in the middle of closing one that has already left the table.
@@ -240,10 +242,12 @@ impl Mappings {
         }
     }
 
-    /// Begins to unmap everything of a closing peer. `Event::CloseMayAdvance` follows while it [is](Self::is_unmapping).
+    /// Begins to unmap everything of a closing peer. If that leaves [`is_unmapping`](Self::is_unmapping) true,
+    /// `Event::CloseMayAdvance` follows.
     pub(crate) fn unmap_all(&mut self, peer: PeerIndex, links: &Links, events: &mut Events) {
         self.peers[peer].segments.drop_imports();
-        let (id, exporter) = (links[peer].id, links[peer].incarnation());
+        let id = links[peer].id;
+        let exporter = links[peer].incarnation();
         // A busy GPU thread may be in the middle of opening or closing a mapping that is not in the table.
         if imports::has_any(exporter, |_| true) || (self.peers[peer].has_imported && GPU_THREAD.is_busy()) {
             self.peers[peer].is_unmapping = true;
@@ -304,7 +308,8 @@ impl Mappings {
                 self.peers[peer].segments.drop_import(export);
             }
             Frame::Unmap { extents } => {
-                let (exporter, extents) = (links[peer].incarnation(), FxHashSet::from_iter(extents));
+                let exporter = links[peer].incarnation();
+                let extents = FxHashSet::from_iter(extents);
                 let is_chosen = move |name| extents.contains(&name);
                 if imports::has_any(exporter, &is_chosen) {
                     device::when_idle(move |may_block| imports::evict(exporter, is_chosen, may_block));

@@ -94,11 +94,12 @@ impl Queued {
     }
 }
 
-/// How far the stream is that fills a message which has not left.
+/// The state of the CUDA stream that fills a queued message's buffer.
 enum Filling {
-    /// It has not finished. The request is that of a message which can be failed without leaving a gap.
+    /// The stream has not finished. Should it fail, so does this request. A write to the byte stream has `None`,
+    /// because dropping it would leave a gap.
     Running(Option<RequestKey>),
-    /// It has failed, and the receiver must learn that in the message's place.
+    /// The stream has failed, and the receiver must learn that in the message's place.
     Failed(Error),
 }
 
@@ -131,12 +132,14 @@ impl Outbound {
         (fits && !self.unfilled.contains_key(&message.offer)).then_some(message)
     }
 
-    /// Moves the next that may go into the link, which must be writable. Returns false if there is none, or no room.
+    /// Moves the next item that may be sent into the link, which must be writable. Returns false if there is none, or
+    /// no room.
     fn send_next(&mut self, peer: PeerIndex, offers: &mut Offers, cx: &mut Cx) -> bool {
         if let Some(released) = self.throttle.release() {
             self.write(peer, released, offers, cx);
         } else if let Some(&Message { request, ref local, tag, .. }) = self.next_record() {
-            let (payload, length) = (local.address as *const u8, local.length);
+            let payload = local.address as *const u8;
+            let length = local.length;
             // SAFETY: the pending request holds the buffer, which is in host memory.
             let Some(path) = (unsafe { cx.links[peer].write_tagged(tag, payload, length as usize) }) else {
                 return false;
@@ -171,7 +174,8 @@ impl Outbound {
     }
 
     fn write_message(&mut self, peer: PeerIndex, message: Message, offers: &mut Offers, cx: &mut Cx) {
-        let (account, filling) = (message.kind.account(), self.unfilled.remove(&message.offer));
+        let account = message.kind.account();
+        let filling = self.unfilled.remove(&message.offer);
         let is_inline = filling.is_none() && message.fits_inline(self.inline_limit(account));
         let throttled = filling.is_none() && !is_inline && message.fits_inline(self.rendezvous_threshold);
         let Message { request, local, tag, kind, offer } = message;
@@ -193,7 +197,7 @@ impl Outbound {
             (Body::Inline(ByteBuf::from(bytes)), Some((request, report)))
         } else {
             let local = local.into_shared();
-            let memory = cx.describe_briefly(peer, &local);
+            let memory = cx.describe_or_reference(peer, &local);
             offers.insert(peer, offer, request, local, throttled);
             (Body::Offer { offer, memory, late: filling.is_some(), throttled }, None)
         };
@@ -279,7 +283,8 @@ impl Sender {
             return cx.requests.finish(queued.request(), Err(error.clone()));
         }
         cx.links.activate(peer, &mut cx.events);
-        let (queue, link) = (&mut self.0[peer].queue, &mut cx.links[peer]);
+        let queue = &mut self.0[peer].queue;
+        let link = &mut cx.links[peer];
         queue.push_back(queued);
         if queue.len() < MAX_COALESCED && link.is_in_a_burst() {
             link.has_queued_messages = true;

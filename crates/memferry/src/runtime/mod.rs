@@ -29,7 +29,7 @@ use crate::sys::poll::Flag;
 use crate::sys::process;
 use crate::topology;
 
-/// How long a shutdown waits for peers to let go, and before it warns of one that holds it up.
+/// How long a drop waits for peers to detach, and how long `shut_down` waits before it warns of one that holds it up.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(1);
 
 /// What the worker's lock guards.
@@ -51,6 +51,7 @@ pub(crate) struct Runtime {
 
 impl Runtime {
     pub(crate) fn new(settings: Settings, may_block: &MayBlock) -> Result<Arc<Self>> {
+        crate::sys::blocking::report_panics_to(logging::report_panic);
         let interfaces = topology::interfaces();
         apply_to_process(&settings, may_block)?;
         // Whether a host buffer is page-locked is asked under the lock, where loading the driver would take too long.
@@ -68,12 +69,14 @@ impl Runtime {
     }
 
     pub(crate) fn start_service(self: &Arc<Self>) -> Result<JoinHandle<()>> {
-        let (thread, runtime) = (std::thread::Builder::new().name("memferry".into()), self.clone());
+        let thread = std::thread::Builder::new().name("memferry".into());
+        let runtime = self.clone();
         let service = process::with_signals_blocked(|| thread.spawn(move || service::run(&runtime)));
         service.map_err(|cause| Error::system("start the service thread", cause))
     }
 
-    /// Fails in a child of `fork`. The engine is never dropped there either, since the service thread's share remains.
+    /// Fails in a child of `fork`. The engine is never dropped there either, since the service thread's `Arc` is never
+    /// dropped.
     #[inline(always)]
     pub(crate) fn lock(&self) -> Result<Guard<'_>> {
         self.generation.check()?;
@@ -116,7 +119,7 @@ impl Runtime {
         engine.cx.requests.take(request)
     }
 
-    /// Makes the next news set the descriptor, unless there is news already. It returns whether it did.
+    /// Makes the next news set the descriptor. Returns false, and leaves it unarmed, if there is news already.
     pub(crate) fn arm_descriptor(&self) -> bool {
         self.with(|engine| {
             engine.attention_mut().is_descriptor_armed = false;
@@ -134,14 +137,14 @@ impl Runtime {
     }
 
     /// Closes every connection, and waits for as long as it takes until no peer can touch our memory.
-    pub(crate) fn quiesce(&self) {
+    pub(crate) fn shut_down(&self) {
         let Ok(mut engine) = self.lock() else { return };
         engine.begin_shutdown(Error::worker_dropped());
-        let is_quiesced = |engine: &mut Guard<'_>| engine.quiesce_all().is_empty();
+        let is_quiesced = |engine: &mut Guard<'_>| engine.try_quiesce_all().is_empty();
         if engine.poll_until(Some(SHUTDOWN_PATIENCE), is_quiesced) {
             return;
         }
-        for peer in engine.quiesce_all() {
+        for peer in engine.try_quiesce_all() {
             log!(
                 WARN,
                 "a worker's shutdown waits for Endpoint({}), which may be in the middle of a copy; it goes on when \
@@ -154,7 +157,7 @@ impl Runtime {
 
     /// Closes every connection, and returns whether the service thread has stopped. It gives up once the network has
     /// taken nothing of what we sent for `SHUTDOWN_PATIENCE`.
-    pub(crate) fn shut_down(&self) -> bool {
+    pub(crate) fn shut_down_for_drop(&self) -> bool {
         let Ok(mut engine) = self.lock() else { return false };
         engine.begin_shutdown(Error::worker_dropped());
         engine.call_service();

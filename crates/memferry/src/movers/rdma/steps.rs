@@ -1,4 +1,4 @@
-//! One side's way through the steps of [`Step`], which move a new TCP connection to RDMA.
+//! One side's state in the exchange of [`Step`]s that moves a new TCP connection to RDMA.
 
 use std::time::{Duration, Instant};
 
@@ -81,7 +81,8 @@ impl Steps {
             (open, info)
         };
         let ours: Vec<_> = ports.into_iter().zip(costs_of(&plain, gpu)).map(describe).collect();
-        let (reaches_gpus, sequence) = (reach_gpus(&plain), sys::random()? as u32);
+        let reaches_gpus = reach_gpus(&plain);
+        let sequence = sys::random()? as u32;
         let first =
             Step::Ports { ports: ours.iter().map(|(_, info)| *info).collect(), reaches_gpus, sequence };
         let steps = Self {
