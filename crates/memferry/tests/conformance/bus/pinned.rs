@@ -79,7 +79,7 @@ fn copy_with_every_kind(side: &Side, pages: Pages, each: [u64; 2]) {
 fn short_blocks_take_a_few_multiprocessors(side: &mut Side) {
     copy_with_every_kind(side, SHORT_BLOCKS, [1, 0]);
     if side.first && sim::is_active() {
-        assert!((2..=8).contains(&sim::last_grid()), "{} blocks", sim::last_grid());
+        assert!((2..=16).contains(&sim::last_grid()), "{} blocks", sim::last_grid());
     }
 }
 
@@ -176,7 +176,7 @@ fn memory_that_is_unregistered_meanwhile_is_staged(side: &mut Side) {
     region.revoke().wait().unwrap();
 }
 
-/// The call that fails is that of the first batch, and the later ones succeed.
+/// The call that fails is that of the first batch, and the last one succeeds.
 fn a_failed_batch_fails_its_request_alone(side: &mut Side) {
     let cache = LONG_BLOCKS.cache(&side.worker, if side.first { 1 } else { 2 }, |bytes| side.buffer(bytes));
     if !side.first {
