@@ -72,7 +72,11 @@ impl Machine {
 
     /// The calling thread's context. Fails if there is none, or it was destroyed or has faulted.
     pub(crate) fn current(&self) -> Status<u64> {
-        let context = top_of_stack();
+        self.check_context(top_of_stack())
+    }
+
+    /// Gives the context back, unless it has gone or a kernel has faulted in it.
+    pub(crate) fn check_context(&self, context: u64) -> Status<u64> {
         self.context(context)?.sticky_error.map_or(Ok(context), Err)
     }
 

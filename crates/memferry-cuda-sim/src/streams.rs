@@ -284,9 +284,13 @@ entry_points! {
     }
 
     fn cuEventQuery(machine, event: u64) {
-        let Some((stream, position)) = machine.event(event)?.after else { return Ok(()) };
-        machine.run_stream(stream, false);
-        machine.current()?;
+        // An event knows its context, so none has to be current.
+        let &Event { context, after } = machine.streams.events.get(&event).ok_or(INVALID_HANDLE)?;
+        if let Some((stream, _)) = after {
+            machine.run_stream(stream, false);
+        }
+        machine.check_context(context)?;
+        let Some((stream, position)) = after else { return Ok(()) };
         require(machine.streams.streams.get(&stream).is_none_or(|stream| stream.finished >= position), NOT_READY)
     }
 

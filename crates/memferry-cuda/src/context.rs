@@ -171,6 +171,20 @@ impl Context {
         if self.is_alive() { Entered::push(self.driver, self.handle) } else { Err(Error::NoContext) }
     }
 
+    /// Queries an event without making the context current, which the query does not need and a polling loop would pay for.
+    ///
+    /// # Safety
+    ///
+    /// The event must have been created in this context, and not be destroyed.
+    pub(crate) unsafe fn event_is_done(&self, event: Handle) -> Result<bool> {
+        if !self.is_alive() {
+            return Err(Error::NoContext);
+        }
+        let _relaxed = RelaxedCapture::begin(self.driver)?;
+        // SAFETY: the caller vouches for the event, and its context still exists.
+        unsafe { self.driver.event_is_done(event) }
+    }
+
     /// Compiles and loads the copy kernel, so that the first batch need not.
     pub fn load_kernel(&self) -> Result<()> {
         self.kernels().map(drop)
@@ -284,34 +298,46 @@ impl std::fmt::Debug for Context {
 /// A guard that keeps a context current. Dropping it restores the thread's previous context and capture mode.
 pub struct Entered {
     driver: &'static Driver,
-    capture_mode: Option<c_int>,
-    _on_this_thread: PhantomData<*mut ()>,
+    _relaxed: RelaxedCapture,
 }
 
 impl Entered {
     fn push(driver: &'static Driver, context: Handle) -> Result<Self> {
+        let relaxed = RelaxedCapture::begin(driver)?;
         // SAFETY: the callers know that the context exists.
         unsafe { driver.cuCtxPushCurrent_v2(context)? };
-        let mut entered = Self { driver, capture_mode: None, _on_this_thread: PhantomData };
-        // Relax the capture mode: in the default one, our calls would invalidate a graph that any thread is
-        // capturing.
-        let mut mode = CAPTURE_MODE_RELAXED;
-        // SAFETY: the pointer is to a local.
-        unsafe { driver.cuThreadExchangeStreamCaptureMode(&mut mode)? };
-        entered.capture_mode = Some(mode);
-        Ok(entered)
+        Ok(Self { driver, _relaxed: relaxed })
     }
 }
 
 impl Drop for Entered {
     fn drop(&mut self) {
         // SAFETY: this undoes, on the same thread, what `push` did.
-        unsafe {
-            if let Some(mode) = &mut self.capture_mode {
-                let _ = self.driver.cuThreadExchangeStreamCaptureMode(mode);
-            }
-            let _ = self.driver.cuCtxPopCurrent_v2(&mut 0);
-        }
+        let _ = unsafe { self.driver.cuCtxPopCurrent_v2(&mut 0) };
+    }
+}
+
+/// Relaxes the thread's capture mode until it is dropped. In the default mode, our calls would invalidate a graph that any
+/// thread is capturing.
+struct RelaxedCapture {
+    driver: &'static Driver,
+    previous_mode: c_int,
+    _on_this_thread: PhantomData<*mut ()>,
+}
+
+impl RelaxedCapture {
+    fn begin(driver: &'static Driver) -> Result<Self> {
+        let mut mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a local.
+        unsafe { driver.cuThreadExchangeStreamCaptureMode(&mut mode)? };
+        Ok(Self { driver, previous_mode: mode, _on_this_thread: PhantomData })
+    }
+}
+
+impl Drop for RelaxedCapture {
+    fn drop(&mut self) {
+        // SAFETY: the pointer is to a field.
+        let _ = unsafe { self.driver.cuThreadExchangeStreamCaptureMode(&mut self.previous_mode) };
     }
 }
 

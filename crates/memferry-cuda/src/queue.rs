@@ -230,11 +230,6 @@ impl<T> CopyQueue<T> {
         Some((token, self.batch_failure.take().map_or(result, Err)))
     }
 
-    /// Whether [`poll`](Self::poll) has a further token that it can return without asking the driver.
-    pub fn has_finished_tokens(&self) -> bool {
-        self.running.front().is_some_and(|launch| matches!(launch.state, State::Over(_)))
-    }
-
     /// Whether the next [`poll`](Self::poll) would give the copy engines another batch of a list.
     pub fn needs_feeding(&self) -> bool {
         matches!(self.waiting.front(), Some((Copies::ForEngines(..), _)))
@@ -300,9 +295,12 @@ impl<T> CopyQueue<T> {
     }
 
     fn has_passed(&self, event: Handle) -> Result<bool> {
-        let entered = self.context.enter()?;
-        // SAFETY: the event is ours, and its context still exists.
-        unsafe { self.context.driver.event_is_done(event) }.inspect_err(|_| self.drain(&entered))
+        // SAFETY: the event is ours, and of this context.
+        unsafe { self.context.event_is_done(event) }.inspect_err(|_| {
+            if let Ok(entered) = self.context.enter() {
+                self.drain(&entered);
+            }
+        })
     }
 
     /// Waits for the stream after an error. We cannot tell what still runs, and a failed copy must not touch memory

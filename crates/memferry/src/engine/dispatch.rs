@@ -57,6 +57,8 @@ impl Engine {
             Share { claim, request, .. } => {
                 if let Some(request) = transfers.handle_share(peer, claim, request, cx) {
                     self.serve_copy(peer, request)?;
+                    // A peer shares a GPU copy in a ping-pong, where no other will come to join its launch.
+                    self.cx.copy_queues.start_held_copies(&mut self.cx.events);
                 }
             }
             OpenWindows(request) => self.open_windows(peer, request)?,

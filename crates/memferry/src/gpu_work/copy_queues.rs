@@ -86,17 +86,14 @@ impl CopyQueues {
         }
     }
 
-    /// Returns whether any copy has finished. It stops at the end of each queue's first finished launch, so that the
-    /// peers hear of those copies before the next launch is made.
+    /// Reports at most one finished copy of each queue, so that its peer hears of it without delay. Returns whether there
+    /// was any.
     pub(crate) fn poll(&mut self, events: &mut Events) -> bool {
         let before = self.in_flight;
         for queue in &mut self.queues {
-            while let Some((launcher, result)) = queue.copies.poll() {
+            if let Some((launcher, result)) = queue.copies.poll() {
                 self.in_flight -= 1;
                 events.push(Event::Launched(launcher, result.map_err(Error::cuda)));
-                if !queue.copies.has_finished_tokens() {
-                    break;
-                }
             }
             queue.fetch_supplies(events);
         }

@@ -75,7 +75,8 @@ fn stamp(position: u64) -> u32 {
 
 #[inline(always)]
 fn record_size(payload: usize) -> u64 {
-    (HEADER + payload as u64).next_multiple_of(LINE)
+    // `next_multiple_of` takes five instructions more, which is 2% of a small message.
+    (HEADER + payload as u64 + LINE - 1) & !(LINE - 1)
 }
 
 pub(super) struct Writer<S = Ring> {

@@ -46,7 +46,8 @@ impl Packer {
 
     /// Takes this many of the bytes that are left off the front, so that another thread can copy them.
     pub(super) fn split_front(&mut self, bytes: u64) -> Self {
-        let front = Self { left: bytes, ..self.clone() };
+        // With its own total it does not bypass the caches, which on a Xeon made several threads a third slower.
+        let front = Self { total: bytes, left: bytes, ..self.clone() };
         self.cursor.skip(bytes);
         self.left -= bytes;
         front

@@ -13,10 +13,16 @@ pub(crate) const WORTH_WAKING_THE_PEER: u64 = 64 << 10;
 pub(crate) const WORTH_MAPPING_THE_GPU: u64 = 256 << 10;
 /// From this size on, staging between a GPU and host memory costs enough to deserve a warning.
 const WORTH_PINNING: u64 = 32 << 20;
-/// `process_vm_*` pins the pages of each piece separately. Up to this size, that costs more than a second copy.
-const SMALL_PIECE: u64 = 8 << 10;
-/// Staging begins with a round trip, which this many small pieces pay for.
-pub(crate) const PIECES_WORTH_STAGING: u64 = 128;
+
+/// From how many pieces of this size on a copy is better staged than made by `process_vm_*`, if ever. That call pins the
+/// pages of each piece separately, whereas staging costs a round trip and a second copy.
+pub(crate) fn pieces_worth_staging(piece_size: u64) -> Option<u64> {
+    match piece_size {
+        0..=256 => Some(32),
+        257..=8192 => Some(128),
+        _ => None,
+    }
+}
 
 /// A way to move bulk data. Its position here is its code on the wire, so a new one goes last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -306,8 +312,8 @@ fn on_the_host(facts: &Facts<'_>) -> Choice {
     let too_small = unless(facts.bytes >= WORTH_WAKING_THE_PEER || !own_vm, Obstacle::TooSmallToWakeThePeer);
     let no_vm =
         if placement.switches.process_vm { Obstacle::ProcessVmDenied } else { Obstacle::ProcessVmOff };
-    let is_better_staged = facts.pieces >= PIECES_WORTH_STAGING
-        && facts.bytes / facts.pieces <= SMALL_PIECE
+    let is_better_staged = facts.pieces > 1
+        && pieces_worth_staging(facts.bytes / facts.pieces).is_some_and(|enough| facts.pieces >= enough)
         && !facts.refused.contains(&Route::Both(PathKind::Staged));
     let by_kernel = |is_allowed| {
         no_sharing.or(unless(is_allowed, no_vm)).or(is_better_staged.then_some(Obstacle::SmallPieces))

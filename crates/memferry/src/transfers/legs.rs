@@ -167,9 +167,9 @@ impl Transfers {
                     self.finish_if_over(transfer, cx);
                 }
                 Role::Served { number } => {
+                    serving::answer(peer, number, error, cx);
                     let targets = leg.pieces.into_iter().map(|piece| piece.target).collect();
                     cx.events.push(Event::CopyServed(peer, targets));
-                    serving::answer(peer, number, error, cx);
                 }
             }
         }

@@ -131,9 +131,9 @@ impl Transfers {
         cx: &mut Cx,
     ) {
         let may_be_short = local.is_on_gpu()
+            && !self.sharing.should_leave_to_peer(peer, &local, &remote, cx)
             && self.router.direct_fetch_path(peer, &local, &remote, remote.length, cx)
-                == Some(PathKind::CudaIpc)
-            && !self.sharing.should_leave_to_peer(peer, &local, &remote, cx);
+                == Some(PathKind::CudaIpc);
         if !(may_be_short && self.short_copies.try_fetch(peer, owner, &local, &remote, cx)) {
             let run = Run { offsets: [0, 0], length: remote.length };
             self.fetch_run(peer, owner, (offer, remote), (local.into_shared(), run), cx);

@@ -125,10 +125,10 @@ fn a_revoked_region_is_not_written_once_it_is_back(side: &mut Side) {
 
 /// Both sides get and put, and whatever either writes is what was there.
 fn a_death_in_mid_copy_ends_every_request(side: &mut Side) {
-    const SIZE: usize = 300 * 64 * KIB;
+    const SIZE: usize = 300 * 128 * KIB;
     let region = side.register(&pattern(1, SIZE));
     let theirs = side.peer.open(&side.twin.exchange(region.key())).unwrap();
-    let batches = [KIB, 64 * KIB].map(|size| {
+    let batches = [2 * KIB, 128 * KIB].map(|size| {
         let ids: Vec<_> = (0..SIZE / size).rev().collect();
         Batch::new().blocks(&region, &ids, &theirs, &ids, size as u64)
     });

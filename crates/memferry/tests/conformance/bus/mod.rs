@@ -14,7 +14,7 @@ use crate::support::{KIB, Kind, Placement, Setup, Side, framed};
 /// The kernel copies these. Among GPUs it would take over a hundred blocks of threads for them.
 const SHORT_BLOCKS: Pages = Pages { parts: 2, blocks: 1000, rows: 2, row_size: 576 };
 /// The copy engines take these, in two batches, the first of which ends in the middle of a block.
-const LONG_BLOCKS: Pages = Pages { parts: 3, blocks: 30, rows: 3, row_size: 64 * KIB + 16 };
+const LONG_BLOCKS: Pages = Pages { parts: 3, blocks: 30, rows: 3, row_size: 128 * KIB + 16 };
 const BATCHES_OF_LONG_BLOCKS: u64 = 2;
 
 pub(crate) fn cases() -> Vec<Case> {
