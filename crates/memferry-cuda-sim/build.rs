@@ -2,7 +2,7 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=src/kernel.c");
-    println!("cargo::rerun-if-changed=../memferry-cuda/kernel/tiles.h");
+    println!("cargo::rerun-if-changed=../memferry-cuda/kernel");
     // `cuGetProcAddress` must hand out our own functions, also when hooks of the same names are preloaded.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic");
     cc::Build::new()

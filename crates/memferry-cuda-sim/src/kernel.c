@@ -1,6 +1,7 @@
 // Runs the copy kernels' tiles one after another, and each tile lane by lane.
 
 #include "tiles.h"
+#include "matrices.h"
 
 // Where the CPU finds a range of device addresses, or null if a kernel would fault on it.
 typedef u8 *Translate(const void *machine, u64 address, u64 length);
@@ -14,7 +15,7 @@ static int simulate_tile(Tile tile, Translate *translate, const void *machine) {
   return 1;
 }
 
-// Both kernels run their tiles in reverse: a GPU promises no order, so nothing may rely on the natural one.
+// The kernels run their tiles in reverse: a GPU promises no order, so nothing may rely on the natural one.
 int simulate_copy(const u8 *table, u64 run_count, u64 tile_count, Translate *translate, const void *machine) {
   for (u64 number = tile_count; number-- > 0;)
     if (!simulate_tile(locate_tile(table, run_count, number), translate, machine)) return 0;
@@ -24,5 +25,19 @@ int simulate_copy(const u8 *table, u64 run_count, u64 tile_count, Translate *tra
 int simulate_copy_spans(const Spans *spans, u64 tiles_each, u64 tile_count, Translate *translate, const void *machine) {
   for (u64 number = tile_count; number-- > 0;)
     if (!simulate_tile(tile_of(spans->at[number / tiles_each], number % tiles_each), translate, machine)) return 0;
+  return 1;
+}
+
+int simulate_convert(const u8 *table, u64 matrix_count, u64 tile_count, Translate *translate, const void *machine) {
+  for (u64 number = tile_count; number-- > 0;) {
+    RowTile tile = locate_row_tile((const Matrix *)table, matrix_count, number);
+    const Matrix *matrix = (const Matrix *)table + tile.matrix;
+    u32 from_size = size_of(matrix->source.type), to_size = size_of(matrix->destination.type);
+    const u8 *from = translate(machine, tile.source, (tile.count - 1) * matrix->source.step + from_size);
+    u8 *to = translate(machine, tile.destination, (tile.count - 1) * matrix->destination.step + to_size);
+    // A GPU faults on an element that is not aligned.
+    if (!from || !to || tile.source % from_size || tile.destination % to_size) return 0;
+    for (u32 lane = 0; lane < LANES; lane++) convert_tile(matrix, from, to, tile.count, lane);
+  }
   return 1;
 }

@@ -12,8 +12,9 @@ use crate::streams::{Spans, Work};
 /// The size of the one global variable, `table`, of the tests' module.
 const GLOBAL_SIZE: u64 = 65536;
 
-/// This bit marks the handle of `memferry_copy_spans`, the only function that is not its module's `entry`.
+/// These bits mark the handles of the two functions that are not their module's `entry`.
 const SPANS_KERNEL: u64 = 1 << 62;
+const CONVERT_KERNEL: u64 = 1 << 61;
 
 /// A loaded module. Its `entry` function has the same handle as the module.
 pub(crate) struct Module {
@@ -50,6 +51,9 @@ entry_points! {
         if (name, entry) == (c"memferry_copy_spans", c"memferry_copy") {
             return function.set(module | SPANS_KERNEL);
         }
+        if (name, entry) == (c"memferry_convert", c"memferry_copy") {
+            return function.set(module | CONVERT_KERNEL);
+        }
         require(name == entry, NOT_FOUND)?;
         function.set(module)
     }
@@ -66,7 +70,7 @@ entry_points! {
         require(grid_x > 0 && (1..=1024).contains(&block_x), INVALID_VALUE)?;
         // SAFETY: the caller passes as many parameters as the kernel has, and all have 64 bits or more.
         let parameter = |index| unsafe { **parameters.add(index) };
-        if machine.module(function & !SPANS_KERNEL)?.entry == c"slow_fill" {
+        if machine.module(function & !(SPANS_KERNEL | CONVERT_KERNEL))?.entry == c"slow_fill" {
             machine.enqueue(stream, Work::Sleep { until: Instant::now() + Duration::from_nanos(parameter(3)) })?;
             return machine.enqueue(stream, Work::Fill { address: parameter(0), length: parameter(1), value: parameter(2) as u8 });
         }
@@ -76,6 +80,7 @@ entry_points! {
             let spans = Box::new(unsafe { **parameters.cast::<*const Spans>() });
             return machine.enqueue(stream, Work::SpansKernel { spans, tiles_each: parameter(1), tile_count: parameter(2) });
         }
-        machine.enqueue(stream, Work::Kernel { table: parameter(0), run_count: parameter(1), tile_count: parameter(2) })
+        let converts = function & CONVERT_KERNEL != 0;
+        machine.enqueue(stream, Work::Kernel { converts, table: parameter(0), run_count: parameter(1), tile_count: parameter(2) })
     }
 }

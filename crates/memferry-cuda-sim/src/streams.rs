@@ -23,6 +23,13 @@ unsafe extern "C" {
         translate: unsafe extern "C" fn(*const c_void, u64, u64) -> *mut u8,
         memory: *const c_void,
     ) -> i32;
+    fn simulate_convert(
+        table: *const u8,
+        matrix_count: u64,
+        tile_count: u64,
+        translate: unsafe extern "C" fn(*const c_void, u64, u64) -> *mut u8,
+        memory: *const c_void,
+    ) -> i32;
     fn simulate_copy_spans(
         spans: &Spans,
         tiles_each: u64,
@@ -30,6 +37,17 @@ unsafe extern "C" {
         translate: unsafe extern "C" fn(*const c_void, u64, u64) -> *mut u8,
         memory: *const c_void,
     ) -> i32;
+}
+
+/// What `matrices.h` does with one instruction on a GPU.
+#[unsafe(no_mangle)]
+extern "C" fn f16_to_f32(bits: u16) -> u32 {
+    half::f16::from_bits(bits).to_f32().to_bits()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn f32_to_f16(bits: u32) -> u16 {
+    half::f16::from_f32(f32::from_bits(bits)).to_bits()
 }
 
 /// The `Spans` struct of `tiles.h`.
@@ -48,7 +66,7 @@ pub(crate) fn pause() {
 pub(crate) enum Work {
     Copy { source: u64, destination: u64, length: u64 },
     Fill { address: u64, value: u8, length: u64 },
-    Kernel { table: u64, run_count: u64, tile_count: u64 },
+    Kernel { converts: bool, table: u64, run_count: u64, tile_count: u64 },
     SpansKernel { spans: Box<Spans>, tiles_each: u64, tile_count: u64 },
     Sleep { until: Instant },
     Wait { address: u64, at_least: u32 },
@@ -82,10 +100,15 @@ impl Work {
                 Self::Fill { address, value, length } => {
                     memory.translate(address, length, accessor)?.write_bytes(value, length as usize);
                 }
-                Self::Kernel { table, run_count, tile_count } => {
+                Self::Kernel { converts, table, run_count, tile_count } => {
                     let (table, view) = (memory.translate(table, 1, accessor)?, (memory, accessor));
-                    let finished =
-                        simulate_copy(table, run_count, tile_count, translate, (&raw const view).cast());
+                    let finished = (if converts { simulate_convert } else { simulate_copy })(
+                        table,
+                        run_count,
+                        tile_count,
+                        translate,
+                        (&raw const view).cast(),
+                    );
                     return (finished == 1).then_some(());
                 }
                 Self::SpansKernel { ref spans, tiles_each, tile_count } => {

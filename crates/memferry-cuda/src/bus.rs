@@ -16,6 +16,8 @@ const MIN_SINGLE_SPAN: u64 = 1 << 20;
 /// The engines start on a batch only when the driver has prepared all of it, so a list goes in batches of this many.
 pub(crate) const SPANS_PER_BATCH: usize = 128;
 const MAX_BLOCKS: u64 = 16;
+/// A tile of the converting kernel has 2 or 4 KiB on the host's side.
+pub(crate) const CONVERTING_BLOCKS: u64 = 4;
 
 /// `CU_MEMCPY_SRC_ACCESS_ORDER_STREAM`.
 const IN_STREAM_ORDER: c_int = 1;
@@ -46,7 +48,7 @@ pub(crate) type CopyBatch = unsafe extern "C" fn(
 /// Whether a list that crosses the bus is better made by the copy engines than by the kernel.
 pub(crate) fn suits_copy_engines(list: &CopyList, driver: &Driver) -> bool {
     let shortest = if driver.copy_batch.is_some() { MIN_BATCHED_SPAN } else { MIN_SINGLE_SPAN };
-    list.span_count() > 1 && list.bytes() / list.span_count() >= shortest
+    list.matrices.count() == 0 && list.span_count() > 1 && list.bytes() / list.span_count() >= shortest
 }
 
 /// How many of the kernel's blocks fill the bus with this list. On an H100, a block moves 28 GB/s in tiles of 4 KiB and

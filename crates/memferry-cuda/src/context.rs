@@ -36,6 +36,7 @@ pub struct Context {
 pub(crate) struct Kernels {
     pub(crate) table: Handle,
     pub(crate) spans: Handle,
+    pub(crate) convert: Handle,
 }
 
 static CONTEXTS: RwLock<Vec<&'static Context>> = RwLock::new(Vec::new());
@@ -188,14 +189,15 @@ impl Context {
         }
         let _entered = self.enter()?;
         let _stall = self.stalls.stall();
-        let (mut module, mut table, mut spans) = (0, 0, 0);
+        let (mut module, mut table, mut spans, mut convert) = (0, 0, 0, 0);
         // SAFETY: the PTX and the names end in NUL, and the other pointers are to locals.
         unsafe {
             self.driver.cuModuleLoadData(&mut module, PTX.as_ptr().cast())?;
             self.driver.cuModuleGetFunction(&mut table, module, c"memferry_copy".as_ptr())?;
             self.driver.cuModuleGetFunction(&mut spans, module, c"memferry_copy_spans".as_ptr())?;
+            self.driver.cuModuleGetFunction(&mut convert, module, c"memferry_convert".as_ptr())?;
         }
-        Ok(*self.kernels.get_or_init(|| Kernels { table, spans }))
+        Ok(*self.kernels.get_or_init(|| Kernels { table, spans, convert }))
     }
 
     pub(crate) fn create_stream(&self, _entered: &Entered) -> Result<Handle> {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use zerocopy::{Immutable, IntoBytes};
 
+use crate::matrices::{MatrixList, MatrixSide};
+
 pub(crate) const TILE_BYTES: u64 = 4096;
 
 /// One contiguous copy.
@@ -122,6 +124,8 @@ pub struct CopyList {
     spans: u64,
     bytes: u64,
     bus_direction: Option<BusDirection>,
+    /// These take a kernel and a table of their own.
+    pub(crate) matrices: MatrixList,
 }
 
 impl CopyList {
@@ -180,6 +184,12 @@ impl CopyList {
         self.bytes += pieces * piece;
     }
 
+    /// Adds a copy of a matrix that casts its elements, or whose rows are not contiguous. Unless both types are
+    /// floating-point ones, they must be the same.
+    pub fn push_matrix(&mut self, source: MatrixSide, destination: MatrixSide, rows: u64, columns: u64) {
+        self.matrices.push(source, destination, rows, columns);
+    }
+
     pub(crate) fn run_count(&self) -> u64 {
         self.runs.len() as u64
     }
@@ -220,8 +230,8 @@ impl CopyList {
 
     /// The list's only copy, if it is a single contiguous one and so needs no kernel.
     pub fn as_one_span(&self) -> Option<Span> {
-        match (&self.runs[..], &self.blocks[..]) {
-            (&[Run { source, destination, length, .. }], []) => Some(Span { source, destination, length }),
+        match (&self.runs[..], &self.blocks[..], self.matrices.count()) {
+            (&[Run { source, destination, length, .. }], [], 0) => Some(Span { source, destination, length }),
             _ => None,
         }
     }

@@ -41,8 +41,10 @@ impl Copies {
     /// The size of the table that the kernel reads these copies from, if they need one.
     fn table_size(&self) -> Option<usize> {
         match self {
-            Self::List(list) if list.run_count() > 0 && list.as_one_span().is_none() => {
-                Some(list.table_size())
+            Self::List(list)
+                if list.run_count() + list.matrices.count() > 0 && list.as_one_span().is_none() =>
+            {
+                Some(list.matrices.table().len() + list.table_size())
             }
             _ => None,
         }
@@ -341,14 +343,31 @@ impl<T> CopyQueue<T> {
             return list.as_one_span().map_or(Ok(()), |span| self.enqueue_span(span));
         };
         table.was_used = true;
-        let kernel = self.context.kernels()?.table;
+        let (kernels, crosses_bus) = (self.context.kernels()?, list.bus_direction().is_some());
         let (on_host, on_gpu) = (table.host.address(), table.device.address());
-        for upload in list.write_table(table.host.as_mut_slice(), on_host) {
-            self.enqueue_span(Span { destination: on_gpu + upload.destination, ..upload })?;
+        // The matrices come first in the table, and the runs after them.
+        let (for_matrices, for_runs) = table.host.as_mut_slice().split_at_mut(list.matrices.table().len());
+        let runs_start = for_matrices.len() as u64;
+        if list.matrices.count() > 0 {
+            for_matrices.copy_from_slice(list.matrices.table());
+            self.enqueue_span(Span { source: on_host, destination: on_gpu, length: runs_start })?;
+            let arguments = [on_gpu, list.matrices.count(), list.matrices.tile_count()];
+            self.launch_on_table(kernels.convert, arguments, crosses_bus.then_some(bus::CONVERTING_BLOCKS))?;
         }
-        let enough_blocks = list.bus_direction().map_or(u64::MAX, |_| bus::blocks_for(list));
-        let blocks = list.tile_count().div_ceil(TILES_PER_BLOCK).min(enough_blocks);
-        let arguments = [on_gpu, list.run_count(), list.tile_count()];
+        if list.run_count() > 0 {
+            for upload in list.write_table(for_runs, on_host + runs_start) {
+                self.enqueue_span(Span { destination: on_gpu + runs_start + upload.destination, ..upload })?;
+            }
+            let arguments = [on_gpu + runs_start, list.run_count(), list.tile_count()];
+            self.launch_on_table(kernels.table, arguments, crosses_bus.then(|| bus::blocks_for(list)))?;
+        }
+        Ok(())
+    }
+
+    /// The arguments are the table's address, its entries and their tiles.
+    fn launch_on_table(&self, kernel: Handle, arguments: [u64; 3], max_blocks: Option<u64>) -> Result<()> {
+        let [_, _, tiles] = arguments;
+        let blocks = tiles.div_ceil(TILES_PER_BLOCK).min(max_blocks.unwrap_or(u64::MAX));
         let parameters = arguments.each_ref().map(|argument| ptr::from_ref(argument).cast());
         // SAFETY: the launch keeps the table, the parameters are the kernel's, and the caller of `submit`
         // vouches for the ranges.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::tensor::{self, TensorLayout};
 use crate::error::Result;
 use crate::memory::ids::{are_equal, narrow};
 use crate::protocol::frame::Place;
@@ -12,7 +13,7 @@ use crate::rma::{Entry, Plan};
 use crate::{Error, ErrorKind, Region, RemoteRegion, View};
 
 /// `MAX_ITEMS` and `MAX_ENTRIES` keep a batch within `MAX_FRAME`, in case the peer has to make the copies.
-const MAX_ITEMS: u64 = 1 << 24;
+pub(super) const MAX_ITEMS: u64 = 1 << 24;
 const MAX_ENTRIES: usize = 1 << 20;
 
 /// One contiguous copy in a [`Batch`]. Offsets count from the start of each side's view.
@@ -65,7 +66,7 @@ impl Batch {
                     "there are {ours} local block ids but {theirs} remote ones"
                 )));
             }
-            let earlier = self.plan.entries.last().and_then(|entry| entry.shape.as_runs().err());
+            let earlier = self.plan.entries.last().and_then(|entry| entry.shape.as_blocks());
             let earlier = |side: usize| earlier.map(|blocks| &blocks.layouts[side].ids);
             let layouts = [
                 local.layout(block_size, ids("local", local_ids, earlier(0))?)?,
@@ -95,6 +96,35 @@ impl Batch {
             }
         };
         self.add(Some(place(&local)), remote, shape)
+    }
+
+    /// Adds a tensor of this `shape`, whose first element on each side is at the start of the view. The views may have an
+    /// offset but no strides. Nothing between the elements is written.
+    ///
+    /// If the types differ, the copy casts, rounding to the nearest and ties to even. The narrower type is what crosses a
+    /// network, and what the request's length counts. Every element must be aligned to its size.
+    pub fn tensor<'a, B: Send + 'static>(
+        mut self,
+        local: impl Into<View<'a, Region<B>>>,
+        local_layout: TensorLayout<'_>,
+        remote: impl Into<View<'a, RemoteRegion>>,
+        remote_layout: TensorLayout<'_>,
+        shape: &[u64],
+    ) -> Self {
+        let (local, remote) = (local.into(), remote.into());
+        let shapes = match local.is_strided() || remote.is_strided() {
+            true => Err(Error::invalid("a tensor's strides are in its layout, not in its view")),
+            false => tensor::shapes(shape, [local.at(0), remote.at(0)], [local_layout, remote_layout]),
+        };
+        match shapes {
+            Ok(shapes) => shapes
+                .into_iter()
+                .fold(self, |batch, shape| batch.add(Some(place(&local)), remote, Ok(shape))),
+            Err(error) => {
+                self.mistake.get_or_insert(error);
+                self
+            }
+        }
     }
 
     /// Adds every part of one region, paired with the same part of the other. Their lengths must agree.

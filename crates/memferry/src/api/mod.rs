@@ -14,6 +14,7 @@ mod region;
 mod request;
 mod shared_buffer;
 mod stream;
+mod tensor;
 mod view;
 mod worker;
 
@@ -31,6 +32,7 @@ pub use region::{Access, Region, RemoteRegion};
 pub use request::{Done, Outcome, Received, Request};
 pub use shared_buffer::SharedBuffer;
 pub use stream::CudaStream;
+pub use tensor::{DataType, TensorLayout};
 pub use view::View;
 pub use worker::{Event, Notification, Worker};
 

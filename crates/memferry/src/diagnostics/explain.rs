@@ -139,6 +139,7 @@ pub fn explain(builder: &WorkerBuilder, question: &Question) -> Result<Vec<Expla
                 .block_size
                 .filter(|_| operation != Operation::Send)
                 .map_or(1, |size| (bytes / size).max(1)),
+            converts: false,
             remote_is_registered,
             placement: &placement,
             refused: if lacks_gpu_direct { &[Route::Own(PathKind::Rdma)] } else { &[] },

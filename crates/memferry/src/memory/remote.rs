@@ -108,6 +108,11 @@ impl Remote {
         })
     }
 
+    /// A number that is a multiple of a small power of two only if the buffer is so aligned, wherever we find it.
+    pub(crate) fn alignment_bits(&self) -> u64 {
+        self.address | self.segment().map_or(0, |(_, offset)| offset)
+    }
+
     pub(crate) fn class(&self) -> Class {
         match &self.kind {
             Kind::Heap => Class::Heap,

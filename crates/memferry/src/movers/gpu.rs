@@ -7,14 +7,15 @@ use rustc_hash::FxHashMap;
 
 use super::{Job, Leg, Mover, Piece};
 use crate::cx::Cx;
-use crate::device::{BlockSide, CopyList, Device, GPU_THREAD, Gpu};
+use crate::device::{BlockSide, CopyList, Device, ElementType, GPU_THREAD, Gpu, MatrixSide};
 use crate::error::Result;
 use crate::events::{Event, JobId, Launcher, Pending};
 use crate::memory::{Imported, Local, Remote, ids, imports};
 use crate::peer_id::PeerIndex;
 use crate::protocol::frame::JobError;
+use crate::protocol::matrices::{Element, Elements};
 use crate::protocol::select::PathKind;
-use crate::protocol::shape::{PlacedShape, Shape, Side};
+use crate::protocol::shape::{Items, PlacedShape, Shape, Side};
 
 /// The kind of path under which this mover's events come back to it.
 const KIND: PathKind = PathKind::CudaIpc;
@@ -206,14 +207,23 @@ impl GpuCopy {
 
 fn add_copies(list: &mut CopyList, PlacedShape { bases, shape }: &PlacedShape, source: Side, gpu: Gpu) {
     let sides = [source, source.other()];
-    match shape.as_runs() {
-        Ok(runs) => {
+    match shape.items() {
+        Items::Rows(matrices) => {
+            for origin in &matrices.origins {
+                let [from, to] = sides.map(|side| {
+                    let address = side.of(bases) + side.of(origin);
+                    matrix_side(address, *side.of(&matrices.row_strides), *side.of(&matrices.elements))
+                });
+                list.push_matrix(from, to, matrices.rows, matrices.columns);
+            }
+        }
+        Items::Runs(runs) => {
             for run in runs {
                 let [from, to] = sides.map(|side| side.of(bases) + side.of(&run.offsets));
                 list.push_span(from, to, run.length);
             }
         }
-        Err(blocks) => {
+        Items::Blocks(blocks) => {
             let [from, to] = sides.map(|side| {
                 let layout = side.of(&blocks.layouts);
                 BlockSide {
@@ -228,4 +238,17 @@ fn add_copies(list: &mut CopyList, PlacedShape { bases, shape }: &PlacedShape, s
             list.push_blocks(from, to, blocks.size, blocks.piece());
         }
     }
+}
+
+pub(super) fn matrix_side(address: u64, row_stride: u64, Elements { kind, step }: Elements) -> MatrixSide {
+    let element_type = match kind {
+        Element::Bits8 => ElementType::Bits8,
+        Element::Bits16 => ElementType::Bits16,
+        Element::Bits32 => ElementType::Bits32,
+        Element::Bits64 => ElementType::Bits64,
+        Element::F16 => ElementType::F16,
+        Element::Bf16 => ElementType::Bf16,
+        Element::F32 => ElementType::F32,
+    };
+    MatrixSide { address, row_stride, step, element_type }
 }

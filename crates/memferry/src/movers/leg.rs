@@ -52,6 +52,11 @@ impl Leg {
         crosses.then_some(if leaves_gpu { BusDirection::ToHost } else { BusDirection::ToGpu })
     }
 
+    /// Whether any piece casts or transposes.
+    pub(super) fn has_matrices(&self) -> bool {
+        self.pieces.iter().any(|piece| piece.shape.as_matrices().is_some())
+    }
+
     pub(crate) fn bytes(&self) -> u64 {
         self.pieces.iter().fold(0, |bytes, piece| bytes.saturating_add(piece.bytes))
     }

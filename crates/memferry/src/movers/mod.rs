@@ -2,6 +2,7 @@
 //!
 //! A new mover needs a module of its own and a row in [`TABLE`].
 
+mod convert;
 mod cpu;
 mod gather;
 mod gpu;

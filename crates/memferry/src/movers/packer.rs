@@ -3,10 +3,13 @@
 use std::ops::Range;
 
 use super::Leg;
+use super::convert::{Conversion, Converter};
 use super::gather::{self, ByteCopy};
+use super::gpu::matrix_side;
 use crate::device::{CopyList, Gpu};
+use crate::protocol::matrices::{Elements, Matrices};
 use crate::protocol::shape::{Cursor, Side};
-use crate::sys::copy::{copy_for_other_core, copy_part_of};
+use crate::sys::copy::{copy, copy_for_other_core, copy_part_of};
 
 /// A short leg is cut into about this many chunks, so that both sides still work at once.
 const CHUNKS: u64 = 8;
@@ -22,10 +25,13 @@ pub(super) struct Packer {
     pub(super) gpu: Option<Gpu>,
     /// Our side is the source.
     pub(super) packs: bool,
+    /// Our side casts or transposes some of its elements, so its memory cannot be handed to a socket as it is.
+    pub(super) converts: bool,
 }
 
 impl Packer {
     pub(super) fn new(leg: &Leg) -> Self {
+        let mut matrices = leg.pieces.iter().filter_map(|piece| piece.shape.as_matrices());
         Self {
             cursor: Cursor::new(leg.pieces.iter().map(|piece| leg.place(piece, 0)).collect()),
             side: leg.side,
@@ -33,6 +39,7 @@ impl Packer {
             left: leg.bytes(),
             gpu: leg.gpu(),
             packs: leg.is_outgoing(),
+            converts: matrices.any(|matrices| conversion_of(matrices, leg.side, true).is_some()),
         }
     }
 
@@ -85,7 +92,13 @@ impl Packer {
         let (gpu, packs, total) = (self.gpu, self.packs, self.total);
         let mut list = CopyList::default();
         for range in staging {
-            let copies = self.copies_for(range.clone());
+            if self.converts {
+                // SAFETY: the caller vouches for the buffers and the range.
+                unsafe { self.convert(range.clone(), &mut list) };
+                continue;
+            }
+            let mut range = range.clone();
+            let copies = std::iter::from_fn(|| self.next_copy(&mut range));
             match (gpu, packs) {
                 (Some(_), _) => copies.for_each(|copy| list.push_span(copy.from, copy.to, copy.length)),
                 // SAFETY: each copy is within the buffers and the staging memory, which the caller vouches for.
@@ -101,16 +114,48 @@ impl Packer {
         gpu.map(|gpu| (gpu, list))
     }
 
-    /// Steps over the bytes that pair with one range of staging memory.
-    #[inline(always)]
-    fn copies_for(&mut self, mut staging: Range<u64>) -> impl Iterator<Item = ByteCopy> {
-        std::iter::from_fn(move || {
-            let run = self.cursor.next(staging.end - staging.start)?;
-            let (ours, staged) = (*self.side.of(&run.offsets), staging.start);
-            staging.start += run.length;
-            self.left -= run.length;
-            let (from, to) = if self.packs { (ours, staged) } else { (staged, ours) };
-            Some(ByteCopy { from, to, length: run.length })
-        })
+    /// Like `advance` for one range, if our side casts or transposes. A GPU's copies are added to the list.
+    ///
+    /// # Safety
+    ///
+    /// As for `advance`.
+    unsafe fn convert(&mut self, mut staging: Range<u64>, list: &mut CopyList) {
+        let mut converter = Converter::new();
+        while let Some(run) = self.next_copy(&mut staging) {
+            let staged = if self.packs { run.to } else { run.from };
+            let conversion =
+                self.cursor.matrices().and_then(|matrices| conversion_of(matrices, self.side, self.packs));
+            match (self.gpu, conversion) {
+                // Only a peer that breaks the protocol cuts its bytes within an element. A GPU would fault on those.
+                (_, Some(conversion)) if !staged.is_multiple_of(conversion.wire_size()) => {}
+                (Some(_), Some(conversion)) => {
+                    let from = matrix_side(run.from, 0, conversion.from);
+                    let to = matrix_side(run.to, 0, conversion.to);
+                    list.push_matrix(from, to, 1, conversion.count(run.length));
+                }
+                (Some(_), None) => list.push_span(run.from, run.to, run.length),
+                // SAFETY: the run is within the buffers and the staging memory, and is aligned on both sides.
+                (None, Some(conversion)) => unsafe { converter.convert(conversion, run) },
+                // SAFETY: the run is within the buffers and the staging memory.
+                (None, None) => unsafe { copy(run.from as _, run.to as _, run.length as usize) },
+            }
+        }
     }
+
+    /// Steps over the next bytes that pair with the front of a range of staging memory, and shortens that range.
+    #[inline(always)]
+    fn next_copy(&mut self, staging: &mut Range<u64>) -> Option<ByteCopy> {
+        let run = self.cursor.next(staging.end - staging.start)?;
+        let (ours, staged) = (*self.side.of(&run.offsets), staging.start);
+        staging.start += run.length;
+        self.left -= run.length;
+        let (from, to) = if self.packs { (ours, staged) } else { (staged, ours) };
+        Some(ByteCopy { from, to, length: run.length })
+    }
+}
+
+/// What one side does between its own elements and those in staging memory, unless it only copies their bytes.
+fn conversion_of(matrices: &Matrices, side: Side, packs: bool) -> Option<Conversion> {
+    let (ours, staged) = (*side.of(&matrices.elements), Elements::contiguous(matrices.wire_element()));
+    if packs { Conversion::between(ours, staged) } else { Conversion::between(staged, ours) }
 }

@@ -369,7 +369,7 @@ impl Frame {
             Self::Copy(request) | Self::Share { request, .. } => request
                 .items
                 .iter()
-                .filter_map(|item| item.shape.as_runs().err())
+                .filter_map(|item| item.shape.as_blocks())
                 .map(|blocks| 2 * blocks.layouts[0].ids.len())
                 .sum(),
             _ => 0,

@@ -8,6 +8,7 @@ pub(crate) mod frame;
 pub(crate) mod handshake;
 pub(crate) mod ids;
 pub(crate) mod matching;
+pub(crate) mod matrices;
 pub(crate) mod obstacle;
 pub(crate) mod order;
 pub(crate) mod placement;

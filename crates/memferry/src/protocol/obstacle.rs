@@ -12,6 +12,7 @@ pub(crate) enum Obstacle {
     NotPreferred,
     SmallPieces,
     TooSmallToMap,
+    Converts,
 
     NotPinned,
     GpuNotExportable,
@@ -55,6 +56,7 @@ impl Obstacle {
                 | Self::NotPreferred
                 | Self::SmallPieces
                 | Self::TooSmallToMap
+                | Self::Converts
         )
     }
 
@@ -80,6 +82,7 @@ impl Obstacle {
             Self::TooSmallToMap => {
                 ("staging so few bytes is quicker than a copy by the other process's GPU context", "")
             }
+            Self::Converts => ("the copy casts or transposes, which this path cannot", ""),
             Self::NotPinned => (
                 "the host buffer is pageable, so a GPU cannot reach it",
                 "pin it (Worker::pin, pin=True, cudaHostAlloc or PyTorch's pin_memory), or use a SharedBuffer",

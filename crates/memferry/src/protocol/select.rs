@@ -119,6 +119,8 @@ pub(crate) struct Facts<'a> {
     pub(crate) contiguous: bool,
     /// How many contiguous pieces the whole transfer has.
     pub(crate) pieces: u64,
+    /// The copy casts or transposes, so a CPU or GPU has to see each element.
+    pub(crate) converts: bool,
     /// The remote buffer is part of a region, and so stays mapped from one transfer to the next.
     pub(crate) remote_is_registered: bool,
     pub(crate) placement: &'a Placement,
@@ -154,6 +156,12 @@ impl Choice {
             .is_some_and(|(_, obstacle)| obstacle == Obstacle::SmallPieces)
     }
 
+    /// Whether `process_vm_*` lost only because it cannot cast, and no mapping has failed.
+    fn is_staged_to_convert(&self) -> bool {
+        self.losers().iter().all(|(_, obstacle)| !obstacle.is_notable())
+            && self.losers().contains(&(PathKind::ProcessVm, Obstacle::Converts))
+    }
+
     fn add_loser(&mut self, kind: PathKind, obstacle: Obstacle) {
         use Obstacle::{NoFabricHandle, NotExportable, NotPreferred, NotShared};
         // A kind is tried from both sides. Report an obstacle that concerns only one buffer if there is no more
@@ -176,7 +184,9 @@ impl Choice {
 pub(crate) fn select(facts: &Facts<'_>) -> Choice {
     let mut choice = by_class(facts);
     choice.is_slow |= match choice.route.kind() {
-        PathKind::RdmaStaged => bars_registration(facts) != Some(Obstacle::SoftwareNic),
+        PathKind::RdmaStaged => {
+            !matches!(bars_registration(facts), Some(Obstacle::SoftwareNic | Obstacle::Converts))
+        }
         PathKind::Tcp => facts.placement.over_rdma,
         _ => false,
     };
@@ -190,7 +200,8 @@ fn bars_registration(facts: &Facts<'_>) -> Option<Obstacle> {
             .or(unless(gpu.is_registrable, Obstacle::NotRegistrable)),
         _ => None,
     };
-    [facts.local, facts.remote].into_iter().zip(facts.placement.nics_reach_gpus).find_map(bars)
+    let mut sides = [facts.local, facts.remote].into_iter().zip(facts.placement.nics_reach_gpus);
+    unless(!facts.converts, Obstacle::Converts).or_else(|| sides.find_map(bars))
 }
 
 fn by_class(facts: &Facts<'_>) -> Choice {
@@ -210,7 +221,8 @@ fn by_class(facts: &Facts<'_>) -> Choice {
     // TCP is not marked slow here, because a slow link is reported when it is made.
     choice.is_slow = choice.route == Route::Both(PathKind::Staged)
         && !placement.stands_in_for_tcp()
-        && !choice.needs_running_peer();
+        && !choice.needs_running_peer()
+        && !choice.is_staged_to_convert();
     choice
 }
 
@@ -299,7 +311,10 @@ fn on_the_host(facts: &Facts<'_>) -> Choice {
         && facts.bytes / facts.pieces <= SMALL_PIECE
         && !facts.refused.contains(&Route::Both(PathKind::Staged));
     let by_kernel = |is_allowed| {
-        no_sharing.or(unless(is_allowed, no_vm)).or(is_better_staged.then_some(Obstacle::SmallPieces))
+        no_sharing
+            .or(unless(!facts.converts, Obstacle::Converts))
+            .or(unless(is_allowed, no_vm))
+            .or(is_better_staged.then_some(Obstacle::SmallPieces))
     };
     let candidates = [
         (Own(InProcess), bars_in_process(placement)),
@@ -383,6 +398,7 @@ mod tests {
                     remote,
                     contiguous: true,
                     pieces: 1,
+                    converts: false,
                     remote_is_registered: true,
                     placement,
                     refused: &[],

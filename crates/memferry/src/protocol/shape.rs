@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::ids::Ids;
+use super::matrices::Matrices;
 use crate::error::Result;
 use crate::{Error, ErrorKind};
 
@@ -80,12 +81,21 @@ pub(crate) enum Shape {
     One(Run),
     Runs(Arc<[Run]>),
     Blocks(Arc<Blocks>),
+    /// The lengths of its runs are in wire bytes, and their bytes need not be contiguous.
+    Matrices(Arc<Matrices>),
+}
+
+/// What a shape consists of.
+pub(crate) enum Items<'a> {
+    Runs(&'a [Run]),
+    Blocks(&'a Blocks),
+    Rows(&'a Matrices),
 }
 
 /// What [`Shape::measure`] finds.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Size {
-    /// The number of blocks or runs.
+    /// The number of blocks, runs or matrices.
     pub(crate) items: u64,
     pub(crate) bytes: u64,
     /// How long each side's buffer must be. An overflow leaves `u64::MAX`, which is longer than any buffer.
@@ -142,19 +152,41 @@ impl Blocks {
 }
 
 impl Shape {
-    pub(crate) fn as_runs(&self) -> Result<&[Run], &Blocks> {
+    #[inline]
+    pub(crate) fn items(&self) -> Items<'_> {
         match self {
-            Self::One(run) => Ok(std::slice::from_ref(run)),
-            Self::Runs(runs) => Ok(runs),
-            Self::Blocks(blocks) => Err(blocks),
+            Self::One(run) => Items::Runs(std::slice::from_ref(run)),
+            Self::Runs(runs) => Items::Runs(runs),
+            Self::Blocks(blocks) => Items::Blocks(blocks),
+            Self::Matrices(matrices) => Items::Rows(matrices),
+        }
+    }
+
+    pub(crate) fn as_blocks(&self) -> Option<&Blocks> {
+        if let Self::Blocks(blocks) = self { Some(blocks) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn as_matrices(&self) -> Option<&Matrices> {
+        if let Self::Matrices(matrices) = self { Some(matrices) } else { None }
+    }
+
+    /// Checks that a buffer at this address has the alignment that one side's elements need.
+    pub(crate) fn check_alignment(&self, side: Side, address: u64) -> Result<()> {
+        match self.as_matrices().map(|matrices| side.of(&matrices.elements).kind.size()) {
+            Some(size) if !address.is_multiple_of(size) => {
+                let name = side.of(&["local", "remote"]);
+                Err(Error::invalid(format!("the {name} buffer is not aligned to its elements' {size} bytes")))
+            }
+            _ => Ok(()),
         }
     }
 
     /// Validates the shape. A `Cursor` may only walk a shape that passed this check, is not empty, and fits both
     /// buffers.
     pub(crate) fn measure(&self) -> Result<Size> {
-        let size = match self.as_runs() {
-            Ok(runs) => {
+        let size = match self.items() {
+            Items::Runs(runs) => {
                 runs.iter().fold(Size { items: runs.len() as u64, ..Size::default() }, |size, run| Size {
                     bytes: size.bytes.saturating_add(run.length),
                     ends: [0, 1]
@@ -162,7 +194,7 @@ impl Shape {
                     ..size
                 })
             }
-            Err(Blocks { size, layouts }) => {
+            Items::Blocks(Blocks { size, layouts }) => {
                 let items = layouts[0].ids.len() as u64;
                 if layouts
                     .iter()
@@ -175,25 +207,39 @@ impl Shape {
                     bytes => Size { items, bytes, ends: layouts.each_ref().map(|layout| layout.end(*size)) },
                 }
             }
+            Items::Rows(matrices) => {
+                matrices.validate()?;
+                let items = matrices.origins.len() as u64;
+                match matrices.row_bytes().saturating_mul(matrices.row_count()) {
+                    0 => Size { items, ..Size::default() },
+                    bytes => Size {
+                        items,
+                        bytes,
+                        ends: [Side::Initiator, Side::Target].map(|side| matrices.end(side)),
+                    },
+                }
+            }
         };
         Ok(size)
     }
 
     /// How many ranges a measured shape has that are contiguous on both sides.
     pub(crate) fn run_count(&self) -> u64 {
-        match self.as_runs() {
-            Ok(runs) => runs.len() as u64,
-            Err(blocks) => blocks.layouts[0].ids.len() as u64 * (blocks.size / blocks.piece()),
+        match self.items() {
+            Items::Runs(runs) => runs.len() as u64,
+            Items::Blocks(blocks) => blocks.layouts[0].ids.len() as u64 * (blocks.size / blocks.piece()),
+            Items::Rows(matrices) => matrices.row_count(),
         }
     }
 
     /// An upper bound on the bytes that the shape's runs or ids take in a frame.
     pub(crate) fn most_bytes_of_items(&self) -> usize {
         const MAX_BYTES_PER_RUN: usize = 30;
-        self.as_runs().map_or_else(
-            |blocks| blocks.layouts.iter().map(|layout| size_of_val(&**layout.ids)).sum(),
-            |runs| runs.len() * MAX_BYTES_PER_RUN,
-        )
+        match self.items() {
+            Items::Runs(runs) => runs.len() * MAX_BYTES_PER_RUN,
+            Items::Blocks(blocks) => blocks.layouts.iter().map(|layout| size_of_val(&**layout.ids)).sum(),
+            Items::Rows(matrices) => matrices.origins.len() * MAX_BYTES_PER_RUN,
+        }
     }
 
     /// Splits a measured shape in two, with at most `wanted` bytes in the first part. `wanted` must be less than the
@@ -206,6 +252,8 @@ impl Shape {
                     Run { offsets: run.offsets.map(|offset| offset + length), length: run.length - length };
                 (length, [Run { length, ..*run }, rest].map(Self::One))
             }
+            // Only `process_vm_*` copies are split, and they have no matrices.
+            Self::Matrices(_) => return None,
             Self::Runs(runs) => {
                 let ends = runs.iter().scan(0, |end, run| {
                     *end += run.length;
@@ -233,15 +281,16 @@ impl Shape {
     /// item.
     #[inline]
     fn run_at(&self, item: usize, byte: u64) -> Option<(Run, u64)> {
-        match self.as_runs() {
-            Ok(runs) => {
+        match self.items() {
+            Items::Rows(matrices) => Some((matrices.run_at(item as u64, byte)?, matrices.row_bytes())),
+            Items::Runs(runs) => {
                 let run = runs.get(item)?;
                 Some((
                     Run { offsets: run.offsets.map(|offset| offset + byte), length: run.length - byte },
                     run.length,
                 ))
             }
-            Err(Blocks { size, layouts }) => (item < layouts[0].ids.len()).then(|| {
+            Items::Blocks(Blocks { size, layouts }) => (item < layouts[0].ids.len()).then(|| {
                 let left_in_row =
                     |layout: &Layout| layout.row_size - if byte == 0 { 0 } else { byte % layout.row_size };
                 let length = left_in_row(&layouts[0]).min(left_in_row(&layouts[1]));
@@ -279,16 +328,26 @@ impl Cursor {
         self.shape_index
     }
 
+    /// The matrices that the latest run is a part of a row of, if it is.
+    #[inline]
+    pub(crate) fn matrices(&self) -> Option<&Matrices> {
+        self.shapes.get(self.shape_index)?.shape.as_matrices()
+    }
+
     /// Steps over this many bytes, without visiting each block or row of them.
     pub(crate) fn skip(&mut self, mut bytes: u64) {
         while bytes > 0
             && let Some(placed) = self.shapes.get(self.shape_index)
         {
-            let Err(Blocks { size, layouts }) = placed.shape.as_runs() else {
-                bytes -= self.next(bytes).map_or(bytes, |run| run.length);
-                continue;
+            let (size, count) = match placed.shape.items() {
+                Items::Blocks(blocks) => (blocks.size, blocks.layouts[0].ids.len() as u64),
+                Items::Rows(matrices) => (matrices.row_bytes(), matrices.row_count()),
+                Items::Runs(_) => {
+                    bytes -= self.next(bytes).map_or(bytes, |run| run.length);
+                    continue;
+                }
             };
-            let (position, end) = (self.item as u64 * size + self.byte, layouts[0].ids.len() as u64 * size);
+            let (position, end) = (self.item as u64 * size + self.byte, count * size);
             if bytes < end - position {
                 (self.item, self.byte) = (((position + bytes) / size) as usize, (position + bytes) % size);
                 return;

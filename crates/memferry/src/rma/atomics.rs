@@ -49,6 +49,7 @@ pub(super) fn start(
         remote: remote.class(),
         contiguous: true,
         pieces: 1,
+        converts: false,
         remote_is_registered: true,
         placement: &link.placement,
         refused: &[],

@@ -326,6 +326,8 @@ impl Operation {
         entry.size.check(Side::Target, remote.length)?;
         let local =
             entry.local.map(|place| parts.regions.held_part(place)).transpose()?.or(self.buffer.as_ref());
+        entry.shape.check_alignment(Side::Initiator, local.map_or(0, |local| local.address))?;
+        entry.shape.check_alignment(Side::Target, remote.alignment_bits())?;
         Ok(local.filter(|_| entry.size.bytes > 0).map(|local| Piece {
             local: local.clone(),
             remote: remote.clone(),

@@ -60,6 +60,9 @@ struct LegKey {
     needs_running_peer: bool,
     /// Whichever side runs a job does so in one context, and in one direction across the bus.
     places: [Place; 2],
+    /// The wire size of the elements of its matrices. A leg that is cut into steps has only such matrices or none, so that
+    /// no step ends within an element.
+    element_size: Option<u64>,
 }
 
 /// Where one side of a leg is, as far as that matters to its mover. The numbers are the ids of contexts.
@@ -118,6 +121,7 @@ impl Router {
             remote: remote.class(),
             contiguous: true,
             pieces: 1,
+            converts: false,
             remote_is_registered: false,
             placement,
             refused: &[],
@@ -155,11 +159,13 @@ impl Router {
                 remote: piece.remote.class(),
                 contiguous: matches!(piece.shape, Shape::One(_)),
                 pieces: run_count,
+                converts: piece.shape.as_matrices().is_some(),
                 remote_is_registered: matches!(piece.target, Target::Region(_)),
                 placement,
                 refused: &refusals.routes,
             };
-            let likeness = (facts.local, facts.remote, facts.contiguous, facts.remote_is_registered);
+            let likeness =
+                (facts.local, facts.remote, facts.contiguous, facts.converts, facts.remote_is_registered);
             let choice @ Choice { route, .. } = match latest {
                 Some((known, choice)) if known == likeness => choice,
                 _ => {
@@ -181,7 +187,11 @@ impl Router {
                 && matches!(places, [Place::Gpu(ours), Place::Gpu(theirs)] if ours != theirs);
             let is_slow = choice.is_slow && !(piece.remote.is_throttled && may_fall_back);
             let slow = (is_slow || choice.is_far_from_bus).then_some(choice);
-            let key = LegKey { route, slow, needs_running_peer: choice.needs_running_peer(), places };
+            let is_one_launch = !matches!(route, Route::Both(_)) && places != [Place::Host; 2];
+            let matrices = piece.shape.as_matrices().filter(|_| !is_one_launch);
+            let element_size = matrices.map(|matrices| matrices.wire_element().size());
+            let key =
+                LegKey { element_size, route, slow, needs_running_peer: choice.needs_running_peer(), places };
             match legs.iter_mut().find(|(known, _)| *known == key && !goes_alone) {
                 Some((_, leg)) => leg.pieces.push(piece),
                 None => {

@@ -42,6 +42,8 @@ pub(super) fn leg_of(
         let (remote, size) = (cx.resolve(peer, memory)?, shape.measure()?);
         size.check(Side::Target, local.length)?;
         size.check(Side::Initiator, remote.length)?;
+        shape.check_alignment(Side::Target, local.address)?;
+        shape.check_alignment(Side::Initiator, remote.alignment_bits())?;
         if size.bytes == 0 {
             return Err(Error::protocol("it asks for an empty copy"));
         }

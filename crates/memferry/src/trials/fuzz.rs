@@ -35,7 +35,15 @@ fn walk(shape: Shape, length: u64) {
     let (mut cursor, mut left) = (Cursor::new(vec![PlacedShape { bases: [0, 0], shape }]), size.bytes);
     for _ in 0..1000 {
         let Some(run) = cursor.next(1 << 30) else { return assert_eq!(left, 0) };
-        assert!(run.offsets.iter().all(|offset| offset + run.length <= length));
+        let extent = |side: usize| match cursor.matrices() {
+            Some(matrices) => {
+                let (elements, count) =
+                    (matrices.elements[side], run.length / matrices.wire_element().size());
+                (count - 1) * elements.step + elements.kind.size()
+            }
+            None => run.length,
+        };
+        assert!((0..2).all(|side| run.offsets[side] + extent(side) <= length));
         left -= run.length;
     }
 }

@@ -6,6 +6,7 @@ use rustix::io::Errno;
 
 use crate::error::{Error, ErrorKind};
 use crate::movers::Leg;
+use crate::movers::convert::{Conversion, Converter};
 use crate::movers::gather::{self, ByteCopy};
 use crate::protocol::frame::JobError;
 use crate::protocol::shape::{Cursor, Side};
@@ -30,6 +31,7 @@ pub(super) struct CpuCopy {
     left: u64,
     source: Side,
     ours: Side,
+    has_matrices: bool,
     /// Set if the kernel makes the copy.
     process: Option<OtherProcess>,
 }
@@ -37,7 +39,15 @@ pub(super) struct CpuCopy {
 impl CpuCopy {
     pub(super) fn new(cursor: Cursor, leg: &Leg, process: Option<OtherProcess>) -> Self {
         let total = leg.bytes();
-        Self { cursor, total, left: total, source: leg.direction.source(), ours: leg.side, process }
+        Self {
+            cursor,
+            total,
+            left: total,
+            source: leg.direction.source(),
+            ours: leg.side,
+            has_matrices: leg.has_matrices(),
+            process,
+        }
     }
 
     pub(super) fn total(&self) -> u64 {
@@ -89,6 +99,7 @@ impl CpuCopy {
                     let _ = BOUNCE.try_with(|kept| kept.replace(bounce));
                     copied?
                 }
+                None if self.has_matrices => self.step_converting(limit),
                 None => self.step_directly(limit),
             }
         };
@@ -123,6 +134,32 @@ impl CpuCopy {
                 }
             }
         });
+        bytes
+    }
+
+    /// Returns the wire bytes copied.
+    ///
+    /// # Safety
+    ///
+    /// As for `step`.
+    unsafe fn step_converting(&mut self, limit: u64) -> u64 {
+        let (mut converter, mut bytes) = (Converter::new(), 0);
+        while let Some(run) = self.next_range(limit - bytes) {
+            let conversion = self.cursor.matrices().and_then(|matrices| {
+                Conversion::between(
+                    *self.source.of(&matrices.elements),
+                    *self.source.other().of(&matrices.elements),
+                )
+            });
+            // SAFETY: the run is within buffers that the caller vouches for, and their alignment has been checked.
+            unsafe {
+                match conversion {
+                    Some(conversion) => converter.convert(conversion, run),
+                    None => copy_overlapping(run.from as _, run.to as _, run.length as usize),
+                }
+            }
+            bytes += run.length;
+        }
         bytes
     }
 

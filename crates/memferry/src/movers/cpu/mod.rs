@@ -12,6 +12,7 @@ use crate::peer_id::PeerIndex;
 use crate::protocol::frame::{Frame, JobError};
 use crate::protocol::select::PathKind;
 use crate::protocol::shape::{Cursor, Shape};
+use crate::sys::copy::PAGE;
 
 /// The kind of path under which this mover's events come back to it.
 const KIND: PathKind = PathKind::ProcessVm;
@@ -53,6 +54,7 @@ impl Mover for CpuMover {
         let place = |piece: &Piece| match (job.kind, piece.remote.segment()) {
             (PathKind::Mapped, Some((segment, offset))) => Ok(leg.place(piece, segment.address() + offset)),
             (PathKind::Mapped, None) => Err(JobError::refused("the shared buffer is not mapped")),
+            (PathKind::ProcessVm, _) if piece.shape.as_matrices().is_some() => Err(JobError::Refused(None)),
             (PathKind::ProcessVm, _) if process.is_none() => Err(JobError::refused("process_vm_* is denied")),
             _ => Ok(leg.place(piece, piece.remote.address)),
         };
@@ -109,7 +111,12 @@ impl CpuMover {
     fn start_tasks(&mut self, cx: &mut Cx) {
         let threads = cx.copy_threads.count();
         for ThreadedJob { job, tasks, stopped } in &mut self.threaded {
-            let task_bytes = job.copy.total().div_ceil(threads as u64).clamp(MIN_TASK_BYTES, STEP_BYTES);
+            let task_bytes = job
+                .copy
+                .total()
+                .div_ceil(threads as u64)
+                .next_multiple_of(PAGE)
+                .clamp(MIN_TASK_BYTES, STEP_BYTES);
             while stopped.is_none() && job.copy.left() > 0 {
                 if self.tasks == threads * TASKS_PER_THREAD {
                     return;

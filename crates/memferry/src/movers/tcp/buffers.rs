@@ -1,4 +1,5 @@
-//! The pinned buffers through which GPU memory enters or leaves the sockets, in one direction.
+//! The buffers through which GPU memory, and host memory that is cast, enter or leave the sockets in one
+//! direction.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -32,7 +33,7 @@ impl Buffer {
 
 #[derive(Default)]
 pub(super) struct Buffers {
-    /// Made when a GPU first needs it.
+    /// Made when a job first needs it.
     memory: Option<Arc<Mapped>>,
     pinning: Option<Pending<Result<()>>>,
     /// The offsets of the free buffers.
@@ -40,8 +41,8 @@ pub(super) struct Buffers {
 }
 
 impl Buffers {
-    /// Where a GPU finds the first buffer. `None` while they are being pinned for it.
-    pub(super) fn device_address(&mut self, gpu: Gpu, cx: &mut Cx) -> Result<Option<u64>> {
+    /// Where a GPU, or else the CPU, finds the first buffer. `None` while they are being pinned for that GPU.
+    pub(super) fn address_for(&mut self, gpu: Option<Gpu>, cx: &mut Cx) -> Result<Option<u64>> {
         const SIZE: u64 = BUFFERS * BUFFER_SIZE;
         let memory = match &mut self.memory {
             Some(memory) => memory,
@@ -51,6 +52,7 @@ impl Buffers {
                 none.insert(Arc::new(Mapped::new(mapping)))
             }
         };
+        let Some(gpu) = gpu else { return Ok(Some(memory.address())) };
         if let Some(pinned) = self.pinning.as_ref().and_then(Pending::take) {
             self.pinning = None;
             pinned?;

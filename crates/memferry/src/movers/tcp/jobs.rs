@@ -1,7 +1,5 @@
 //! The jobs of the TCP mover, and when each is done.
 
-use std::slice;
-
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -26,7 +24,14 @@ pub(super) struct TcpJob {
     is_aborted: bool,
 }
 
-/// A buffer that the GPU has finished with.
+impl TcpJob {
+    /// Whether its bytes pass through the connection's buffers, because a socket cannot use its memory as it is.
+    pub(super) fn needs_buffers(&self) -> bool {
+        self.packer.gpu.is_some() || self.packer.converts
+    }
+}
+
+/// A buffer that has been packed or unpacked.
 pub(super) struct FinishedLaunch {
     pub(super) peer: PeerIndex,
     pub(super) buffer: Buffer,
@@ -92,30 +97,40 @@ impl TcpJobs {
         }
     }
 
-    /// Has the GPU pack a running job's next bytes into a buffer, or unpack them from it. `base` is where the GPU finds
+    /// Has the GPU or a copy thread pack a running job's next bytes into a buffer, or unpack them from it. `base` is where that finds
     /// the first buffer. The buffer must hold no more bytes than the job has left.
     pub(super) fn launch(&mut self, id: JobId, buffer: Buffer, base: u64, cx: &mut Cx) {
-        let Some(job) = self.running_mut(id) else { return };
-        // SAFETY: the job holds its buffers, and keeps its connection, and so the pinned buffers, from being removed.
-        let Some((gpu, list)) = (unsafe { job.packer.advance(slice::from_ref(&buffer.range(base))) }) else {
-            return;
-        };
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.outcome.is_none()) else { return };
         job.uses += 1;
-        let launcher = Launcher::Mover(PathKind::Tcp, self.launches.insert((id, buffer)) as u64);
-        // SAFETY: the job is not done before the launch is over.
-        unsafe { cx.copy_queues.launch(gpu, list, launcher, &mut cx.events) };
+        let (token, range) = (self.launches.insert((id, buffer)) as u64, [buffer.range(base)]);
+        let mut packer = job.packer.split_front(buffer.length);
+        let is_on_gpu = packer.gpu.is_some();
+        // SAFETY: the job holds its buffers, and keeps its connection, and so that one's buffers, from being removed. It is
+        // not done before the launch or task is over.
+        let mut advance = move || unsafe { packer.advance(&range) };
+        if !is_on_gpu {
+            cx.copy_threads.start(PathKind::Tcp, token, move || {
+                advance();
+                Ok(())
+            });
+        } else if let Some((gpu, list)) = advance() {
+            // SAFETY: as above.
+            unsafe {
+                cx.copy_queues.launch(gpu, list, Launcher::Mover(PathKind::Tcp, token), &mut cx.events)
+            };
+        }
         self.complete_if_empty(id, cx);
     }
 
     pub(super) fn finish_launch(
         &mut self,
         token: u64,
-        result: Result<()>,
+        outcome: Result<(), JobError>,
         cx: &mut Cx,
     ) -> Option<FinishedLaunch> {
         let (id, buffer) = self.launches.remove(token as usize);
-        if let Err(error) = result {
-            self.stop(id, Err(JobError::Failed(error)), cx);
+        if outcome.is_err() {
+            self.stop(id, outcome, cx);
         }
         let job = self.jobs.get(&id)?;
         let label = (!job.is_aborted).then_some(job.label);

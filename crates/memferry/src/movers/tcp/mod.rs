@@ -11,7 +11,7 @@ mod sender;
 
 use rustix::io::Errno;
 
-use self::jobs::TcpJobs;
+use self::jobs::{TcpJob, TcpJobs};
 use self::lanes::Lanes;
 use self::receiver::Receiver;
 use self::sender::Sender;
@@ -72,7 +72,7 @@ impl Mover for TcpMover {
         let bulk = self.peers[job.peer].as_mut().ok_or(JobError::Refused(None))?;
         self.jobs.add(job);
         if job.leg.is_outgoing() {
-            bulk.sender.add(job.id, job.leg.gpu().is_some());
+            bulk.sender.add(job.id, self.jobs.running(job.id).is_some_and(TcpJob::needs_buffers));
         }
         cx.events.request(Wakeup::Poll);
         Ok(())
@@ -107,7 +107,11 @@ impl Mover for TcpMover {
     }
 
     fn handle_launch(&mut self, token: u64, result: Result<()>, cx: &mut Cx) {
-        let Some(launch) = self.jobs.finish_launch(token, result, cx) else { return };
+        self.handle_task(token, result.map_err(JobError::Failed), cx);
+    }
+
+    fn handle_task(&mut self, token: u64, outcome: Result<(), JobError>, cx: &mut Cx) {
+        let Some(launch) = self.jobs.finish_launch(token, outcome, cx) else { return };
         if let Some(bulk) = &mut self.peers[launch.peer] {
             match launch.packs {
                 true => bulk.sender.handle_packed(launch.buffer, launch.label),

@@ -28,7 +28,7 @@ enum Destination {
 struct Filling {
     job: JobId,
     buffer: Buffer,
-    /// Where the job's GPU finds the first buffer.
+    /// Where the job's GPU or CPU finds the first buffer.
     base: u64,
 }
 
@@ -123,12 +123,13 @@ impl Receiver {
         if filled + length > job.packer.left() {
             return does_not_fit();
         }
-        let Some(gpu) = job.packer.gpu else {
+        let gpu = job.packer.gpu;
+        if !job.needs_buffers() {
             lanes.begin_reading(Some(job.packer.next_ranges(length, usize::MAX)));
             return Ok(Some(Destination::Job(id)));
-        };
+        }
         if self.filling.is_none() {
-            match self.buffers.device_address(gpu, cx) {
+            match self.buffers.address_for(gpu, cx) {
                 Ok(base) => {
                     self.filling =
                         base.and_then(|base| Some(Filling { job: id, buffer: self.buffers.take(0)?, base }))
@@ -146,7 +147,7 @@ impl Receiver {
         Ok(Some(Destination::Buffer))
     }
 
-    /// Hands the buffer that is being filled to the GPU.
+    /// Has the buffer that is being filled unpacked.
     fn unpack(&mut self, jobs: &mut TcpJobs, cx: &mut Cx) {
         match self.filling.take() {
             Some(Filling { job, buffer, base }) if jobs.running(job).is_some() => {

@@ -23,11 +23,12 @@ enum Source {
 
 #[derive(Default)]
 pub(super) struct Sender {
-    /// The jobs that have bytes left to send, oldest first. They may list some that have ended.
-    host_jobs: VecDeque<JobId>,
-    gpu_jobs: VecDeque<JobId>,
+    /// The jobs that have bytes left to send, oldest first. Direct ones send from their own memory, and
+    /// the others through the buffers. They may list some that have ended.
+    direct_jobs: VecDeque<JobId>,
+    buffered_jobs: VecDeque<JobId>,
     buffers: Buffers,
-    /// The buffers that the GPU has packed, each with its job's label.
+    /// The buffers that have been packed, each with its job's label.
     packed: VecDeque<(Buffer, JobLabel)>,
     /// How much of the oldest packed buffer has gone into segments.
     dealt: u64,
@@ -37,19 +38,18 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    pub(super) fn add(&mut self, job: JobId, is_on_gpu: bool) {
-        if is_on_gpu { &mut self.gpu_jobs } else { &mut self.host_jobs }.push_back(job);
+    pub(super) fn add(&mut self, job: JobId, needs_buffers: bool) {
+        if needs_buffers { &mut self.buffered_jobs } else { &mut self.direct_jobs }.push_back(job);
     }
 
-    /// Has the GPU pack one more buffer, and returns whether there was one to pack.
+    /// Has one more buffer packed, and returns whether there was one to pack.
     pub(super) fn pack(&mut self, jobs: &mut TcpJobs, cx: &mut Cx) -> bool {
-        while let Some(&id) = self.gpu_jobs.front() {
-            let Some((packer, gpu)) = jobs.running(id).and_then(|job| Some((&job.packer, job.packer.gpu?)))
-            else {
-                self.gpu_jobs.pop_front();
+        while let Some(&id) = self.buffered_jobs.front() {
+            let Some(packer) = jobs.running(id).map(|job| &job.packer) else {
+                self.buffered_jobs.pop_front();
                 continue;
             };
-            match self.buffers.device_address(gpu, cx) {
+            match self.buffers.address_for(packer.gpu, cx) {
                 Ok(Some(base)) if let Some(buffer) = self.buffers.take(packer.next_length(BUFFER_SIZE)) => {
                     jobs.launch(id, buffer, base, cx);
                     return true;
@@ -86,16 +86,16 @@ impl Sender {
     }
 
     fn begin_segment(&mut self, lanes: &mut Lanes, jobs: &mut TcpJobs, cx: &mut Cx) -> Option<Source> {
-        while self.host_jobs.pop_front_if(|id| jobs.running(*id).is_none()).is_some() {}
-        let is_hosts_turn = self.wrote_a_buffer && !self.host_jobs.is_empty();
-        if let Some(&(buffer, label)) = self.packed.front().filter(|_| !is_hosts_turn) {
+        while self.direct_jobs.pop_front_if(|id| jobs.running(*id).is_none()).is_some() {}
+        let is_direct_turn = self.wrote_a_buffer && !self.direct_jobs.is_empty();
+        if let Some(&(buffer, label)) = self.packed.front().filter(|_| !is_direct_turn) {
             let (start, end) =
                 (buffer.range(self.buffers.address()).start, buffer.length.min(self.dealt + MAX_SEGMENT));
             lanes.begin_writing(label, std::iter::once(start + self.dealt..start + end).collect());
             (self.dealt, self.wrote_a_buffer) = (end, true);
             return Some(Source::Buffer);
         }
-        let id = *self.host_jobs.front()?;
+        let id = *self.direct_jobs.front()?;
         let job = jobs.running_mut(id)?;
         // The segment's header takes one range.
         lanes.begin_writing(job.label, job.packer.next_ranges(MAX_SEGMENT, MAX_RANGES - 1));
