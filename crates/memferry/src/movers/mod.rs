@@ -252,3 +252,8 @@ impl Movers {
         }
     }
 }
+
+#[cfg(test)]
+mod fixture;
+#[cfg(test)]
+mod suite;

@@ -379,3 +379,6 @@ impl<S: Slots> StagedMover<S> {
         }
     }
 }
+
+#[cfg(test)]
+mod suite;
