@@ -13,6 +13,7 @@ use super::export::{Exported, Extent, Handle};
 use super::frame::*;
 use super::handshake::*;
 use super::ids::Ids;
+use super::matrices::{Element, Elements, Matrices};
 use super::placement::{Handles, Membership, Mnnvl, Site, Switches};
 use super::rails::{Fabric, Gid, PortInfo, Step, Window};
 use super::sealed::{Address, Key, WorkerLocation};
@@ -180,6 +181,15 @@ fn add_values(all: &mut Samples) {
         "gpu_backing_chunks",
         [on_gpu(Origin::Other, Some(Handle::Chunks { window: 1 << 40..1 << 41 }))],
     );
+
+    {
+        use Element::{Bf16, Bits8, Bits16, Bits32, Bits64, F16, F32};
+        all.values("elements", [Bits8, Bits16, Bits32, Bits64, F16, Bf16, F32]);
+        let elements = [Elements { kind: F32, step: 4 }, Elements { kind: Bf16, step: 6 }];
+        let matrices =
+            Matrices { origins: vec![[8, 16]], rows: 3, columns: 5, row_strides: [20, 32], elements };
+        all.values("matrices", [Shape::Matrices(Arc::new(matrices))]);
+    }
 
     let port = |fabric| {
         let gid = Gid { fabric, bytes: [8; 16], prefix: 120 };

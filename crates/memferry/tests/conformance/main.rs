@@ -28,6 +28,7 @@ mod silence;
 mod support;
 mod survival;
 mod tcp;
+mod tensors;
 
 use std::process::ExitCode;
 
@@ -123,6 +124,7 @@ fn main() -> ExitCode {
             scale::cases,
             sharing::cases,
             silence::cases,
+            tensors::cases,
         ]
         .into_iter()
         .flat_map(|cases| cases()),
