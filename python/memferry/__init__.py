@@ -56,6 +56,7 @@ from memferry._native import (
 )
 from memferry._ranks import connect_ranks
 from memferry._state_dict import StateDict
+from memferry._weights import Plan, Run, Shard, Weights
 
 __version__: str = _native.__version__
 __all__ = [
@@ -83,6 +84,7 @@ __all__ = [
     "Message",
     "OutOfBoundsError",
     "PeerLostError",
+    "Plan",
     "ProtocolError",
     "RawBuffer",
     "Received",
@@ -90,6 +92,8 @@ __all__ = [
     "RemoteRegion",
     "Request",
     "RevokedError",
+    "Run",
+    "Shard",
     "SharedBuffer",
     "SlowPathError",
     "StateDict",
@@ -100,6 +104,7 @@ __all__ = [
     "VersionMismatchError",
     "View",
     "WaitTimeoutError",
+    "Weights",
     "Worker",
     "advise",
     "allocations",

@@ -49,7 +49,7 @@ impl Contents {
 }
 
 impl Batch {
-    fn add(
+    pub(crate) fn add(
         &self,
         local: &Bound<'_, Region>,
         second: &SecondSide<'_>,

@@ -7,6 +7,7 @@ mod atomics;
 mod batch;
 mod buffers;
 mod compat;
+mod delta;
 mod endpoint;
 mod errors;
 mod exchange;
@@ -22,6 +23,7 @@ mod region;
 mod request;
 mod streams;
 mod strides;
+mod tensors;
 mod tools;
 mod worker;
 mod worker_handle;
@@ -37,6 +39,7 @@ mod _native {
         batch::Batch,
         buffers::{DeviceBuffer, SharedBuffer},
         compat::{BlockList, Node, Peer, Transfer},
+        delta::{apply_patch, make_patch},
         endpoint::{Counters, Endpoint},
         exchange::{address_of, read_capsule},
         inbox::Inbox,
@@ -45,6 +48,7 @@ mod _native {
         message::{Envelope, Message},
         region::{Lease, Region, RemoteRegion, View},
         request::{Done, Fetched, Received, Request},
+        tensors::{add_tensors, preview},
         tools::{explain, info, main},
         worker::{Listener, Worker},
         worker_handle::close_all,

@@ -181,6 +181,14 @@ impl Endpoint {
         Request::new(&self.runtime, self.transfer(Direction::Put, batch.plan(), None, notify), ())
     }
 
+    /// The paths that a put or else a get of the batch would try first, or `None` until the peer has described its
+    /// regions. It is for the Python package, and may change in any release.
+    #[doc(hidden)]
+    pub fn preview(&self, batch: &Batch, is_put: bool) -> Result<Option<Vec<crate::Path>>> {
+        let (plan, direction) = (batch.plan()?, if is_put { Direction::Put } else { Direction::Get });
+        self.runtime.lock()?.preview(self.id, plan, direction)
+    }
+
     /// A [get](Self::get) that fills one buffer, which need not be registered.
     pub fn get_into<'a, B: Buffer>(
         &self,

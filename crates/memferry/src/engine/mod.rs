@@ -18,13 +18,15 @@ use crate::device::StreamEvent;
 use crate::error::{Error, Result};
 use crate::memory::Local;
 use crate::messaging::{Arrival, Messaging, NewMessage};
+use crate::path::Path;
 use crate::peer_id::PeerId;
 use crate::peers::Peers;
 use crate::protocol::frame::Rights;
 use crate::protocol::matching::Pattern;
 use crate::protocol::sealed::{Address, Key, RegionId};
+use crate::protocol::shape::Direction;
 use crate::requests::{Kind, Report, RequestKey};
-use crate::rma::{NewOperation, Rma};
+use crate::rma::{NewOperation, Plan, Rma};
 use crate::settings::Settings;
 use crate::sys;
 use crate::topology::Interface;
@@ -234,6 +236,15 @@ impl Engine {
         let request = self.rma.submit(operation, &mut self.transfers, &mut self.cx);
         self.finish_submitting();
         request
+    }
+
+    pub(crate) fn preview(
+        &self,
+        endpoint: PeerId,
+        plan: &Plan,
+        direction: Direction,
+    ) -> Result<Option<Vec<Path>>> {
+        self.rma.preview(endpoint, plan, direction, &self.cx)
     }
 
     pub(crate) fn fence(&mut self, endpoint: PeerId) {

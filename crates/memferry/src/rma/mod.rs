@@ -4,6 +4,7 @@ mod atomics;
 mod opened;
 mod operations;
 mod plan;
+mod preview;
 mod regions;
 
 use std::sync::Arc;

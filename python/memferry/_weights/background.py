@@ -1,0 +1,96 @@
+"""The process's one thread for weight sync, which runs an event loop, and what its coroutines wait with.
+
+Cancelling these waits ends them only when what they wait for has ended, because until then it may touch the weights.
+"""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from memferry._asyncio import _until_finished
+from memferry._native import Done, Request
+
+_T = TypeVar("_T")
+_D = TypeVar("_D", bound=Done)
+
+_lock = threading.Lock()
+# By process id, because a child of `fork` has none of its parent's threads.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+# An event loop does not keep its tasks alive.
+_tasks: set[asyncio.Future[Any]] = set()
+
+
+def start() -> None:
+    with _lock:
+        if os.getpid() not in _loops:
+            loop = _loops[os.getpid()] = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name="memferry-weights", daemon=True).start()
+            atexit.register(_park)
+
+
+def soon(callback: Callable[[], object]) -> None:
+    """Calls this on the thread, if that was started. It takes no lock, so a finalizer may call it."""
+    if loop := _loops.get(os.getpid()):
+        loop.call_soon_threadsafe(callback)
+
+
+def _park() -> None:
+    """Keeps the thread out of the extension module while the interpreter shuts down."""
+    parked = threading.Event()
+
+    def park() -> None:
+        parked.set()
+        threading.Event().wait()
+
+    if os.getpid() in _loops:
+        soon(park)
+        parked.wait(1.0)
+
+
+def spawn(coroutine: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+    """Starts a task, from the thread itself. Only those who await the task see its error."""
+
+    def forget(task: asyncio.Task[_T]) -> None:
+        _tasks.discard(task)
+        if not task.cancelled():
+            task.exception()
+
+    task = asyncio.create_task(coroutine)
+    _tasks.add(task)
+    task.add_done_callback(forget)
+    return task
+
+
+async def complete(task: asyncio.Task[_T], on_cancel: Callable[[], object] | None = None) -> _T:
+    """The task's result. A cancellation is put off until the task has ended."""
+    cancellation = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+            if on_cancel:
+                on_cancel()
+    if cancellation:
+        raise cancellation
+    return task.result()
+
+
+async def finish(request: Request[_D]) -> _D:
+    """The request's result. A cancellation cancels the request, and is put off until that has finished."""
+    if not request.is_finished():
+        await complete(spawn(_until_finished(request)), request.cancel)
+    return request.wait()
+
+
+async def all_of(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Runs them side by side. The first error cancels the others, and is raised when they have ended."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for coroutine in coroutines:
+                group.create_task(coroutine)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

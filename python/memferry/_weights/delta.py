@@ -1,0 +1,31 @@
+"""The sender's side of a delta: what it last sent, and the patches from that to its weights."""
+
+import asyncio
+
+from memferry._native import make_patch
+from memferry._weights.copies import Copy
+from memferry._weights.local import Local
+
+
+class Baseline:
+    """A host copy of what replicas of one layout were last sent, in their types.
+
+    Nothing relies on its being what a replica holds. A patch carries the hash of its result, and a replica that cannot
+    reach that gets the whole chunk.
+    """
+
+    def __init__(self, local: Local, copies: list[Copy]) -> None:
+        self._packer = local.packer([copy.source for copy in copies], [copy.destination for copy in copies])
+        self._chunks: dict[int, bytearray] = {}
+        self._lock = asyncio.Lock()
+
+    async def advance(self, chunk: int, replicas: int) -> bytes | None:
+        """Brings a chunk up to date, and returns the patch that does so, unless there is none or it would not pay."""
+        async with self._lock:
+            current = await self._packer.pack(chunk)
+            if chunk not in self._chunks:
+                self._chunks[chunk] = await asyncio.to_thread(lambda: bytearray(current))
+                return None
+            # Each replica gets the patch from us, whereas the chunk would leave us once.
+            limit = len(current) // max(replicas, 2)
+            return await asyncio.to_thread(make_patch, self._chunks[chunk], current, limit)

@@ -1,0 +1,25 @@
+"""Our own side of every plan."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from memferry._native import Batch, Done, Region, Request, Worker
+from memferry._weights.chunks import Packer
+from memferry._weights.copies import Selection
+from memferry._weights.versions import Ledger
+
+
+@dataclass(frozen=True)
+class Local:
+    worker: Worker
+    region: Region
+    ledger: Ledger
+    is_on_gpu: bool
+
+    def packer(self, ours: Sequence[Selection], destinations: Sequence[Selection]) -> Packer:
+        return Packer(self.worker, self.region, ours, destinations, pin=self.is_on_gpu)
+
+    def after(self, stream: Any) -> Request[Done]:
+        """A copy of nothing, which finishes when the work that is now queued on the stream has."""
+        return self.worker.copy(Batch().spans(self.region, [], self.region, [], []), stream=stream)

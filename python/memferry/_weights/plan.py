@@ -1,0 +1,216 @@
+"""Plans, and their runs."""
+
+import asyncio
+import functools
+import operator
+import threading
+import time
+from collections.abc import Callable, Coroutine, Generator, Sequence
+from typing import Any, Self
+
+from memferry._asyncio import _until_finished
+from memferry._errors import Error, InvalidArgumentError, WaitTimeoutError
+from memferry._native import Done, Request
+from memferry._weights import background
+from memferry._weights.fan_out import Chain, Replicas
+from memferry._weights.lanes import Lane
+from memferry._weights.local import Local
+from memferry._weights.steps import BackgroundStep, DirectStep, Step
+from memferry._weights.versions import MAX_VERSION, Mark
+
+# How many seconds printing a plan waits for peers to describe their memory.
+_PREVIEW_TIMEOUT = 1.0
+
+
+def _size(length: int) -> str:
+    for unit, name in [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")]:
+        if length >= unit:
+            return f"{length / unit:.1f} {name}"
+    return f"{length} B"
+
+
+def _name_peers(indices: Sequence[int]) -> str:
+    return ("peer " if len(indices) == 1 else "peers ") + ", ".join(map(str, indices))
+
+
+class Run:
+    """One run of a plan. Wait for it, poll it or `await` it. It goes on to its end if it is dropped.
+
+    A peer is named by its index in the list that the plan was made from.
+    """
+
+    def __init__(self, version: int, steps: list[Step]) -> None:
+        self._version, self._steps = version, steps
+
+    @property
+    def version(self) -> int:
+        """The version that the run brings."""
+        return self._version
+
+    @property
+    def length(self) -> int:
+        """The bytes of weights and patches that this process has sent to or got from the peers that have finished."""
+        return sum(step.length for step in self._steps if step.wait(0.0))
+
+    @property
+    def failures(self) -> dict[int, BaseException]:
+        """The error of each peer that has failed so far."""
+        return {step.lane.index: step.error for step in self._steps if step.wait(0.0) and step.error}
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Waits until every peer has finished. If some failed, it then raises the first one's error, naming them all.
+
+        After `timeout` seconds it raises `WaitTimeoutError`, which names the peers that are still pending.
+        """
+        deadline = None if timeout is None else time.monotonic() + timeout
+        if pending := [step.lane.index for step in self._steps if not step.wait(deadline)]:
+            raise WaitTimeoutError(f"after {timeout} s, the run is still pending for {_name_peers(pending)}")
+        if failed := [step for step in self._steps if step.error]:
+            error = failed[0].error
+            kind = type(error) if isinstance(error, Error) else Error
+            raise kind(
+                f"the run failed for {_name_peers([step.lane.index for step in failed])}: {error}"
+            ) from error
+        return self
+
+    def is_finished(self) -> bool:
+        """Whether `wait` would return at once."""
+        return all(step.wait(0.0) for step in self._steps)
+
+    def cancel(self) -> None:
+        """Gives up on the peers that have not finished. Their destinations may be left mixed, and then say so."""
+        for step in self._steps:
+            step.cancel()
+
+    def hold_stream(self, stream: Any, timeout: float) -> None:
+        """Makes a CUDA stream wait for the run, as `Request.hold_stream` does for a request."""
+        for step in self._steps:
+            step.hold_stream(stream, timeout)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._finished().__await__()
+
+    async def _finished(self) -> Self:
+        try:
+            for step in self._steps:
+                await step.finished()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        return self.wait()
+
+
+class Plan:
+    """The copies between our weights and some peers', from `Weights.pull` or `Weights.push`. Keep it.
+
+    Printing it shows what moves, with whom and by which path.
+    """
+
+    def __init__(self, local: Local, lanes: list[Lane], groups: list[Replicas] | None) -> None:
+        # A pull has no groups.
+        self._local, self._lanes, self._groups = local, lanes, groups
+        self._lock = threading.Lock()
+        self._latest = Mark()
+        self._unfinished: dict[Lane, list[Step]] = {lane: [] for lane in lanes}
+        background.start()
+
+    def run(self, *, version: int | None = None, delta: bool = False, stream: Any = "current") -> Run:
+        """Starts moving the weights, after the work that is queued on `stream` and after this plan's earlier runs.
+
+        The destinations are then at `version`, which by default is one more than the last run's, counting from 1. With
+        `delta`, a push over TCP sends only what has changed. The sources must not change until the run has finished or
+        has been cancelled.
+        """
+        if delta and self._groups is None:
+            raise InvalidArgumentError("only a push can send a delta, because the sender has to compare")
+        with self._lock:
+            version = self._latest.version + 1 if version is None else operator.index(version)
+            if not 1 <= version <= MAX_VERSION:
+                raise InvalidArgumentError(f"the version is {version}, but must be from 1 to 2^48 - 1")
+            mark = self._latest = Mark(version, self._latest.serial + 1)
+            for steps in self._unfinished.values():
+                steps[:] = [step for step in steps if not step.wait(0.0)]
+            started = (
+                self._start_pull(mark, stream)
+                if self._groups is None
+                else self._start_push(mark, delta, stream)
+            )
+            for step in started:
+                self._unfinished[step.lane].append(step)
+        return Run(version, sorted(started, key=lambda step: step.lane.index))
+
+    def _start_pull(self, mark: Mark, stream: Any) -> list[Step]:
+        ready = self._local.after(stream) if any(self._unfinished.values()) else None
+        return [
+            self._queue(lane, mark, ready, lane.move_all)
+            if ready and self._unfinished[lane]
+            else DirectStep(lane, mark, stream)
+            for lane in self._lanes
+        ]
+
+    def _start_push(self, mark: Mark, delta: bool, stream: Any) -> list[Step]:
+        steps: list[Step] = []
+        ready = None
+        for group in self._groups or []:
+            chained = [
+                lane for lane in group.lanes if self._unfinished[lane] or not group.is_plain(lane, delta)
+            ]
+            if chained:
+                ready, chain = ready or self._local.after(stream), Chain(group, chained, mark.serial, delta)
+                for lane in chained:
+                    feed, withdraw = (
+                        functools.partial(chain.feed, lane),
+                        functools.partial(chain.withdraw, lane),
+                    )
+                    steps.append(self._queue(lane, mark, ready, feed, withdraw))
+            steps += [DirectStep(lane, mark, stream) for lane in group.lanes if lane not in chained]
+        return steps
+
+    def _queue(
+        self,
+        lane: Lane,
+        mark: Mark,
+        ready: Request[Done],
+        move: Callable[[], Coroutine[Any, Any, int]],
+        on_failure: Callable[[], None] | None = None,
+    ) -> BackgroundStep:
+        # The lock keeps background steps in order, and a direct one starts only when the lane is idle.
+        direct = [step for step in self._unfinished[lane] if isinstance(step, DirectStep)]
+
+        async def work() -> int:
+            async with lane.turn:
+                for step in direct:
+                    await step.finished()
+                await _until_finished(ready)
+                ready.wait()
+                return await lane.run(mark, move)
+
+        return BackgroundStep(lane, work, on_failure)
+
+    def __str__(self) -> str:
+        deadline = time.monotonic() + _PREVIEW_TIMEOUT
+        verb, preposition = ("pull", "from") if self._groups is None else ("push", "to")
+        groups: dict[Lane, Replicas] = {lane: group for group in self._groups or [] for lane in group.lanes}
+        last_relays: dict[Replicas, int] = {}
+        lines, total = [], 0
+        for lane in self._lanes:
+            length = sum(copy.wire_bytes() for copy in lane.copies)
+            count = sum(len(copy.source.parts) for copy in lane.copies)
+            casts = {
+                f"{source.piece.dtype} to {to.piece.dtype}"
+                for source, to in lane.copies
+                if source.piece.dtype != to.piece.dtype
+            }
+            try:
+                paths = lane.paths(deadline)
+                route = "by " + " and ".join(paths) if paths else "by a path that is unknown until it answers"
+            except Error as error:
+                paths, route = None, f"which will fail: {error}"
+            if paths and lane in groups and groups[lane].relays(paths):
+                if groups[lane] in last_relays:
+                    route = f"relayed by peer {last_relays[groups[lane]]}"
+                last_relays[groups[lane]] = lane.index
+            what = [f"{_size(length)} in {count} {'box' if count == 1 else 'boxes'}", *sorted(casts), route]
+            lines.append(f"  {preposition} peer {lane.index}: {', '.join(what)}")
+            total += length
+        return "\n".join([f"{verb} of {_size(total)}", *lines])

@@ -1,0 +1,149 @@
+"""The part of a push that runs at its destination: admitting senders, fetching chunks from relays, and patching."""
+
+import asyncio
+import contextlib
+import functools
+import json
+from typing import Any
+
+from memferry._errors import Error, ProtocolError
+from memferry._native import Batch, Endpoint, apply_patch
+from memferry._weights import background, calls, chunks
+from memferry._weights.background import finish, spawn
+from memferry._weights.calls import Caller
+from memferry._weights.copies import Selection, batch_of
+from memferry._weights.local import Local
+from memferry._weights.manifest import Card
+from memferry._weights.versions import Writer
+
+# How many seconds a cancelled get has to finish before we close its connection.
+_CANCEL_TIMEOUT = 0.25
+
+
+class _Upstream:
+    """A replica of our layout, from which we fetch chunks."""
+
+    def __init__(self, local: Local, card: Card) -> None:
+        peer = local.worker.connect(card.address)
+        self.caller, self.region = Caller(local.worker, peer, card), peer.open(card.region_key)
+        self.batches: dict[int, Batch] = {}
+
+
+class _Session:
+    """What we keep for one plan that pushes to us. Its public methods are the sender's calls."""
+
+    def __init__(self, local: Local, covers: list[Selection]) -> None:
+        self.writer = Writer(covers)
+        # The calls that are under way.
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self._local = local
+        self._cards: dict[int, Card] = {}
+        self._upstreams: dict[int, _Upstream] = {}
+        self._packing = asyncio.Lock()
+
+    @functools.cached_property
+    def _chunks(self) -> list[list[chunks.Cut]]:
+        return chunks.cut(self.writer.covers)
+
+    @functools.cached_property
+    def _packer(self) -> chunks.Packer:
+        return self._local.packer(self.writer.covers, self.writer.covers)
+
+    async def meet(self, body: bytes, relay: int) -> None:
+        self._cards[relay] = Card.decode(body)
+
+    async def fetch(self, _body: bytes, relay: int, chunk: int) -> str | None:
+        """Gets a chunk from a relay, or says why it could not. Either way the relay writes nothing afterwards."""
+        try:
+            if relay not in self._upstreams:
+                self._upstreams[relay] = _Upstream(self._local, self._cards[relay])
+            if await self._get(self._upstreams[relay], chunk):
+                return None
+            reason = f"it has been silent for {calls.SILENCE} s"
+        except Error as error:
+            reason = str(error)[:500]
+        self._upstreams.pop(relay, None)
+        return reason
+
+    async def _get(self, upstream: _Upstream, chunk: int) -> bool:
+        if chunk not in upstream.batches:
+            selections = [cut.of(self.writer.covers[cut.selection]) for cut in self._chunks[chunk]]
+            pairs = zip(selections, selections, strict=True)
+            upstream.batches[chunk] = batch_of(self._local.region, upstream.region, pairs)
+        peer = upstream.caller.peer
+        request = peer.get(upstream.batches[chunk], stream=None)
+        get = spawn(finish(request))
+        if await upstream.caller.answers_until(get):
+            get.result()
+            return True
+        # If the relay resumed later, it would overwrite a newer version.
+        request.cancel()
+        if not (await asyncio.wait([get], timeout=_CANCEL_TIMEOUT))[0]:
+            peer.close()
+            await asyncio.wait([get])
+        return False
+
+    async def patch(self, body: bytes, chunk: int) -> bool:
+        """Applies a patch, unless that would not give the sender's bytes."""
+        async with self._packing:
+            packed = await self._packer.pack(chunk)
+            is_right = await asyncio.to_thread(apply_patch, packed, body)
+            if is_right:
+                await self._packer.unpack(chunk)
+            return is_right
+
+
+class Receiver:
+    """It serves on the background thread until it is stopped."""
+
+    def __init__(self, local: Local) -> None:
+        self._local = local
+        self.tag = calls.new_tag()
+        self.table = local.worker.register(local.ledger.make_table())
+        # By the tag at which the sender says goodbye.
+        self._sessions: dict[int, _Session] = {}
+        # The calls of senders that have gone.
+        self._orphans: set[asyncio.Task[Any]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        background.start()
+        background.soon(lambda: self._keep(spawn(calls.serve(local.worker, self.tag, self._handle))))
+
+    def stop(self) -> None:
+        background.soon(lambda: [task.cancel() for task in self._tasks])
+
+    def _keep(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _handle(self, peer: Endpoint, method: str, body: bytes, arguments: list[Any]) -> Any:
+        if method == "ping":
+            return None
+        tag, *arguments = arguments
+        if method == "hello":
+            return await self._admit(peer, tag, body)
+        if method not in ("meet", "fetch", "patch") or tag not in self._sessions:
+            raise ProtocolError(f"the receiver did not expect the call {method!r}")
+        session = self._sessions[tag]
+        task = spawn(getattr(session, method)(body, *arguments))
+        session.tasks.add(task)
+        task.add_done_callback(session.tasks.discard)
+        return await task
+
+    async def _admit(self, peer: Endpoint, tag: int, body: bytes) -> int:
+        if self._orphans:
+            await asyncio.wait(self._orphans)
+        session = _Session(self._local, [Selection.from_json(fields) for fields in json.loads(body)])
+        slot = self._local.ledger.admit(session.writer)
+        self._sessions[tag] = session
+        self._keep(spawn(self._see_off(peer, tag)))
+        return slot
+
+    async def _see_off(self, peer: Endpoint, tag: int) -> None:
+        with contextlib.suppress(Error):
+            await finish(self._local.worker.recv(bytearray(), tag, peer=peer))
+        session = self._sessions.pop(tag)
+        if tasks := set(session.tasks):
+            self._orphans |= tasks
+            await asyncio.wait(tasks)
+            self._orphans -= tasks
+        self._local.ledger.retire(session.writer)

@@ -1,0 +1,178 @@
+"""One run of one lane."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from memferry._asyncio import _until_finished
+from memferry._errors import CancelledError, Error, WaitTimeoutError
+from memferry._native import Done, Request
+from memferry._weights import background
+from memferry._weights.calls import new_tag
+from memferry._weights.lanes import Lane
+from memferry._weights.versions import Mark, State
+
+# The background thread leaves a direct step alone for this many seconds, because its caller usually waits for it.
+_HEAD_START = 0.005
+
+
+def _cancelled() -> CancelledError:
+    return CancelledError("the run was cancelled")
+
+
+class Step(ABC):
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+        # These are final once the step has finished.
+        self.length = 0
+        self.error: BaseException | None = None
+
+    @abstractmethod
+    def wait(self, deadline: float | None) -> bool:
+        """Whether the step has finished by this time of `time.monotonic`."""
+
+    @abstractmethod
+    async def finished(self) -> None:
+        """Waits on any event loop."""
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Unless the step has finished, its destination will not count as complete."""
+
+    @abstractmethod
+    def hold_stream(self, stream: Any, timeout: float) -> None:
+        """As `Request.hold_stream`."""
+
+
+def _timeout(deadline: float | None) -> float | None:
+    return None if deadline is None else max(deadline - time.monotonic(), 0.0)
+
+
+def _finishes(request: Request[Done], deadline: float | None) -> bool:
+    try:
+        request.wait(_timeout(deadline))
+    except Error as error:
+        return not isinstance(error, WaitTimeoutError)
+    return True
+
+
+class DirectStep(Step):
+    """One get or put, which the caller's thread submits. Whoever first sees it finish makes the last mark."""
+
+    def __init__(self, lane: Lane, mark: Mark, stream: Any) -> None:
+        super().__init__(lane)
+        self._mark, self._lock, self._is_cancelled = mark, threading.Lock(), False
+        # Once the last mark has been made, its request if it has one.
+        self._marking: list[Request[Done]] | None = None
+        first = lane.mark(mark._replace(state=State.WRITING))
+        if first and not first.is_finished():
+            lane.peer.fence()
+        try:
+            self._request = lane.submit(lane.batch, stream)
+        except BaseException:
+            lane.mark(mark._replace(state=State.FAILED))
+            raise
+        background.soon(lambda: asyncio.get_running_loop().call_later(_HEAD_START, self._watch))
+
+    def _watch(self) -> None:
+        if self._marking is None:
+            background.spawn(self.finished())
+
+    def _conclude(self) -> list[Request[Done]]:
+        with self._lock:
+            if self._marking is None:
+                try:
+                    self.length = self._request.wait().length
+                    self.error = _cancelled() if self._is_cancelled else None
+                except Error as error:
+                    self.error = error.with_traceback(None)
+                self._marking = []
+                with contextlib.suppress(Error):
+                    last = self.lane.mark(
+                        self._mark._replace(state=State.FAILED if self.error else State.DONE)
+                    )
+                    self._marking = [last] if last else []
+            return self._marking
+
+    def wait(self, deadline: float | None) -> bool:
+        if not _finishes(self._request, deadline):
+            return False
+        for request in self._conclude():
+            if not _finishes(request, deadline):
+                return False
+            try:
+                request.wait()
+            except Error as error:
+                self.error = self.error or error.with_traceback(None)
+        return True
+
+    async def finished(self) -> None:
+        await _until_finished(self._request)
+        for request in self._conclude():
+            await _until_finished(request)
+
+    def cancel(self) -> None:
+        if not self._request.is_finished():
+            self._is_cancelled = True
+            self._request.cancel()
+
+    def hold_stream(self, stream: Any, timeout: float) -> None:
+        self._request.hold_stream(stream, timeout)
+
+
+class BackgroundStep(Step):
+    """A coroutine on the background thread, which returns the bytes that it moved. `on_failure` runs there too."""
+
+    def __init__(
+        self, lane: Lane, work: Callable[[], Coroutine[Any, Any, int]], on_failure: Callable[[], None] | None
+    ) -> None:
+        super().__init__(lane)
+        self._on_failure = on_failure
+        self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._ended.set_running_or_notify_cancel()
+        self._task: asyncio.Task[int] | None = None
+        # The receives that streams wait for.
+        self._gates: list[Request[Done]] = []
+        background.soon(lambda: self._start(work))
+
+    def _start(self, work: Callable[[], Coroutine[Any, Any, int]]) -> None:
+        self._task = background.spawn(work())
+        self._task.add_done_callback(self._end)
+
+    def _end(self, task: asyncio.Task[int]) -> None:
+        self._task, self.error = None, _cancelled() if task.cancelled() else task.exception()
+        if self.error is None:
+            self.length = task.result()
+        elif self._on_failure:
+            self._on_failure()
+        self._on_failure = None
+        self._ended.set_result(None)
+
+    def wait(self, deadline: float | None) -> bool:
+        if not concurrent.futures.wait([self._ended], _timeout(deadline)).done:
+            return False
+        for gate in self._gates:
+            try:
+                gate.wait()
+            except Error as error:
+                self.error = self.error or error
+        return True
+
+    async def finished(self) -> None:
+        await asyncio.wrap_future(self._ended)
+
+    def cancel(self) -> None:
+        background.soon(lambda: self._task and self._task.cancel())
+
+    def hold_stream(self, stream: Any, timeout: float) -> None:
+        # A stream can wait only for a request, so the worker sends itself a message at the end.
+        worker, tag = self.lane.local.worker, new_tag()
+        itself, gate = worker.connect(worker.address()), worker.recv(bytearray(), tag)
+        self._ended.add_done_callback(lambda _: itself.send(b"", tag))
+        self._gates.append(gate)
+        gate.hold_stream(stream, timeout)
