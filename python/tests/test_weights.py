@@ -13,7 +13,7 @@ from conftest import run_python
 from memferry import Shard, Weights
 
 torch = pytest.importorskip("torch")
-from weights_cases import check_seed  # noqa: E402 (it needs PyTorch)
+from weights_cases import check_seed
 
 TESTS = str(Path(__file__).parent)
 

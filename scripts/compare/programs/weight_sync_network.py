@@ -1,0 +1,126 @@
+"""The sections of weight_sync.py that build a network. They run as root of a user and a network namespace."""
+
+import ctypes
+import os
+import statistics
+import subprocess
+import time
+from pathlib import Path
+
+import memferry
+import torch
+from memferry import Weights
+from weight_sync_support import MIB, TIMEOUT, Contact, Remote, connect, everywhere, noise, require
+
+CLONE_NEWNET = 0x40000000
+RATE = "200mbit"
+
+
+def shell(*commands: str) -> None:
+    environment = os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
+    for command in commands:
+        subprocess.run(command.split(), env=environment, check=True)
+
+
+def limit(interface: str) -> str:
+    return f"tc qdisc add dev {interface} root tbf rate {RATE} burst 128kb latency 20ms"
+
+
+class Host:
+    """A model of 32 MiB in bf16, in a network namespace of its own. That of host 0 is the trainer's, in fp32."""
+
+    def __init__(self, index: int) -> None:
+        if ctypes.CDLL(None).unshare(CLONE_NEWNET):
+            raise OSError("cannot make a network namespace")
+        torch.set_num_threads(1)
+        self.index, self.plans = index, dict[str, list[memferry.Plan]]()
+        self.model = (
+            torch.zeros(64, 256, 1024, dtype=torch.bfloat16) if index else noise((64, 256, 1024), 0, "cpu")
+        )
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def start(self) -> Contact:
+        shell(f"ip address add 10.77.0.{self.index + 1}/24 dev cable", "ip link set cable up", limit("cable"))
+        while "cable" not in Path("/proc/thread-self/net/route").read_text():
+            time.sleep(0.01)
+        self.worker = memferry.Worker(transports="tcp", net_devices="cable", host_id=f"host{self.index}")
+        self.weights = Weights(self.worker, {str(index): it for index, it in enumerate(self.model)})
+        return self.worker.address(), self.weights.key()
+
+    def plan(self, name: str, groups: list[list[Contact]]) -> None:
+        self.plans[name] = [self.weights.push(connect(self.worker, group)) for group in groups]
+
+    def push(self, name: str, delta: bool) -> tuple[float, int]:
+        """The seconds, and the bytes that crossed our interface in either direction."""
+
+        def traffic() -> int:
+            fields = Path("/proc/thread-self/net/dev").read_text().partition("cable:")[2].split()
+            return int(fields[0]) + int(fields[8])
+
+        before, start = traffic(), time.perf_counter()
+        for run in [plan.run(delta=delta) for plan in self.plans[name]]:
+            run.wait(TIMEOUT)
+        return time.perf_counter() - start, traffic() - before
+
+    def change(self, share: float) -> None:
+        self.model[torch.rand(self.model.shape) < share] *= 1.02
+
+    def checksum(self) -> int:
+        words = self.model.bfloat16().view(torch.int16).flatten().long()
+        return int((words * torch.arange(1, len(words) + 1)).sum())
+
+
+def network(count: int) -> tuple[list[Remote], list[Contact]]:
+    """Hosts on one bridge, with the rate limit in both directions of each cable."""
+    hosts = [Remote(Host, index) for index in range(count)]
+    shell("ip link add switch type bridge", "ip link set switch up")
+    for index, pid in enumerate(everywhere(hosts, "pid")):
+        port = f"port{index}"
+        shell(
+            f"ip link add {port} type veth peer name cable netns {pid}",
+            f"ip link set {port} master switch up",
+            limit(port),
+        )
+    return hosts, everywhere(hosts, "start")
+
+
+def fan_out() -> None:
+    hosts, (_, *replicas) = network(9)
+    ways = {
+        "1 replica": [replicas[:1]],
+        "8 replicas": [replicas],
+        "8 without relays": [[it] for it in replicas],
+    }
+    times = {}
+    for name, groups in ways.items():
+        hosts[0].plan(name, groups)
+        results = []
+        for _ in range(1 if len(groups) > 1 else 5):
+            hosts[0].change(1.0)
+            results.append(hosts[0].push(name, False))
+        require(len(set(everywhere(hosts[: 1 + sum(map(len, groups))], "checksum"))) == 1, name)
+        times[name], traffic = statistics.median_low(results)
+        ratio = times[name] / times["1 replica"]
+        print(
+            f"{name} at {RATE}: {times[name]:.2f} s, {ratio:.2f} times that of one; {traffic / MIB:.1f} MiB at the trainer",
+            flush=True,
+        )
+
+
+def delta() -> None:
+    hosts, (_, replica) = network(2)
+    hosts[0].plan("one", [[replica]])
+    plain_time, plain = hosts[0].push("one", False)
+    hosts[0].push("one", True)
+    results = []
+    for _ in range(5):
+        hosts[0].change(0.02)
+        results.append(hosts[0].push("one", True))
+        require(len(set(everywhere(hosts, "checksum"))) == 1, "the replica")
+    seconds, traffic = statistics.median_low(results)
+    print(f"plain at {RATE}: {plain} bytes, {plain_time:.3f} s")
+    print(
+        f"2% changed: {traffic} bytes, {seconds:.3f} s; {plain / traffic:.1f} times fewer bytes", flush=True
+    )
