@@ -29,6 +29,10 @@ class Raised(Exception):
 def stop(pid):
     """Returns when all threads of the process have stopped."""
     os.kill(pid, signal.SIGSTOP)
+    await_stop(pid)
+
+
+def await_stop(pid):
     tasks = Path(f"/proc/{pid}/task")
     while any(stat.read_text().rpartition(") ")[2][0] != "T" for stat in tasks.glob("*/stat")):
         time.sleep(0.001)
@@ -87,6 +91,9 @@ class Remote:
 
     def stop(self):
         stop(self._process.pid)
+
+    def await_stop(self):
+        await_stop(self._process.pid)
 
     def resume(self):
         os.kill(self._process.pid, signal.SIGCONT)
