@@ -3,9 +3,12 @@
 //! Cases named `host::` have no CUDA driver, `sim::` the simulated one, and `gpu::` a real GPU.
 
 mod atomics;
+mod bus;
 mod bytes;
+mod callbacks;
 mod connections;
 mod containers;
+mod copy_threads;
 mod cuda;
 mod exhaustion;
 mod failures;
@@ -17,7 +20,9 @@ mod leases;
 mod listeners;
 mod messages;
 mod one_sided;
+mod pages;
 mod placement;
+mod quiescing;
 mod rdma;
 mod requests;
 mod routes;
@@ -25,6 +30,8 @@ mod scale;
 mod settings;
 mod sharing;
 mod silence;
+mod small_pieces;
+mod strided_keys;
 mod support;
 mod survival;
 mod tcp;
@@ -117,18 +124,25 @@ fn main() -> ExitCode {
     );
     cases.extend(
         [
+            callbacks::cases,
             exhaustion::cases,
             floods::cases,
             forks::cases,
             hostile::cases,
+            quiescing::cases,
             scale::cases,
             sharing::cases,
             silence::cases,
+            strided_keys::cases,
             tensors::cases,
         ]
         .into_iter()
         .flat_map(|cases| cases()),
     );
-    cases.extend(cuda::cases());
+    cases.extend(
+        [bus::cases, copy_threads::cases, cuda::cases, small_pieces::cases]
+            .into_iter()
+            .flat_map(|cases| cases()),
+    );
     memferry_testkit::run(cases)
 }

@@ -12,6 +12,7 @@ mod replays;
 mod several_gpus;
 mod simulated;
 mod streams;
+mod waiting;
 
 use memferry::{CudaStream, Path};
 use memferry_testkit::{Case, Gpu, assert_bytes, cuda, pattern, sim};
@@ -45,6 +46,7 @@ pub(crate) fn cases() -> Vec<Case> {
     }
     cases.extend(several_gpus::cases());
     cases.extend(fabric::cases());
+    cases.extend(waiting::cases());
     cases
 }
 
@@ -64,7 +66,7 @@ fn open_mappings() -> u64 {
 }
 
 /// A new stream of the current context, as the application and as memferry know it.
-fn new_stream() -> (cuda::Stream, CudaStream) {
+pub(crate) fn new_stream() -> (cuda::Stream, CudaStream) {
     let stream = cuda::Stream::create();
     // SAFETY: the stream is never destroyed.
     let handle = unsafe { CudaStream::from_raw(stream.as_raw()) };
