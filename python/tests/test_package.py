@@ -3,7 +3,6 @@
 import inspect
 import json
 import re
-import socket
 import sys
 from pathlib import Path
 
@@ -54,7 +53,7 @@ def test_the_stubs_match_and_everything_has_a_docstring():
         assert all(member.__doc__ for member in [found, *filter(callable, public)]), name
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/weights.md"])
 def test_the_documentation_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
@@ -91,20 +90,11 @@ def test_disaggregated_inference_under_each_allocator(allocator):
     assert not has_gpu() or ("by gpu-staged" if "Async" in allocator else "by cuda-ipc") in output
 
 
-def test_weight_sync_under_torchrun():
-    pytest.importorskip("torch")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=3",
-        "--master-addr=127.0.0.1",
-    ]
-    output = run(*launcher, f"--master-port={port}", ROOT / "examples/weight_sync.py").stdout
-    assert output.count("answered as the trainer did") == 2 and "step 4" in output
+def test_weight_sync_from_fsdp_into_tensor_parallel_replicas():
+    pytest.importorskip("transformers")
+    output = run(sys.executable, ROOT / "examples/weight_sync.py", "--transports", "tcp").stdout
+    assert output.count("gave the trainer's logits") == 2 and "step 4" in output
+    assert output.count("relayed by peer") == 2
 
 
 def test_kv_offload():
