@@ -35,6 +35,7 @@ mod strided_keys;
 mod support;
 mod survival;
 mod tcp;
+mod tensors;
 
 use std::process::ExitCode;
 
@@ -133,6 +134,7 @@ fn main() -> ExitCode {
             sharing::cases,
             silence::cases,
             strided_keys::cases,
+            tensors::cases,
         ]
         .into_iter()
         .flat_map(|cases| cases()),
