@@ -61,7 +61,8 @@ impl Copies {
 
 /// Whether a list is a few spans that the kernel can take as its arguments.
 fn is_short(list: &CopyList) -> bool {
-    (2..=MAX_SPANS as u64).contains(&list.span_count())
+    list.matrices.count() == 0
+        && (2..=MAX_SPANS as u64).contains(&list.span_count())
         && list.bytes() <= SHORT_LIST_BLOCKS * TILES_PER_BLOCK * TILE_BYTES
 }
 
