@@ -283,3 +283,13 @@ for value in [1, 2]:
     assert destination.read() == bytes([value]) * 100 and run.wait().version == theirs.version == value
 """
     run_python(PRELUDE + script, MEMFERRY_CUDA_LIBRARY=simulated_driver)
+
+
+def test_a_vllm_destination_with_interleaved_rows(worker, side):
+    from memferry.vllm._destinations import shards_of
+
+    whole, live = torch.randn(2, 16, 5), torch.zeros(3, 2, 2, 5)
+    # As from a loader that swaps the two inner axes of rows that it views as 3 x 2 x 2.
+    shards = list(shards_of([(1, 2), (4, 16), (0, 5)], live.transpose(1, 2), whole.shape))
+    Weights(worker, {"w": shards}).pull([side({"w": whole})]).run().wait()
+    assert torch.equal(live, whole[1, 4:].view(3, 2, 2, 5).transpose(1, 2))

@@ -1,5 +1,6 @@
 """Pushes over TCP between processes: relays, patches, and peers that die or stop in mid-run."""
 
+import functools
 import hashlib
 import os
 import signal
@@ -17,12 +18,18 @@ SHAPE = (8192, 1024)
 LENGTH = 2 * SHAPE[0] * SHAPE[1]
 
 
+@functools.cache
 def model(seed):
-    return numpy.random.default_rng(seed).standard_normal(SHAPE, "float32")
+    return numpy.random.default_rng(seed).random(SHAPE, "float32") + 0.5
 
 
 def digest(array):
     return hashlib.sha256(array.astype("float16").tobytes()).digest()
+
+
+@functools.cache
+def digest_of_model(seed):
+    return digest(model(seed))
 
 
 class Node:
@@ -30,7 +37,7 @@ class Node:
 
     def __init__(self, is_trainer=False, transports="tcp", access=None):
         self.worker = memferry.Worker(transports=transports)
-        self.memory = model(0) if is_trainer else numpy.zeros((SHAPE[0], SHAPE[1] + 8), "float16")
+        self.memory = model(0).copy() if is_trainer else numpy.zeros((SHAPE[0], SHAPE[1] + 8), "float16")
         self.array = self.memory[:, : SHAPE[1]]
         self.weights = Weights(self.worker, {"w": self.array}, access)
 
@@ -102,7 +109,7 @@ def test_replicas_relay_so_that_one_model_leaves_the_trainer(node):
     assert routes == ["by tcp", *(f"relayed by peer {index}" for index in range(3))]
     for version in [1, 2]:
         assert trainer.start(version).wait(60).length == LENGTH
-        assert {replica.wait_version(version) for replica in replicas} == {digest(model(version))}
+        assert {replica.wait_version(version) for replica in replicas} == {digest_of_model(version)}
     peers = [trainer.worker.connect(replica.worker.address()) for replica in replicas]
     assert sum(row.sent_bytes for peer in peers for row in peer.counters()) < 2.02 * LENGTH
 
@@ -110,7 +117,7 @@ def test_replicas_relay_so_that_one_model_leaves_the_trainer(node):
 def test_a_relay_that_cannot_be_read_is_passed_over_with_a_warning(node, caplog):
     replicas = [node(access="write"), node()]
     assert trainer_of(node, replicas).start(1).wait(60).length == 2 * LENGTH
-    assert replicas[1].wait_version(1) == digest(model(1))
+    assert replicas[1].wait_version(1) == digest_of_model(1)
     assert "peer 1 cannot get weights from peer 0" in caplog.text
 
 
@@ -154,7 +161,7 @@ def test_a_delta_after_a_cancelled_run_is_whole(node):
     with pytest.raises(memferry.Error, match="version 2 failed"):
         replica.wait_version(2)
     assert trainer.start(2, delta=True).wait(60).length == LENGTH
-    assert replica.wait_version(3) == digest(model(2))
+    assert replica.wait_version(3) == digest_of_model(2)
 
 
 @pytest.mark.parametrize("victim", [0, 1, 2], ids=["first relay", "second relay", "leaf"])
@@ -165,7 +172,7 @@ def test_a_replica_that_stops_or_dies_in_mid_run_holds_up_no_other(node, remote,
     def start_and_stop_it(version):
         replicas[victim].stop_amid()
         run = trainer.start(version)
-        assert {replica.wait_version(version) for replica in others} == {digest(model(version))}
+        assert {replica.wait_version(version) for replica in others} == {digest_of_model(version)}
         with pytest.raises(memferry.WaitTimeoutError, match=f"pending for peer {victim}$"):
             run.wait(0.3)
         return run
@@ -174,10 +181,10 @@ def test_a_replica_that_stops_or_dies_in_mid_run_holds_up_no_other(node, remote,
     start_and_stop_it(2).cancel()
     # When it resumes, what it still had to send or receive of version 2 must spoil nobody's version 3.
     run = trainer.start(3)
-    assert {replica.wait_version(3) for replica in others} == {digest(model(3))}
+    assert {replica.wait_version(3) for replica in others} == {digest_of_model(3)}
     replicas[victim].resume()
     run.wait(60)
-    assert {replica.wait_version(3) for replica in replicas} == {digest(model(3))}
+    assert {replica.wait_version(3) for replica in replicas} == {digest_of_model(3)}
 
     run = start_and_stop_it(4)
     replicas[victim].kill()
@@ -186,7 +193,7 @@ def test_a_replica_that_stops_or_dies_in_mid_run_holds_up_no_other(node, remote,
         with pytest.raises(memferry.PeerLostError, match=f"failed for peer {victim}:"):
             failing.wait(60)
         assert list(failing.failures) == [victim]
-        assert {replica.wait_version(version) for replica in others} == {digest(model(version))}
+        assert {replica.wait_version(version) for replica in others} == {digest_of_model(version)}
 
 
 def test_a_relay_that_is_killed_while_it_passes_chunks_on(node, remote):
@@ -196,7 +203,7 @@ def test_a_relay_that_is_killed_while_it_passes_chunks_on(node, remote):
     while not replicas[1].array[0, 0]:
         time.sleep(0.0002)
     replicas[0].kill()
-    assert {replica.wait_version(1) for replica in replicas[1:]} == {digest(model(1))}
+    assert {replica.wait_version(1) for replica in replicas[1:]} == {digest_of_model(1)}
     while not run.is_finished():
         time.sleep(0.01)
     assert set(run.failures) <= {0}
@@ -218,7 +225,7 @@ def test_a_trainer_that_dies_in_mid_run_leaves_the_weights_mixed(node, remote, t
     assert replica.version() is None
     restarted = trainer_of(node, [replica], transports=transports)
     assert restarted.start(7, delta=True).wait(60).length == LENGTH
-    assert replica.wait_version(1) == digest(model(7))
+    assert replica.wait_version(1) == digest_of_model(7)
 
 
 def test_a_pull_whose_source_dies_leaves_the_weights_mixed(node, remote):
@@ -233,3 +240,18 @@ def test_a_pull_whose_source_dies_leaves_the_weights_mixed(node, remote):
     with pytest.raises(memferry.PeerLostError):
         run.wait(60)
     assert shard.version is None
+
+
+def test_a_dead_replica_on_this_host_holds_up_no_other(node, remote):
+    victim, other = remote(Node, False, "all"), node(transports="all")
+    trainer = trainer_of(node, [victim, other], transports="all")
+    trainer.push(1)
+    victim.stop()
+    run = trainer.start(2)
+    assert other.wait_version(2) == digest_of_model(2)
+    victim.kill()
+    with pytest.raises(memferry.PeerLostError, match="failed for peer 0:"):
+        run.wait(60)
+    with pytest.raises(memferry.PeerLostError, match="failed for peer 0:"):
+        trainer.push(3)
+    assert other.wait_version(3) == digest_of_model(3) and "which will fail" in str(trainer.plan)

@@ -4,6 +4,7 @@ Use a Python that has memferry, pytest and the stack. Everything runs in a netwo
 Each check has its own --help.
 
   vllm MODEL      prefill and decode servers, by pull and push, on shared memory and TCP
+  vllm-weights    the weight engine, with vLLM's model, loader and load plan
   sglang          SGLang's transport classes for NIXL and Mooncake, on the real libraries and on the stand-ins
   pytest FILE...  another project's tests, such as NIXL's or LMCache's, on both in the same way
   run COMMAND...  any command in such a namespace, which is how the tests and scripts/compare start Ray
@@ -21,6 +22,7 @@ from isolation import isolated, quiet_environment
 HERE = Path(__file__).resolve().parent
 CHECKS: dict[str, list[object]] = {
     "vllm": [sys.executable, HERE / "vllm_servers.py"],
+    "vllm-weights": [sys.executable, HERE / "vllm_weights.py"],
     "sglang": [sys.executable, HERE / "side_by_side.py", HERE / "sglang_transports.py"],
     "pytest": [sys.executable, HERE / "side_by_side.py"],
     "run": [],

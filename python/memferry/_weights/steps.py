@@ -69,6 +69,7 @@ class DirectStep(Step):
         self._mark, self._lock, self._is_cancelled = mark, threading.Lock(), False
         # Once the last mark has been made, its request if it has one.
         self._marking: list[Request[Done]] | None = None
+        self._is_over = False
         first = lane.mark(mark._replace(state=State.WRITING))
         if first and not first.is_finished():
             lane.peer.fence()
@@ -100,6 +101,8 @@ class DirectStep(Step):
             return self._marking
 
     def wait(self, deadline: float | None) -> bool:
+        if self._is_over:
+            return True
         if not _finishes(self._request, deadline):
             return False
         for request in self._conclude():
@@ -109,6 +112,7 @@ class DirectStep(Step):
                 request.wait()
             except Error as error:
                 self.error = self.error or error.with_traceback(None)
+        self._is_over = True
         return True
 
     async def finished(self) -> None:

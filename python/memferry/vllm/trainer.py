@@ -1,0 +1,122 @@
+"""The trainer's side. Each rank offers its shards where they are, and rank 0 has vLLM's workers pull them."""
+
+import base64
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.distributed
+from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeightTransferEngine
+from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
+
+import memferry
+from memferry._ranks import _gather
+from memferry.vllm import BACKEND
+
+
+@dataclass
+class MemferryTrainerInitInfo(TrainerInitInfo):  # type: ignore[misc]
+    """`group` is the process group of all the trainer's ranks. By default it is the world, if there is one."""
+
+    backend: ClassVar[str] = BACKEND
+
+    group: Any = None
+
+
+def _offset_of(meta: Any, rank: int) -> list[int]:
+    """Where the rank's piece starts. Each axis of the mesh cuts as `torch.chunk` does."""
+    offset, sizes = [0] * len(meta.shape), list(meta.shape)
+    if meta.placements:
+        position, below = meta.owners.index(rank), len(meta.owners)
+        for placement, count in zip(meta.placements, meta.mesh_shape or [below], strict=True):
+            below //= count
+            if (axis := getattr(placement, "dim", None)) is not None:
+                chunk = -(-sizes[axis] // count)
+                start = min(position // below % count * chunk, sizes[axis])
+                offset[axis] += start
+                sizes[axis] = min(chunk, sizes[axis] - start)
+    return offset
+
+
+class MemferryTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
+    """Every rank makes one, and calls `send_weights` after each step. Its worker takes its settings from the environment."""
+
+    init_info_cls = MemferryTrainerInitInfo
+
+    def __init__(self, init_info: MemferryTrainerInitInfo, client: Any, source: Any) -> None:
+        super().__init__(client=client, source=source, is_sender=init_info.is_sender, rank=init_info.rank)
+        self._group, self._worker = init_info.group, memferry.Worker()
+        self._weights: memferry.Weights | None = None
+        # Where the tensors of `_weights` are.
+        self._places: list[object] = []
+        # Each rank's address and key, and whether vLLM has them.
+        self._sources: dict[int, list[str]] = {}
+        self._is_known = False
+
+    @classmethod
+    def trainer_init(cls, init_info: MemferryTrainerInitInfo, *, client: Any, source: Any = None) -> Self:
+        if source is None:
+            raise memferry.InvalidArgumentError("the memferry backend needs a WeightSource")
+        engine = cls(init_info, client, source)
+        metadata = [[it.name, str(it.dtype).removeprefix("torch."), list(it.shape)] for it in source.metadata]
+        engine._on_sender(lambda: client.init_weight_transfer_engine({"metadata": metadata}))
+        return engine
+
+    def send_weights(self) -> None:
+        """Returns on every rank when vLLM has the weights, or raises on every rank."""
+        offer = self._offer()
+        if torch.cuda.is_initialized():
+            # A peer's get follows no stream of ours.
+            torch.cuda.current_stream().synchronize()
+        for rank, source in enumerate(self._gather(offer)):
+            if source:
+                self._sources[rank], self._is_known = source, False
+        self._on_sender(self._update)
+
+    def _offer(self) -> list[str] | None:
+        """Our address and key, unless the source has given the same memory as last time."""
+        is_local = self.source.implements_iter_local()
+        tensors = dict(self.source.iter_local() if is_local else self.source.iter_full())
+        places: list[object] = [(name, it.data_ptr(), it.stride()) for name, it in tensors.items()]
+        if self._weights and places == self._places:
+            return None
+        shards = {
+            meta.name: memferry.Shard(
+                tensors[meta.name].detach(),
+                shape=meta.shape,
+                offset=_offset_of(meta, self.rank) if is_local else [0] * len(meta.shape),
+            )
+            for meta in self.source.metadata
+            if meta.name in tensors and tensors[meta.name].numel()
+        }
+        self._weights, self._places = memferry.Weights(self._worker, shards, "read"), places
+        return [base64.b64encode(it).decode() for it in (self._worker.address(), self._weights.key())]
+
+    def _update(self) -> None:
+        sources, self._is_known = [] if self._is_known else list(self._sources.values()), False
+        self.client.start_weight_update()
+        self.client.update_weights({"sources": sources})
+        self.client.finish_weight_update()
+        self._is_known = True
+
+    def _on_sender(self, action: Any) -> None:
+        """Rank 0 acts, and the others wait for that."""
+        try:
+            if self.is_sender:
+                action()
+        except Exception as error:
+            self._gather(repr(error))
+            raise
+        if failure := next(filter(None, self._gather(None)), None):
+            raise memferry.Error(f"vLLM's weight update failed at rank 0: {failure}")
+
+    def _gather(self, value: object) -> list[Any]:
+        is_alone = self._group is None and not torch.distributed.is_initialized()
+        return [value] if is_alone else _gather(self._group, value)
+
+    def shutdown(self) -> None:
+        self._weights = None
+        self._worker.close()
+
+
+WeightTransferTrainerFactory.register_engine(BACKEND, MemferryTrainerEngine)
