@@ -141,7 +141,7 @@ def test_a_delta_is_small_exact_and_corrects_itself(node):
     assert 0 < step(0.02) < 2 / 15
     assert step(0) < 0.001
     replicas[0].array[1000, 7] += 1
-    assert 0.01 < step(0) < 0.1
+    assert 0.005 < step(0) < 0.02
     replicas[0].array[:] = 0
     assert 1 <= step(0.02) < 1.1
     assert step(1) == 1

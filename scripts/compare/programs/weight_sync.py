@@ -311,33 +311,41 @@ def model_tensor(name: str) -> Any:
     return noise(MODEL[name], list(MODEL).index(name), "cpu")
 
 
+MEMORIES = ["heap", "SharedBuffer"]
+
+
+def copy_in(memory: str, tensor: Any, dtype: Any) -> Any:
+    if memory == "heap":
+        return tensor.to(dtype, copy=True)
+    shared = torch.frombuffer(memferry.SharedBuffer(tensor.numel() * dtype.itemsize), dtype=dtype)
+    return shared.view(tensor.shape).copy_(tensor)
+
+
 class Trainer:
-    """Half the rows of every tensor. Batches of byte offsets cannot cast, so they read bf16 copies."""
+    """Half the rows of every tensor, in each kind of memory. Byte offsets cannot cast, so they name bf16 copies."""
 
     def __init__(self, rank: int) -> None:
         torch.set_num_threads(1)
         self.worker = memferry.Worker()
         self.shards = {name: model_tensor(name).chunk(2)[rank].clone() for name in MODEL}
-        placed = {
-            name: Shard(it, shape=MODEL[name], offset=(rank * len(it), 0)) for name, it in self.shards.items()
-        }
-        self.weights = Weights(self.worker, placed, "read")
-        shards = self.shards.values()
         self.copies = {
-            "heap": [it.bfloat16() for it in shards],
-            "SharedBuffer": [
-                torch.frombuffer(memferry.SharedBuffer(it.numel() * 2), dtype=torch.bfloat16).view(it.shape)
-                for it in shards
-            ],
+            memory: [copy_in(memory, it, torch.bfloat16) for it in self.shards.values()]
+            for memory in MEMORIES
         }
-        self.regions = {way: self.worker.register_all(copies, "read") for way, copies in self.copies.items()}
+        self.ways: dict[str, memferry.Region | Weights] = {}
+        for memory in MEMORIES:
+            placed = {
+                name: Shard(copy_in(memory, it, torch.float32), shape=MODEL[name], offset=(rank * len(it), 0))
+                for name, it in self.shards.items()
+            }
+            self.ways[f"Weights in {memory}"] = Weights(self.worker, placed, "read")
+            self.ways[memory] = self.worker.register_all(self.copies[memory], "read")
 
     def keys(self) -> tuple[bytes, dict[str, bytes]]:
-        keys = {way: region.key() for way, region in self.regions.items()}
-        return self.worker.address(), keys | {"Weights": self.weights.key()}
+        return self.worker.address(), {way: source.key() for way, source in self.ways.items()}
 
-    def cast(self, way: str) -> None:
-        for copy, shard in zip(self.copies[way], self.shards.values(), strict=True):
+    def cast(self, memory: str) -> None:
+        for copy, shard in zip(self.copies[memory], self.shards.values(), strict=True):
             copy.copy_(shard)
 
 
@@ -361,8 +369,13 @@ class Server:
 
     def prepare(self, trainers: list[tuple[bytes, dict[str, bytes]]]) -> None:
         peers = [(self.worker.connect(address), keys) for address, keys in trainers]
-        self.plan = Weights(self.worker, self.shards).pull([(peer, keys["Weights"]) for peer, keys in peers])
-        for way in ["heap", "SharedBuffer"]:
+        weights = Weights(self.worker, self.shards)
+        self.plans = {
+            way: weights.pull([(peer, keys[way]) for peer, keys in peers])
+            for way in peers[0][1]
+            if way not in MEMORIES
+        }
+        for way in MEMORIES:
             self.batches[way] = [
                 (peer, self._by_hand(rank, peer.open(keys[way]))) for rank, (peer, keys) in enumerate(peers)
             ]
@@ -381,8 +394,8 @@ class Server:
         return batch
 
     def sync(self, way: str) -> None:
-        if way == "Weights":
-            run_all(self.plan)
+        if way in self.plans:
+            run_all(self.plans[way])
         for get in [peer.get(batch) for peer, batch in self.batches.get(way, [])]:
             get.wait(TIMEOUT)
 
@@ -405,19 +418,19 @@ def rl() -> None:
     everywhere(servers, "prepare", everywhere(trainers, "keys"))
 
     def sync(way: str) -> None:
-        if way != "Weights":
+        if way in MEMORIES:
             everywhere(trainers, "cast", way)
         everywhere(servers, "sync", way)
 
-    works: dict[str, Work] = {
-        way: functools.partial(sync, way) for way in ["Weights", "heap", "SharedBuffer"]
-    }
+    plans = [f"Weights in {memory}" for memory in MEMORIES]
+    works: dict[str, Work] = {way: functools.partial(sync, way) for way in plans + MEMORIES}
     for way, work in works.items():
         work()
         require(all(everywhere(servers[:2], "is_right")), way)
     times, length = median_times(works, 15), sum(rows * width * 2 for rows, width in MODEL.values())
-    references = {f"by hand from a bf16 copy in {way}": times[way] for way in ["heap", "SharedBuffer"]}
-    report(f"{length // MIB} MiB into 3 replicas", times["Weights"], 3 * length, references)
+    references = {f"by hand from a bf16 copy in {way}": times[way] for way in MEMORIES}
+    for way in plans:
+        report(f"{length // MIB} MiB into 3 replicas, {way}", times[way], 3 * length, references)
 
 
 SECTIONS = {"columns": columns, "many": many, "casts": casts, "rl": rl, "fan-out": fan_out, "delta": delta}

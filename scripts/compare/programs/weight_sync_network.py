@@ -27,7 +27,7 @@ def limit(interface: str) -> str:
 
 
 class Host:
-    """A model of 32 MiB in bf16, in a network namespace of its own. That of host 0 is the trainer's, in fp32."""
+    """A model of 64 MiB in bf16, in a network namespace of its own. That of host 0 is the trainer's, in fp32."""
 
     def __init__(self, index: int) -> None:
         if ctypes.CDLL(None).unshare(CLONE_NEWNET):
@@ -35,7 +35,7 @@ class Host:
         torch.set_num_threads(1)
         self.index, self.plans = index, dict[str, list[memferry.Plan]]()
         self.model = (
-            torch.zeros(64, 256, 1024, dtype=torch.bfloat16) if index else noise((64, 256, 1024), 0, "cpu")
+            torch.zeros(64, 512, 1024, dtype=torch.bfloat16) if index else noise((64, 512, 1024), 0, "cpu")
         )
 
     def pid(self) -> int:

@@ -64,7 +64,10 @@ impl Converter {
                 move_elements(from.kind.size(), [run.from, run.to], [from.step, to.step], count)
             };
         }
-        for first in (0..count).step_by(CHUNK) {
+        let is_f32_to_bf16 = [from, to] == [Element::F32, Element::Bf16].map(Elements::contiguous);
+        // SAFETY: the caller vouches for the elements.
+        let done = if is_f32_to_bf16 { unsafe { narrow_in_registers(run.from, run.to, count) } } else { 0 };
+        for first in (done..count).step_by(CHUNK) {
             let length = CHUNK.min((count - first) as usize);
             // SAFETY: these are some of the elements that the caller vouches for.
             unsafe {
@@ -113,6 +116,69 @@ impl Converter {
         unsafe {
             move_elements(kind.size(), [self.array_for(kind), address], [kind.size(), step], count as u64)
         };
+    }
+}
+
+/// Casts contiguous fp32 to bf16, as most weight syncs do, in one pass. Returns how many of the first elements it has cast,
+/// which is none on a processor without AVX2.
+///
+/// # Safety
+///
+/// As for `Converter::convert`.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+unsafe fn narrow_in_registers(from: u64, to: u64, count: u64) -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: the processor has the feature, and the caller vouches for the elements.
+        return unsafe { avx2::f32_to_bf16(from, to, count) };
+    }
+    0
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2 {
+    use std::arch::asm;
+    use std::arch::x86_64::*;
+
+    const STEP: u64 = 16;
+
+    /// See `narrow_in_registers`.
+    #[target_feature(enable = "avx2")]
+    pub(super) unsafe fn f32_to_bf16(from: u64, to: u64, count: u64) -> u64 {
+        for step in 0..count / STEP {
+            let (low, high);
+            // SAFETY: the caller vouches for these 16 elements of the source.
+            unsafe {
+                asm!(
+                    "vmovdqu {low}, [{from}]",
+                    "vmovdqu {high}, [{from} + 32]",
+                    from = in(reg) from + step * STEP * 4, low = out(ymm_reg) low, high = out(ymm_reg) high,
+                    options(nostack, preserves_flags, readonly),
+                );
+            }
+            // Packing interleaves the halves of its operands, and the permutation undoes that.
+            let narrow =
+                _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(round(low), round(high)));
+            // SAFETY: the caller vouches for these 16 elements of the destination.
+            unsafe {
+                asm!(
+                    "vmovdqu [{to}], {narrow}",
+                    to = in(reg) to + step * STEP * 2, narrow = in(ymm_reg) narrow,
+                    options(nostack, preserves_flags),
+                );
+            }
+        }
+        count - count % STEP
+    }
+
+    /// `round_to_bf16` of eight values, each of which stays in its 32 bits.
+    #[target_feature(enable = "avx2")]
+    fn round(bits: __m256i) -> __m256i {
+        let is_odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+        let biased = _mm256_add_epi32(bits, _mm256_add_epi32(is_odd, _mm256_set1_epi32(0x7fff)));
+        let values = _mm256_castsi256_ps(bits);
+        let is_nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(values, values));
+        _mm256_blendv_epi8(_mm256_srli_epi32::<16>(biased), _mm256_set1_epi32(super::BF16_NAN as i32), is_nan)
     }
 }
 
