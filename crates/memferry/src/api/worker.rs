@@ -101,7 +101,7 @@ impl Worker {
 
     /// Connects to a worker by its [address](Self::address), or by the `"host:port"` of its [listener](Self::listen).
     /// This never blocks, and the endpoint can be used at once. If the connection is not made within the
-    /// `connect_timeout`, its requests fail.
+    /// `connect_timeout`, its requests fail. A failure that is known at once is returned instead.
     ///
     /// Connecting by address gives two workers a single connection, whichever of them connects and however often. A
     /// worker may connect to itself. Each call with a `host:port` makes a separate connection, as with sockets.
