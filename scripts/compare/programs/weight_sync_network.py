@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import time
+import zlib
 from pathlib import Path
 
 import memferry
@@ -27,15 +28,15 @@ def limit(interface: str) -> str:
 
 
 class Host:
-    """A model of 64 MiB in bf16, in a network namespace of its own. That of host 0 is the trainer's, in fp32."""
+    """A model of 128 MiB in bf16, in a network namespace of its own. That of host 0 is the trainer's, in fp32."""
 
     def __init__(self, index: int) -> None:
         if ctypes.CDLL(None).unshare(CLONE_NEWNET):
             raise OSError("cannot make a network namespace")
         torch.set_num_threads(1)
-        self.index, self.plans = index, dict[str, list[memferry.Plan]]()
+        self.index = index
         self.model = (
-            torch.zeros(64, 512, 1024, dtype=torch.bfloat16) if index else noise((64, 512, 1024), 0, "cpu")
+            torch.zeros(64, 1024, 1024, dtype=torch.bfloat16) if index else noise((64, 1024, 1024), 0, "cpu")
         )
 
     def pid(self) -> int:
@@ -49,10 +50,10 @@ class Host:
         self.weights = Weights(self.worker, {str(index): it for index, it in enumerate(self.model)})
         return self.worker.address(), self.weights.key()
 
-    def plan(self, name: str, groups: list[list[Contact]]) -> None:
-        self.plans[name] = [self.weights.push(connect(self.worker, group)) for group in groups]
+    def plan(self, replicas: list[Contact]) -> None:
+        self.pushing = self.weights.push(connect(self.worker, replicas))
 
-    def push(self, name: str, delta: bool) -> tuple[float, int]:
+    def push(self, delta: bool) -> tuple[float, int]:
         """The seconds, and the bytes that crossed our interface in either direction."""
 
         def traffic() -> int:
@@ -60,16 +61,14 @@ class Host:
             return int(fields[0]) + int(fields[8])
 
         before, start = traffic(), time.perf_counter()
-        for run in [plan.run(delta=delta) for plan in self.plans[name]]:
-            run.wait(TIMEOUT)
+        self.pushing.run(delta=delta).wait(TIMEOUT)
         return time.perf_counter() - start, traffic() - before
 
     def change(self, share: float) -> None:
-        self.model[torch.rand(self.model.shape) < share] *= 1.02
+        self.model *= torch.where(torch.rand(self.model.shape) < share, 1.02, 1.0)
 
     def checksum(self) -> int:
-        words = self.model.bfloat16().view(torch.int16).flatten().long()
-        return int((words * torch.arange(1, len(words) + 1)).sum())
+        return zlib.crc32(self.model.bfloat16().view(torch.int16).numpy())
 
 
 def network(count: int) -> tuple[list[Remote], list[Contact]]:
@@ -88,20 +87,16 @@ def network(count: int) -> tuple[list[Remote], list[Contact]]:
 
 def fan_out() -> None:
     hosts, (_, *replicas) = network(9)
-    ways = {
-        "1 replica": [replicas[:1]],
-        "8 replicas": [replicas],
-        "8 without relays": [[it] for it in replicas],
-    }
     times = {}
-    for name, groups in ways.items():
-        hosts[0].plan(name, groups)
+    for name, group in {"1 replica": replicas[:1], "8 replicas": replicas}.items():
+        hosts[0].plan(group)
         results = []
-        for _ in range(1 if len(groups) > 1 else 5):
+        for _ in range(3):
             hosts[0].change(1.0)
-            results.append(hosts[0].push(name, False))
-        require(len(set(everywhere(hosts[: 1 + sum(map(len, groups))], "checksum"))) == 1, name)
+            results.append(hosts[0].push(False))
+        require(len(set(everywhere(hosts[: 1 + len(group)], "checksum"))) == 1, name)
         times[name], traffic = statistics.median_low(results)
+        print(f"{name}:", *(f"{seconds:.2f} s" for seconds, _ in results))
         ratio = times[name] / times["1 replica"]
         print(
             f"{name} at {RATE}: {times[name]:.2f} s, {ratio:.2f} times that of one; {traffic / MIB:.1f} MiB at the trainer",
@@ -111,13 +106,13 @@ def fan_out() -> None:
 
 def delta() -> None:
     hosts, (_, replica) = network(2)
-    hosts[0].plan("one", [[replica]])
-    plain_time, plain = hosts[0].push("one", False)
-    hosts[0].push("one", True)
+    hosts[0].plan([replica])
+    plain_time, plain = hosts[0].push(False)
+    hosts[0].push(True)
     results = []
     for _ in range(5):
         hosts[0].change(0.02)
-        results.append(hosts[0].push("one", True))
+        results.append(hosts[0].push(True))
         require(len(set(everywhere(hosts, "checksum"))) == 1, "the replica")
     seconds, traffic = statistics.median_low(results)
     print(f"plain at {RATE}: {plain} bytes, {plain_time:.3f} s")
