@@ -11,7 +11,7 @@ from memferry._weights.copies import Selection, Side
 from memferry._weights.manifest import packed_strides
 
 # Each relay delays its successors by one chunk, and each chunk costs a call.
-_CHUNKS = 128
+_CHUNKS = 256
 _MIN_CHUNK, _MAX_CHUNK = 128 << 10, 32 << 20
 
 

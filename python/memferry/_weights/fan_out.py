@@ -21,8 +21,8 @@ from memferry._weights.local import Local
 _NETWORK_PATHS = {"tcp", "rdma", "rdma-staged"}
 # On any other path, comparing the weights takes longer than sending them.
 _DELTA_PATHS = {"tcp"}
-# Each replica has this many chunks under way, to cover the round trips of its calls on busy links.
-_WINDOW = 8
+# Each replica has this many chunks under way. Fewer leave its link idle whenever a call waits in a busy queue.
+_WINDOW = 32
 
 _log = logging.getLogger("memferry")
 
