@@ -119,7 +119,8 @@ impl<B: Send + 'static> Region<B> {
         unsafe { self.part(part)?.write(offset, bytes, &MayBlock::OUTSIDE_LOCK) }
     }
 
-    /// Withdraws the key and every lease, and fails peers' unfinished gets and puts with [`ErrorKind::Revoked`].
+    /// Withdraws the key and every lease, and fails peers' unfinished gets and puts with
+    /// [`ErrorKind::Revoked`](crate::ErrorKind::Revoked).
     ///
     /// The request gives the buffer back when our own batches on the region have finished, and every peer that used the
     /// region has released and unmapped it, or died. Peers' applications take no part, but a stopped process holds the
