@@ -250,11 +250,17 @@ def test_a_version_needs_every_sender(worker, side):
     assert replica.version == 3
 
 
-def test_dropped_weights_fail_their_peers(worker):
+@pytest.fixture
+def no_garbage_collection():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_dropped_weights_fail_their_peers(worker, no_garbage_collection):
     with memferry.Worker() as other:
         peer, ours = worker.connect(other.address()), Weights(worker, {"w": torch.ones(4)})
         key = Weights(other, {"w": torch.zeros(4)}).key()
-        gc.collect()
         with pytest.raises(memferry.RevokedError, match="failed for peer 0"):
             ours.push([(peer, key)]).run().wait(30)
         with pytest.raises(memferry.RevokedError, match="failed for peer 0"):

@@ -109,7 +109,17 @@ class Receiver:
         background.soon(lambda: self._keep(spawn(calls.serve(local.worker, self.tag, self._handle))))
 
     def stop(self) -> None:
-        background.soon(lambda: [task.cancel() for task in self._tasks])
+        background.soon(self._stop)
+
+    def _stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        # The tasks' tracebacks keep this object until a garbage collection, which may never come. So it lets go of the
+        # weights itself, and revokes the table, from which callers learn that nobody will answer.
+        self._sessions.clear()
+        del self._local
+        with contextlib.suppress(Error):
+            self.table.revoke()
 
     def _keep(self, task: asyncio.Task[Any]) -> None:
         self._tasks.add(task)
