@@ -76,7 +76,7 @@ impl Mapped {
 impl Drop for Mapped {
     fn drop(&mut self) {
         let pinned = self.pinned.get_mut().take();
-        if pinned.is_none() && self.length() < SLOW_TO_UNMAP {
+        if pinned.is_none() && self.length() <= SLOW_TO_UNMAP {
             return;
         }
         let mapping = std::mem::replace(&mut self.mapping, Mapping::EMPTY);

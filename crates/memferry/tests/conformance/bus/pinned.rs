@@ -87,7 +87,7 @@ fn long_blocks_take_the_copy_engines(side: &mut Side) {
     copy_with_every_kind(side, LONG_BLOCKS, [0, BATCHES_OF_LONG_BLOCKS]);
     let allocate = |bytes: &[u8]| side.buffer(bytes);
     // A span for each part, and then a single span, which needs no batch.
-    copy_from_either_side(side, Pages { parts: 5, ..Pages::of(1, 100 * KIB + 3) }, [0, 1], allocate);
+    copy_from_either_side(side, Pages { parts: 5, ..Pages::of(1, 200 * KIB + 3) }, [0, 1], allocate);
     copy_from_either_side(side, Pages::of(1, MIB + 3), [0, 0], allocate);
 }
 
