@@ -26,8 +26,10 @@ const SHORT_LIST_BLOCKS: u64 = 4;
 /// Loading the kernel waits for the application's kernels, so short copies trigger a load only once this many of them
 /// could have shared a launch.
 const SPANS_WORTH_A_LOAD: usize = 256;
-/// With this many launches under way the GPU has work, so short copies lose nothing by waiting to share a launch.
-const BUSY_LAUNCHES: usize = 2;
+/// Held copies start once they have this many bytes, so that the GPU works on some while the rest are being prepared.
+const FULL_LAUNCH_BYTES: u64 = 16 << 20;
+/// Copies of this size take the GPU about as long as the CPU needs to prepare them.
+const LARGE_SPAN: u64 = 256 << 10;
 /// Enough launches to keep the GPU busy. This bounds both the tables and the driver's queue, which blocks when full.
 const MAX_RUNNING: usize = 16;
 
@@ -86,6 +88,7 @@ pub struct CopyQueue<T> {
     max_blocks: u64,
     /// Short copies that will share a launch, and their tokens.
     held: (Vec<Span>, VecDeque<T>),
+    held_bytes: u64,
     /// How many short copies were launched one by one because the kernel was not loaded.
     unshared: usize,
     waiting: VecDeque<(Copies, VecDeque<T>)>,
@@ -106,6 +109,7 @@ impl<T> CopyQueue<T> {
             stream: 0,
             max_blocks: (u64::from(context.gpu().multiprocessors) * u64::from(percent) / 100).max(1),
             held: Default::default(),
+            held_bytes: 0,
             unshared: 0,
             waiting: VecDeque::new(),
             running: VecDeque::new(),
@@ -152,7 +156,8 @@ impl<T> CopyQueue<T> {
     pub unsafe fn hold(&mut self, span: Span, token: T) {
         self.held.0.push(span);
         self.held.1.push_back(token);
-        if self.held.0.len() == MAX_SPANS {
+        self.held_bytes += span.length;
+        if self.held.0.len() == MAX_SPANS || self.held_bytes >= FULL_LAUNCH_BYTES {
             self.release_held();
         }
     }
@@ -210,7 +215,7 @@ impl<T> CopyQueue<T> {
     /// The oldest token and its result, once the GPU no longer touches its memory.
     pub fn poll(&mut self) -> Option<(T, Result<()>)> {
         self.start_waiting();
-        if self.running.len() + self.waiting.len() < BUSY_LAUNCHES {
+        if self.should_release_held() {
             self.release_held();
         }
         let result = match self.running.front()?.state {
@@ -241,11 +246,25 @@ impl<T> CopyQueue<T> {
             && self.context.unless_stalled().is_some()
     }
 
+    /// While the GPU has work, held copies lose nothing by waiting for more to share their launch. Small ones do not keep
+    /// it busy, so they take a second launch at once. Large ones wait for half a full one.
+    fn should_release_held(&self) -> bool {
+        match self.running.len() + self.waiting.len() {
+            0 => true,
+            1 => {
+                let are_small = self.held_bytes < LARGE_SPAN * self.held.0.len() as u64;
+                are_small || self.held_bytes >= FULL_LAUNCH_BYTES / 2
+            }
+            _ => false,
+        }
+    }
+
     fn release_held(&mut self) {
         if self.held.0.is_empty() {
             return;
         }
         let (spans, tokens) = std::mem::take(&mut self.held);
+        self.held_bytes = 0;
         if spans.len() > 1 && self.is_worth_the_kernel(spans.len()) {
             self.waiting.push_back((Copies::Spans(spans), tokens));
         } else {

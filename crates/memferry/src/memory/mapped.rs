@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::sys::blocking::{HOST_THREAD, MayBlock};
 use crate::sys::memfd::Mapping;
 
-/// Unmapping takes time for each page, so mappings of this size or more are unmapped on another thread.
+/// Unmapping takes time for each page, so mappings larger than this are unmapped on another thread.
 const SLOW_TO_UNMAP: u64 = 16 << 20;
 
 /// A mapping that may be dropped anywhere, also under a worker's lock.
