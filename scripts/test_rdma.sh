@@ -12,7 +12,8 @@ for package in busybox-static ibverbs-providers iproute2 kmod qemu-system-x86; d
 done
 
 built=$(cargo test --no-run --message-format json-render-diagnostics)
-mapfile -t suites < <(grep -oP '"executable":"\K[^"]*/(conformance|soak|ucp)-[^"]*' <<<"$built")
+mapfile -t suites < <(grep -F '"kind":["test"]' <<<"$built" |
+  grep -oP '"executable":"\K[^"]*/(conformance|soak|ucp)-[^"]*')
 [ ${#suites[@]} = 3 ]
 units=$(grep -F '"kind":["lib"]' <<<"$built" | grep -oP '"executable":"\K[^"]*/memferry-[^"]*')
 # shellcheck disable=SC2016
