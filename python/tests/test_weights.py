@@ -149,6 +149,20 @@ def test_bad_plans_name_the_tensor_and_the_range(worker, side):
         ours.pull([(peer, key)]).run(version=0)
 
 
+def test_arguments_of_the_wrong_type_say_what_is_expected(worker):
+    with pytest.raises(TypeError, match="w: a Shard's shape and offset are sequences of integers, not 4"):
+        memferry.Weights(worker, {"w": memferry.Shard(torch.zeros(2), shape=4, offset=(0,))})
+    weights = memferry.Weights(worker, {"w": torch.zeros(2)})
+    with pytest.raises(TypeError, match=r"Weights.key\(\), not Weights"):
+        weights.pull([(worker.connect(worker.address()), weights)])
+
+
+def test_a_push_can_be_waited_for_with_an_infinite_timeout(worker):
+    source, destination = (memferry.Weights(worker, {"w": torch.zeros(2)}) for _ in range(2))
+    source.push([(worker.connect(worker.address()), destination.key())]).run().wait(float("inf"))
+    assert destination.version == 1
+
+
 def test_bad_shards_name_the_tensor(worker):
     part = torch.zeros(2, 4)
     for value, words in [

@@ -1,8 +1,8 @@
 """Weight sync between any two shardings.
 
-`shards` and `manifest` describe each side, `matching` intersects them into copies, and `plan` runs those, in one `lane`
-for each peer. A push also talks to the `receiver` at each peer, which keeps `versions`, relays `chunks` for `fan_out`
-and applies patches for `delta`.
+`shards` and `manifest` describe each side, `matching` intersects them into copies, and `plan` runs those, with one of
+the `subplans` for each peer. A push also makes `calls` to the `receiver` at each peer, which tracks `versions`, relays
+`chunks` for `fan_out` and applies patches for `delta`.
 """
 
 from memferry._weights.plan import Plan, Run

@@ -1,6 +1,6 @@
-"""The process's one thread for weight sync, which runs an event loop, and what its coroutines wait with.
+"""The process's one thread for weight sync, which runs an event loop, and helpers for its coroutines.
 
-Cancelling these waits ends them only when what they wait for has ended, because until then it may touch the weights.
+These helpers defer a cancellation until the awaited operation has ended, because until then it may touch the weights.
 """
 
 import asyncio

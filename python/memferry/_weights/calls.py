@@ -1,4 +1,4 @@
-"""Calls to a peer's receiver, as tagged messages.
+"""Remote procedure calls to a peer's receiver, as tagged messages.
 
 A call is a short message at the receiver's tag: JSON with the method, its arguments, a tag for the reply and the length of
 a body. The body, if there is one, follows at the reply's tag plus one. The reply is JSON with an error and a result.
@@ -15,22 +15,22 @@ from memferry import _errors
 from memferry._errors import Error, PeerLostError, RevokedError, TruncatedError
 from memferry._native import Endpoint, Received, Worker
 from memferry._weights.background import complete, finish, spawn
-from memferry._weights.manifest import Card
+from memferry._weights.manifest import ConnectionInfo
 
 _TAG_PREFIX = 0x6D66 << 48
 _MAX_MESSAGE = 8192
 _MAX_ERROR = 500
 # After waiting this many seconds for a peer, we check that it is still there.
-_PATIENCE = 0.25
+_CHECK_INTERVAL = 0.25
 # A peer that leaves a ping unanswered for this many seconds is passed over as a relay.
-SILENCE = 1.5
+PING_TIMEOUT = 1.5
 
-# It takes the caller, the method, the body and the arguments.
+# It takes the calling peer, the method, the body and the arguments.
 Handler: TypeAlias = Callable[[Endpoint, str, bytes, list[Any]], Awaitable[Any]]
 
 
 def new_tag() -> int:
-    """An even one."""
+    """A random even tag, so that the next one is free for a call's body."""
     return _TAG_PREFIX | secrets.randbits(47) << 1
 
 
@@ -38,12 +38,12 @@ def _parse(message: Received) -> Any:
     return json.loads(message.buffer[: message.length])
 
 
-class Caller:
-    """Our line to one peer's receiver."""
+class RpcClient:
+    """Makes calls to one peer's receiver."""
 
-    def __init__(self, worker: Worker, peer: Endpoint, card: Card) -> None:
-        self.peer, self.table = peer, peer.open(card.table_key)
-        self._worker, self._tag = worker, card.tag
+    def __init__(self, worker: Worker, peer: Endpoint, info: ConnectionInfo) -> None:
+        self.peer, self.table = peer, peer.open(info.table_key)
+        self._worker, self._tag = worker, info.tag
         self._ping: asyncio.Task[Any] | None = None
         self._pinged_at = 0.0
 
@@ -58,7 +58,7 @@ class Caller:
         sends = [self.peer.send(body, tag + 1)] if body else []
         reply = spawn(finish(receive))
         try:
-            while not (await asyncio.wait([reply], timeout=_PATIENCE))[0]:
+            while not (await asyncio.wait([reply], timeout=_CHECK_INTERVAL))[0]:
                 # Weights that were dropped answer no call, but their table has been revoked.
                 await finish(self.peer.atomic(self.table, "or", 0))
         except RevokedError:
@@ -74,9 +74,9 @@ class Caller:
     async def answers_until(self, task: asyncio.Task[Any]) -> bool:
         """Waits for a task that needs the peer to run. It gives up, and returns false, if the peer falls silent."""
         while not task.done():
-            if self._ping and not self._ping.done() and time.monotonic() - self._pinged_at > SILENCE:
+            if self._ping and not self._ping.done() and time.monotonic() - self._pinged_at > PING_TIMEOUT:
                 return False
-            await asyncio.wait([task], timeout=_PATIENCE)
+            await asyncio.wait([task], timeout=_CHECK_INTERVAL)
             if not task.done() and (self._ping is None or self._ping.done()):
                 self._ping, self._pinged_at = spawn(self._call("ping", (), b"")), time.monotonic()
         return True

@@ -1,4 +1,4 @@
-"""Cutting what a push writes into chunks, which are relayed and patched one by one. Both sides cut alike."""
+"""Cutting what a push writes into chunks, which are relayed and patched one by one. Both sides compute the same chunks."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ _MIN_CHUNK, _MAX_CHUNK = 128 << 10, 32 << 20
 
 
 class Cut(NamedTuple):
-    """Some of one selection: its index, a slice of its parts and a box within its own."""
+    """What a chunk has of one selection: the selection's index, a slice of its parts and a box within its box."""
 
     selection: int
     parts: slice

@@ -11,7 +11,7 @@ from memferry._weights.manifest import Piece
 
 
 class Side(NamedTuple):
-    """What `add_tensors` takes. Tensor `i` starts at `offset + i * spacing` of `parts[i]`."""
+    """The source or destination of `add_tensors`. Tensor `i` starts at `offset + i * spacing` of `parts[i]`."""
 
     parts: list[int]
     offset: int
@@ -22,7 +22,7 @@ class Side(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """The same box of several parts, each of which is such a piece."""
+    """The same box of several parts of a region, which are all laid out as `piece`."""
 
     piece: Piece
     parts: list[int]

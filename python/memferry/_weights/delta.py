@@ -10,8 +10,8 @@ from memferry._weights.local import Local
 class Baseline:
     """A host copy of what replicas of one layout were last sent, in their types.
 
-    Nothing relies on its being what a replica holds. A patch carries the hash of its result, and a replica that cannot
-    reach that gets the whole chunk.
+    A replica may hold other bytes. So a patch carries the hash of its result, and a replica whose result has another
+    hash gets the whole chunk.
     """
 
     def __init__(self, local: Local, copies: list[Copy]) -> None:
@@ -20,7 +20,7 @@ class Baseline:
         self._lock = asyncio.Lock()
 
     async def advance(self, chunk: int, replicas: int) -> bytes | None:
-        """Brings a chunk up to date, and returns the patch that does so, unless there is none or it would not pay."""
+        """Brings a chunk up to date, and returns the patch, or `None` the first time or if the patch is too long."""
         async with self._lock:
             current = await self._packer.pack(chunk)
             if chunk not in self._chunks:

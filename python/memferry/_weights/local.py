@@ -7,14 +7,14 @@ from typing import Any
 from memferry._native import Batch, Done, Region, Request, Worker
 from memferry._weights.chunks import Packer
 from memferry._weights.copies import Selection
-from memferry._weights.versions import Ledger
+from memferry._weights.versions import VersionTracker
 
 
 @dataclass(frozen=True)
 class Local:
     worker: Worker
     region: Region
-    ledger: Ledger
+    tracker: VersionTracker
     is_on_gpu: bool
 
     def packer(self, ours: Sequence[Selection], destinations: Sequence[Selection]) -> Packer:

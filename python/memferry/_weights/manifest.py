@@ -1,6 +1,6 @@
 """What one side holds, and the key that tells a peer.
 
-A model has thousands of tensors but few *forms*. So everything that follows is worked out once for each form.
+A model has thousands of tensors but few distinct shardings, so a plan is worked out once for each of those.
 """
 
 import base64
@@ -14,11 +14,11 @@ from memferry._buffers import Layout, layout_of
 from memferry._errors import InvalidArgumentError, InvalidKeyError, VersionMismatchError
 from memferry._weights import boxes
 from memferry._weights.boxes import Box
-from memferry._weights.shards import holding_of
+from memferry._weights.shards import local_shards_of
 
 _MAGIC = b"MFwt"
 _VERSION = 1
-# The first part of a tensor of which a side holds no element.
+# Stands for the index of the first part where a side holds no element of a tensor.
 NO_PART = -1
 
 
@@ -37,7 +37,7 @@ class Piece(NamedTuple):
         return cls(tuple(map(tuple, box)), dtype, item_size, tuple(strides))
 
 
-class Form(NamedTuple):
+class Sharding(NamedTuple):
     """The shape of a whole tensor, and the pieces that a side holds of it. They are consecutive parts."""
 
     shape: tuple[int, ...]
@@ -46,8 +46,8 @@ class Form(NamedTuple):
 
 @dataclass
 class Manifest:
-    forms: list[Form] = field(default_factory=list)
-    # For each name, the index of its form and its first part. Tied weights have the same of both.
+    shardings: list[Sharding] = field(default_factory=list)
+    # For each name, the index of its sharding and its first part. Tied weights have the same of both.
     tensors: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     def ties(self) -> dict[str, str]:
@@ -61,14 +61,14 @@ class Manifest:
 
     def encode(self) -> bytes:
         entries = self.tensors.values()
-        columns = [list(self.tensors), [form for form, _ in entries], [part for _, part in entries]]
-        return json.dumps([self.forms, *columns]).encode()
+        columns = [list(self.tensors), [sharding for sharding, _ in entries], [part for _, part in entries]]
+        return json.dumps([self.shardings, *columns]).encode()
 
     @classmethod
     def decode(cls, encoded: bytes) -> Self:
-        forms, names, indices, parts = json.loads(encoded)
+        shardings, names, indices, parts = json.loads(encoded)
         return cls(
-            [Form(tuple(shape), tuple(map(Piece.from_json, pieces))) for shape, pieces in forms],
+            [Sharding(tuple(shape), tuple(map(Piece.from_json, pieces))) for shape, pieces in shardings],
             dict(zip(names, zip(indices, parts, strict=True), strict=True)),
         )
 
@@ -80,10 +80,10 @@ class Inventory:
         self.manifest = Manifest()
         # One for each part.
         self.arrays: list[Any] = []
-        # `Holding.replica`, of the tensors that other ranks hold too.
+        # `LocalShards.replica`, of the tensors that other ranks hold too.
         self.replicas: dict[str, tuple[int, int]] = {}
         self.is_writable, self.is_on_gpu = True, False
-        self._forms: dict[Form, int] = {}
+        self._shardings: dict[Sharding, int] = {}
         self._parts: dict[tuple[int, ...], int] = {}
         for name, value in tensors.items():
             try:
@@ -92,7 +92,7 @@ class Inventory:
                 raise type(error)(f"{name}: {error}") from None
 
     def _add(self, name: str, value: Any) -> None:
-        shape, placed, replica = holding_of(value)
+        shape, placed, replica = local_shards_of(value)
         pieces, arrays, addresses = [], [], []
         for array, offset in placed:
             layout = layout_of(array)
@@ -105,10 +105,10 @@ class Inventory:
                 addresses.append(layout.address)
                 self.is_writable &= layout.writable
                 self.is_on_gpu |= not layout.is_host
-        form = Form(shape or (), tuple(pieces))
-        index = self._forms.setdefault(form, len(self._forms))
-        if index == len(self.manifest.forms):
-            self.manifest.forms.append(form)
+        sharding = Sharding(shape or (), tuple(pieces))
+        index = self._shardings.setdefault(sharding, len(self._shardings))
+        if index == len(self.manifest.shardings):
+            self.manifest.shardings.append(sharding)
         part = self._parts.setdefault((index, *addresses), len(self.arrays)) if pieces else NO_PART
         if part == len(self.arrays):
             self.arrays += arrays
@@ -146,13 +146,13 @@ def _piece_of(array: Any, layout: Layout, shape: tuple[int, ...], offset: tuple[
     return Piece(box, dtype.removeprefix("torch."), layout.item_size, strides)
 
 
-class Card(NamedTuple):
-    """How to reach one side."""
+class ConnectionInfo(NamedTuple):
+    """What a peer needs to reach one side's worker, memory and receiver."""
 
     address: bytes
     region_key: bytes
     access: str
-    # The key of its table of versions, and the tag at which its receiver takes calls. Without write access it has none.
+    # The key of its table of versions, and the tag at which its receiver takes calls. Both need write access.
     table_key: bytes = b""
     tag: int = 0
 
@@ -166,18 +166,20 @@ class Card(NamedTuple):
         return cls._make(base64.b64decode(value[0]) if isinstance(value, list) else value for value in fields)
 
 
-def encode_key(card: Card, manifest: Manifest) -> bytes:
-    return _MAGIC + bytes([_VERSION]) + zlib.compress(card.encode() + b"\n" + manifest.encode(), 1)
+def encode_key(info: ConnectionInfo, manifest: Manifest) -> bytes:
+    return _MAGIC + bytes([_VERSION]) + zlib.compress(info.encode() + b"\n" + manifest.encode(), 1)
 
 
-def decode_key(key: bytes) -> tuple[Card, bytes]:
+def decode_key(key: bytes) -> tuple[ConnectionInfo, bytes]:
     """The manifest stays encoded. Replicas of one layout have equal ones."""
+    if not isinstance(key, bytes | bytearray | memoryview):
+        raise TypeError(f"expected the bytes from Weights.key(), not {type(key).__name__}")
     if key[:4] != _MAGIC or len(key) < 5:
         raise InvalidKeyError("these bytes are not from Weights.key()")
     if key[4] != _VERSION:
         raise VersionMismatchError(f"the key has version {key[4]}, and this memferry {_VERSION}")
     try:
-        card, manifest = zlib.decompress(key[5:]).split(b"\n")
-        return Card.decode(card), manifest
+        info, manifest = zlib.decompress(key[5:]).split(b"\n")
+        return ConnectionInfo.decode(info), manifest
     except (zlib.error, ValueError):
         raise InvalidKeyError("the key of the Weights is damaged or cut short") from None

@@ -7,14 +7,14 @@ from memferry._errors import InvalidArgumentError
 from memferry._weights import boxes
 from memferry._weights.boxes import Box
 from memferry._weights.copies import Copy, Selection
-from memferry._weights.manifest import Form, Manifest, Piece
+from memferry._weights.manifest import Manifest, Piece, Sharding
 
 _FLOATS = {"float32", "bfloat16", "float16"}
 # A box is divided among replicas only if each gets this many bytes of it.
-_LEAST_SHARE = 64 << 10
+_MIN_SHARE = 64 << 10
 
 
-def _counterparts(source: Manifest, ties: dict[str, str], label: str) -> dict[str, tuple[int, int]]:
+def _source_entries(source: Manifest, ties: dict[str, str], label: str) -> dict[str, tuple[int, int]]:
     """The source's entry for each name. Of names that the destination has tied, the first stands for all."""
     entries = dict(source.tensors) if ties else source.tensors
     for name, first in ties.items():
@@ -26,7 +26,7 @@ def _counterparts(source: Manifest, ties: dict[str, str], label: str) -> dict[st
     return entries
 
 
-def _check_shapes(name: str, ours: Form, theirs: Form, peer: int) -> None:
+def _check_shapes(name: str, ours: Sharding, theirs: Sharding, peer: int) -> None:
     if ours.shape != theirs.shape:
         raise InvalidArgumentError(
             f"{name} has the whole shape {ours.shape} here, but {theirs.shape} at peer {peer}"
@@ -52,7 +52,7 @@ def _share_out(box: Box, item_size: int, count: int, replicas: int) -> list[tupl
     """Divides a box of `count` tensors among at most so many replicas. Each gets a box, and a slice of the tensors."""
     if replicas == 1:
         return [(box, slice(None))]
-    if boxes.volume(box) * item_size >= replicas * _LEAST_SHARE:
+    if boxes.volume(box) * item_size >= replicas * _MIN_SHARE:
         return [(share, slice(None)) for share in boxes.divide(box, replicas)]
     return [(box, slice(first, None, replicas)) for first in range(min(count, replicas))]
 
@@ -61,32 +61,32 @@ class _Pull:
     def __init__(self, ours: Manifest, sources: Sequence[Manifest]) -> None:
         self._ours, self._sources, self._ties = ours, sources, ours.ties()
         self._entries = [
-            _counterparts(source, self._ties, f"at peer {peer}") for peer, source in enumerate(sources)
+            _source_entries(source, self._ties, f"at peer {peer}") for peer, source in enumerate(sources)
         ]
         self._loads = [0] * len(sources)
         self.copies: list[list[Copy]] = [[] for _ in sources]
 
     def match(self) -> None:
         alike: defaultdict[tuple[int | None, ...], list[str]] = defaultdict(list)
-        for name, (form, _) in self._ours.tensors.items():
+        for name, (sharding, _) in self._ours.tensors.items():
             if name not in self._ties:
                 theirs = [entries[name][0] if name in entries else None for entries in self._entries]
-                alike[form, *theirs].append(name)
+                alike[sharding, *theirs].append(name)
         for names in alike.values():
             self._match_alike(names)
 
     def _match_alike(self, names: list[str]) -> None:
         name = names[0]
-        form = self._ours.forms[self._ours.tensors[name][0]]
-        # For each box that sources hold: each such peer, its piece, and the index of that in the peer's form.
+        sharding = self._ours.shardings[self._ours.tensors[name][0]]
+        # For each box that sources hold: each such peer, its piece, and the index of that in the peer's sharding.
         holders: defaultdict[Box, list[tuple[int, Piece, int]]] = defaultdict(list)
         for peer, entries in enumerate(self._entries):
             if name in entries:
-                theirs = self._sources[peer].forms[entries[name][0]]
-                _check_shapes(name, form, theirs, peer)
+                theirs = self._sources[peer].shardings[entries[name][0]]
+                _check_shapes(name, sharding, theirs, peer)
                 for index, piece in enumerate(theirs.pieces):
                     holders[piece.box].append((peer, piece, index))
-        for index, piece in enumerate(form.pieces):
+        for index, piece in enumerate(sharding.pieces):
             parts, uncovered = [self._ours.tensors[name][1] + index for name in names], [piece.box]
             for held, replicas in holders.items():
                 covered, uncovered = boxes.take(uncovered, held)
@@ -121,19 +121,19 @@ def match_push(
 ) -> list[Copy]:
     """The copies of what both sides hold. Of a tensor in `replicas`, they are only this rank's share."""
     ties = theirs.ties()
-    entries = _counterparts(ours, ties, "here")
-    # The names for each pair of forms and each share.
+    entries = _source_entries(ours, ties, "here")
+    # The names for each pair of shardings and each share.
     alike: defaultdict[tuple[int, int, tuple[int, int]], list[str]] = defaultdict(list)
     replicas = replicas | {first: replicas[name] for name, first in ties.items() if name in replicas}
-    for name, (form, _) in theirs.tensors.items():
+    for name, (sharding, _) in theirs.tensors.items():
         if name in entries:
-            alike[entries[name][0], form, replicas.get(name, (0, 1))].append(name)
+            alike[entries[name][0], sharding, replicas.get(name, (0, 1))].append(name)
     copies = []
-    for (our_form, their_form, (replica, count)), names in alike.items():
-        _check_shapes(names[0], ours.forms[our_form], theirs.forms[their_form], peer)
-        for their_index, destination in enumerate(theirs.forms[their_form].pieces):
+    for (our_sharding, their_sharding, (replica, count)), names in alike.items():
+        _check_shapes(names[0], ours.shardings[our_sharding], theirs.shardings[their_sharding], peer)
+        for their_index, destination in enumerate(theirs.shardings[their_sharding].pieces):
             uncovered = [destination.box]
-            for our_index, source in enumerate(ours.forms[our_form].pieces):
+            for our_index, source in enumerate(ours.shardings[our_sharding].pieces):
                 covered, uncovered = boxes.take(uncovered, source.box)
                 for whole in covered:
                     _check_pieces(names[0], whole, source, destination, peer)

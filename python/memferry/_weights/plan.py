@@ -13,10 +13,10 @@ from memferry._errors import Error, InvalidArgumentError, WaitTimeoutError
 from memferry._native import Done, Request
 from memferry._weights import background
 from memferry._weights.fan_out import Chain, Replicas
-from memferry._weights.lanes import Lane
 from memferry._weights.local import Local
 from memferry._weights.steps import BackgroundStep, DirectStep, Step
-from memferry._weights.versions import MAX_VERSION, Mark
+from memferry._weights.subplans import Subplan
+from memferry._weights.versions import MAX_VERSION, RunStatus
 
 # How many seconds printing a plan waits for peers to describe their memory.
 _PREVIEW_TIMEOUT = 1.0
@@ -44,7 +44,7 @@ class Run:
 
     @property
     def version(self) -> int:
-        """The version that the run brings."""
+        """The version that the destinations are at once the run has succeeded."""
         return self._version
 
     @property
@@ -55,7 +55,7 @@ class Run:
     @property
     def failures(self) -> dict[int, BaseException]:
         """The error of each peer that has failed so far."""
-        return {step.lane.index: step.error for step in self._steps if step.wait(0.0) and step.error}
+        return {step.subplan.index: step.error for step in self._steps if step.wait(0.0) and step.error}
 
     def wait(self, timeout: float | None = None) -> Self:
         """Waits until every peer has finished. If some failed, it then raises the first one's error, naming them all.
@@ -63,13 +63,13 @@ class Run:
         After `timeout` seconds it raises `WaitTimeoutError`, which names the peers that are still pending.
         """
         deadline = None if timeout is None else time.monotonic() + timeout
-        if pending := [step.lane.index for step in self._steps if not step.wait(deadline)]:
+        if pending := [step.subplan.index for step in self._steps if not step.wait(deadline)]:
             raise WaitTimeoutError(f"after {timeout} s, the run is still pending for {_name_peers(pending)}")
         if failed := [step for step in self._steps if step.error]:
             error = failed[0].error
             kind = type(error) if isinstance(error, Error) else Error
             raise kind(
-                f"the run failed for {_name_peers([step.lane.index for step in failed])}: {error}"
+                f"the run failed for {_name_peers([step.subplan.index for step in failed])}: {error}"
             ) from error
         return self
 
@@ -78,7 +78,7 @@ class Run:
         return all(step.wait(0.0) for step in self._steps)
 
     def cancel(self) -> None:
-        """Gives up on the peers that have not finished. Their destinations may be left mixed, and then say so."""
+        """Gives up on the peers that have not finished. Their destinations may be left mixed, with a `version` of `None`."""
         for step in self._steps:
             step.cancel()
 
@@ -106,12 +106,12 @@ class Plan:
     Printing it shows what moves, with whom and by which path.
     """
 
-    def __init__(self, local: Local, lanes: list[Lane], groups: list[Replicas] | None) -> None:
+    def __init__(self, local: Local, subplans: list[Subplan], groups: list[Replicas] | None) -> None:
         # A pull has no groups.
-        self._local, self._lanes, self._groups = local, lanes, groups
+        self._local, self._subplans, self._groups = local, subplans, groups
         self._lock = threading.Lock()
-        self._latest = Mark()
-        self._unfinished: dict[Lane, list[Step]] = {lane: [] for lane in lanes}
+        self._latest = RunStatus()
+        self._unfinished: dict[Subplan, list[Step]] = {subplan: [] for subplan in subplans}
         background.start()
 
     def run(self, *, version: int | None = None, delta: bool = False, stream: Any = "current") -> Run:
@@ -127,90 +127,96 @@ class Plan:
             version = self._latest.version + 1 if version is None else operator.index(version)
             if not 1 <= version <= MAX_VERSION:
                 raise InvalidArgumentError(f"the version is {version}, but must be from 1 to 2^48 - 1")
-            mark = self._latest = Mark(version, self._latest.serial + 1)
+            status = self._latest = RunStatus(version, self._latest.serial + 1)
             for steps in self._unfinished.values():
                 steps[:] = [step for step in steps if not step.wait(0.0)]
             started = (
-                self._start_pull(mark, stream)
+                self._start_pull(status, stream)
                 if self._groups is None
-                else self._start_push(mark, delta, stream)
+                else self._start_push(status, delta, stream)
             )
             for step in started:
-                self._unfinished[step.lane].append(step)
-        return Run(version, sorted(started, key=lambda step: step.lane.index))
+                self._unfinished[step.subplan].append(step)
+        return Run(version, sorted(started, key=lambda step: step.subplan.index))
 
-    def _start_pull(self, mark: Mark, stream: Any) -> list[Step]:
+    def _start_pull(self, status: RunStatus, stream: Any) -> list[Step]:
         ready = self._local.after(stream) if any(self._unfinished.values()) else None
         return [
-            self._queue(lane, mark, ready, lane.move_all)
-            if ready and self._unfinished[lane]
-            else DirectStep(lane, mark, stream)
-            for lane in self._lanes
+            self._queue(subplan, status, ready, subplan.move_all)
+            if ready and self._unfinished[subplan]
+            else DirectStep(subplan, status, stream)
+            for subplan in self._subplans
         ]
 
-    def _start_push(self, mark: Mark, delta: bool, stream: Any) -> list[Step]:
+    def _start_push(self, status: RunStatus, delta: bool, stream: Any) -> list[Step]:
         steps: list[Step] = []
         ready = None
         for group in self._groups or []:
             chained = [
-                lane for lane in group.lanes if self._unfinished[lane] or not group.is_plain(lane, delta)
+                subplan
+                for subplan in group.subplans
+                if self._unfinished[subplan] or not group.is_plain(subplan, delta)
             ]
             if chained:
-                ready, chain = ready or self._local.after(stream), Chain(group, chained, mark.serial, delta)
-                for lane in chained:
-                    feed, withdraw = (
-                        functools.partial(chain.feed, lane),
-                        functools.partial(chain.withdraw, lane),
+                ready, chain = ready or self._local.after(stream), Chain(group, chained, status.serial, delta)
+                for subplan in chained:
+                    send, withdraw = (
+                        functools.partial(chain.send_to, subplan),
+                        functools.partial(chain.withdraw, subplan),
                     )
-                    steps.append(self._queue(lane, mark, ready, feed, withdraw))
-            steps += [DirectStep(lane, mark, stream) for lane in group.lanes if lane not in chained]
+                    steps.append(self._queue(subplan, status, ready, send, withdraw))
+            steps += [
+                DirectStep(subplan, status, stream) for subplan in group.subplans if subplan not in chained
+            ]
         return steps
 
     def _queue(
         self,
-        lane: Lane,
-        mark: Mark,
+        subplan: Subplan,
+        status: RunStatus,
         ready: Request[Done],
         move: Callable[[], Coroutine[Any, Any, int]],
         on_failure: Callable[[], None] | None = None,
     ) -> BackgroundStep:
-        # The lock keeps background steps in order, and a direct one starts only when the lane is idle.
-        direct = [step for step in self._unfinished[lane] if isinstance(step, DirectStep)]
+        # The lock keeps background steps in order, and a direct one starts only when the subplan is idle.
+        direct = [step for step in self._unfinished[subplan] if isinstance(step, DirectStep)]
 
         async def work() -> int:
-            async with lane.turn:
+            async with subplan.run_lock:
                 for step in direct:
                     await step.finished()
                 await _until_finished(ready)
                 ready.wait()
-                return await lane.run(mark, move)
+                return await subplan.run(status, move)
 
-        return BackgroundStep(lane, work, on_failure)
+        return BackgroundStep(subplan, work, on_failure)
 
     def __str__(self) -> str:
         deadline = time.monotonic() + _PREVIEW_TIMEOUT
         verb, preposition = ("pull", "from") if self._groups is None else ("push", "to")
-        groups: dict[Lane, Replicas] = {lane: group for group in self._groups or [] for lane in group.lanes}
+        groups: dict[Subplan, Replicas] = {
+            subplan: group for group in self._groups or [] for subplan in group.subplans
+        }
         last_relays: dict[Replicas, int] = {}
         lines, total = [], 0
-        for lane in self._lanes:
-            length = sum(copy.wire_bytes() for copy in lane.copies)
-            count = sum(len(copy.source.parts) for copy in lane.copies)
+        for subplan in self._subplans:
+            length = sum(copy.wire_bytes() for copy in subplan.copies)
+            count = sum(len(copy.source.parts) for copy in subplan.copies)
             casts = {
                 f"{source.piece.dtype} to {to.piece.dtype}"
-                for source, to in lane.copies
+                for source, to in subplan.copies
                 if source.piece.dtype != to.piece.dtype
             }
             try:
-                paths = lane.paths(deadline)
+                paths = subplan.paths(deadline)
                 route = "by " + " and ".join(paths) if paths else "by a path that is unknown until it answers"
             except Error as error:
                 paths, route = None, f"which will fail: {error}"
-            if paths and lane in groups and groups[lane].relays(paths):
-                if groups[lane] in last_relays:
-                    route = f"relayed by peer {last_relays[groups[lane]]}"
-                last_relays[groups[lane]] = lane.index
+            if paths and subplan in groups and groups[subplan].uses_relays(paths):
+                if groups[subplan] in last_relays:
+                    route = f"relayed by peer {last_relays[groups[subplan]]}"
+                last_relays[groups[subplan]] = subplan.index
             what = [f"{_size(length)} in {count} {'box' if count == 1 else 'boxes'}", *sorted(casts), route]
-            lines.append(f"  {preposition} peer {lane.index}: {', '.join(what)}")
+            lines.append(f"  {preposition} peer {subplan.index}: {', '.join(what)}")
             total += length
         return "\n".join([f"{verb} of {_size(total)}", *lines])

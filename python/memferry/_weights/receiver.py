@@ -1,4 +1,4 @@
-"""The part of a push that runs at its destination: admitting senders, fetching chunks from relays, and patching."""
+"""The part of a push that runs at its destination: adding senders, fetching chunks from relays, and patching."""
 
 import asyncio
 import contextlib
@@ -10,10 +10,10 @@ from memferry._errors import Error, ProtocolError
 from memferry._native import Batch, Endpoint, apply_patch
 from memferry._weights import background, calls, chunks
 from memferry._weights.background import finish, spawn
-from memferry._weights.calls import Caller
+from memferry._weights.calls import RpcClient
 from memferry._weights.copies import Selection, batch_of
 from memferry._weights.local import Local
-from memferry._weights.manifest import Card
+from memferry._weights.manifest import ConnectionInfo
 from memferry._weights.versions import Writer
 
 # How many seconds a cancelled get has to finish before we close its connection.
@@ -23,13 +23,13 @@ _CANCEL_TIMEOUT = 0.25
 class _Upstream:
     """A replica of our layout, from which we fetch chunks."""
 
-    def __init__(self, local: Local, card: Card) -> None:
-        peer = local.worker.connect(card.address)
-        self.caller, self.region = Caller(local.worker, peer, card), peer.open(card.region_key)
+    def __init__(self, local: Local, info: ConnectionInfo) -> None:
+        peer = local.worker.connect(info.address)
+        self.rpc, self.region = RpcClient(local.worker, peer, info), peer.open(info.region_key)
         self.batches: dict[int, Batch] = {}
 
 
-class _Session:
+class _Sender:
     """What we keep for one plan that pushes to us. Its public methods are the sender's calls."""
 
     def __init__(self, local: Local, covers: list[Selection]) -> None:
@@ -37,7 +37,7 @@ class _Session:
         # The calls that are under way.
         self.tasks: set[asyncio.Task[Any]] = set()
         self._local = local
-        self._cards: dict[int, Card] = {}
+        self._relay_infos: dict[int, ConnectionInfo] = {}
         self._upstreams: dict[int, _Upstream] = {}
         self._packing = asyncio.Lock()
 
@@ -49,17 +49,17 @@ class _Session:
     def _packer(self) -> chunks.Packer:
         return self._local.packer(self.writer.covers, self.writer.covers)
 
-    async def meet(self, body: bytes, relay: int) -> None:
-        self._cards[relay] = Card.decode(body)
+    async def add_relay(self, body: bytes, relay: int) -> None:
+        self._relay_infos[relay] = ConnectionInfo.decode(body)
 
     async def fetch(self, _body: bytes, relay: int, chunk: int) -> str | None:
         """Gets a chunk from a relay, or says why it could not. Either way the relay writes nothing afterwards."""
         try:
             if relay not in self._upstreams:
-                self._upstreams[relay] = _Upstream(self._local, self._cards[relay])
+                self._upstreams[relay] = _Upstream(self._local, self._relay_infos[relay])
             if await self._get(self._upstreams[relay], chunk):
                 return None
-            reason = f"it has been silent for {calls.SILENCE} s"
+            reason = f"it has been silent for {calls.PING_TIMEOUT} s"
         except Error as error:
             reason = str(error)[:500]
         self._upstreams.pop(relay, None)
@@ -70,10 +70,10 @@ class _Session:
             selections = [cut.of(self.writer.covers[cut.selection]) for cut in self._chunks[chunk]]
             pairs = zip(selections, selections, strict=True)
             upstream.batches[chunk] = batch_of(self._local.region, upstream.region, pairs)
-        peer = upstream.caller.peer
+        peer = upstream.rpc.peer
         request = peer.get(upstream.batches[chunk], stream=None)
         get = spawn(finish(request))
-        if await upstream.caller.answers_until(get):
+        if await upstream.rpc.answers_until(get):
             get.result()
             return True
         # If the relay resumed later, it would overwrite a newer version.
@@ -99,11 +99,11 @@ class Receiver:
     def __init__(self, local: Local) -> None:
         self._local = local
         self.tag = calls.new_tag()
-        self.table = local.worker.register(local.ledger.make_table())
-        # By the tag at which the sender says goodbye.
-        self._sessions: dict[int, _Session] = {}
-        # The calls of senders that have gone.
-        self._orphans: set[asyncio.Task[Any]] = set()
+        self.table = local.worker.register(local.tracker.make_table())
+        # By the sender's id, which is also the tag of the message that says its plan was dropped.
+        self._senders: dict[int, _Sender] = {}
+        # The unfinished calls of senders that have gone.
+        self._abandoned_calls: set[asyncio.Task[Any]] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         background.start()
         background.soon(lambda: self._keep(spawn(calls.serve(local.worker, self.tag, self._handle))))
@@ -116,7 +116,7 @@ class Receiver:
             task.cancel()
         # The tasks' tracebacks keep this object until a garbage collection, which may never come. So it lets go of the
         # weights itself, and revokes the table, from which callers learn that nobody will answer.
-        self._sessions.clear()
+        self._senders.clear()
         del self._local
         with contextlib.suppress(Error):
             self.table.revoke()
@@ -129,31 +129,31 @@ class Receiver:
         if method == "ping":
             return None
         tag, *arguments = arguments
-        if method == "hello":
-            return await self._admit(peer, tag, body)
-        if method not in ("meet", "fetch", "patch") or tag not in self._sessions:
+        if method == "add_sender":
+            return await self._add_sender(peer, tag, body)
+        if method not in ("add_relay", "fetch", "patch") or tag not in self._senders:
             raise ProtocolError(f"the receiver did not expect the call {method!r}")
-        session = self._sessions[tag]
-        task = spawn(getattr(session, method)(body, *arguments))
-        session.tasks.add(task)
-        task.add_done_callback(session.tasks.discard)
+        sender = self._senders[tag]
+        task = spawn(getattr(sender, method)(body, *arguments))
+        sender.tasks.add(task)
+        task.add_done_callback(sender.tasks.discard)
         return await task
 
-    async def _admit(self, peer: Endpoint, tag: int, body: bytes) -> int:
-        if self._orphans:
-            await asyncio.wait(self._orphans)
-        session = _Session(self._local, [Selection.from_json(fields) for fields in json.loads(body)])
-        slot = self._local.ledger.admit(session.writer)
-        self._sessions[tag] = session
-        self._keep(spawn(self._see_off(peer, tag)))
+    async def _add_sender(self, peer: Endpoint, tag: int, body: bytes) -> int:
+        if self._abandoned_calls:
+            await asyncio.wait(self._abandoned_calls)
+        sender = _Sender(self._local, [Selection.from_json(fields) for fields in json.loads(body)])
+        slot = self._local.tracker.add_writer(sender.writer)
+        self._senders[tag] = sender
+        self._keep(spawn(self._remove_when_gone(peer, tag)))
         return slot
 
-    async def _see_off(self, peer: Endpoint, tag: int) -> None:
+    async def _remove_when_gone(self, peer: Endpoint, tag: int) -> None:
         with contextlib.suppress(Error):
             await finish(self._local.worker.recv(bytearray(), tag, peer=peer))
-        session = self._sessions.pop(tag)
-        if tasks := set(session.tasks):
-            self._orphans |= tasks
+        sender = self._senders.pop(tag)
+        if tasks := set(sender.tasks):
+            self._abandoned_calls |= tasks
             await asyncio.wait(tasks)
-            self._orphans -= tasks
-        self._local.ledger.retire(session.writer)
+            self._abandoned_calls -= tasks
+        self._local.tracker.remove_writer(sender.writer)

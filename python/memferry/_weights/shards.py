@@ -14,7 +14,7 @@ from memferry._errors import InvalidArgumentError
 class Shard:
     """A strided array that holds the elements from `offset` on of a whole tensor of this `shape`.
 
-    If the array has fewer axes than the whole, it has one index on each of the first, as one expert of a stack does.
+    If the array has fewer axes than the whole, the missing ones lead and have length 1, as for one expert of a stack.
     """
 
     tensor: Any
@@ -23,7 +23,7 @@ class Shard:
     offset: Sequence[int]
 
 
-class Holding(NamedTuple):
+class LocalShards(NamedTuple):
     """What a process holds of one tensor."""
 
     # `None` if the only array is the whole tensor.
@@ -34,7 +34,7 @@ class Holding(NamedTuple):
     replica: tuple[int, int] = (0, 1)
 
 
-def holding_of(value: Any) -> Holding:
+def local_shards_of(value: Any) -> LocalShards:
     if isinstance(value, Shard):
         value = [value]
     if isinstance(value, list | tuple):
@@ -43,15 +43,18 @@ def holding_of(value: Any) -> Holding:
         shape, *others = {_integers(shard.shape) for shard in value}
         if others:
             raise InvalidArgumentError(f"its shards disagree on the whole shape: {shape} and {others[0]}")
-        return Holding(shape, [(shard.tensor, _integers(shard.offset)) for shard in value])
+        return LocalShards(shape, [(shard.tensor, _integers(shard.offset)) for shard in value])
     distributed = sys.modules.get("torch.distributed.tensor")
     if distributed and isinstance(value, distributed.DTensor):
         return _of_dtensor(value)
-    return Holding(None, [(value, ())])
+    return LocalShards(None, [(value, ())])
 
 
 def _integers(values: Sequence[int]) -> tuple[int, ...]:
-    return tuple(map(operator.index, values))
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"a Shard's shape and offset are sequences of integers, not {values!r}") from None
 
 
 def _chunk(ranges: list[range], index: int, count: int) -> list[range]:
@@ -64,11 +67,11 @@ def _chunk(ranges: list[range], index: int, count: int) -> list[range]:
     return [indices for indices in chunk if indices]
 
 
-def _of_dtensor(tensor: Any) -> Holding:
+def _of_dtensor(tensor: Any) -> LocalShards:
     shape, mesh = tuple(tensor.shape), tensor.device_mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:
-        return Holding(shape, [])
+        return LocalShards(shape, [])
     # For each axis, the indices that the local tensor has, in its order.
     held = [[range(size)] for size in shape]
     replica, replicas = 0, 1
@@ -97,4 +100,4 @@ def _of_dtensor(tensor: Any) -> Holding:
             for array, offset in arrays
             for start, indices in zip(starts, ranges, strict=False)
         ]
-    return Holding(shape, arrays, (replica, replicas))
+    return LocalShards(shape, arrays, (replica, replicas))

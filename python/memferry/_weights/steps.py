@@ -1,4 +1,4 @@
-"""One run of one lane."""
+"""One run of one subplan."""
 
 import asyncio
 import concurrent.futures
@@ -14,11 +14,11 @@ from memferry._errors import CancelledError, Error, WaitTimeoutError
 from memferry._native import Done, Request
 from memferry._weights import background
 from memferry._weights.calls import new_tag
-from memferry._weights.lanes import Lane
-from memferry._weights.versions import Mark, State
+from memferry._weights.subplans import Subplan
+from memferry._weights.versions import RunStatus, State
 
 # The background thread leaves a direct step alone for this many seconds, because its caller usually waits for it.
-_HEAD_START = 0.005
+_WATCH_DELAY = 0.005
 
 
 def _cancelled() -> CancelledError:
@@ -26,8 +26,8 @@ def _cancelled() -> CancelledError:
 
 
 class Step(ABC):
-    def __init__(self, lane: Lane) -> None:
-        self.lane = lane
+    def __init__(self, subplan: Subplan) -> None:
+        self.subplan = subplan
         # These are final once the step has finished.
         self.length = 0
         self.error: BaseException | None = None
@@ -50,7 +50,9 @@ class Step(ABC):
 
 
 def _timeout(deadline: float | None) -> float | None:
-    return None if deadline is None else max(deadline - time.monotonic(), 0.0)
+    if deadline is None or (remaining := deadline - time.monotonic()) > threading.TIMEOUT_MAX:
+        return None
+    return max(remaining, 0.0)
 
 
 def _finishes(request: Request[Done], deadline: float | None) -> bool:
@@ -62,43 +64,43 @@ def _finishes(request: Request[Done], deadline: float | None) -> bool:
 
 
 class DirectStep(Step):
-    """One get or put, which the caller's thread submits. Whoever first sees it finish makes the last mark."""
+    """One get or put, which the caller's thread submits. Whoever first sees it finish publishes the last status."""
 
-    def __init__(self, lane: Lane, mark: Mark, stream: Any) -> None:
-        super().__init__(lane)
-        self._mark, self._lock, self._is_cancelled = mark, threading.Lock(), False
-        # Once the last mark has been made, its request if it has one.
-        self._marking: list[Request[Done]] | None = None
+    def __init__(self, subplan: Subplan, status: RunStatus, stream: Any) -> None:
+        super().__init__(subplan)
+        self._status, self._lock, self._is_cancelled = status, threading.Lock(), False
+        # `None` until the last status is published, and then the request for that, if it needs one.
+        self._publishing: list[Request[Done]] | None = None
         self._is_over = False
-        first = lane.mark(mark._replace(state=State.WRITING))
+        first = subplan.publish(status._replace(state=State.WRITING))
         if first and not first.is_finished():
-            lane.peer.fence()
+            subplan.peer.fence()
         try:
-            self._request = lane.submit(lane.batch, stream)
+            self._request = subplan.submit(subplan.batch, stream)
         except BaseException:
-            lane.mark(mark._replace(state=State.FAILED))
+            subplan.publish(status._replace(state=State.FAILED))
             raise
-        background.soon(lambda: asyncio.get_running_loop().call_later(_HEAD_START, self._watch))
+        background.soon(lambda: asyncio.get_running_loop().call_later(_WATCH_DELAY, self._watch))
 
     def _watch(self) -> None:
-        if self._marking is None:
+        if self._publishing is None:
             background.spawn(self.finished())
 
     def _conclude(self) -> list[Request[Done]]:
         with self._lock:
-            if self._marking is None:
+            if self._publishing is None:
                 try:
                     self.length = self._request.wait().length
                     self.error = _cancelled() if self._is_cancelled else None
                 except Error as error:
                     self.error = error.with_traceback(None)
-                self._marking = []
+                self._publishing = []
                 with contextlib.suppress(Error):
-                    last = self.lane.mark(
-                        self._mark._replace(state=State.FAILED if self.error else State.DONE)
+                    last = self.subplan.publish(
+                        self._status._replace(state=State.FAILED if self.error else State.DONE)
                     )
-                    self._marking = [last] if last else []
-            return self._marking
+                    self._publishing = [last] if last else []
+            return self._publishing
 
     def wait(self, deadline: float | None) -> bool:
         if self._is_over:
@@ -133,15 +135,18 @@ class BackgroundStep(Step):
     """A coroutine on the background thread, which returns the bytes that it moved. `on_failure` runs there too."""
 
     def __init__(
-        self, lane: Lane, work: Callable[[], Coroutine[Any, Any, int]], on_failure: Callable[[], None] | None
+        self,
+        subplan: Subplan,
+        work: Callable[[], Coroutine[Any, Any, int]],
+        on_failure: Callable[[], None] | None,
     ) -> None:
-        super().__init__(lane)
+        super().__init__(subplan)
         self._on_failure = on_failure
         self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._ended.set_running_or_notify_cancel()
         self._task: asyncio.Task[int] | None = None
         # The receives that streams wait for.
-        self._gates: list[Request[Done]] = []
+        self._stream_receives: list[Request[Done]] = []
         background.soon(lambda: self._start(work))
 
     def _start(self, work: Callable[[], Coroutine[Any, Any, int]]) -> None:
@@ -160,9 +165,9 @@ class BackgroundStep(Step):
     def wait(self, deadline: float | None) -> bool:
         if not concurrent.futures.wait([self._ended], _timeout(deadline)).done:
             return False
-        for gate in self._gates:
+        for receive in self._stream_receives:
             try:
-                gate.wait()
+                receive.wait()
             except Error as error:
                 self.error = self.error or error
         return True
@@ -175,8 +180,8 @@ class BackgroundStep(Step):
 
     def hold_stream(self, stream: Any, timeout: float) -> None:
         # A stream can wait only for a request, so the worker sends itself a message at the end.
-        worker, tag = self.lane.local.worker, new_tag()
-        itself, gate = worker.connect(worker.address()), worker.recv(bytearray(), tag)
+        worker, tag = self.subplan.local.worker, new_tag()
+        itself, receive = worker.connect(worker.address()), worker.recv(bytearray(), tag)
         self._ended.add_done_callback(lambda _: itself.send(b"", tag))
-        self._gates.append(gate)
-        gate.hold_stream(stream, timeout)
+        self._stream_receives.append(receive)
+        receive.hold_stream(stream, timeout)

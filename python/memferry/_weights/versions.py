@@ -1,7 +1,7 @@
 """Which version the shards are at, given what each of their writers last did.
 
-Before and after each run, a writer *marks* its state in one word. A peer that pushes has a slot for that in a table of
-ours, so a plain push needs nothing of this process's Python.
+Before and after each run, a writer publishes its status in one word. A peer that pushes swaps that into its slot in a
+table of ours, so a plain push runs no Python in this process.
 """
 
 import itertools
@@ -30,7 +30,7 @@ class State(IntEnum):
     FAILED = 3
 
 
-class Mark(NamedTuple):
+class RunStatus(NamedTuple):
     version: int = 0
     # The number of the plan's run, so that a run is noticed even if it repeats a version.
     serial: int = 0
@@ -48,17 +48,18 @@ class Mark(NamedTuple):
 class Writer:
     """One peer's plan that pushes to us, or one source of a plan of ours that pulls."""
 
+    # What it writes.
     covers: list[Selection]
     slot: int | None = None
-    mark: Mark = Mark()  # noqa: RUF009 (it is immutable)
-    # When we first saw the mark, by the ledger's clock.
+    status: RunStatus = RunStatus()  # noqa: RUF009 (it is immutable)
+    # When we first saw the status, by the tracker's logical clock.
     seen: int = 0
     is_lost: bool = False
     is_reported: bool = False
 
 
-class Ledger:
-    """Any thread may call it."""
+class VersionTracker:
+    """Works out the version of the weights from their writers' statuses. Any thread may call it."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
@@ -66,18 +67,18 @@ class Ledger:
         self._writers: list[Writer] = []
         self._clock = 0
         self._words = memoryview(b"").cast("Q")
-        # The latest question to `_find_stale`, and its answer.
-        self._painted: tuple[object, str | None] = (None, None)
+        # The latest argument of `_find_stale`, and its result.
+        self._stale_cache: tuple[object, str | None] = (None, None)
 
     def make_table(self) -> SharedBuffer:
         table = SharedBuffer(_SLOTS * SLOT_SIZE)
         self._words = memoryview(table).cast("Q")
         return table
 
-    def admit(self, writer: Writer) -> int:
+    def add_writer(self, writer: Writer) -> int:
         """Gives a peer's writer a slot."""
         with self._lock:
-            self._look()
+            self._poll_slots()
             used = {other.slot for other in self._writers}
             slot = next((slot for slot in range(_SLOTS) if slot not in used), None)
             if slot is None:
@@ -86,46 +87,46 @@ class Ledger:
             self._writers.append(writer)
             return slot
 
-    def retire(self, writer: Writer) -> None:
+    def remove_writer(self, writer: Writer) -> None:
         """Takes the slot back from a writer that has gone. What it wrote still counts."""
         with self._lock:
-            self._look()
+            self._poll_slots()
             writer.slot = None
-            if writer.mark.state == State.WRITING:
-                writer.mark, writer.is_lost = writer.mark._replace(state=State.FAILED), True
-            elif writer.mark.state == State.UNUSED:
+            if writer.status.state == State.WRITING:
+                writer.status, writer.is_lost = writer.status._replace(state=State.FAILED), True
+            elif writer.status.state == State.UNUSED:
                 self._writers.remove(writer)
 
-    def record(self, writer: Writer, mark: Mark) -> None:
-        """Takes the mark of a writer in this process."""
+    def record(self, writer: Writer, status: RunStatus) -> None:
+        """Records the status of a writer in this process."""
         with self._lock:
-            self._look()
+            self._poll_slots()
             if writer not in self._writers:
                 self._writers.append(writer)
             self._clock += 1
-            self._update(writer, mark)
+            self._update(writer, status)
 
     def version(self) -> int | str:
         """The version of every element, or else a sentence on why they are mixed."""
         with self._lock:
-            self._look()
-            used = [writer for writer in self._writers if writer.mark.state != State.UNUSED]
+            self._poll_slots()
+            used = [writer for writer in self._writers if writer.status.state != State.UNUSED]
             if not used:
                 return 0
             for writer in used:
-                if writer.mark.state == State.WRITING:
-                    return f"a run of version {writer.mark.version} is under way"
-            used.sort(key=lambda writer: (writer.seen, writer.mark.version), reverse=True)
-            newest = used[0].mark.version
+                if writer.status.state == State.WRITING:
+                    return f"a run of version {writer.status.version} is under way"
+            used.sort(key=lambda writer: (writer.seen, writer.status.version), reverse=True)
+            newest = used[0].status.version
             runs = itertools.groupby(
-                used, lambda it: (it.mark.version, it.mark.state) == (newest, State.DONE)
+                used, lambda it: (it.status.version, it.status.state) == (newest, State.DONE)
             )
             layers = [(is_current, frozenset(writers)) for is_current, writers in runs]
-            if self._painted[0] != layers:
-                self._painted = (layers, self._find_stale(layers))
-            if stale := self._painted[1]:
+            if self._stale_cache[0] != layers:
+                self._stale_cache = (layers, self._find_stale(layers))
+            if stale := self._stale_cache[1]:
                 return f"{stale} is not at version {newest}"
-            # Later runs have made any failure good.
+            # Later runs have overwritten whatever a failed one left.
             for writer in used:
                 writer.is_reported = True
             return newest
@@ -135,30 +136,30 @@ class Ledger:
         with self._lock:
             error = None
             for writer in self._writers:
-                is_relevant = writer.is_lost or writer.mark.version >= version
-                if writer.mark.state == State.FAILED and is_relevant and not writer.is_reported:
+                is_relevant = writer.is_lost or writer.status.version >= version
+                if writer.status.state == State.FAILED and is_relevant and not writer.is_reported:
                     writer.is_reported = True
                     kind, cause = (PeerLostError, "lost its sender") if writer.is_lost else (Error, "failed")
                     error = kind(
-                        f"the run of version {writer.mark.version} {cause}, and left the weights mixed"
+                        f"the run of version {writer.status.version} {cause}, and left the weights mixed"
                     )
             return error
 
-    def _look(self) -> None:
+    def _poll_slots(self) -> None:
         self._clock += 1
         for writer in self._writers:
-            if writer.slot is not None and (word := self._words[writer.slot]) != writer.mark.word():
-                self._update(writer, Mark.from_word(word))
+            if writer.slot is not None and (word := self._words[writer.slot]) != writer.status.word():
+                self._update(writer, RunStatus.from_word(word))
 
-    def _update(self, writer: Writer, mark: Mark) -> None:
-        writer.mark, writer.seen, writer.is_reported = mark, self._clock, False
-        # Otherwise each restarted trainer and each new plan would leave a writer behind.
+    def _update(self, writer: Writer, status: RunStatus) -> None:
+        writer.status, writer.seen, writer.is_reported = status, self._clock, False
+        # Forgets idle writers of the same ranges, or each restarted trainer and each new plan would leave a writer behind.
         self._writers = [
             other
             for other in self._writers
             if other is writer
             or other.slot is not None
-            or other.mark.state == State.WRITING
+            or other.status.state == State.WRITING
             or other.covers != writer.covers
         ]
 
@@ -171,8 +172,8 @@ class Ledger:
                 for part in selection.parts:
                     written[part].append(write)
         checked = set()
-        for name, (form, first_part) in self._manifest.tensors.items():
-            for part, piece in enumerate(self._manifest.forms[form].pieces, first_part):
+        for name, (sharding, first_part) in self._manifest.tensors.items():
+            for part, piece in enumerate(self._manifest.shardings[sharding].pieces, first_part):
                 if (case := (piece.box, *written[part])) not in checked:
                     checked.add(case)
                     if (stale := _stale_box(piece.box, written[part])) is not None:

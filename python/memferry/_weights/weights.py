@@ -10,28 +10,30 @@ from typing import Any, Literal
 from memferry._errors import AccessDeniedError, InvalidArgumentError, WaitTimeoutError
 from memferry._native import Endpoint, Worker
 from memferry._weights.fan_out import Replicas
-from memferry._weights.lanes import Lane, PullLane, PushLane
 from memferry._weights.local import Local
-from memferry._weights.manifest import Card, Inventory, Manifest, decode_key, encode_key
+from memferry._weights.manifest import ConnectionInfo, Inventory, Manifest, decode_key, encode_key
 from memferry._weights.matching import match_pull, match_push
 from memferry._weights.plan import Plan
 from memferry._weights.receiver import Receiver
-from memferry._weights.versions import Ledger
+from memferry._weights.subplans import PullSubplan, PushSubplan, Subplan
+from memferry._weights.versions import VersionTracker
 
 _POLL_INTERVAL = 0.001
 
 
-def _open(peers: Iterable[tuple[Endpoint, bytes]], right: str) -> list[tuple[Endpoint, Card, bytes]]:
+def _open(
+    peers: Iterable[tuple[Endpoint, bytes]], right: str
+) -> list[tuple[Endpoint, ConnectionInfo, bytes]]:
     opened = []
     for index, pair in enumerate(peers):
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Endpoint)):
             raise TypeError("expected a list of pairs, each an Endpoint and the key of its Weights")
-        card, manifest = decode_key(pair[1])
-        if right not in card.access:
+        info, manifest = decode_key(pair[1])
+        if right not in info.access:
             raise AccessDeniedError(
-                f"the Weights of peer {index} have the access '{card.access}', and do not let peers {right}"
+                f"the Weights of peer {index} have the access '{info.access}', and do not let peers {right}"
             )
-        opened.append((pair[0], card, manifest))
+        opened.append((pair[0], info, manifest))
     return opened
 
 
@@ -54,7 +56,7 @@ class Weights:
         inventory = self._inventory = Inventory(tensors)
         self._access = access or ("read_write" if inventory.is_writable else "read")
         region = worker.register_all(inventory.arrays or [bytearray()], access)
-        self._local = Local(worker, region, Ledger(inventory.manifest), inventory.is_on_gpu)
+        self._local = Local(worker, region, VersionTracker(inventory.manifest), inventory.is_on_gpu)
         self._lock = threading.Lock()
         self._key: bytes | None = None
 
@@ -62,12 +64,12 @@ class Weights:
         """The bytes for a peer's `pull` or `push`. They name our worker, our memory and each shard's place."""
         with self._lock:
             if self._key is None:
-                card = Card(self._local.worker.address(), self._local.region.key(), self._access)
+                info = ConnectionInfo(self._local.worker.address(), self._local.region.key(), self._access)
                 if "write" in self._access:
                     receiver = Receiver(self._local)
                     weakref.finalize(self, receiver.stop).atexit = False
-                    card = card._replace(table_key=receiver.table.key(), tag=receiver.tag)
-                self._key = encode_key(card, self._inventory.manifest)
+                    info = info._replace(table_key=receiver.table.key(), tag=receiver.tag)
+                self._key = encode_key(info, self._inventory.manifest)
             return self._key
 
     def pull(self, sources: Iterable[tuple[Endpoint, bytes]]) -> Plan:
@@ -80,12 +82,12 @@ class Weights:
         opened = _open(sources, "read")
         manifests = {encoded: Manifest.decode(encoded) for encoded in {encoded for _, _, encoded in opened}}
         matches = match_pull(self._inventory.manifest, [manifests[encoded] for _, _, encoded in opened])
-        lanes: list[Lane] = [
-            PullLane(self._local, index, peer, card, copies)
-            for index, ((peer, card, _), copies) in enumerate(zip(opened, matches, strict=True))
+        subplans: list[Subplan] = [
+            PullSubplan(self._local, index, peer, info, copies)
+            for index, ((peer, info, _), copies) in enumerate(zip(opened, matches, strict=True))
             if copies
         ]
-        return Plan(self._local, lanes, None)
+        return Plan(self._local, subplans, None)
 
     def push(self, destinations: Iterable[tuple[Endpoint, bytes]]) -> Plan:
         """Plans writing what we hold into these peers' tensors, each given with its key.
@@ -93,10 +95,10 @@ class Weights:
         Over a network, peers with equal layouts relay it to each other. Of a replicated `DTensor` each rank pushes only
         its share, so all must push.
         """
-        ours, lanes = self._inventory.manifest, list[Lane]()
+        ours, subplans = self._inventory.manifest, list[Subplan]()
         groups: dict[bytes, Replicas] = {}
         their_names: set[str] = set()
-        for index, (peer, card, encoded) in enumerate(_open(destinations, "write")):
+        for index, (peer, info, encoded) in enumerate(_open(destinations, "write")):
             if encoded not in groups:
                 theirs = Manifest.decode(encoded)
                 groups[encoded] = Replicas(
@@ -104,13 +106,13 @@ class Weights:
                 )
                 their_names.update(theirs.tensors)
             if (group := groups[encoded]).copies:
-                group.lanes.append(PushLane(self._local, index, peer, card, group.copies))
-                lanes.append(group.lanes[-1])
+                group.subplans.append(PushSubplan(self._local, index, peer, info, group.copies))
+                subplans.append(group.subplans[-1])
         if ours.tensors and their_names and their_names.isdisjoint(ours.tensors):
             raise InvalidArgumentError(
                 f"no name is on both sides: ours are like {min(ours.tensors)}, and the peers' like {min(their_names)}"
             )
-        return Plan(self._local, lanes, list(groups.values()))
+        return Plan(self._local, subplans, list(groups.values()))
 
     @property
     def version(self) -> int | None:
@@ -118,7 +120,7 @@ class Weights:
 
         It is `None` while they are mixed: during a run, after one that failed, and while only some senders have pushed.
         """
-        version = self._local.ledger.version()
+        version = self._local.tracker.version()
         return version if isinstance(version, int) else None
 
     def wait_version(self, version: int, timeout: float | None = None) -> int:
@@ -127,14 +129,14 @@ class Weights:
         If a run towards it fails, this raises that once: `PeerLostError` if the sender died. After `timeout` seconds it
         raises `WaitTimeoutError`, which names a range that is behind.
         """
-        ledger, deadline = self._local.ledger, time.monotonic() + (math.inf if timeout is None else timeout)
+        tracker, deadline = self._local.tracker, time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
-            found = ledger.version()
+            found = tracker.version()
             if isinstance(found, int):
                 if found >= version:
                     return found
                 found = f"they are at version {found}"
-            elif error := ledger.take_failure(version):
+            elif error := tracker.take_failure(version):
                 raise error
             if time.monotonic() >= deadline:
                 raise WaitTimeoutError(
