@@ -75,7 +75,7 @@ fn stamp(position: u64) -> u32 {
 
 #[inline(always)]
 fn record_size(payload: usize) -> u64 {
-    // `next_multiple_of` takes five instructions more, which is 2% of a small message.
+    // Rounds up to a whole line. `next_multiple_of` would add five instructions to every small message.
     (HEADER + payload as u64 + LINE - 1) & !(LINE - 1)
 }
 

@@ -53,7 +53,7 @@ impl Packer {
 
     /// Takes this many of the bytes that are left off the front, so that another thread can copy them.
     pub(super) fn split_front(&mut self, bytes: u64) -> Self {
-        // With its own total it does not bypass the caches, which on a Xeon made several threads a third slower.
+        // A short `total` keeps a copy thread on ordinary stores. Non-temporal ones did not pay on a Xeon.
         let front = Self { total: bytes, left: bytes, ..self.clone() };
         self.cursor.skip(bytes);
         self.left -= bytes;
