@@ -9,6 +9,7 @@ fn main() {
     for source in ["memferry", "memferry-cuda", "memferry-hooks", "memferry-ucp", "memferry-verbs"] {
         println!("cargo::rerun-if-changed=../{source}/src");
     }
+    println!("cargo::rerun-if-changed=../memferry-cuda/kernel/copy.ptx");
     if var_os("CARGO_FEATURE_LIBRARIES").is_none() {
         return;
     }

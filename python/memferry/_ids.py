@@ -1,6 +1,7 @@
 """Finds the integers of ids, offsets, lengths and checksums, on the host or on a GPU."""
 
 import array
+import functools
 import math
 import operator
 import sys
@@ -41,17 +42,31 @@ def _gpu_array(values: Any) -> GpuArray | None:
     return GpuArray(layout.address, length, layout.item_size, layout.owner, layout.stream_source)
 
 
+@functools.lru_cache(maxsize=256)
+def _current_torch_stream(found: _streams.Stream) -> Any:
+    """PyTorch's object for the current stream, which takes longer to make than a kernel to launch."""
+    return sys.modules["torch"].cuda.current_stream(found[1])
+
+
 def for_snapshot(values: Any) -> tuple[GpuArray, _streams.Stream] | None:
     """The array and its current stream, if a kernel on that stream can read the ids."""
     if getattr(values, "ndim", 1) == 0 or not _has_ids_on_gpu(values):
         return None
     if _is_torch(values):
-        values = values.contiguous()
-        # If another stream allocated the tensor, PyTorch could otherwise reuse its memory before our kernel has run.
-        values.record_stream(sys.modules["torch"].cuda.current_stream(values.device))
+        return _tensor_for_snapshot(values)
     found = _gpu_array(values)
     stream = found.stream_source() if found and found.stream_source else None
     return (found, stream) if found and stream else None
+
+
+def _tensor_for_snapshot(tensor: Any) -> tuple[GpuArray, _streams.Stream] | None:
+    tensor = tensor.resolve_neg().contiguous()
+    source = _streams.of_torch(tensor.get_device())
+    if not (stream := source()):
+        return None
+    # If another stream allocated the tensor, PyTorch could otherwise reuse its memory before our kernel has run.
+    tensor.record_stream(_current_torch_stream(stream))
+    return GpuArray(tensor.data_ptr(), tensor.numel(), tensor.element_size(), tensor, source), stream
 
 
 def in_place(values: Any) -> GpuArray:

@@ -27,7 +27,10 @@ static int simulate_tile(const Launch *launch, Tile tile) {
   const u8 *from = find(launch, tile.source, tile.length);
   u8 *to = find(launch, tile.destination, tile.length);
   if (!from || !to) return 0;
-  for (u32 lane = 0; lane < LANES; lane++) copy_tile(from, to, tile.length, lane);
+  if (is_short(tile))
+    for (u32 lane = 0; lane < SHORT_TILE_LANES; lane++) copy_short_tile(from, to, tile.length, lane);
+  else
+    for (u32 lane = 0; lane < LANES; lane++) copy_tile(from, to, tile.length, lane);
   return 1;
 }
 
@@ -77,7 +80,8 @@ int simulate_sum(const Launch *launch) {
     u8 *to = find(launch, tile.destination, tile.length);
     if (!from || !to || !sums) return 0;
     for (u32 lane = 0; lane < LANES; lane++) {
-      Sums part = sum_tile(from, to, arguments[5], tile.length, origin.offset % 4, first_weight(origin), lane);
+      Sums part = sum_tile(from, to, arguments[5], tile.length, origin.offset % 4, lane);
+      part = as_part_of_block(part, first_weight(origin));
       sums->plain += part.plain;
       sums->weighted += part.weighted;
     }
@@ -135,6 +139,8 @@ int simulate_copy_indirect(const Launch *launch) {
   const IndirectCopy *copy = (const IndirectCopy *)launch->arguments;
   Indirect found = {0};
   if (!enter(launch, copy, &found)) return 0;
+  if (!copy->is_checked)
+    found.state->fault = larger(found.state->fault, check_ids(copy, found.ids[0], found.ids[1], found.count, 0, 1));
   const u64 *bases = (const u64 *)(found.state + 1);
   for (u64 number = found.state->fault ? 0 : indirect_tile_count(copy, found.count); number-- > 0;)
     if (!simulate_tile(launch, locate_indirect_tile(copy, bases, found.ids[0], found.ids[1], found.count, number)))

@@ -32,10 +32,10 @@ pub(crate) struct Kernel {
 
 /// The sizes of the kernels' C structs `Spans` and `IndirectCopy`, in 64-bit words.
 const SPANS: usize = 3 * 64;
-const INDIRECT_COPY: usize = 7 + 2 * 6;
+const INDIRECT_COPY: usize = 9 + 2 * 6;
 
 pub(crate) static KERNELS: [Kernel; 7] = [
-    Kernel { name: c"memferry_copy", parameters: &[1; 3], simulate: simulate_copy },
+    Kernel { name: c"memferry_copy", parameters: &[1; 4], simulate: simulate_copy },
     Kernel { name: c"memferry_copy_spans", parameters: &[SPANS, 1, 1], simulate: simulate_copy_spans },
     Kernel { name: c"memferry_convert", parameters: &[1; 3], simulate: simulate_convert },
     Kernel { name: c"memferry_sum", parameters: &[1; 6], simulate: simulate_sum },

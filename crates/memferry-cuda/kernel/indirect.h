@@ -1,5 +1,6 @@
-// Indirect copies, whose ids and count are read from GPU memory each time that they run. A launch
-// is two kernels: one checks the ids, and the other copies. src/indirect.rs makes both.
+// Indirect copies, whose ids and count are read from GPU memory each time that they run. No byte may
+// move before all ids have been checked. With few ids, each thread block of the copying kernel checks
+// them all. With many, another kernel checks them first. src/indirect.rs launches the kernels.
 
 // Byte b of a block lies at id * block_stride + b / row_size * row_stride + b % row_size.
 typedef struct {
@@ -14,14 +15,17 @@ typedef struct {
   u64 count, count_width;  // the count's address, or 0 to take all the ids
   u64 capacity, part_count, block_size;
   u64 piece;               // divides both row sizes
+  u64 is_checked;          // the checking kernel runs first
+  u64 crosses_bus;
   IndirectSide sides[2];   // the source and the destination
 } IndirectCopy;
 
 // What the host and the kernels share in GPU memory.
 typedef struct {
+  // The kernels change these first two as one 64-bit word.
   u32 is_stopped;       // set by the host, for good
   u32 running_blocks;   // the thread blocks that may be touching the application's memory
-  u32 finished_blocks;  // those of the copying kernel, in this launch
+  u32 votes;            // of the copying kernel's blocks in this launch, on whether it has failed
   u32 failures;         // the launches that failed
   u64 fault, last_fault;
   // Each part's source and destination address follow.
@@ -73,7 +77,7 @@ FUNCTION Tile locate_indirect_tile(const IndirectCopy *copy, const u64 *bases, c
   return tile_of(span, number - piece * tiles_per_piece(copy));
 }
 
-// Runs once, after every thread block of a launch has finished.
+// Runs once, after every thread block of a launch has added its fault.
 FUNCTION void report_fault(volatile IndirectState *state) {
   if (state->fault) {
     state->last_fault = state->fault;

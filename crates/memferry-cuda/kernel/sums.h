@@ -25,10 +25,9 @@ FUNCTION void add_word(Sums *sums, u32 word, u32 index) {
 // The weight of the word in which a tile starts: the number of words from there to the block's end.
 FUNCTION u32 first_weight(TileOrigin origin) { return (u32)reduced((origin.block_length + 3) / 4 - origin.offset / 4); }
 
-// One lane's part of the checksum of a tile, which starts at byte `first_byte` of a word of weight
-// `weight`. If `copies`, the lane also copies what it sums.
-FUNCTION Sums sum_tile(const u8 *from, u8 *to, u32 copies, u32 length, u32 first_byte, u32 weight, u32 lane) {
-  // These sums weigh each word by its index in the tile, which cannot overflow.
+// One lane's part of the sums of a tile, which starts at byte `first_byte` of a word. Each word is
+// weighed by its index in the tile, which cannot overflow. If `copies`, the lane also copies what it sums.
+FUNCTION Sums sum_tile(const u8 *from, u8 *to, u32 copies, u32 length, u32 first_byte, u32 lane) {
   Sums sums = {0, 0};
   u32 misalignment = (u32)((u64)from | (u64)to) | first_byte, done = 0;
 
@@ -57,8 +56,11 @@ FUNCTION Sums sum_tile(const u8 *from, u8 *to, u32 copies, u32 length, u32 first
     if (copies) to[index] = byte;
     add_word(&sums, (u32)byte << (first_byte + index) % 4 * 8, (first_byte + index) / 4);
   }
+  return sums;
+}
 
-  // The tile's word j has the weight `weight - j`.
+// What the sums of a tile add to its block's checksum, in which the tile's word j has the weight `weight - j`.
+FUNCTION Sums as_part_of_block(Sums sums, u32 weight) {
   sums.plain = reduced(sums.plain);
   sums.weighted = reduced(weight * sums.plain + (0xffffffffull - reduced(sums.weighted)));
   return sums;

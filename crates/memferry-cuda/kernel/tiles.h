@@ -18,7 +18,7 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-enum { LANES = 32, TILE_BYTES = 4096, LOADS_IN_FLIGHT = 8, MAX_SPANS = 64 };
+enum { LANES = 32, SHORT_TILE_LANES = 8, TILE_BYTES = 4096, LOADS_IN_FLIGHT = 8, MAX_SPANS = 64 };
 
 // One span or, with a pattern, many blocks of `length` bytes each.
 typedef struct {
@@ -138,4 +138,20 @@ FUNCTION void copy_tile(const u8 *from, u8 *to, u32 length, u32 lane) {
   else if (skew % 4 == 0) copy_u32(from, to, length, lane);
   else if (skew % 2 == 0) copy_u16(from, to, length, lane);
   else copy_u8(from, to, length, lane);
+}
+
+// A tile that `SHORT_TILE_LANES` lanes can copy with one round of aligned loads.
+FUNCTION int is_short(Tile tile) {
+  return (tile.source | tile.destination | tile.length) % sizeof(u128) == 0 &&
+         tile.length <= SHORT_TILE_LANES * LOADS_IN_FLIGHT * sizeof(u128);
+}
+
+// One lane's part of a short tile.
+FUNCTION void copy_short_tile(const u8 *from, u8 *to, u32 length, u32 lane) {
+  u32 words = length / sizeof(u128);
+  u128 held[LOADS_IN_FLIGHT] = {0};
+  UNROLLED for (u32 i = 0; i < LOADS_IN_FLIGHT; i++)
+    if (lane + i * SHORT_TILE_LANES < words) held[i] = ((const u128 *)from)[lane + i * SHORT_TILE_LANES];
+  UNROLLED for (u32 i = 0; i < LOADS_IN_FLIGHT; i++)
+    if (lane + i * SHORT_TILE_LANES < words) ((u128 *)to)[lane + i * SHORT_TILE_LANES] = held[i];
 }

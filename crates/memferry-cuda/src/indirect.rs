@@ -1,6 +1,6 @@
 //! Indirect copies, which read their ids and count from GPU memory each time that they run (`kernel/indirect.h`).
 //!
-//! A launch is two kernels with constant arguments, so a graph can capture and replay it. The host then no longer knows
+//! The kernels have constant arguments, so a graph can capture and replay it. The host then no longer knows
 //! when it runs, and stops it through a word in GPU memory instead.
 
 use std::mem::{ManuallyDrop, offset_of};
@@ -10,13 +10,16 @@ use std::time::Duration;
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::kernels::{BLOCK_THREADS, Grid, TILES_PER_BLOCK};
+use crate::kernels::Grid;
 use crate::list::TILE_BYTES;
 use crate::stream::is_capturing;
 use crate::{Allocation, Allocator, Context, Error, IdArray, Result, bus};
 
 /// How often `stop` looks whether the launch that was running has finished.
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
+
+/// Up to this many ids, it is quicker for every thread block to check them all than for another kernel to do so once.
+const MAX_IDS_CHECKED_BY_EACH_BLOCK: u64 = 8192;
 
 /// One side of an [`IndirectBlocks`]. Byte `b` of a block is at `id * block_stride + b / row_size * row_stride +
 /// b % row_size` in each part.
@@ -76,6 +79,8 @@ struct Arguments {
     part_count: u64,
     block_size: u64,
     piece: u64,
+    is_checked: u64,
+    crosses_bus: u64,
     /// Each is an `IndirectSide` of the kernels.
     sides: [[u64; 6]; 2],
 }
@@ -86,7 +91,7 @@ struct Arguments {
 struct State {
     is_stopped: u32,
     running_blocks: u32,
-    finished_blocks: u32,
+    votes: u32,
     failures: u32,
     fault: u64,
     last_fault: u64,
@@ -114,11 +119,11 @@ impl IndirectCopy {
         let &IndirectBlocks { block_size, piece, count, .. } = blocks;
         let (capacity, part_count) = (blocks.sides[0].ids.length, blocks.parts.len() as u64);
         let pieces = (part_count * capacity).saturating_mul(block_size / piece);
-        let mut thread_blocks = pieces.saturating_mul(piece.div_ceil(TILE_BYTES)).div_ceil(TILES_PER_BLOCK);
+        let tiles = pieces.saturating_mul(piece.div_ceil(TILE_BYTES));
+        let mut max_blocks = context.gpu().share_of_multiprocessors(percent);
         if blocks.crosses_bus {
-            thread_blocks = thread_blocks.min(bus::blocks_for(1, piece));
+            max_blocks = max_blocks.min(bus::blocks_for(1, piece));
         }
-        let thread_blocks = thread_blocks.clamp(1, context.gpu().share_of_multiprocessors(percent));
         let side = |IndirectSide { ids, id_limit, block_stride, row_size, row_stride }| {
             [ids.address, ids.width, id_limit, block_stride, row_size, row_stride]
         };
@@ -131,10 +136,12 @@ impl IndirectCopy {
                 part_count,
                 block_size,
                 piece,
+                is_checked: (capacity > MAX_IDS_CHECKED_BY_EACH_BLOCK).into(),
+                crosses_bus: blocks.crosses_bus.into(),
                 sides: blocks.sides.map(side),
             },
             state: ManuallyDrop::new(state),
-            grid: Grid { blocks: thread_blocks as u32, threads_per_block: BLOCK_THREADS },
+            grid: Grid::for_tiles(tiles, max_blocks),
             was_captured: AtomicBool::new(false),
         })
     }
@@ -157,12 +164,10 @@ impl IndirectCopy {
                 return Err(Error::OtherContext);
             }
             self.was_captured.fetch_or(is_capturing(driver, stream)?, Relaxed);
-            Grid::for_ids(self.arguments.capacity).launch(
-                driver,
-                kernels.check_indirect,
-                stream,
-                &parameters,
-            )?;
+            if self.arguments.is_checked != 0 {
+                let grid = Grid::for_ids(self.arguments.capacity);
+                grid.launch(driver, kernels.check_indirect, stream, &parameters)?;
+            }
             self.grid.launch(driver, kernels.copy_indirect, stream, &parameters)
         }
     }

@@ -9,9 +9,8 @@ use crate::{Driver, Result};
 const PTX: &str = concat!(include_str!("../kernel/copy.ptx"), "\0");
 
 /// The launch bound of the kernels that copy. A block of this many threads has a multiprocessor to itself.
-pub(crate) const BLOCK_THREADS: u32 = 1024;
-pub(crate) const WARP_THREADS: u32 = 32;
-pub(crate) const TILES_PER_BLOCK: u64 = (BLOCK_THREADS / WARP_THREADS) as u64;
+const MAX_BLOCK_THREADS: u64 = 1024;
+const WARP_THREADS: u64 = 32;
 
 /// The entry points, as loaded into one context.
 #[derive(Clone, Copy)]
@@ -56,6 +55,18 @@ pub(crate) struct Grid {
 }
 
 impl Grid {
+    pub(crate) const MAX_ID_BLOCKS: u32 = 128;
+
+    /// For a kernel whose warps each copy a tile at a time. A few tiles are spread over all `max_blocks`, because the
+    /// memory bandwidth of one multiprocessor is limited.
+    pub(crate) fn for_tiles(count: u64, max_blocks: u64) -> Self {
+        let warps = count.div_ceil(max_blocks).clamp(1, MAX_BLOCK_THREADS / WARP_THREADS);
+        Self {
+            blocks: count.div_ceil(warps).clamp(1, max_blocks) as u32,
+            threads_per_block: (warps * WARP_THREADS) as u32,
+        }
+    }
+
     /// For a kernel that only reads this many ids, a few to each thread.
     pub(crate) fn for_ids(count: u64) -> Self {
         Self {
@@ -63,8 +74,6 @@ impl Grid {
             threads_per_block: 256,
         }
     }
-
-    pub(crate) const MAX_ID_BLOCKS: u32 = 128;
 
     /// Launches a kernel on a stream of the current context. Each parameter is given by its address.
     ///

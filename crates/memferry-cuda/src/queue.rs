@@ -4,12 +4,11 @@
 //! (see [`Need`]), and it launches nothing while another thread of ours has stalled the driver.
 
 use std::collections::VecDeque;
-use std::ffi::c_void;
 use std::sync::Arc;
 
 use crate::context::Entered;
 use crate::driver::Handle;
-use crate::kernels::{Grid, TILES_PER_BLOCK, WARP_THREADS, parameters};
+use crate::kernels::{Grid, parameters};
 use crate::list::{Position, TILE_BYTES};
 use crate::supplies::{Need, Supplies, Table};
 use crate::{Context, CopyList, Error, Result, Span, any_stream_waits, bus};
@@ -389,11 +388,10 @@ impl<T> CopyQueue<T> {
         all[..spans.len()].copy_from_slice(spans);
         let tiles_each = spans.iter().map(|span| span.length.div_ceil(TILE_BYTES)).max().unwrap_or(1);
         let tiles = tiles_each * spans.len() as u64;
-        let warps = tiles.div_ceil(max_blocks).min(TILES_PER_BLOCK);
-        let blocks = tiles.div_ceil(warps).min(max_blocks);
+        let grid = Grid::for_tiles(tiles, max_blocks.min(self.max_blocks));
         let parameters = [all.as_ptr().cast(), (&raw const tiles_each).cast(), (&raw const tiles).cast()];
         // SAFETY: the parameters are the kernel's, and the caller of `hold` vouches for the ranges.
-        unsafe { self.launch(self.context.kernels()?.spans, blocks, warps, &parameters) }
+        unsafe { grid.launch(self.context.driver, self.context.kernels()?.spans, self.stream, &parameters) }
     }
 
     fn enqueue_list(&mut self, list: &CopyList, table: Option<&mut Table>) -> Result<()> {
@@ -419,7 +417,11 @@ impl<T> CopyQueue<T> {
             let (table, runs, tiles) = (on_gpu + runs_start, list.run_count(), list.tile_count());
             let max_blocks = crosses_bus.then(|| bus::blocks_for(list.span_count(), list.bytes()));
             let Some(sums) = &list.sums else {
-                return self.launch_on_table(kernels.table, [table, runs, tiles], max_blocks);
+                return self.launch_on_table(
+                    kernels.table,
+                    [table, runs, tiles, crosses_bus.into()],
+                    max_blocks,
+                );
             };
             let [input, output] = list.places_of_sums().map(|place| runs_start + place as u64);
             let (sums_on_gpu, length) = (on_gpu + output, sums.output_size());
@@ -443,30 +445,10 @@ impl<T> CopyQueue<T> {
         arguments: [u64; N],
         max_blocks: Option<u64>,
     ) -> Result<()> {
-        let blocks = arguments[2].div_ceil(TILES_PER_BLOCK).min(max_blocks.unwrap_or(u64::MAX));
+        let grid = Grid::for_tiles(arguments[2], max_blocks.unwrap_or(u64::MAX).min(self.max_blocks));
         // SAFETY: the launch keeps the table, the parameters are the kernel's, and the caller of `submit`
         // vouches for the ranges.
-        unsafe { self.launch(kernel, blocks, TILES_PER_BLOCK, &parameters(&arguments)) }
-    }
-
-    /// Launches blocks of `warps` warps, but no more than our share of the GPU allows.
-    ///
-    /// # Safety
-    ///
-    /// The parameters must be the kernel's, and the memory that they name must outlast the launch.
-    unsafe fn launch(
-        &self,
-        kernel: Handle,
-        blocks: u64,
-        warps: u64,
-        parameters: &[*const c_void],
-    ) -> Result<()> {
-        let grid = Grid {
-            blocks: blocks.min(self.max_blocks) as u32,
-            threads_per_block: warps as u32 * WARP_THREADS,
-        };
-        // SAFETY: the caller vouches for the parameters.
-        unsafe { grid.launch(self.context.driver, kernel, self.stream, parameters) }
+        unsafe { grid.launch(self.context.driver, kernel, self.stream, &parameters(&arguments)) }
     }
 
     fn record_event(&mut self) -> Result<Handle> {

@@ -30,7 +30,8 @@ impl<T> Default for ObjectSet<T> {
 impl<T> ObjectSet<T> {
     /// Returns whether the object is new.
     pub(crate) fn insert(&mut self, object: &Bound<'_, T>) -> bool {
-        let is_new = self.addresses.insert(object.as_ptr() as usize);
+        let is_last = self.objects.last().is_some_and(|last| last.is(object));
+        let is_new = !is_last && self.addresses.insert(object.as_ptr() as usize);
         self.objects.extend(is_new.then(|| object.clone().unbind()));
         is_new
     }
@@ -46,7 +47,8 @@ impl<T> ObjectSet<T> {
 
 #[derive(Default)]
 struct Contents {
-    inner: memferry::Batch,
+    /// `None` until something has been added, and during an addition. An empty batch in its place would be allocated.
+    inner: Option<memferry::Batch>,
     /// Keeps our own regions alive, because garbage-collecting a region revokes it.
     regions: ObjectSet<Region>,
     stream_sources: ObjectSet<PyAny>,
@@ -79,7 +81,7 @@ impl Batch {
         add: impl FnOnce(memferry::Batch) -> memferry::Batch,
     ) {
         let mut contents = self.0.lock();
-        contents.inner = add(std::mem::take(&mut contents.inner));
+        contents.inner = Some(add(contents.inner.take().unwrap_or_default()));
         contents.keep(local);
         if let SecondSide::Own(region, _) = second {
             contents.keep(region);
@@ -94,7 +96,7 @@ impl Batch {
     /// A copy of the batch, and the callables that return the current streams of its regions.
     pub(crate) fn snapshot(&self, py: Python<'_>) -> (memferry::Batch, Vec<Py<PyAny>>) {
         let contents = self.0.lock();
-        (contents.inner.clone(), contents.stream_sources.to_vec(py))
+        (contents.inner.clone().unwrap_or_default(), contents.stream_sources.to_vec(py))
     }
 }
 
@@ -204,7 +206,7 @@ impl Batch {
     }
 
     fn __repr__(&self) -> String {
-        match self.0.lock().inner.size() {
+        match self.0.lock().inner.as_ref().map_or(Ok((0, 0)), memferry::Batch::size) {
             Ok((items, bytes)) => format!("Batch(items={items}, bytes={bytes})"),
             Err(error) => format!("Batch(will fail with {}: {error})", class_of(error.kind())),
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::cpu_work::CopyThreads;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::events::{Events, Token};
 use crate::gpu_work::{CopyQueues, StreamDependencies};
 use crate::link::Links;
@@ -75,11 +75,17 @@ impl Cx {
     }
 
     /// Removes a request that has finished. Its error names the peer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_result(&mut self, request: RequestKey) -> Result<Report> {
-        self.requests
-            .take(request)
-            .map_err(|error| self.links.name_peer_in(error, self.requests.peer(request)))
+        match self.requests.take(request) {
+            Ok(report) => Ok(report),
+            Err(error) => Err(self.name_peer_of(request, error)),
+        }
+    }
+
+    #[cold]
+    fn name_peer_of(&self, request: RequestKey, error: Error) -> Error {
+        self.links.name_peer_in(error, self.requests.peer(request))
     }
 
     /// Sends a frame, now or when the link has room. A connection that is closing drops it.

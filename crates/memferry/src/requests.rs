@@ -289,7 +289,7 @@ impl Requests {
     }
 
     /// Removes a request that has finished.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, key: RequestKey) -> Result<Report> {
         self.free.push(key);
         let slot = &mut self.slots[key];

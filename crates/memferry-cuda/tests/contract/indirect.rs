@@ -20,7 +20,9 @@ memferry_testkit::cases![
     kernel_of_a_stopped_copy_needs_no_memory_but_its_state,
 ];
 
-const BLOCKS: usize = 3000;
+const BLOCKS: usize = 9000;
+/// The copying kernel checks the shorter arrays of ids itself, and another kernel checks the longer ones.
+const CAPACITIES: [usize; 2] = [3000, BLOCKS];
 const PARTS: usize = 2;
 /// A block is two rows, which have a gap between them in the source.
 const ROW: usize = 40;
@@ -94,7 +96,7 @@ struct Captured {
 }
 
 impl Captured {
-    fn new() -> Self {
+    fn new(capacity: usize) -> Self {
         let (source, expected) = (pattern(1, PARTS * SOURCE_PART), pattern(2, PARTS * DESTINATION_PART));
         let memory = [&source[..], &expected, &[0; 8 * BLOCKS], &[0; 4 * BLOCKS], &[0; 4]].map(upload);
         let side = |ids, row_stride: usize| IndirectSide {
@@ -112,8 +114,8 @@ impl Captured {
         };
         let blocks = IndirectBlocks {
             sides: [
-                side(array(&memory[2], 8, BLOCKS), SOURCE_ROW_STRIDE),
-                side(array(&memory[3], 4, BLOCKS), ROW),
+                side(array(&memory[2], 8, capacity), SOURCE_ROW_STRIDE),
+                side(array(&memory[3], 4, capacity), ROW),
             ],
             parts: (0..PARTS).map(bases).collect(),
             count: Some(array(&memory[4], 4, 1)),
@@ -152,42 +154,48 @@ impl Captured {
 
 fn kernel_of_an_indirect_copy_reads_ids_and_count_at_each_replay() {
     let _current = cuda::enter(cuda::primary(0));
-    let (mut captured, mut random) = (Captured::new(), fastrand::Rng::with_seed(3));
-    for count in [0, 1, 77, BLOCKS] {
-        let mut to: Vec<i32> = (0..BLOCKS as i32).collect();
-        random.shuffle(&mut to);
-        // The ids past the count are not looked at.
-        let from = |index| if index < count { random.i64(0..BLOCKS as i64) } else { -1 };
-        let from: Vec<_> = (0..BLOCKS).map(from).collect();
-        captured.expect(&from[..count], &to[..count]);
-        assert_eq!(captured.replay(&from, &to, count as i32), (0, None));
+    let mut random = fastrand::Rng::with_seed(3);
+    for capacity in CAPACITIES {
+        let mut captured = Captured::new(capacity);
+        for count in [0, 1, 77, capacity] {
+            let mut to: Vec<i32> = (0..BLOCKS as i32).collect();
+            random.shuffle(&mut to);
+            // The ids past the count are not looked at.
+            let from = |index| if index < count { random.i64(0..BLOCKS as i64) } else { -1 };
+            let from: Vec<_> = (0..BLOCKS).map(from).collect();
+            captured.expect(&from[..count], &to[..count]);
+            assert_eq!(captured.replay(&from, &to, count as i32), (0, None));
+        }
     }
 }
 
 fn kernel_of_an_indirect_copy_moves_nothing_after_a_fault() {
     let _current = cuda::enter(cuda::primary(0));
-    let mut captured = Captured::new();
-    let (mut from, to): (Vec<i64>, Vec<i32>) = (0..BLOCKS as i32).map(|id| (i64::from(id), id)).unzip();
-    assert_eq!(captured.replay(&from, &to, -1), (1, Some(Fault::BadCount)));
-    assert_eq!(captured.replay(&from, &to, BLOCKS as i32 + 1), (2, Some(Fault::BadCount)));
-    let in_destination = Fault::BadId { is_source: false, index: 1 };
-    assert_eq!(captured.replay(&from, &[0, -1], 9), (3, Some(in_destination)));
-    (from[2500], from[2900]) = (BLOCKS as i64, 1 << 32);
-    let in_source = Fault::BadId { is_source: true, index: 2500 };
-    assert_eq!(captured.replay(&from, &to, BLOCKS as i32), (4, Some(in_source)));
+    for capacity in CAPACITIES {
+        let mut captured = Captured::new(capacity);
+        let (mut from, to): (Vec<i64>, Vec<i32>) = (0..BLOCKS as i32).map(|id| (i64::from(id), id)).unzip();
+        assert_eq!(captured.replay(&from, &to, -1), (1, Some(Fault::BadCount)));
+        assert_eq!(captured.replay(&from, &to, capacity as i32 + 1), (2, Some(Fault::BadCount)));
+        let in_destination = Fault::BadId { is_source: false, index: 1 };
+        assert_eq!(captured.replay(&from, &[0, -1], 9), (3, Some(in_destination)));
+        (from[2500], from[2900]) = (BLOCKS as i64, 1 << 32);
+        let in_source = Fault::BadId { is_source: true, index: 2500 };
+        assert_eq!(captured.replay(&from, &to, capacity as i32), (4, Some(in_source)));
 
-    captured.expect(&from[..9], &to[..9]);
-    assert_eq!(captured.replay(&from, &to, 9).0, 4);
+        captured.expect(&from[..9], &to[..9]);
+        assert_eq!(captured.replay(&from, &to, 9).0, 4);
+    }
 }
 
 fn kernel_of_a_stopped_copy_needs_no_memory_but_its_state() {
     let _current = cuda::enter(cuda::primary(0));
-    let captured = Captured::new();
-    captured.copy.stop().unwrap();
-    assert_eq!(captured.replay(&[1], &[2], 1), (1, Some(Fault::Stopped)));
+    for captured in CAPACITIES.map(Captured::new) {
+        captured.copy.stop().unwrap();
+        assert_eq!(captured.replay(&[1], &[2], 1), (1, Some(Fault::Stopped)));
 
-    let Captured { copy, stream, graph, memory, .. } = captured;
-    drop((copy, memory));
-    stream.replay(&graph);
-    stream.synchronize();
+        let Captured { copy, stream, graph, memory, .. } = captured;
+        drop((copy, memory));
+        stream.replay(&graph);
+        stream.synchronize();
+    }
 }

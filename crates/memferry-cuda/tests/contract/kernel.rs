@@ -12,6 +12,7 @@ memferry_testkit::cases![
     kernel_copies_every_size_at_every_alignment,
     kernel_copies_spans_at_the_very_ends_of_allocations,
     kernel_expands_blocks_and_strided_views,
+    kernel_copies_several_short_tiles_at_once,
     kernel_sums_every_size_at_every_alignment,
     kernel_sums_blocks_and_strided_views,
     kernel_sums_in_place_without_writing,
@@ -140,6 +141,20 @@ fn kernel_copies_spans_at_the_very_ends_of_allocations() {
 
 fn kernel_expands_blocks_and_strided_views() {
     blocks_and_strided_views(Trial::new);
+}
+
+/// A warp shares its lanes among aligned tiles of up to 1 KiB, unless one of its tiles is of another kind.
+fn kernel_copies_several_short_tiles_at_once() {
+    const SLOT: usize = 1056;
+    let mut random = fastrand::Rng::with_seed(11);
+    for (count, percent) in [(1, 100), (300, 100), (5000, 100), (5000, 1)] {
+        let mut trial = Trial::new(count * SLOT);
+        for slot in 0..count {
+            let length = if slot % 1000 == 999 { 1040 } else { 16 * random.usize(1..=64) };
+            trial.span(slot * SLOT, (count - 1 - slot) * SLOT + 16, length);
+        }
+        trial.check(percent);
+    }
 }
 
 fn kernel_sums_blocks_and_strided_views() {

@@ -192,18 +192,19 @@ impl<T: Outcome> Request<T> {
     /// If the request has already given its buffer back, by being polled to the end as a future.
     #[inline(always)]
     pub fn wait(self) -> Ending<T> {
-        let result = self.pending().map(|(runtime, key)| runtime.wait_for(key));
-        // Moving the whole state out, as safe code would, costs a third of a small message's time.
+        // Moving the whole state out, as safe code would, costs a third of a small message's time. So would keeping it
+        // in memory for the sake of a panic, which therefore leaks the buffer.
         let this = ManuallyDrop::new(self);
         // SAFETY: each field is read once, and never dropped in place.
         unsafe {
-            match (&this.0, result) {
-                (State::Finished(Ok(outcome)), _) => Ok(ptr::read(outcome)),
-                (State::Finished(Err(failure)), _) => Err(ptr::read(failure)),
-                (State::Pending { runtime, buffer, .. }, Some(result)) => {
+            match &this.0 {
+                State::Finished(Ok(outcome)) => Ok(ptr::read(outcome)),
+                State::Finished(Err(failure)) => Err(ptr::read(failure)),
+                State::Pending { runtime, key, buffer } => {
+                    let result = runtime.wait_for(*key);
                     Self::end(ptr::read(runtime), result, ptr::read(buffer))
                 }
-                _ => panic!("the request was already awaited"),
+                State::Taken => panic!("the request was already awaited"),
             }
         }
     }

@@ -190,7 +190,7 @@ impl Worker {
                 engine.unlock_after_small_message();
                 Ok(Started::Finished(report))
             }
-            None => engine.receive(Local::on_host(address, length), *pattern, None).map(Started::Pending),
+            None => engine.receive_on_host(address, length, pattern).map(Started::Pending),
         }
     }
 

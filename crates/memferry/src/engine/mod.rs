@@ -155,7 +155,18 @@ impl Engine {
         Some(report)
     }
 
-    #[inline]
+    /// `receive`, compiled for plain host memory and no stream.
+    #[inline(never)]
+    pub(crate) fn receive_on_host(
+        &mut self,
+        address: u64,
+        length: u64,
+        pattern: &Pattern,
+    ) -> Result<RequestKey> {
+        self.receive(Local::on_host(address, length), *pattern, None)
+    }
+
+    #[inline(always)]
     pub(crate) fn receive(
         &mut self,
         local: Local,

@@ -72,6 +72,14 @@ impl Local {
             && (locality == Locality::Host || needs_no_lookup(address))
     }
 
+    /// Like dropping it, but costs nothing for plain host memory. The compiler would call the drop glue even for that.
+    #[inline(always)]
+    pub(crate) fn discard(self) {
+        if matches!(self.kind, Kind::Host) {
+            std::mem::forget(self);
+        }
+    }
+
     /// Wraps memory that is already known to be on the host, as by `is_plainly_host`.
     #[inline]
     pub(crate) fn on_host(address: u64, length: u64) -> Self {

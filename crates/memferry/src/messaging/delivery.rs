@@ -69,14 +69,17 @@ fn refuse(arrival: &Arrival, posted: &Posted, error: Error, cx: &mut Cx) {
 
 impl Deliveries {
     /// The number for a receive's `dependency`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn add_dependency(
         &mut self,
         request: RequestKey,
         after: Option<StreamEvent>,
         cx: &mut Cx,
     ) -> u64 {
-        let Some(event) = after else { return 0 };
+        after.map_or(0, |event| self.follow_stream(request, event, cx))
+    }
+
+    fn follow_stream(&mut self, request: RequestKey, event: StreamEvent, cx: &mut Cx) -> u64 {
         let dependency = cx.fresh_id();
         self.streams.insert(Stream::Ours { dependency }, Waiting::Nothing);
         cx.dependencies.add(event, Dependent::Receive { request, dependency });

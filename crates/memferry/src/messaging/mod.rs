@@ -195,7 +195,7 @@ impl Messaging {
     }
 
     /// Posts a receive that no waiting message matches.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post_receive(
         &mut self,
         local: Local,

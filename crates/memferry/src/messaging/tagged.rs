@@ -121,7 +121,9 @@ impl Tagged {
         let path = link.inline_path();
         entry.counted.own.count(path, false, length);
         cx.requests.finish(posted.request, Ok(Report::received(length, path, sender, tag)));
-        self.receives.take_at(spot);
+        if let Some(posted) = self.receives.take_at(spot) {
+            posted.local.discard();
+        }
         (self.last_sender, self.turn_left) = (peer, RECORDS_PER_TURN);
         if let Some(amount) = holdings.release(Account::Tagged, length) {
             post_credit(peer, Account::Tagged, amount, cx);

@@ -118,7 +118,7 @@ impl Runtime {
         self.lock().map_or(true, |engine| engine.cx.requests.is_finished(request))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn wait_for(&self, request: RequestKey) -> Result<Report> {
         let mut engine = self.lock()?;
         engine.wait_for_request(request, None);
