@@ -7,9 +7,9 @@ use std::process::Command;
 
 fn main() {
     for source in ["memferry", "memferry-cuda", "memferry-hooks", "memferry-ucp", "memferry-verbs"] {
-        println!("cargo::rerun-if-changed=../{source}/src");
+        println!("cargo::rerun-if-changed=../{source}");
     }
-    println!("cargo::rerun-if-changed=../memferry-cuda/kernel/copy.ptx");
+    println!("cargo::rerun-if-changed=../../Cargo.lock");
     if var_os("CARGO_FEATURE_LIBRARIES").is_none() {
         return;
     }

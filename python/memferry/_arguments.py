@@ -2,6 +2,7 @@
 
 import binascii
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 from memferry._errors import InvalidKeyError
@@ -14,6 +15,11 @@ def wrong_type(name: str, expected: str, value: object) -> TypeError:
 def check_type(name: str, value: object, expected: type) -> None:
     if not isinstance(value, expected):
         raise wrong_type(name, f"a memferry.{expected.__name__}", value)
+
+
+def check_named_tensors(tensors: object) -> None:
+    if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
+        raise wrong_type("tensors", "a mapping from strings to tensors, such as model.state_dict()", tensors)
 
 
 def as_integer(name: str, value: Any) -> int:

@@ -7,7 +7,7 @@ from memferry._errors import Error
 from memferry._native import Endpoint, Worker
 
 
-def _gather(group: Any, value: object) -> list[Any]:
+def all_gather(group: Any, value: object) -> list[Any]:
     if hasattr(group, "allgather") and hasattr(group, "Get_size"):
         return list(group.allgather(value))
     import torch.distributed
@@ -24,7 +24,7 @@ def connect_ranks(worker: Worker, group: Any = None) -> list[Endpoint]:
     call this. It returns when all are connected, and raises on all if any could not be.
     """
     check_type("worker", worker, Worker)
-    addresses, peers, failure = _gather(group, worker.address()), [], None
+    addresses, peers, failure = all_gather(group, worker.address()), [], None
     try:
         peers = [worker.connect(address) for address in addresses]
         for flush in [peer.flush() for peer in peers]:
@@ -32,7 +32,7 @@ def connect_ranks(worker: Worker, group: Any = None) -> list[Endpoint]:
     except Error as error:
         failure = error
     # This gather is also a barrier: no rank may continue, and perhaps exit, while another still connects to it.
-    for rank, error_there in enumerate(_gather(group, failure)):
+    for rank, error_there in enumerate(all_gather(group, failure)):
         if error_there is not None:
             raise type(error_there)(f"rank {rank} could not connect to every other: {error_there}")
     return peers

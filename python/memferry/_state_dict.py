@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from memferry._arguments import check_type, key_bytes, wrong_type
+from memferry._arguments import check_named_tensors, check_type, key_bytes
 from memferry._buffers import layout_of
 from memferry._errors import InvalidArgumentError, InvalidKeyError, VersionMismatchError
 from memferry._native import Batch, Endpoint, Region, Worker
@@ -50,10 +50,7 @@ class StateDict:
         access: Literal["read", "write", "read_write"] | None = None,
     ) -> None:
         check_type("worker", worker, Worker)
-        if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
-            raise wrong_type(
-                "tensors", "a mapping from strings to tensors, such as model.state_dict()", tensors
-            )
+        check_named_tensors(tensors)
         self._signatures: dict[str, list[Any]] = {}
         # For each name, the first part that has the tensor's memory. Tied weights share one part.
         self._parts: dict[str, int] = {}

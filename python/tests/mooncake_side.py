@@ -2,14 +2,12 @@
 
 import importlib
 import time
-import zlib
 
 import numpy
-from nixl_side import POOL_BYTES, pool_of
-from remote import processor_share
+from nixl_side import POOL_BYTES, WithPool, pool_of
 
 
-class Side:
+class Side(WithPool):
     """Peers have names. A copy is our offset, the peer's offset and a length."""
 
     def __init__(self, seed, package="mooncake"):
@@ -89,15 +87,3 @@ class Side:
 
     def probe(self, name):
         return self.engine.send_probe(self.peers[name][0])
-
-    def contents(self):
-        return self.pool.tobytes()
-
-    def checksum(self):
-        return zlib.crc32(self.pool)
-
-    def fill(self, value):
-        self.pool[:] = value
-
-    def processor_share(self):
-        return processor_share()

@@ -20,7 +20,23 @@ def finish(agent, handle):
     return state
 
 
-class Side:
+class WithPool:
+    """What tests ask of a side that has a `pool`."""
+
+    def contents(self):
+        return self.pool.tobytes()
+
+    def checksum(self):
+        return zlib.crc32(self.pool)
+
+    def fill(self, value):
+        self.pool[:] = value
+
+    def processor_share(self):
+        return processor_share()
+
+
+class Side(WithPool):
     """Handles are named by the caller. Rows are an offset, a length, a device, and perhaps a stride and a count."""
 
     def __init__(self, name, seed, package="nixl"):
@@ -115,15 +131,3 @@ class Side:
                 collected.setdefault(name, []).extend(messages)
             time.sleep(0)
         return collected
-
-    def contents(self):
-        return self.pool.tobytes()
-
-    def checksum(self):
-        return zlib.crc32(self.pool)
-
-    def fill(self, value):
-        self.pool[:] = value
-
-    def processor_share(self):
-        return processor_share()

@@ -45,7 +45,6 @@ def test_failures_are_counted_under_their_classes_and_name_the_peer(worker):
         with pytest.raises(memferry.OutOfBoundsError, match=f'"decode-3", pid={os.getpid()} on '):
             peer.get_into(bytearray(9), peer.open(region.key())).wait()
         assert worker.metrics().failures == peer.metrics().failures == {"OutOfBoundsError": 1}
-        assert (worker.name(), other.name()) == (None, "decode-3")
 
 
 @pytest.fixture
@@ -107,6 +106,25 @@ def test_the_collector_keeps_a_peers_name_as_text_and_adds_up_its_connections(sc
         peers[0].close().wait()
         assert value(scrape(Collector(server)), "memferry_bytes_total", **read) == 2 * MIB
     assert scrape(Collector(server)) == {}
+
+
+def test_a_shared_series_keeps_the_counts_of_a_worker_that_has_closed(scrape):
+    from memferry.prometheus import Collector
+
+    with memferry.Worker(name="a\r\x1b") as server, memferry.Worker() as first, memferry.Worker() as second:
+        cache, collector = server.register(bytearray(MIB), "read"), Collector(server, first, second)
+        for client in (first, second):
+            peer = client.connect(server.address())
+            peer.get_into(bytearray(MIB), peer.open(cache.key())).wait()
+        _region = first.register(bytearray(8))
+        assert value(scrape(collector), "memferry_registered_bytes", worker="") == 8
+        first.close()
+
+        for series in [scrape(collector), scrape(collector)]:
+            assert value(series, "memferry_bytes_total", worker="", direction="received") == 2 * MIB
+            assert value(series, "memferry_peer_bytes_total", worker=r"a\r\x1b", direction="sent") == 2 * MIB
+            assert value(series, "memferry_registered_bytes", worker="") == 0
+            assert value(series, "memferry_failures_total", worker="", error="PeerLostError") == 0
 
 
 def test_the_collector_finds_the_workers_of_the_stand_ins(scrape):

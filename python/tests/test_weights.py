@@ -181,7 +181,7 @@ def test_bad_arguments_say_what_is_expected(worker, side):
     run = weights.push([(peer, key)]).run().wait()
     with memferry.Worker() as other:
         for call, kind, words in [
-            (lambda: Weights(None, tensors), TypeError, "expected a Worker, not NoneType"),
+            (lambda: Weights(None, tensors), TypeError, "expected a memferry.Worker, not NoneType"),
             (lambda: Weights(worker, tensors, ""), invalid, "the access is ''"),
             (lambda: Weights(worker, {"w": Shard(b"", shape=4, offset=[0])}), TypeError, "integers, not 4"),
             (

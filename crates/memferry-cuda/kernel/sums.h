@@ -4,6 +4,9 @@
 // the sum of w[i], and the sum of (n - i) * w[i], both modulo 2^32 - 1. Every byte adds its own
 // term to each, so lanes and tiles can sum their parts in any order.
 
+// With as many loads in flight as a plain copy has, the sums would not fit a thread's registers.
+enum { SUMMED_LOADS_IN_FLIGHT = LOADS_IN_FLIGHT / 2 };
+
 typedef struct {
   u64 plain, weighted;
 } Sums;
@@ -32,11 +35,11 @@ FUNCTION Sums sum_tile(const u8 *from, u8 *to, u32 copies, u32 length, u32 first
   u32 misalignment = (u32)((u64)from | (u64)to) | first_byte, done = 0;
 
   if (misalignment % 16 == 0) {
-    for (u32 first = lane; first < length / 16; first += LANES * LOADS_IN_FLIGHT) {
-      u128 held[LOADS_IN_FLIGHT] = {0};
-      UNROLLED for (u32 i = 0; i < LOADS_IN_FLIGHT; i++)
+    for (u32 first = lane; first < length / 16; first += LANES * SUMMED_LOADS_IN_FLIGHT) {
+      u128 held[SUMMED_LOADS_IN_FLIGHT] = {0};
+      UNROLLED for (u32 i = 0; i < SUMMED_LOADS_IN_FLIGHT; i++)
         if (first + i * LANES < length / 16) held[i] = ((const u128 *)from)[first + i * LANES];
-      UNROLLED for (u32 i = 0; i < LOADS_IN_FLIGHT; i++) {
+      UNROLLED for (u32 i = 0; i < SUMMED_LOADS_IN_FLIGHT; i++) {
         if (copies && first + i * LANES < length / 16) ((u128 *)to)[first + i * LANES] = held[i];
         add_four_words(&sums, (const u32 *)&held[i], 4 * (first + i * LANES));
       }

@@ -173,6 +173,7 @@ driver_functions! {
     cuStreamIsCapturing(stream: Handle, status: *mut c_int);
     cuStreamQuery(stream: Handle);
     cuStreamWaitValue32_v2(stream: Handle, address: u64, value: u32, flags: c_uint);
+    cuStreamWriteValue32_v2(stream: Handle, address: u64, value: u32, flags: c_uint);
     cuStreamSynchronize(stream: Handle);
     cuStreamDestroy_v2(stream: Handle);
     cuMemGetHandleForAddressRange(handle: *mut c_int, address: u64, size: usize, kind: c_int, flags: u64);

@@ -21,6 +21,7 @@ mod nvtx;
 mod pinned;
 mod pointer;
 mod pool;
+mod progress;
 mod queue;
 mod rdma;
 mod stalls;

@@ -10,6 +10,7 @@ use crate::context::Entered;
 use crate::driver::Handle;
 use crate::kernels::{Grid, parameters};
 use crate::list::{Position, TILE_BYTES};
+use crate::progress::{Mark, ProgressWord};
 use crate::supplies::{Need, Supplies, Table};
 use crate::{Context, CopyList, Error, Result, Span, any_stream_waits, bus};
 
@@ -76,7 +77,8 @@ struct Launch<T> {
 }
 
 enum State {
-    Running(Handle),
+    /// The event that follows the launch, and perhaps a mark at the same point.
+    Running(Handle, Option<Mark>),
     Over(Result<()>),
 }
 
@@ -85,6 +87,7 @@ pub struct CopyQueue<T> {
     context: &'static Context,
     /// The queue's stream, or 0 until it has been supplied.
     stream: Handle,
+    progress: Option<ProgressWord>,
     max_blocks: u64,
     engine_threshold: Option<u64>,
     /// Short copies that will share a launch, and their tokens.
@@ -108,6 +111,7 @@ impl<T> CopyQueue<T> {
         Self {
             context,
             stream: 0,
+            progress: None,
             max_blocks: context.gpu().share_of_multiprocessors(percent),
             engine_threshold: None,
             held: Default::default(),
@@ -188,6 +192,7 @@ impl<T> CopyQueue<T> {
     pub fn supply(&mut self, supplies: Supplies) {
         self.awaits_supplies = false;
         self.stream = supplies.stream.unwrap_or(self.stream);
+        self.progress = self.progress.take().or(supplies.progress);
         self.spare_tables.extend(supplies.table);
         let is_still_lacking = self.waiting.front().is_some_and(|(next, _)| self.need_of(next).is_some());
         if let Some(error) = supplies.failure.filter(|_| is_still_lacking) {
@@ -228,8 +233,9 @@ impl<T> CopyQueue<T> {
         }
         let result = match self.running.front()?.state {
             State::Over(ref result) => result.clone(),
-            State::Running(event) => {
-                let result = self.has_passed(event).map(|has_passed| has_passed.then_some(())).transpose()?;
+            State::Running(event, mark) => {
+                let result =
+                    self.has_passed(event, mark).map(|has_passed| has_passed.then_some(())).transpose()?;
                 self.spare_events.push(event);
                 self.running[0].state = State::Over(result.clone());
                 result
@@ -330,7 +336,10 @@ impl<T> CopyQueue<T> {
         }
     }
 
-    fn has_passed(&self, event: Handle) -> Result<bool> {
+    fn has_passed(&self, event: Handle, mark: Option<Mark>) -> Result<bool> {
+        if self.progress.as_ref().zip(mark).is_some_and(|(progress, mark)| progress.has_passed(mark)) {
+            return Ok(true);
+        }
         // SAFETY: the event is ours, and of this context.
         unsafe { self.context.event_is_done(event) }.inspect_err(|_| {
             if let Ok(entered) = self.context.enter() {
@@ -357,7 +366,7 @@ impl<T> CopyQueue<T> {
         };
         let index = copies.table_size().and_then(|size| self.find_table(size));
         let mut table = index.map(|index| self.spare_tables.remove(index));
-        let event = self.context.enter().and_then(|entered| {
+        let state = self.context.enter().and_then(|entered| {
             let queued = match copies {
                 Copies::List(list) => self.enqueue_list(list, table.as_mut()),
                 Copies::One(span) => self.enqueue_span(*span),
@@ -368,14 +377,25 @@ impl<T> CopyQueue<T> {
                 // SAFETY: the stream is ours, its context is current, and the caller of `submit` vouches for the ranges.
                 Copies::ForEngines(..) => unsafe { bus::enqueue(&batch, self.context.driver, self.stream) },
             };
-            queued.and_then(|()| self.record_event()).inspect_err(|_| self.drain(&entered))
+            let running = queued.and_then(|()| {
+                let mark = self.mark_if_alone(copies);
+                Ok(State::Running(self.record_event()?, mark))
+            });
+            running.inspect_err(|_| self.drain(&entered))
         });
-        let state = event.map_or_else(|error| State::Over(Err(error)), State::Running);
+        let state = state.unwrap_or_else(|error| State::Over(Err(error)));
         let summed = match copies {
             Copies::List(list) if list.sums.is_some() => Some(list.clone()),
             _ => None,
         };
         Launch { tokens: VecDeque::new(), state, table, summed }
+    }
+
+    /// Marks the end of a lone short copy, for which somebody is probably waiting. Others are not worth the extra call.
+    fn mark_if_alone(&mut self, copies: &Copies) -> Option<Mark> {
+        let is_alone = matches!(copies, Copies::One(_)) && self.running.is_empty() && self.waiting.is_empty();
+        // SAFETY: the stream is ours, its context is current, and the queue waits for it before dropping the word.
+        unsafe { self.progress.as_mut().filter(|_| is_alone)?.mark(self.stream) }.ok()
     }
 
     fn enqueue_span(&self, Span { source, destination, length }: Span) -> Result<()> {
@@ -468,10 +488,9 @@ impl<T> Drop for CopyQueue<T> {
     fn drop(&mut self) {
         let Some(entered) = self.context.enter().ok().filter(|_| self.stream != 0) else { return };
         self.drain(&entered);
-        let running = self
-            .running
-            .iter()
-            .filter_map(|launch| if let State::Running(event) = &launch.state { Some(event) } else { None });
+        let running = self.running.iter().filter_map(|launch| {
+            if let State::Running(event, _) = &launch.state { Some(event) } else { None }
+        });
         // SAFETY: the events and the stream are ours and idle.
         unsafe {
             for &event in self.spare_events.iter().chain(running) {

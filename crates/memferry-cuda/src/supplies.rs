@@ -2,6 +2,7 @@
 
 use crate::driver::Handle;
 use crate::pinned::PinnedBuffer;
+use crate::progress::ProgressWord;
 use crate::{Allocation, Allocator, Context, Error, Result};
 
 const MIN_TABLE_SIZE: usize = 256 << 10;
@@ -42,6 +43,7 @@ pub struct Need {
 #[derive(Default)]
 pub struct Supplies {
     pub(crate) stream: Option<Handle>,
+    pub(crate) progress: Option<ProgressWord>,
     pub(crate) table: Option<Table>,
     pub(crate) failure: Option<Error>,
 }
@@ -57,6 +59,7 @@ impl Need {
     fn fetch_into(&self, supplies: &mut Supplies) -> Result<()> {
         if self.stream {
             supplies.stream = Some(self.context.create_stream(&self.context.enter()?)?);
+            supplies.progress = Some(ProgressWord::new(self.context)?);
         }
         if self.kernel {
             self.context.load_kernel()?;

@@ -77,11 +77,12 @@ pub(crate) struct Metrics {
     failures: BTreeMap<String, u64>,
     /// How many of our gets, puts and receives fell back to a slow path.
     slow_transfers: u64,
-    /// How many requests have not finished.
+    /// How many requests have not finished. A receive belongs to an endpoint only once a message has matched it.
     pending_requests: u64,
     /// The durations of the requests that were timed, and succeeded.
     durations: Histogram,
-    /// The size of our regions. For an endpoint, these are the regions that its peer has open, or has a lease on.
+    /// The sum of the sizes of our regions. For an endpoint, these are the regions that its peer has opened or has a lease
+    /// on, until they are revoked.
     registered_bytes: u64,
     /// How many of the registered bytes are page-locked host memory.
     pinned_bytes: u64,
@@ -154,18 +155,24 @@ impl PeerInfo {
     }
 }
 
-/// A worker's name and metrics, and the metrics of each of its peers.
-type Snapshot = (Option<String>, Metrics, Vec<(PeerInfo, Metrics)>);
+/// A worker's address, which identifies it, with its name and metrics. Each of its peers is identified by a text.
+type Snapshot = (Vec<u8>, Option<String>, Metrics, Vec<(String, PeerInfo, Metrics)>);
 
-/// For the Prometheus collector: a snapshot of one worker or, without one, of every worker in the process. A closed
-/// worker has none.
+/// For the Prometheus collector: a snapshot of these workers or, if there are none, of every worker in the process. A
+/// closed worker has no snapshot.
 #[pyfunction]
-pub(crate) fn snapshots(py: Python<'_>, worker: Option<&Worker>, with_peers: bool) -> Vec<Snapshot> {
-    let workers = worker.map_or_else(open_workers, |worker| worker.handle().worker().into_iter().collect());
-    let of_peer = |peer: memferry::Endpoint| Some((PeerInfo(peer.peer_info()?), peer.metrics().into()));
+pub(crate) fn snapshots(py: Python<'_>, workers: Vec<Py<Worker>>, with_peers: bool) -> Vec<Snapshot> {
+    let workers = match workers.is_empty() {
+        true => open_workers(),
+        false => workers.iter().filter_map(|worker| worker.get().handle().worker().ok()).collect(),
+    };
+    let of_peer = |peer: memferry::Endpoint| {
+        Some((format!("{peer:?}"), PeerInfo(peer.peer_info()?), peer.metrics().into()))
+    };
     let snapshot = |worker: &memferry::Worker| {
         let peers = if with_peers { worker.endpoints() } else { Vec::new() };
-        (worker.name(), worker.metrics().into(), peers.into_iter().filter_map(of_peer).collect())
+        let peers = peers.into_iter().filter_map(of_peer).collect();
+        (worker.address().to_vec(), worker.name(), worker.metrics().into(), peers)
     };
     crate::exit::protect_thread();
     py.detach(move || workers.iter().map(|worker| snapshot(worker)).collect())

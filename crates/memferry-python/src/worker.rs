@@ -110,11 +110,6 @@ impl Worker {
         Ok(self.handle.worker()?.address_text())
     }
 
-    /// The `name` setting, by which peers know this worker, or `None`.
-    fn name(&self, py: Python<'_>) -> PyResult<Option<String>> {
-        self.call(py, memferry::Worker::name)
-    }
-
     /// The connections that are open or being made, by either side, oldest first.
     fn endpoints(&self, py: Python<'_>) -> PyResult<Vec<Endpoint>> {
         let endpoints = self.call(py, memferry::Worker::endpoints)?;

@@ -6,7 +6,7 @@ use crate::Path;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Tally {
-    /// The number of messages, gets and puts. A batch that took several paths counts under each.
+    /// The number of messages, gets, puts and atomics. A batch that took several paths counts under each.
     pub transfers: u64,
     /// The total payload in bytes.
     pub bytes: u64,
@@ -18,13 +18,14 @@ pub struct Tally {
 pub struct Counters {
     /// The path.
     pub path: Path,
-    /// Our messages and puts.
+    /// Our messages, puts and atomics. In [`Metrics::served`](crate::Metrics::served), the peer's gets.
     pub sent: Tally,
-    /// The peer's messages, and our gets.
+    /// The peer's messages, and our gets. In `Metrics::served`, the peer's puts and atomics.
     pub received: Tally,
 }
 
-/// Tallies, indexed by path and then by direction: received, sent. They wrap, since a peer supplies some of the numbers.
+/// Tallies, indexed by path and then by direction: received, sent. Additions wrap, because a peer supplies some of the
+/// numbers and must not be able to cause a panic.
 #[derive(Clone, Default)]
 pub(crate) struct Traffic([[Tally; 2]; Path::ALL.len()]);
 

@@ -81,6 +81,8 @@ pub(crate) enum Event {
     AtomicApplied(u64),
     /// The GPU thread has copied this operation's block ids to the host.
     IdsFetched(u64),
+    /// The GPU thread has copied the payload of this offer to the host. The connection is not removed before that.
+    OfferDownloaded(PeerIndex, u64),
     /// A part of a job of summing is over. With a `thread`, it was a step on that one of the summing threads.
     SumAdvanced {
         job: u64,

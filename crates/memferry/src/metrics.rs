@@ -23,7 +23,8 @@ pub struct Metrics {
     pub pending_requests: u64,
     /// The [durations](crate::Done::duration) of the requests that were timed, and succeeded.
     pub durations: Histogram,
-    /// The size of our regions. For an endpoint, these are the regions that its peer has open, or has a lease on.
+    /// The sum of the sizes of our regions. For an endpoint, these are the regions that its peer has opened or has a lease
+    /// on, until they are revoked.
     pub registered_bytes: u64,
     /// How many of the registered bytes are page-locked host memory.
     pub pinned_bytes: u64,
@@ -35,7 +36,7 @@ pub struct Metrics {
 const BUCKETS: usize = 26;
 
 /// How many durations fell within each of a fixed series of bounds.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct Histogram {
     /// Each duration is counted only under the lowest bound that it does not exceed.
     counts: [u64; BUCKETS],

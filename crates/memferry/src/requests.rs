@@ -106,7 +106,7 @@ struct Slot {
 impl Slot {
     #[inline(never)]
     fn store_and_count(&mut self, result: Result<Report>, statistics: &mut Statistics) {
-        statistics.count_finished_with(self.peer);
+        statistics.count_finished_for_peer(self.peer);
         let duration = self.started.take().map(|started| started.elapsed());
         match result {
             Ok(report) => {
@@ -208,7 +208,7 @@ impl Requests {
     pub(crate) fn assign(&mut self, key: RequestKey, peer: PeerId) {
         if self.slots[key].peer == PeerId::NOBODY {
             self.slots[key].peer = peer;
-            self.statistics.count_started_with(peer);
+            self.statistics.count_started_for_peer(peer);
         }
     }
 

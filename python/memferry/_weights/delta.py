@@ -27,6 +27,7 @@ class Baseline:
             if chunk not in self._chunks:
                 self._chunks[chunk] = await compute(len(current), bytearray, current)
                 return None
-            # We send a patch to every replica, but a whole chunk only to the first. Nor is over half a chunk worth patching.
+            # A patch goes to every replica, and a whole chunk only to the first. So the patches must add up to less
+            # than the chunk, and each to less than half of it.
             limit = len(current) // max(replicas, 2)
             return await compute(len(current), make_patch, self._chunks[chunk], current, limit)

@@ -172,5 +172,5 @@ class Chain:
             _log.warning(
                 f"peer {subplan.index} cannot get weights from peer {relay.index}, and goes around it: {failure}"
             )
-        # If the relay has begun a later run meanwhile, it may have given bytes of that.
+        # If the relay has begun a later run meanwhile, the bytes that it gave may belong to that run.
         return not failure and relay.started_serial == self._serial

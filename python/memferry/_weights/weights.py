@@ -1,4 +1,4 @@
-"""Named tensors, placed in the whole ones."""
+"""The public class `Weights`: one process's shards of a model's tensors."""
 
 import functools
 import threading
@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from memferry._arguments import check_named_tensors, check_type
 from memferry._errors import AccessDeniedError, Error, InvalidArgumentError, WaitTimeoutError
 from memferry._native import Endpoint, Worker
 from memferry._weights.arguments import check_flag, checked_version, deadline_after
@@ -78,16 +79,12 @@ class Weights:
         tensors: Mapping[str, Any],
         access: Literal["read", "write", "read_write"] | None = None,
     ) -> None:
-        if not isinstance(worker, Worker):
-            raise TypeError(f"argument 'worker': expected a Worker, not {type(worker).__name__}")
+        check_type("worker", worker, Worker)
         if access not in (None, "read", "write", "read_write"):
             raise InvalidArgumentError(
                 f"the access is {access!r}, but must be 'read', 'write' or 'read_write'"
             )
-        if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
-            raise TypeError(
-                "argument 'tensors': expected a mapping from strings to tensors, such as model.state_dict()"
-            )
+        check_named_tensors(tensors)
         inventory = self._inventory = Inventory(tensors)
         self._access = access or ("read_write" if inventory.is_writable else "read")
         region = worker.register_all(inventory.arrays or [bytearray()], access)

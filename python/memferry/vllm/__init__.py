@@ -3,7 +3,9 @@
 `memferry.vllm.engine` runs in vLLM's workers, and `memferry.vllm.trainer` in the trainer's ranks.
 """
 
-BACKEND = "memferry"
+__all__ = ["register"]
+
+_BACKEND = "memferry"
 
 
 def register() -> None:
@@ -14,7 +16,7 @@ def register() -> None:
         # A vLLM without weight transfer must still start.
         return
     try:
-        WeightTransferEngineFactory.register_engine(BACKEND, "memferry.vllm.engine", "MemferryEngine")
+        WeightTransferEngineFactory.register_engine(_BACKEND, "memferry.vllm.engine", "MemferryEngine")
     except ValueError:
         # A plug-in may be loaded more than once.
         return

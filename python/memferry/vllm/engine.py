@@ -1,4 +1,7 @@
-"""The engine in each of vLLM's workers. It pulls its own slices from the trainer's ranks into its live parameters."""
+"""The engine in each of vLLM's workers. It pulls its own slices from the trainer's ranks into its live parameters.
+
+Only vLLM uses this module, and it may change in any release.
+"""
 
 import base64
 import logging

@@ -11,18 +11,20 @@ from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeight
 from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 
 import memferry
-from memferry._ranks import _gather
-from memferry.vllm import BACKEND
+from memferry._ranks import all_gather
+from memferry.vllm import _BACKEND
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+__all__ = ["MemferryTrainerInitInfo"]
 
 
 @dataclass
 class MemferryTrainerInitInfo(TrainerInitInfo):  # type: ignore[misc]
     """`group` is the process group of all the trainer's ranks. By default it is the world, if there is one."""
 
-    backend: ClassVar[str] = BACKEND
+    backend: ClassVar[str] = _BACKEND
 
     group: Any = None
 
@@ -127,11 +129,11 @@ class MemferryTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
 
     def _gather(self, value: object) -> list[Any]:
         is_alone = self._group is None and not torch.distributed.is_initialized()
-        return [value] if is_alone else _gather(self._group, value)
+        return [value] if is_alone else all_gather(self._group, value)
 
     def shutdown(self) -> None:
         self._weights = None
         self._worker.close()
 
 
-WeightTransferTrainerFactory.register_engine(BACKEND, MemferryTrainerEngine)
+WeightTransferTrainerFactory.register_engine(_BACKEND, MemferryTrainerEngine)

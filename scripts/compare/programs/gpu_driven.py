@@ -19,7 +19,7 @@ import cupy
 import memferry
 import numpy
 import torch
-from host_memory import KIB, MIB, TIMEOUT, WORD, Blocks, Work, rows_of, take_turns
+from blocks import KIB, MIB, TIMEOUT, WORD, Blocks, Work, rows_of, take_turns
 
 POOL_WORDS = 1024 * MIB // WORD
 LAYERS = 64

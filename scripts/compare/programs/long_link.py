@@ -7,7 +7,6 @@ one read at a time. `median_us` is the time for each request, over three seconds
 """
 
 import collections
-import ctypes
 import json
 import multiprocessing
 import os
@@ -18,16 +17,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import memferry
+from namespaces import enter_new_network, shell
 
-CLONE_NEWNET = 0x40000000
 WINDOW = 16 << 20
 WARM_UP, SECONDS = 2.0, 3.0
-
-
-def shell(*commands: str) -> None:
-    environment = os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
-    for command in commands:
-        subprocess.run(command.split(), env=environment, check=True)
 
 
 def start_worker(interface: str, host: int) -> memferry.Worker:
@@ -38,8 +31,7 @@ def start_worker(interface: str, host: int) -> memferry.Worker:
 
 def serve(pipe: Connection, test: str, payload: bytes) -> None:
     """Offers the payload to gets, or writes it to the stream for ever."""
-    if ctypes.CDLL(None).unshare(CLONE_NEWNET):
-        raise OSError("cannot make a network namespace")
+    enter_new_network()
     pipe.send(os.getpid())
     address = pipe.recv()
     worker = start_worker("far", 2)

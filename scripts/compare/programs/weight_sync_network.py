@@ -1,9 +1,7 @@
 """The sections of weight_sync.py that build a network. They run as root of a user and a network namespace."""
 
-import ctypes
 import os
 import statistics
-import subprocess
 import time
 import zlib
 from pathlib import Path
@@ -11,18 +9,12 @@ from pathlib import Path
 import memferry
 import torch
 from memferry import Weights
+from namespaces import enter_new_network, shell
 from weight_sync_support import MIB, TIMEOUT, Contact, Remote, connect, everywhere, noise, require
 
-CLONE_NEWNET = 0x40000000
 RATE = "200mbit"
 # The model has this many tensors of 2 MiB in bf16. The shorter transfers take the first few.
 TENSORS = 64
-
-
-def shell(*commands: str) -> None:
-    environment = os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
-    for command in commands:
-        subprocess.run(command.split(), env=environment, check=True)
 
 
 def limit(interface: str) -> str:
@@ -33,8 +25,7 @@ class Host:
     """A model of 128 MiB in bf16, in a network namespace of its own. That of host 0 is the trainer's, in fp32."""
 
     def __init__(self, index: int) -> None:
-        if ctypes.CDLL(None).unshare(CLONE_NEWNET):
-            raise OSError("cannot make a network namespace")
+        enter_new_network()
         torch.set_num_threads(1)
         self.index = index
         shape = (TENSORS, 1024, 1024)

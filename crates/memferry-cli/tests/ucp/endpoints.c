@@ -2,16 +2,7 @@
 
 #include "harness.h"
 
-#include <dirent.h>
 #include <sys/resource.h>
-
-static int count_descriptors(void) {
-    int count = 0;
-    DIR *folder = opendir("/proc/self/fd");
-    while (readdir(folder)) count++;
-    closedir(folder);
-    return count;
-}
 
 /* Counts once both sides have, so that neither sees the other's next step. */
 static int count_descriptors_together(void) {

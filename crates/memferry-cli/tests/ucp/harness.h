@@ -1,6 +1,7 @@
 /* Runs the case that its argument names in two processes, each with a worker and an endpoint to the other. */
 
 #define _GNU_SOURCE
+#include <dirent.h>
 #include <poll.h>
 #include <sched.h>
 #include <signal.h>
@@ -159,6 +160,14 @@ static ucp_ep_h new_ep(ucp_worker_h owner, ucp_ep_params_t params, ucs_status_t 
     params.err_handler = (ucp_err_handler_t){note_status, status};
     OK(ucp_ep_create(owner, &params, &made));
     return made;
+}
+
+static int count_descriptors(void) {
+    int count = 0;
+    DIR *folder = opendir("/proc/self/fd");
+    while (readdir(folder)) count++;
+    closedir(folder);
+    return count;
 }
 
 int main(void) {

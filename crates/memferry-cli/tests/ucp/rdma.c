@@ -2,8 +2,6 @@
 
 #include "harness.h"
 
-#include <dirent.h>
-
 enum { SIZE = 64 << 10, ENDPOINTS = 1000, USED = 8 };
 
 CASE(ping_pongs_with_a_memory_handle) {
@@ -18,14 +16,6 @@ CASE(ping_pongs_with_a_memory_handle) {
     CHECK(holds(buffer, 1, SIZE));
     OK(ucp_mem_unmap(context, params.memh));
     printf("buffer %d %lu\n", getpid(), (unsigned long)buffer);
-}
-
-static int count_descriptors(void) {
-    int count = 0;
-    DIR *folder = opendir("/proc/self/fd");
-    while (readdir(folder)) count++;
-    closedir(folder);
-    return count;
 }
 
 /* The second process stands for all other ranks. It keeps only the workers that the first will send to. */

@@ -42,4 +42,16 @@ entry_points! {
         memory.translate(address, 4, Accessor::Driver).ok_or(INVALID_VALUE)?;
         streams.get(stream, contexts)?.enqueue(Work::Wait { address, at_least })
     }
+
+    fn cuStreamWriteValue32_v2(
+        Machine { contexts, memory, streams, .. },
+        stream: u64,
+        address: u64,
+        value: u32,
+        _flags: u32,
+    ) {
+        require(address.is_multiple_of(4), INVALID_VALUE)?;
+        memory.translate(address, 4, Accessor::Driver).ok_or(INVALID_VALUE)?;
+        streams.get(stream, contexts)?.enqueue(Work::Write { address, value })
+    }
 }

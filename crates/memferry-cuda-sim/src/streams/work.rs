@@ -15,6 +15,7 @@ pub(crate) enum Work {
     Kernel(KernelCall),
     Sleep { until: Instant },
     Wait { address: u64, at_least: u32 },
+    Write { address: u64, value: u32 },
 }
 
 impl Work {
@@ -46,6 +47,11 @@ impl Work {
                 let to = memory.translate(address, length, kernel).ok_or(ILLEGAL_ADDRESS)?;
                 // SAFETY: `translate` checked the range.
                 unsafe { to.write_bytes(value, length as usize) };
+            }
+            Self::Write { address, value } => {
+                let word = memory.translate(address, 4, Accessor::Driver).ok_or(ILLEGAL_ADDRESS)?;
+                // SAFETY: the word is in memory that the driver knows, and was aligned when it was queued.
+                unsafe { AtomicU32::from_ptr(word.cast()) }.store(value, Ordering::Release);
             }
             Self::Kernel(ref call) => require(call.run(memory, kernel), ILLEGAL_ADDRESS)?,
             Self::Sleep { .. } | Self::Wait { .. } => {}

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use memferry_cuda::{BlockIds, BlockSide, CopyList, CopyQueue};
-use memferry_testkit::{assert_bytes, fletcher64, pattern};
+use memferry_testkit::{assert_bytes, fletcher64, pattern, sim};
 
 use crate::{context, download, upload};
 
@@ -17,6 +17,7 @@ memferry_testkit::cases![
     kernel_sums_blocks_and_strided_views,
     kernel_sums_in_place_without_writing,
     copies_finish_in_order_however_many_are_queued,
+    a_lone_copy_has_landed_when_its_stream_writes_a_word,
 ];
 
 /// A launch, and what the destination must hold after it.
@@ -199,4 +200,19 @@ fn copies_finish_in_order_however_many_are_queued() {
     assert!((0..STEPS).all(|step| next_finished(&mut queue) == step));
     assert!(queue.is_idle());
     assert_bytes(&download(buffer.address() + 64 * STEPS, 64), &pattern(1, 64));
+}
+
+fn a_lone_copy_has_landed_when_its_stream_writes_a_word() {
+    const STEPS: u64 = 20;
+    const LENGTH: usize = 1 << 20;
+    let (destination, mut queue) = (upload(&[0; LENGTH]), CopyQueue::new(context(), 100));
+    for step in 0..STEPS {
+        let (source, mut list) = (upload(&pattern(step, LENGTH)), CopyList::default());
+        list.push_span(source.address(), destination.address(), LENGTH as u64);
+        // SAFETY: both allocations outlive the copy.
+        unsafe { queue.submit(list, step) };
+        assert_eq!(next_finished(&mut queue), step);
+        assert_bytes(&download(destination.address(), LENGTH), &pattern(step, LENGTH));
+    }
+    assert!(!sim::is_active() || sim::calls(c"cuStreamWriteValue32_v2") == STEPS);
 }

@@ -81,7 +81,7 @@ impl Node {
     #[pyo3(signature = (name, **settings))]
     fn new(py: Python<'_>, name: String, settings: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
         let settings = settings.map_or_else(|| Ok(PyDict::new(py)), PyDictMethods::copy)?;
-        if std::env::var_os("MEMFERRY_NAME").is_none() {
+        if std::env::var_os("MEMFERRY_NAME").is_none_or(|name| name.is_empty()) {
             settings.set_item("name", &name[..name.floor_char_boundary(MAX_WORKER_NAME)])?;
         }
         let (directory, registry) = Default::default();

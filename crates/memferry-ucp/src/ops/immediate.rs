@@ -17,7 +17,7 @@ use crate::state::work::Work;
 use crate::state::worker::Worker;
 
 pub(super) const REFUSED: Status = Status(UCS_ERR_NO_RESOURCE);
-/// UCX's limit depends on the transport, and is at most this by default.
+/// The longest send that may complete at once. UCX's own limit depends on the transport, and by default is at most this.
 const MAX_LENGTH: usize = 8 << 10;
 /// The core's default limit for inline messages. A longer message may still be with its sender.
 const MAX_RECEIVED_LENGTH: u64 = 32 << 10;

@@ -43,7 +43,7 @@ pub(crate) fn create(worker: &Worker, address: &[u8], flags: c_uint, handles_err
 
 fn add_ep(worker: &Worker, remote: Rc<Remote>, number: u32, flags: c_uint) -> Rc<Ep> {
     let is_loopback = remote.address() == worker.core().address();
-    // An endpoint to its own worker is paired with itself, or on request with its neighbour.
+    // An endpoint to its own worker is paired with itself. With `NO_LOOPBACK`, 0 pairs with 1, 2 with 3, and so on.
     let peer_number = number ^ u32::from(is_loopback && flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0);
     worker.add_ep(Link::unused(), Origin::Address { remote, number, peer_number, is_loopback })
 }

@@ -37,7 +37,7 @@ pub(crate) enum Origin {
     /// Through a listener, on either side. Such an endpoint has a connection of its own.
     Socket {
         addresses: SocketAddresses,
-        /// On the client, keeps the port that it goes by from being given to another client.
+        /// On the client, holds the port that the client reports as its own, so that no other client gets it.
         _port: Option<UdpSocket>,
     },
     /// As the sender of an active message, on a connection whose own endpoint the program has closed.

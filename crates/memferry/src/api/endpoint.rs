@@ -5,12 +5,10 @@ use std::hash::{Hash, Hasher};
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use super::inspect;
-use super::stream;
+use super::{inspect, stream};
 use crate::error::Result;
 use crate::link::{MAX_IN_ONE_LINE, MAX_TAGGED};
-use crate::memory::Local;
-use crate::memory::read_only;
+use crate::memory::{Local, read_only};
 use crate::messaging::{MessageKind, NewMessage};
 use crate::peer_id::{ByteStreamId, PeerId};
 use crate::protocol::frame::MAX_ATTACHMENT;
@@ -63,8 +61,8 @@ impl Endpoint {
     ///
     /// A small message from host memory finishes as soon as it is on its way, unless the peer already holds its
     /// `receive_budget` of unreceived messages. Any other finishes once it has been received, so two peers that both
-    /// wait for a send before they receive can deadlock. Within the setting `gpu_eager_limit`, which is 0 by default, GPU
-    /// memory is copied to the host within the call, and then sent like host memory.
+    /// wait for a send before they receive can deadlock. Within the setting `gpu_eager_limit`, which is 0 by default, a
+    /// message from GPU memory needs no receive either.
     #[inline(always)]
     pub fn send<B: Buffer>(&self, buffer: B, tag: u64) -> Request<Done<B>> {
         let memory @ Memory { length, .. } = buffer.memory();
@@ -146,17 +144,31 @@ impl Endpoint {
     }
 
     fn post(&self, mut local: Local, tag: u64, kind: MessageKind) -> Result<RequestKey> {
-        let may_go_inline = self.after.is_none() && !matches!(kind, MessageKind::Synchronous);
-        if local.length < self.runtime.gpu_rendezvous_threshold && local.is_on_gpu() && may_go_inline {
-            let mut bytes = vec![0; local.length as usize];
+        if local.is_on_gpu() && self.goes_through_host(local.length, &kind) {
             // SAFETY: the caller holds the buffer.
-            unsafe { local.read(0, &mut bytes, &MayBlock::OUTSIDE_LOCK) }?;
-            local = Local::owning(bytes);
+            local = Local::owning(unsafe { local.to_vec(&MayBlock::OUTSIDE_LOCK) }?);
         }
         let after = stream::event_after(self.after)?;
         self.runtime
             .lock()?
             .send(self.id, NewMessage { local, tag, kind, after, priority: self.priority as i8 })
+    }
+
+    /// Whether a message from GPU memory is copied to the host within its call, so that it can go inline.
+    ///
+    /// On shared memory, a short tagged message is an eager offer instead. A receive that is posted in time then gets it from GPU
+    /// to GPU, and a stream of those is several times as fast.
+    fn goes_through_host(&self, length: u64, kind: &MessageKind) -> bool {
+        if length >= self.runtime.gpu_rendezvous_threshold || self.after.is_some() {
+            return false;
+        }
+        match kind {
+            MessageKind::Plain | MessageKind::Eager => {
+                !self.runtime.with(|engine| engine.cx.links.is_on_shared_memory(self.id))
+            }
+            MessageKind::Synchronous => false,
+            MessageKind::Active { .. } | MessageKind::Bytes => true,
+        }
     }
 
     /// Like [`send`](Self::send), but a message of any size from host memory finishes without a receive, within half of
@@ -177,8 +189,8 @@ impl Endpoint {
         self.send_active_as(payload, id, header, false)
     }
 
-    /// [`send_active`](Self::send_active). A synchronous message never goes inline, and so finishes only once the handler
-    /// has received or dropped it. It is for libucp, and may change in any release.
+    /// Like [`send_active`](Self::send_active). If `is_synchronous`, the message never goes inline, and so finishes only
+    /// once the handler has received or dropped it. It is for libucp, and may change in any release.
     #[doc(hidden)]
     pub fn send_active_as<B: Buffer>(
         &self,
@@ -216,14 +228,14 @@ impl Endpoint {
         self.read_items_on(0, buffer, size)
     }
 
-    /// [`write`](Self::write) on one of many byte streams, of which the other calls use number 0. The calls that take
-    /// such a number are for libucp, and may change in any release.
+    /// [`write`](Self::write) on one of many byte streams. The public calls use number 0. It is for libucp, and may
+    /// change in any release.
     #[doc(hidden)]
-    pub fn write_on<B: Buffer>(&self, stream: u32, buffer: B) -> Request<Done<B>> {
-        self.send_as(buffer, stream.into(), Ok(MessageKind::Bytes))
+    pub fn write_on<B: Buffer>(&self, number: u32, buffer: B) -> Request<Done<B>> {
+        self.send_as(buffer, number.into(), Ok(MessageKind::Bytes))
     }
 
-    /// [`read_items`](Self::read_items) on the byte stream with this number.
+    /// [`read_items`](Self::read_items) on the byte stream with this number. It is for libucp, and may change in any release.
     #[doc(hidden)]
     pub fn read_items_on<B: Buffer>(&self, number: u32, mut buffer: B, size: u64) -> Request<Done<B>> {
         let started = buffer.memory_mut().ok_or_else(read_only).and_then(inspect).and_then(|local| {
@@ -245,13 +257,13 @@ impl Endpoint {
         self.readable_on(0)
     }
 
-    /// [`readable`](Self::readable) for the byte stream with this number.
+    /// [`readable`](Self::readable) for the byte stream with this number. It is for libucp, and may change in any release.
     #[doc(hidden)]
     pub fn readable_on(&self, number: u32) -> u64 {
         self.runtime.with(|engine| engine.messaging.readable(ByteStreamId { sender: self.id, number }))
     }
 
-    /// Whether any of the byte streams is [readable](Self::readable_on).
+    /// Whether any of the byte streams is [readable](Self::readable_on). It is for libucp, and may change in any release.
     #[doc(hidden)]
     pub fn has_unread_bytes(&self) -> bool {
         self.runtime.with(|engine| engine.messaging.has_unread_bytes(self.id))
@@ -306,10 +318,10 @@ impl Endpoint {
         PreparedBatch::prepare(&self.runtime, Ok(self.clone()), Direction::Put, batch)
     }
 
-    /// The paths that a put or else a get of the batch would try first, or `None` until the peer has described its
-    /// regions. It is for the Python package, and may change in any release.
+    /// The paths that a get of the batch would try first, or a put if `is_put`. It is `None` until the peer has described
+    /// its regions. It is for the Python package, and may change in any release.
     #[doc(hidden)]
-    pub fn preview(&self, batch: &Batch, is_put: bool) -> Result<Option<Vec<crate::Path>>> {
+    pub fn preview(&self, batch: &Batch, is_put: bool) -> Result<Option<Vec<Path>>> {
         let (plan, direction) = (batch.plan()?, if is_put { Direction::Put } else { Direction::Get });
         self.runtime.lock()?.preview(self.id, plan, direction)
     }
@@ -448,8 +460,8 @@ impl Endpoint {
         Request::on(self, started, ())
     }
 
-    /// What this connection has moved so far, for each path that it has used. The peer's own gets and puts are not among
-    /// them, but in [`Metrics::served`]. The counters remain after the connection ends.
+    /// What this connection has moved so far, for each path that it has used. The peer's own gets and puts are counted
+    /// in [`Metrics::served`] instead. The counters remain after the connection ends.
     pub fn counters(&self) -> Vec<Counters> {
         self.runtime.with(|engine| engine.cx.links.metrics_of(self.id).counters)
     }

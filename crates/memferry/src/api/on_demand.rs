@@ -41,8 +41,8 @@ impl Worker {
         engine.peers.knock(&address, &engine.cx).map(Knock)
     }
 
-    /// From now on, a call by address waits for a worker whose process is stopped past the `connect_timeout`, and waits
-    /// within it for a descriptor to come free.
+    /// Changes how later connections by address wait. If the peer's process is stopped, they wait beyond the
+    /// `connect_timeout`. If no descriptor is free, they wait for one until that timeout.
     #[doc(hidden)]
     pub fn connect_patiently(&self) {
         self.runtime().with(|engine| engine.peers.is_patient = true);

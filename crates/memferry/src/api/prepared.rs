@@ -39,7 +39,7 @@ impl GpuBatch {
         Self { layout, ids: [local_ids, remote_ids], count: None }
     }
 
-    /// Has each launch take only as many of the first ids as this array, of one integer, says then.
+    /// Limits each launch to the first `n` ids. Each launch reads `n` from this array, which holds one integer.
     pub fn count(self, count: GpuIds) -> Self {
         Self { count: Some(count), ..self }
     }

@@ -37,7 +37,8 @@ impl<B> Done<B> {
     ///
     /// A get, put or atomic is timed from its call, and a send from when it is offered to the receiver. The duration is zero
     /// for a request that moves no bytes, and for what takes about as long as reading the clock would: a message that
-    /// travels inline, and a short access that the calling thread makes to a peer's [`SharedBuffer`](crate::SharedBuffer).
+    /// travels inline, a read of bytes that have already arrived, and a short access that the calling thread makes to
+    /// a peer's [`SharedBuffer`](crate::SharedBuffer).
     pub fn duration(&self) -> Duration {
         Duration::from_nanos(self.nanoseconds)
     }

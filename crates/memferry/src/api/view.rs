@@ -34,8 +34,8 @@ impl<R> View<'_, R> {
         Self { part: part.min(EVERY_PART - 1), ..self }
     }
 
-    /// Stands for the same place in each of the region's parts, such as the layers of a KV cache. If both views of a call
-    /// on a [`Batch`](crate::Batch) are such, that one call adds its copies for each pair of parts in turn.
+    /// Selects the same place in every part of the region, such as every layer of a KV cache. If both views of a call on a
+    /// [`Batch`](crate::Batch) do this, the call adds its copies for each pair of parts in turn.
     pub fn every_part(self) -> Self {
         Self { part: EVERY_PART, ..self }
     }

@@ -11,12 +11,10 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::inspect;
-use super::{listener, stream};
+use super::{inspect, listener, stream};
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::memory::Local;
-use crate::memory::read_only;
+use crate::memory::{Local, read_only};
 use crate::peer_id::PeerId;
 use crate::protocol::matching::Pattern;
 use crate::protocol::sealed::{self, Address};
@@ -28,10 +26,10 @@ use crate::settings::Settings;
 use crate::sys::blocking::MayBlock;
 use crate::sys::process;
 use crate::{
-    Access, Batch, Buffer, CudaStream, Endpoint, Envelope, Error, Failure, Filter, Listener, Memory, Message,
-    Outcome, Pinned, Received, Region, Request, WorkerBuilder,
+    Access, Batch, BlockIds, Buffer, Checksums, CudaStream, Done, Endpoint, Envelope, Error, Failure, Filter,
+    GpuBatch, Listener, Memory, Message, Metrics, Outcome, Pinned, PreparedBatch, Received, Region, Request,
+    View, WorkerBuilder,
 };
-use crate::{BlockIds, Checksums, Done, GpuBatch, Metrics, PreparedBatch, View};
 use crate::{device, logging};
 
 /// How long dropping a worker waits for the GPU memory that it held to be released.
@@ -122,7 +120,8 @@ impl Worker {
         sealed::to_text(&self.address)
     }
 
-    /// The `name` setting, by which peers know this worker, if it was given.
+    /// The `name` setting, if it was given. It is for the Python package, and may change in any release.
+    #[doc(hidden)]
     pub fn name(&self) -> Option<String> {
         Some(self.with_engine(|engine| engine.cx.settings.name.to_string())).filter(|name| !name.is_empty())
     }

@@ -53,7 +53,7 @@ pub fn inventory(builder: &WorkerBuilder) -> Result<Inventory> {
     let devices = devices::devices(&settings, &interfaces, &gpus);
     let interface_names: Vec<&str> = interfaces.iter().map(|interface| interface.name.as_str()).collect();
     Ok(Inventory {
-        host_id: topology::host_name(&settings),
+        host_id: topology::host_id(&settings),
         cuda_version: cuda::driver_version().ok().map(|(major, minor)| (major as u32, minor as u32)),
         gpus,
         links: devices::links(&settings, &devices),

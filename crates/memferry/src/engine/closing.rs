@@ -130,6 +130,7 @@ impl Engine {
         if self.peers.close_stage(peer) == Some(CloseStage::Stopping)
             && !self.transfers.has_local_work(peer)
             && !self.rma.has_local_work(peer)
+            && !self.messaging.has_local_work(peer)
         {
             self.rma.forget_opened(peer);
             self.cx.mappings.unmap_all(peer, &self.cx.links, &mut self.cx.events);

@@ -71,7 +71,7 @@ impl Engine {
             Share { claim, request, .. } => {
                 if let Some(request) = transfers.handle_share(peer, claim, request, cx) {
                     self.serve_copy(peer, request)?;
-                    // A peer shares a GPU copy in a ping-pong, where no other will come to join its launch.
+                    // Peers share GPU copies in a ping-pong, so no further copy will come to join this launch.
                     self.cx.copy_queues.start_held_copies(&mut self.cx.events);
                 }
             }
@@ -157,6 +157,9 @@ impl Engine {
                 messaging.handle_deregistered(peer, offer, cx)
             }
             Event::AtomicApplied(token) => rma.handle_atomic_applied(token, transfers, cx),
+            Event::OfferDownloaded(peer, offer) => {
+                messaging.handle_offer_downloaded(peer, offer, transfers, cx)
+            }
             Event::IdsFetched(id) => rma.handle_ids_fetched(id, transfers, cx),
             Event::SumAdvanced { job, thread } => {
                 rma.handle_sum_advanced((job, thread), Ok(()), transfers, cx)

@@ -1,4 +1,4 @@
-//! Gathering a snapshot of metrics from the owners that keep the counts.
+//! Gathering a snapshot of metrics from the modules that keep the counts.
 
 use rustc_hash::FxHashSet;
 

@@ -14,7 +14,7 @@ const MAX_HISTORY: usize = 1 << 16;
 pub(super) struct Closed {
     pub(super) reason: Error,
     pub(super) peer: Option<PeerInfo>,
-    /// `counters` and `served` are those of `Metrics`, from when the connection was removed.
+    /// The final `Metrics::counters` and `Metrics::served`. They are empty until the connection is removed.
     pub(super) counters: Vec<Counters>,
     pub(super) served: Vec<Counters>,
 }

@@ -218,6 +218,11 @@ impl Links {
         metrics(&counts)
     }
 
+    /// Whether the connection is on shared memory. It is false until the link is made, and once it has been removed.
+    pub(crate) fn is_on_shared_memory(&mut self, id: PeerId) -> bool {
+        self.find(id).is_some_and(|peer| self.entries[peer].shm().is_some())
+    }
+
     /// Sends a frame, now or when the link has room. A connection that is closing drops it.
     pub(crate) fn post(&mut self, peer: PeerIndex, frame: &Frame, events: &mut Events) {
         self.write(peer, frame, None, events);

@@ -33,7 +33,7 @@ pub(super) struct SharedTallies {
 }
 
 impl SharedTallies {
-    /// `halves` are the indices of our tallies and of the peer's.
+    /// `halves` says which of the two blocks of tallies is ours, and which is the peer's.
     pub(super) fn new(mapping: Arc<Mapping>, offset: u64, halves: [u64; 2]) -> Self {
         let size = size_of::<Tallies>() as u64;
         let offsets @ [ours, theirs] = halves.map(|half| offset + half * size);

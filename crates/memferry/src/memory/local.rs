@@ -80,6 +80,17 @@ impl Local {
         }
     }
 
+    /// Copies all of its bytes to the heap.
+    ///
+    /// # Safety
+    ///
+    /// The buffer must be held.
+    pub(crate) unsafe fn to_vec(&self, may_block: &MayBlock) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.length as usize];
+        // SAFETY: the caller holds the buffer.
+        unsafe { self.read(0, &mut bytes, may_block) }.map(|()| bytes)
+    }
+
     /// Wraps memory that is already known to be on the host, as by `is_plainly_host`.
     #[inline]
     pub(crate) fn on_host(address: u64, length: u64) -> Self {

@@ -62,6 +62,11 @@ impl Messaging {
         }
     }
 
+    /// Whether a thread of ours is reading the buffer of a send to this peer.
+    pub(crate) fn has_local_work(&self, peer: PeerIndex) -> bool {
+        self.offers.has_downloads(peer)
+    }
+
     /// Fails the sends to a closing peer whose buffers it can no longer reach.
     pub(crate) fn stop_awaiting(
         &mut self,

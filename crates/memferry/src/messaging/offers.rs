@@ -5,8 +5,9 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::cx::Cx;
+use crate::device::GPU_THREAD;
 use crate::error::Result;
-use crate::events::Deregistered;
+use crate::events::{Deregistered, Event, Pending};
 use crate::memory::Local;
 use crate::path::Path;
 use crate::peer_id::{PeerId, PeerIndex, PeerTable};
@@ -27,9 +28,23 @@ pub(super) struct Offer {
     pub(super) uses: u32,
 }
 
+/// The payload of an eager offer, on its way from a GPU to the host.
+struct Download {
+    bytes: Pending<Result<Vec<u8>>>,
+    /// The receiver's `Settle`, if that has come meanwhile. The send cannot finish while its buffer is being read.
+    settlement: Option<Result<Option<PathKind>>>,
+}
+
+/// What is to be done once a download is over.
+pub(super) enum Downloaded {
+    Supply(Result<Vec<u8>>),
+    Settle(Result<Option<PathKind>>),
+}
+
 #[derive(Default)]
 pub(super) struct Offers {
     open: PeerTable<FxHashMap<u64, Offer>>,
+    downloads: PeerTable<FxHashMap<u64, Download>>,
     /// How many offers are open, to all peers together.
     count: usize,
     /// The sends that have been settled, and finish once their buffers have been taken from the NICs.
@@ -69,6 +84,25 @@ impl Offers {
         std::mem::take(&mut offer.is_eager).then(|| offer.local.clone())
     }
 
+    /// Has the GPU thread copy an offer's payload to the host. `Event::OfferDownloaded` follows.
+    pub(super) fn start_download(&mut self, peer: PeerIndex, offer: u64, local: Arc<Local>, cx: &mut Cx) {
+        let bytes =
+            cx.events.run_blocking(&GPU_THREAD, Event::OfferDownloaded(peer, offer), move |may_block| {
+                // SAFETY: the send holds the buffer. Neither it nor its connection ends before the download has.
+                unsafe { local.to_vec(may_block) }
+            });
+        self.downloads[peer].insert(offer, Download { bytes, settlement: None });
+    }
+
+    pub(super) fn finish_download(&mut self, peer: PeerIndex, offer: u64) -> Option<Downloaded> {
+        let Download { bytes, settlement } = self.downloads[peer].remove(&offer)?;
+        settlement.map(Downloaded::Settle).or_else(|| bytes.take().map(Downloaded::Supply))
+    }
+
+    pub(super) fn has_downloads(&self, peer: PeerIndex) -> bool {
+        !self.downloads[peer].is_empty()
+    }
+
     pub(super) fn hold(&mut self, peer: PeerIndex, offer: u64) {
         self.open[peer].entry(offer).and_modify(|offer| offer.uses += 1);
     }
@@ -77,7 +111,7 @@ impl Offers {
         self.open[peer].entry(offer).and_modify(|offer| offer.uses -= 1);
     }
 
-    /// Returns the offer's account, unless the frame settles nothing.
+    /// Returns the offer's account, unless the frame settles nothing for now.
     pub(super) fn handle_settle(
         &mut self,
         peer: PeerIndex,
@@ -86,6 +120,10 @@ impl Offers {
         transfers: &mut Transfers,
         cx: &mut Cx,
     ) -> Option<Account> {
+        if let Some(download) = self.downloads[peer].get_mut(&offer) {
+            download.settlement = Some(outcome);
+            return None;
+        }
         // A receiver settles only after our jobs have answered. If one breaks that rule, the buffer stays held.
         self.open[peer].get(&offer).filter(|offer| offer.uses == 0)?;
         let Offer { request, local, account, .. } = self.open[peer].remove(&offer)?;
@@ -98,7 +136,9 @@ impl Offers {
             }
         }
         let id = cx.links[peer].id;
-        let result = outcome.map(|kind| Report::moved(local.length, Path::by(kind)));
+        let path_of =
+            |kind: Option<_>| if kind.is_some() { Path::by(kind) } else { cx.links[peer].inline_path() };
+        let result = outcome.map(|kind| Report::moved(local.length, path_of(kind)));
         if transfers.deregister(Some(peer), &[local], Deregistered::Offer(id, offer), cx) {
             cx.requests.set_kind(request, Kind::Other);
             self.deregistering.insert((id, offer), (request, result));

@@ -22,6 +22,7 @@ use crate::protocol::budget::Account;
 use crate::protocol::frame::{Body, Frame, WireError};
 use crate::protocol::numbered_queue::NumberedQueue;
 use crate::requests::{Kind, Report, RequestKey};
+use crate::settings::Settings;
 
 /// In a burst, this many may wait to share a system call. Their requests stay pending, so waiting for one sends it.
 const MAX_COALESCED: usize = 256;
@@ -43,6 +44,16 @@ pub(crate) enum MessageKind {
 impl MessageKind {
     pub(crate) fn is_synchronous(&self) -> bool {
         matches!(self, Self::Synchronous | Self::Active { is_synchronous: true, .. })
+    }
+
+    /// Whether a message of this kind that goes as an offer must finish without a receive.
+    fn is_eager_offer(&self, payload: &Local, settings: &Settings) -> bool {
+        match self {
+            Self::Plain | Self::Eager if payload.is_on_gpu() => {
+                payload.length < settings.gpu_rendezvous_threshold()
+            }
+            _ => matches!(self, Self::Eager),
+        }
     }
 
     fn account(&self) -> Account {
@@ -202,15 +213,19 @@ impl Outbound {
             _ => {}
         }
         let (body, then) = if is_inline {
-            let report = Report::moved(local.length, cx.links[peer].inline_path());
+            let link = &mut cx.links[peer];
+            let report = Report::moved(local.length, link.inline_path());
+            link.counted.own.count(report.path, true, local.length);
             // SAFETY: the pending request holds this host memory.
-            (Body::Inline(unsafe { copy_for_link(peer, &local, cx) }), Some((request, report)))
+            let bytes =
+                unsafe { std::slice::from_raw_parts(local.address as *const u8, local.length as usize) };
+            (Body::Inline(ByteBuf::from(bytes)), Some((request, report)))
         } else {
             cx.requests.start_clock(request, "send", local.length);
             let local = local.into_shared();
             let memory = cx.describe_or_reference(peer, &local);
             let late = filling.is_some();
-            let eager = matches!(kind, MessageKind::Eager) && !local.is_on_gpu() && !late;
+            let eager = !late && kind.is_eager_offer(&local, &cx.settings);
             offers.insert(
                 peer,
                 offer,
@@ -242,18 +257,6 @@ impl Outbound {
             cx.events.request(Wakeup::Sweep);
         }
     }
-}
-
-/// Copies a payload that is about to go inline, and counts it.
-///
-/// # Safety
-///
-/// The buffer must be readable host memory.
-unsafe fn copy_for_link(peer: PeerIndex, local: &Local, cx: &mut Cx) -> ByteBuf {
-    let link = &mut cx.links[peer];
-    link.counted.own.count(link.inline_path(), true, local.length);
-    // SAFETY: the caller vouches for the buffer.
-    ByteBuf::from(unsafe { std::slice::from_raw_parts(local.address as *const u8, local.length as usize) })
 }
 
 #[derive(Default)]
@@ -344,7 +347,8 @@ impl Sender {
             moved = true;
         }
         let link = &mut cx.links[peer];
-        // No small send may overtake a held message. And if the link is full, anything that is held may have had its credit.
+        // No small send may overtake a held tagged message. While the link is full, any held item may already have its
+        // credit and lack only room, so it counts too.
         let Outbound { queue, throttle, .. } = outbound;
         link.has_queued_messages = !queue.is_empty()
             || throttle.holds(Account::Tagged)
@@ -392,19 +396,53 @@ impl Sender {
         }
     }
 
-    /// Sends the payload of an eager offer inline. Once half of the peer's budget is taken, the offer waits for its receive
-    /// instead, which leaves the other half to small messages.
+    /// Sends the payload of an eager offer inline. A payload on a GPU is first copied to the host in the background.
     pub(super) fn handle_demand(&mut self, peer: PeerIndex, offer: u64, offers: &mut Offers, cx: &mut Cx) {
-        let Some(local) = offers.take_eager(peer, offer) else { return };
-        let outbound = &mut self.0[peer];
-        let budget = cx.links[peer].info.map_or(0, |info| info.receive_budget);
-        if !outbound.throttle.allowance.exceeds(Account::Tagged, budget / 2) {
-            return outbound.note_stall(cx);
+        let Some(local) = offers.take_eager(peer, offer).filter(|_| self.may_supply(peer, cx)) else {
+            return;
+        };
+        if local.is_on_gpu() {
+            return offers.start_download(peer, offer, local, cx);
         }
-        outbound.throttle.allowance.spend(Account::Tagged, local.length);
-        // SAFETY: an eager offer is in host memory, which its pending request holds.
-        let bytes = unsafe { copy_for_link(peer, &local, cx) };
-        cx.post(peer, &Frame::Supply { offer, bytes });
+        // SAFETY: the pending request holds this host memory.
+        let bytes = unsafe { std::slice::from_raw_parts(local.address as *const u8, local.length as usize) };
+        self.supply(peer, offer, bytes.to_vec(), cx);
+    }
+
+    /// Sends what `handle_demand` has had copied from a GPU. If that failed, the offer waits for its receive.
+    pub(super) fn handle_download(
+        &mut self,
+        peer: PeerIndex,
+        offer: u64,
+        bytes: Result<Vec<u8>>,
+        cx: &mut Cx,
+    ) {
+        match bytes {
+            Ok(bytes) if self.may_supply(peer, cx) => self.supply(peer, offer, bytes, cx),
+            Ok(_) => {}
+            Err(error) => {
+                log!(WARN, "an eager send must wait for its receive, because it cannot be read: {error}")
+            }
+        }
+    }
+
+    /// Once half of the peer's budget is taken, eager offers wait for their receives, which leaves the other half to small
+    /// messages.
+    fn may_supply(&mut self, peer: PeerIndex, cx: &mut Cx) -> bool {
+        let (outbound, budget) =
+            (&mut self.0[peer], cx.links[peer].info.map_or(0, |info| info.receive_budget));
+        let has_room = outbound.throttle.allowance.exceeds(Account::Tagged, budget / 2);
+        if !has_room {
+            outbound.note_stall(cx);
+        }
+        has_room
+    }
+
+    fn supply(&mut self, peer: PeerIndex, offer: u64, bytes: Vec<u8>, cx: &mut Cx) {
+        let (link, length) = (&mut cx.links[peer], bytes.len() as u64);
+        self.0[peer].throttle.allowance.spend(Account::Tagged, length);
+        link.counted.own.count(link.inline_path(), true, length);
+        cx.post(peer, &Frame::Supply { offer, bytes: bytes.into() });
     }
 
     pub(super) fn handle_credit(&mut self, peer: PeerIndex, account: Account, amount: u64) {

@@ -31,7 +31,7 @@ impl Counts {
 #[derive(Default)]
 pub(crate) struct Statistics {
     worker: Counts,
-    /// The counts of the latest connection that has had each index.
+    /// By connection index. An index is reused, so each entry records which connection it counts.
     peers: PeerTable<Option<(PeerId, Box<Counts>)>>,
 }
 
@@ -46,28 +46,28 @@ impl Statistics {
         self.worker.pending -= 1;
     }
 
-    pub(super) fn count_started_with(&mut self, peer: PeerId) {
-        if let Some(counts) = self.of(peer) {
+    pub(super) fn count_started_for_peer(&mut self, peer: PeerId) {
+        if let Some(counts) = self.counts_of(peer) {
             counts.pending += 1;
         }
     }
 
-    pub(super) fn count_finished_with(&mut self, peer: PeerId) {
-        if let Some(counts) = self.of(peer) {
+    pub(super) fn count_finished_for_peer(&mut self, peer: PeerId) {
+        if let Some(counts) = self.counts_of(peer) {
             counts.pending -= 1;
         }
     }
 
     pub(crate) fn count_failure(&mut self, peer: PeerId, kind: ErrorKind) {
         self.worker.count_failure(kind);
-        if let Some(counts) = self.of(peer) {
+        if let Some(counts) = self.counts_of(peer) {
             counts.count_failure(kind);
         }
     }
 
     pub(super) fn record_duration(&mut self, peer: PeerId, duration: Duration) {
         self.worker.durations.record(duration);
-        if let Some(counts) = self.of(peer) {
+        if let Some(counts) = self.counts_of(peer) {
             counts.durations.record(duration);
         }
     }
@@ -84,7 +84,7 @@ impl Statistics {
     }
 
     /// `None` for `PeerId::NOBODY`, and for a connection whose index a later one has taken.
-    fn of(&mut self, peer: PeerId) -> Option<&mut Counts> {
+    fn counts_of(&mut self, peer: PeerId) -> Option<&mut Counts> {
         if peer == PeerId::NOBODY {
             return None;
         }

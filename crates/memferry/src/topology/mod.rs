@@ -4,5 +4,5 @@ mod host;
 mod interfaces;
 pub(crate) mod rdma;
 
-pub(crate) use host::{host_name, own_site};
+pub(crate) use host::{host_id, own_site};
 pub(crate) use interfaces::{Interface, interfaces, order_routes, parallel_routes, usable};

@@ -51,6 +51,11 @@ use std::process::ExitCode;
 use memferry_testkit::Gpu;
 use support::{Kind, Placement, Setup};
 
+/// The cases for each pair of memory kinds would spend a third of their time faulting in their own test data. This has
+/// `malloc` use huge pages, and keep what is freed.
+const FEW_PAGE_FAULTS: &str =
+    "glibc.malloc.hugetlb=1:glibc.malloc.trim_threshold=0x40000000:glibc.malloc.mmap_threshold=0x1000000";
+
 fn main() -> ExitCode {
     use Kind::{ClosedVmm, Cuda, Heap, Managed, OpenPool, Pinned, Pool, Shared, Vmm};
     use Placement::{
@@ -65,17 +70,17 @@ fn main() -> ExitCode {
             .into_iter()
             .flatten();
         let mut singly = if placement == OneProcess { Vec::new() } else { failures::CASES.to_vec() };
+        let mut series = None;
         if gpu == Gpu::Absent || kinds == [Cuda; 2] {
             singly.extend(survival::CASES.iter().filter(|_| placement != OneProcess));
             singly.extend(harmless);
         } else {
-            cases.push(setup.series(
-                gpu,
-                "every_scenario",
-                harmless.map(|&(_, scenario)| scenario).collect(),
-            ));
+            series =
+                Some(setup.series(gpu, "every_scenario", harmless.map(|&(_, scenario)| scenario).collect()));
         }
-        cases.extend(singly.into_iter().map(|(name, scenario)| setup.case(gpu, name, scenario)));
+        let singly = singly.into_iter().map(|(name, scenario)| setup.case(gpu, name, scenario));
+        cases
+            .extend(series.into_iter().chain(singly).map(|case| case.env("GLIBC_TUNABLES", FEW_PAGE_FAULTS)));
     };
     for kinds in [[Heap, Heap], [Heap, Shared], [Shared, Heap], [Shared, Shared]] {
         for placement in [Processes, Sandboxed, OneProcess, Network] {

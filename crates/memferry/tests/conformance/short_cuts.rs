@@ -1,15 +1,17 @@
 //! Short operations that skip the general path: those on mapped memory, gathered puts, and eager sends from a GPU.
 
+use std::ffi::CStr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use memferry::{Access, Atomic, Buffer, ErrorKind, Path, RemoteRegion, Request, Worker};
-use memferry_testkit::{Case, Gpu, assert_bytes, pattern};
+use memferry::{Access, Atomic, Buffer, Done, ErrorKind, Path, RemoteRegion, Request, Worker};
+use memferry_testkit::{Case, Gpu, assert_bytes, pattern, sim};
 
 use crate::support::Placement::{Loopback, Processes, Sandboxed};
 use crate::support::{
-    A_WHILE, KIB, Kind, MIB, POISON, Scenario, Setup, Side, contents, fails, overwrite, peek, raw,
+    A_WHILE, Any, KIB, Kind, MIB, POISON, Scenario, Setup, Side, contents, eventually, fails, overwrite,
+    peek, raw,
 };
 
 memferry_testkit::cases![
@@ -23,6 +25,11 @@ memferry_testkit::cases![
 const GATHERING: [(&str, Scenario); 2] = [
     ("gathered_puts_share_requests_and_keep_to_fences", gathered_puts_share_requests_and_keep_to_fences),
     ("a_close_fails_gathered_puts_that_have_not_left", a_close_fails_gathered_puts_that_have_not_left),
+];
+
+const ON_THE_SIMULATED_GPU: [(&str, Scenario); 2] = [
+    ("an_eager_gpu_send_outlasts_its_copy_to_the_host", an_eager_gpu_send_outlasts_its_copy_to_the_host),
+    ("a_close_waits_for_an_eager_sends_copy_to_the_host", a_close_waits_for_an_eager_sends_copy_to_the_host),
 ];
 
 pub(crate) fn cases() -> Vec<Case> {
@@ -39,6 +46,8 @@ pub(crate) fn cases() -> Vec<Case> {
             gpu_sends_are_eager_within_their_limit,
         ));
     }
+    let on_gpus = Setup { placement: Processes, kinds: [Kind::Cuda; 2] };
+    cases.extend(ON_THE_SIMULATED_GPU.map(|(name, scenario)| on_gpus.case(Gpu::Simulated, name, scenario)));
     cases
 }
 
@@ -224,4 +233,52 @@ fn gpu_sends_are_eager_within_their_limit(side: &mut Side) {
     assert_bytes(&contents(&read.buffer), &pattern(2, LIMIT));
     side.worker.recv(side.poisoned(LIMIT + 1), 1).wait().unwrap();
     longer.wait().unwrap();
+
+    let posted_in_time = side.worker.recv(side.poisoned(LIMIT), 2);
+    side.twin.meet();
+    side.peer.send(side.buffer(&pattern(3, LIMIT)), 2).wait().unwrap();
+    let got = posted_in_time.wait().unwrap();
+    assert_eq!(got.path, if side.inline_path() == Path::Inline { Path::CudaIpc } else { side.inline_path() });
+    assert_bytes(&contents(&got.buffer), &pattern(3, LIMIT));
+}
+
+const COPY: &CStr = c"cuMemcpyAsync";
+
+/// Returns once the peer has demanded the payload, and the copy to the host is stuck in the driver.
+fn send_and_block_its_download(side: &mut Side) -> Request<Done<Any>> {
+    let (source, copies) = (side.buffer(&pattern(1, KIB)), sim::calls(COPY));
+    sim::block(COPY, true);
+    let send = side.peer.send(source, 1);
+    eventually(|| sim::calls(COPY) > copies);
+    send
+}
+
+fn an_eager_gpu_send_outlasts_its_copy_to_the_host(side: &mut Side) {
+    side.reconnect(Worker::builder().set("gpu_eager_limit", KIB));
+    if !side.first {
+        side.twin.meet();
+        let got = side.worker.recv(side.poisoned(KIB), 1).wait().unwrap();
+        assert_bytes(&contents(&got.buffer), &pattern(1, KIB));
+        side.twin.meet();
+        return side.twin.meet();
+    }
+    let send = send_and_block_its_download(side);
+    side.twin.meet();
+    side.twin.meet();
+    assert!(!send.wait_timeout(A_WHILE));
+    sim::block(COPY, false);
+    assert_eq!(send.wait().unwrap().path, Path::CudaIpc);
+    side.twin.meet();
+}
+
+fn a_close_waits_for_an_eager_sends_copy_to_the_host(side: &mut Side) {
+    side.reconnect(Worker::builder().set("gpu_eager_limit", KIB));
+    if side.first {
+        let (send, close) = (send_and_block_its_download(side), side.peer.close());
+        assert!(!send.wait_timeout(A_WHILE) && !close.is_finished());
+        sim::block(COPY, false);
+        fails(send.wait(), ErrorKind::Closed);
+        close.wait().unwrap();
+    }
+    side.twin.meet();
 }

@@ -7,9 +7,10 @@ import ctypes
 import mmap
 from collections.abc import Sequence
 
-_HUGE_PAGE = 2 << 20
+from memferry._slabs import HUGE_PAGE
+
 # A range of this length holds a whole huge page wherever it starts.
-_LEAST_LENGTH = 2 * _HUGE_PAGE
+_LEAST_LENGTH = 2 * HUGE_PAGE
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -21,6 +22,6 @@ def ask_for(addresses: Sequence[int], lengths: Sequence[int]) -> None:
         return
     for address, length in zip(addresses, lengths, strict=True):
         if length >= _LEAST_LENGTH:
-            skipped = -address % _HUGE_PAGE
+            skipped = -address % HUGE_PAGE
             # A kernel without huge pages refuses, which does no harm.
-            _madvise(address + skipped, (length - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+            _madvise(address + skipped, (length - skipped) // HUGE_PAGE * HUGE_PAGE, mmap.MADV_HUGEPAGE)

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::MAX_ADDRESS;
+
 const MAX_NAME: usize = 200;
-const MAX_ADDRESS: u64 = 1 << 20;
 
 pub(super) struct AddressFile {
     directory: PathBuf,

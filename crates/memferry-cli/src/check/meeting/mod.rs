@@ -21,6 +21,9 @@ use self::pmi::Pmi;
 use super::launcher::{Job, Launcher, variable};
 use crate::output::print_error;
 
+/// The most bytes that are read as an address.
+const MAX_ADDRESS: u64 = 1 << 20;
+
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a rank that is about to exit waits to take leave of the launcher's store.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);

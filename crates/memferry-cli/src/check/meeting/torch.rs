@@ -6,6 +6,7 @@ use std::net::TcpStream;
 
 use anyhow::{Context, Result};
 
+use super::MAX_ADDRESS;
 use crate::check::launcher::variable;
 
 const VALIDATE: u8 = 0;
@@ -13,7 +14,6 @@ const SET: u8 = 1;
 const GET: u8 = 3;
 const WAIT: u8 = 6;
 const MAGIC: u32 = 0x3c85_f7ce;
-const MAX_ADDRESS: u64 = 1 << 20;
 
 /// Otherwise nothing listens at `MASTER_PORT`: it is for the application's rank 0 to start a store there.
 pub(super) fn has_store() -> bool {

@@ -44,7 +44,7 @@ pub(super) fn cases(gpu: Gpu) -> Vec<Case> {
     if gpu == Gpu::Simulated {
         cases.push(SETUP.case(
             gpu,
-            "a_prepared_batch_costs_two_launches_and_a_replay_nothing",
+            "a_prepared_batch_costs_one_launch_and_a_replay_nothing",
             calls_of_the_driver,
         ));
     }
@@ -308,7 +308,7 @@ fn calls_of_the_driver(side: &mut Side) {
     captured.stream.replay(&captured.graph);
     captured.stream.synchronize();
     captured.get.launch(handle).unwrap();
-    expected[0] += 2;
+    expected[0] += 1;
     assert_eq!(counts(), expected);
 
     // A batch that no graph has captured gives its memory back.
