@@ -49,8 +49,8 @@ class _Source(NamedTuple):
 class Collector(_Collector):
     """Reports these workers or, by default, every open worker of the process, those behind the stand-ins too.
 
-    Each peer has series of its own while it is connected, unless `peers` is false. A registry takes only one collector,
-    which keeps the workers that it was given from being garbage-collected.
+    Each peer has series of its own while it is connected, unless `peers` is false. A registry accepts only one `Collector`.
+    The collector keeps the given workers alive.
     """
 
     def __init__(self, *workers: _native.Worker, peers: bool = True) -> None:
@@ -85,7 +85,7 @@ class Collector(_Collector):
 class _Totals:
     """Adds up the sources that have the same labels, because a scrape that repeats a series is refused.
 
-    When one of them goes, its last counts stay in the total. Prometheus would take a fall for a restart.
+    When one of them goes, its last counts stay in the total. Prometheus would read a decrease as a counter reset.
     """
 
     def __init__(self, prefix: str) -> None:
@@ -122,7 +122,7 @@ class _Totals:
 
 
 def _labels(**values: str | None) -> _Labels:
-    """Escapes the control characters, which `prometheus_client` would pass on, except for the line feed."""
+    """Escapes unprintable characters, of which `prometheus_client` escapes only the line feed."""
     return tuple(
         (
             name,
@@ -134,7 +134,9 @@ def _labels(**values: str | None) -> _Labels:
     )
 
 
-def _samples(metrics: _native.Metrics, least_failures: Mapping[str, int]) -> Iterator[tuple[_Series, float]]:
+def _samples(
+    metrics: _native.Metrics, initial_failures: Mapping[str, int]
+) -> Iterator[tuple[_Series, float]]:
     for origin, all_counters in [("own", metrics.counters), ("served", metrics.served)]:
         for counters in all_counters:
             for direction, transfers, size in [
@@ -145,7 +147,7 @@ def _samples(metrics: _native.Metrics, least_failures: Mapping[str, int]) -> Ite
                 yield ("transfers", "_total", labels), transfers
                 yield ("bytes", "_total", labels), size
 
-    for error, count in {**least_failures, **metrics.failures}.items():
+    for error, count in {**initial_failures, **metrics.failures}.items():
         yield ("failures", "_total", (("error", error),)), count
     yield ("slow_transfers", "_total", ()), metrics.slow_transfers
 

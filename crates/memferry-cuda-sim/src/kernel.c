@@ -139,7 +139,7 @@ int simulate_copy_indirect(const Launch *launch) {
   const IndirectCopy *copy = (const IndirectCopy *)launch->arguments;
   Indirect found = {0};
   if (!enter(launch, copy, &found)) return 0;
-  if (!copy->is_checked)
+  if (!copy->is_prechecked)
     found.state->fault = larger(found.state->fault, check_ids(copy, found.ids[0], found.ids[1], found.count, 0, 1));
   const u64 *bases = (const u64 *)(found.state + 1);
   for (u64 number = found.state->fault ? 0 : indirect_tile_count(copy, found.count); number-- > 0;)

@@ -10,12 +10,12 @@ enum : u32 { ALL_LANES = 0xffffffff };
 
 // The whole warp copies the tiles that its lanes have looked up. Any of those may be empty.
 FUNCTION void copy_tiles_of_warp(Tile mine, u32 lane, bool crosses_bus) {
-  const u32 has_tile = __ballot_sync(ALL_LANES, mine.length > 0), owners = LANES - __clz(has_tile);
+  const u32 has_tile = __ballot_sync(ALL_LANES, mine.length > 0), lanes_in_use = LANES - __clz(has_tile);
 
   // One short tile has too few loads to hide the latency of memory, so the warp copies several at once.
-  // That takes narrower requests, which cost the bus more than they gain.
+  // Across PCIe, the narrower reads would cost more than this gains.
   if (!crosses_bus && __all_sync(ALL_LANES, is_short(mine))) {
-    for (u32 first = 0; first < owners; first += LANES / SHORT_TILE_LANES) {
+    for (u32 first = 0; first < lanes_in_use; first += LANES / SHORT_TILE_LANES) {
       u32 owner = first + lane / SHORT_TILE_LANES;
       const u8 *from = (const u8 *)__shfl_sync(ALL_LANES, mine.source, owner);
       u8 *to = (u8 *)__shfl_sync(ALL_LANES, mine.destination, owner);
@@ -26,7 +26,7 @@ FUNCTION void copy_tiles_of_warp(Tile mine, u32 lane, bool crosses_bus) {
     return;
   }
 
-  for (u32 owner = 0; owner < owners; owner++) {
+  for (u32 owner = 0; owner < lanes_in_use; owner++) {
     const u8 *from = (const u8 *)__shfl_sync(ALL_LANES, mine.source, owner);
     u8 *to = (u8 *)__shfl_sync(ALL_LANES, mine.destination, owner);
     __builtin_assume(__isGlobal(from));
@@ -129,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
       if (lane == owner) my_sums = part;
     }
 
-    // The divisions wait until here, where all lanes make theirs at once.
+    // This is outside the loop, so that all lanes take the slow modulo in parallel.
     if (mine.length > 0) {
       my_sums = as_part_of_block(my_sums, my_weight);
       atomicAdd(&sums[my_block].plain, my_sums.plain);
@@ -203,9 +203,9 @@ extern "C" __global__ void __launch_bounds__(1024, 1) memferry_copy_indirect(con
   const u32 lane = threadIdx.x % LANES, warps = (u32)thread_count() / LANES;
   const Entry entry = enter(&copy);
 
-  u64 fault = entry.is_stopped  ? fault_at(STOPPED, 0)
-              : copy.is_checked ? *(volatile u64 *)&state->fault
-                                : check_ids(&copy, source_ids, destination_ids, entry.count, threadIdx.x, blockDim.x);
+  u64 fault = entry.is_stopped     ? fault_at(STOPPED, 0)
+              : copy.is_prechecked ? *(volatile u64 *)&state->fault
+                                   : check_ids(&copy, source_ids, destination_ids, entry.count, threadIdx.x, blockDim.x);
   if (fault) {
     atomicMax(&state->fault, fault);
     __threadfence();

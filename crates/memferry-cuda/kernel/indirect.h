@@ -15,7 +15,7 @@ typedef struct {
   u64 count, count_width;  // the count's address, or 0 to take all the ids
   u64 capacity, part_count, block_size;
   u64 piece;               // divides both row sizes
-  u64 is_checked;          // the checking kernel runs first
+  u64 is_prechecked;       // the checking kernel runs first
   u64 crosses_bus;
   IndirectSide sides[2];   // the source and the destination
 } IndirectCopy;
@@ -25,7 +25,7 @@ typedef struct {
   // The kernels change these first two as one 64-bit word.
   u32 is_stopped;       // set by the host, for good
   u32 running_blocks;   // the thread blocks that may be touching the application's memory
-  u32 votes;            // of the copying kernel's blocks in this launch, on whether it has failed
+  u32 votes;            // low half: the copying blocks that have checked the ids; high half: those that found a fault
   u32 failures;         // the launches that failed
   u64 fault, last_fault;
   // Each part's source and destination address follow.

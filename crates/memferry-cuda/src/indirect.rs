@@ -79,7 +79,7 @@ struct Arguments {
     part_count: u64,
     block_size: u64,
     piece: u64,
-    is_checked: u64,
+    is_prechecked: u64,
     crosses_bus: u64,
     /// Each is an `IndirectSide` of the kernels.
     sides: [[u64; 6]; 2],
@@ -136,7 +136,7 @@ impl IndirectCopy {
                 part_count,
                 block_size,
                 piece,
-                is_checked: (capacity > MAX_IDS_CHECKED_BY_EACH_BLOCK).into(),
+                is_prechecked: (capacity > MAX_IDS_CHECKED_BY_EACH_BLOCK).into(),
                 crosses_bus: blocks.crosses_bus.into(),
                 sides: blocks.sides.map(side),
             },
@@ -164,7 +164,7 @@ impl IndirectCopy {
                 return Err(Error::OtherContext);
             }
             self.was_captured.fetch_or(is_capturing(driver, stream)?, Relaxed);
-            if self.arguments.is_checked != 0 {
+            if self.arguments.is_prechecked != 0 {
                 let grid = Grid::for_ids(self.arguments.capacity);
                 grid.launch(driver, kernels.check_indirect, stream, &parameters)?;
             }
@@ -189,12 +189,24 @@ impl IndirectCopy {
     /// It does not wait for launches that are only queued.
     pub fn stop(&self) -> Result<()> {
         let (yes, flag) = (1u32, self.state.address() + offset_of!(State, is_stopped) as u64);
-        // SAFETY: both ranges have that length, and the kernels only read the flag.
-        unsafe { self.state.context().copy(yes.as_bytes().as_ptr() as u64, flag, size_of::<u32>() as u64)? };
-        while self.read_state()?.running_blocks > 0 {
-            std::thread::sleep(POLL_INTERVAL);
+        loop {
+            let State { is_stopped, running_blocks, .. } = self.read_state()?;
+            if is_stopped == 0 {
+                // CUDA does not promise that this write survives a kernel's wider atomic, so the loop reads it back.
+                // SAFETY: both ranges have that length.
+                unsafe {
+                    self.state.context().copy(
+                        yes.as_bytes().as_ptr() as u64,
+                        flag,
+                        size_of::<u32>() as u64,
+                    )?
+                };
+            } else if running_blocks > 0 {
+                std::thread::sleep(POLL_INTERVAL);
+            } else {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 
     fn read_state(&self) -> Result<State> {

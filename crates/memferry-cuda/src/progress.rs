@@ -1,7 +1,6 @@
 //! A word in host memory that a stream writes, to tell how far it has come.
 //!
-//! The host sees that write over half a microsecond sooner than an event that is recorded at the same point, which is a
-//! twentieth of a short copy's latency.
+//! The host sees the write about 0.6 µs before an event at the same point. That is 5% of a short copy's latency.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Acquire;

@@ -47,7 +47,7 @@ impl<T> ObjectSet<T> {
 
 #[derive(Default)]
 struct Contents {
-    /// `None` until something has been added, and during an addition. An empty batch in its place would be allocated.
+    /// `None` stands for an empty batch, because `mem::take` on a `Batch` would allocate in every call.
     inner: Option<memferry::Batch>,
     /// Keeps our own regions alive, because garbage-collecting a region revokes it.
     regions: ObjectSet<Region>,

@@ -155,7 +155,7 @@ impl PeerInfo {
     }
 }
 
-/// A worker's address, which identifies it, with its name and metrics. Each of its peers is identified by a text.
+/// A worker's address, name, metrics and peers. Each peer has a key that is unique within its worker.
 type Snapshot = (Vec<u8>, Option<String>, Metrics, Vec<(String, PeerInfo, Metrics)>);
 
 /// For the Prometheus collector: a snapshot of these workers or, if there are none, of every worker in the process. A

@@ -33,6 +33,29 @@ CASE(a_small_tagged_send_from_a_gpu_is_eager) {
     close_window(window);
 }
 
+CASE(a_small_send_from_a_gpu_is_eager_though_a_probe_removes_it) {
+    struct window window = filled_window(1);
+    void *send = ucp_tag_send_nbx(peer, window.ours, LIMIT, 1, &PLAIN);
+    ucp_tag_recv_info_t info;
+    ucp_tag_message_h message;
+    UNTIL((message = ucp_tag_probe_nb(worker, 1, -1, 1, &info)));
+    DONE(send);
+    fill(window, 2);
+    char bytes[LIMIT];
+    DONE(ucp_tag_msg_recv_nbx(worker, bytes, LIMIT, message, &PLAIN));
+    CHECK(holds(bytes, 1, LIMIT));
+    close_window(window);
+}
+
+CASE(a_flush_covers_a_small_send_from_a_gpu) {
+    struct window window = filled_window(1);
+    void *send = ucp_tag_send_nbx(peer, window.ours, LIMIT, 1, &PLAIN);
+    OK(ucp_ep_flush(peer));
+    CHECK(!send || ucp_request_check_status(send) == UCS_OK);
+    DONE(send);
+    close_window(window);
+}
+
 CASE(a_long_or_synchronous_send_from_a_gpu_waits_for_its_receive) {
     struct window window = filled_window(1);
     void *sends[] = {ucp_tag_send_nbx(peer, window.ours, LIMIT + 1, 1, &PLAIN),

@@ -18,6 +18,7 @@ memferry_testkit::cases![
     kernel_of_an_indirect_copy_reads_ids_and_count_at_each_replay,
     kernel_of_an_indirect_copy_moves_nothing_after_a_fault,
     kernel_of_a_stopped_copy_needs_no_memory_but_its_state,
+    kernel_writes_nothing_once_it_was_stopped_among_running_replays,
 ];
 
 const BLOCKS: usize = 9000;
@@ -197,5 +198,17 @@ fn kernel_of_a_stopped_copy_needs_no_memory_but_its_state() {
         drop((copy, memory));
         stream.replay(&graph);
         stream.synchronize();
+    }
+}
+
+fn kernel_writes_nothing_once_it_was_stopped_among_running_replays() {
+    let _current = cuda::enter(cuda::primary(0));
+    for captured in CAPACITIES.map(Captured::new) {
+        let Captured { copy, stream, graph, memory, expected, .. } = &captured;
+        write(&memory[4], &[2000]);
+        (0..200).for_each(|_| stream.replay(graph));
+        copy.stop().unwrap();
+        write(&memory[1], expected);
+        assert_eq!(captured.replay(&[], &[], 2000).1, Some(Fault::Stopped));
     }
 }

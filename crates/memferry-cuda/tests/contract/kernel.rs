@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use memferry_cuda::{BlockIds, BlockSide, CopyList, CopyQueue};
-use memferry_testkit::{assert_bytes, fletcher64, pattern, sim};
+use memferry_cuda::{BlockIds, BlockSide, CopyList, CopyQueue, Span};
+use memferry_testkit::{assert_bytes, cuda, fletcher64, pattern, sim};
 
 use crate::{context, download, upload};
 
@@ -205,12 +205,16 @@ fn copies_finish_in_order_however_many_are_queued() {
 fn a_lone_copy_has_landed_when_its_stream_writes_a_word() {
     const STEPS: u64 = 20;
     const LENGTH: usize = 1 << 20;
+    let _current = context().enter().unwrap();
     let (destination, mut queue) = (upload(&[0; LENGTH]), CopyQueue::new(context(), 100));
     for step in 0..STEPS {
-        let (source, mut list) = (upload(&pattern(step, LENGTH)), CopyList::default());
-        list.push_span(source.address(), destination.address(), LENGTH as u64);
+        let source = upload(&pattern(step, LENGTH));
+        let span =
+            Span { source: source.address(), destination: destination.address(), length: LENGTH as u64 };
+        // The queue allocates its word with the first copy, which must not wait for the application's streams.
+        let _waiting = cuda::Stream::create().hold();
         // SAFETY: both allocations outlive the copy.
-        unsafe { queue.submit(list, step) };
+        unsafe { queue.hold(span, step) };
         assert_eq!(next_finished(&mut queue), step);
         assert_bytes(&download(destination.address(), LENGTH), &pattern(step, LENGTH));
     }

@@ -131,7 +131,8 @@ impl Message {
         let started = buffer.memory_mut().ok_or_else(read_only).and_then(inspect).and_then(|local| {
             let after = stream::event_after(self.after)?;
             let (peer, tag) = (self.envelope.peer.id(), self.envelope.tag);
-            let arrival = Arrival { peer, tag, header: Vec::new(), payload: self.take_payload() };
+            let arrival =
+                Arrival { peer, tag, header: Vec::new(), payload: self.take_payload(), awaits_supply: false };
             self.envelope.peer.runtime().lock()?.receive_claimed(arrival, local, after)
         });
         Request::on(&self.envelope.peer, started, buffer)

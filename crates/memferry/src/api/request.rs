@@ -193,8 +193,8 @@ impl<T: Outcome> Request<T> {
     /// If the request has already given its buffer back, by being polled to the end as a future.
     #[inline(always)]
     pub fn wait(self) -> Ending<T> {
-        // Moving the whole state out, as safe code would, costs a third of a small message's time. So would keeping it
-        // in memory for the sake of a panic, which therefore leaks the buffer.
+        // Moving the whole state out, as safe code would, costs a third of a small message's time. Dropping it on a
+        // panic would cost as much, so a panic in `wait_for` leaks the buffer.
         let this = ManuallyDrop::new(self);
         // SAFETY: each field is read once, and never dropped in place.
         unsafe {

@@ -221,7 +221,7 @@ impl Worker {
         let filter = filter.into();
         let message = Message::new(
             &self.runtime,
-            self.caught_up(|engine| engine.messaging.claim(filter.pattern(), &mut engine.cx))?,
+            self.caught_up(|engine| engine.messaging.claim_probed(filter.pattern(), &mut engine.cx))?,
         );
         Some(match filter.after {
             Some(stream) => message.after(stream),

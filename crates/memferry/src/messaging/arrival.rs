@@ -9,6 +9,7 @@ use crate::path::Path;
 use crate::peer_id::{PeerId, PeerIndex};
 use crate::protocol::frame::Body;
 use crate::protocol::matching::{Label, Named};
+use crate::protocol::select::Class;
 
 pub(crate) enum Payload {
     Inline(Vec<u8>, Path),
@@ -58,6 +59,10 @@ impl Payload {
         if let Self::Inline(bytes, _) = self { Some(bytes.len() as u64) } else { None }
     }
 
+    pub(super) fn is_on_gpu(&self) -> bool {
+        matches!(self, Self::Offered { memory, .. } if matches!(memory.class(), Class::Gpu(_)))
+    }
+
     pub(super) fn offer(&self) -> Option<u64> {
         if let Self::Offered { offer, .. } = self { Some(*offer) } else { None }
     }
@@ -69,11 +74,19 @@ pub(crate) struct Arrival {
     /// Empty unless it is an active message.
     pub(crate) header: Vec<u8>,
     pub(crate) payload: Payload,
+    /// It came as an eager offer from a GPU, which we have demanded and its sender has not refused.
+    pub(crate) awaits_supply: bool,
 }
 
 impl Arrival {
     pub(super) fn label(&self) -> Label {
         Label { tag: self.tag, sender: self.peer.0 }
+    }
+
+    /// Probes do not see a message whose payload is about to be supplied. Were one to remove it, its sender would have to
+    /// wait for the receive.
+    pub(super) fn is_hidden(&self) -> bool {
+        self.awaits_supply && self.payload.offer().is_some()
     }
 
     pub(super) fn is_lost(&self) -> bool {

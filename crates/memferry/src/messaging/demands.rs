@@ -3,6 +3,7 @@
 //! An *eager* offer must finish without a receive, as an inline message does. It is offered so that a receive which is
 //! posted in time gets it in one copy. Otherwise the receiver demands the payload inline. It does so on arrival if it has
 //! receives or offers of its own pending, later if a receive or probe finds nothing, and at the next sweep at the latest.
+//! An offer of GPU memory is always demanded on arrival.
 
 use super::tagged::Tagged;
 use crate::cx::Cx;

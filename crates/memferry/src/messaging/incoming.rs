@@ -1,6 +1,6 @@
 //! Handling what arrives: records, frames, finished transfers, and CUDA streams that have passed.
 
-use super::offers::Downloaded;
+use super::gpu_offers::Downloaded;
 use super::{Arrival, Messaging, Notification, Payload, Read, settle};
 use crate::cx::Cx;
 use crate::error::{Error, Result};
@@ -77,6 +77,10 @@ impl Messaging {
             }
             Frame::Withdraw { offer } => self.handle_withdraw(sender, offer, cx),
             Frame::Demand { offer } => self.sender.handle_demand(peer, offer, &mut self.offers, cx),
+            Frame::Supply { offer, bytes } if bytes.is_empty() => {
+                self.tagged.stop_awaiting_supply(sender, offer);
+                cx.requests.add_news();
+            }
             Frame::Supply { offer, bytes } => self.handle_supply(peer, offer, Body::Inline(bytes), cx)?,
             Frame::Settle { offer, outcome } => {
                 self.handle_settle(peer, offer, outcome.map_err(Error::from), transfers, cx)
@@ -113,10 +117,10 @@ impl Messaging {
         cx: &mut Cx,
     ) {
         let is_closing = cx.links[peer].closing().is_some();
-        match self.offers.finish_download(peer, offer) {
+        match self.offers.eager_on_gpu[peer].finish_download(offer) {
             Some(Downloaded::Settle(outcome)) => self.handle_settle(peer, offer, outcome, transfers, cx),
             Some(Downloaded::Supply(bytes)) if !is_closing => {
-                self.sender.handle_download(peer, offer, bytes, cx)
+                self.sender.supply_downloaded((peer, offer), bytes, &mut self.offers, cx)
             }
             _ => {}
         }
@@ -150,6 +154,7 @@ impl Messaging {
             Some(_) => {
                 self.budgets.release_envelope(sender, Account::Tagged, cx);
                 self.decline(sender, offer, cx);
+                cx.requests.add_news();
             }
             None => self.budgets.release(sender, Account::Tagged, length, cx),
         }
@@ -172,14 +177,15 @@ impl Messaging {
             self.deliveries.expect_ready(sender, offer);
         }
         if let Some(header) = header {
-            let arrival = Arrival { peer: sender, tag, header, payload };
+            let arrival = Arrival { peer: sender, tag, header, payload, awaits_supply: false };
             self.budgets.admit(peer, Account::Active, arrival.active_size())?;
             self.active.push(arrival);
             cx.requests.add_news();
             return Ok(());
         }
         self.budgets.admit_tagged(peer, &payload)?;
-        let arrival = Arrival { peer: sender, tag, header: Vec::new(), payload };
+        let awaits_supply = eager_offer.is_some() && payload.is_on_gpu();
+        let arrival = Arrival { peer: sender, tag, header: Vec::new(), payload, awaits_supply };
         let label = arrival.label();
         match self.tagged.take_receive(label) {
             Some(posted) => {
@@ -191,7 +197,7 @@ impl Messaging {
                 cx.requests.add_news();
                 if let Some(offer) = eager_offer {
                     self.demands.add(sender, offer, cx);
-                    if self.tagged.has_receives() || !self.offers.is_empty() {
+                    if awaits_supply || self.tagged.has_receives() || !self.offers.is_empty() {
                         self.demands.send(&mut self.tagged, cx);
                     }
                 }

@@ -36,6 +36,7 @@ impl Messaging {
             );
         }
         self.sender.close_peer(peer, error, cx);
+        self.offers.eager_on_gpu[peer].fail_flushes(error, cx);
         self.retain_arrivals(sender, |arrival| {
             if arrival.payload.offer().is_some() {
                 arrival.lose(error);
@@ -64,7 +65,7 @@ impl Messaging {
 
     /// Whether a thread of ours is reading the buffer of a send to this peer.
     pub(crate) fn has_local_work(&self, peer: PeerIndex) -> bool {
-        self.offers.has_downloads(peer)
+        self.offers.eager_on_gpu[peer].has_downloads()
     }
 
     /// Fails the sends to a closing peer whose buffers it can no longer reach.

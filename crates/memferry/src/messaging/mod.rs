@@ -10,6 +10,7 @@ mod byte_stream;
 mod byte_streams;
 mod delivery;
 mod demands;
+mod gpu_offers;
 mod incoming;
 mod lifecycle;
 mod offers;
@@ -234,7 +235,13 @@ impl Messaging {
         if self.tagged.peek_message(pattern).is_none() {
             self.demands.send(&mut self.tagged, cx);
         }
-        self.tagged.peek_message(pattern)
+        self.tagged.peek_message(pattern).filter(|arrival| !arrival.is_hidden())
+    }
+
+    /// Takes the message that `probe` finds.
+    pub(crate) fn claim_probed(&mut self, pattern: Pattern, cx: &mut Cx) -> Option<Arrival> {
+        self.probe(pattern, cx)?;
+        self.claim(pattern, cx)
     }
 
     #[inline]

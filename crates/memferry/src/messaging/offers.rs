@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::gpu_offers::GpuOffers;
 use crate::cx::Cx;
-use crate::device::GPU_THREAD;
 use crate::error::Result;
-use crate::events::{Deregistered, Event, Pending};
+use crate::events::Deregistered;
 use crate::memory::Local;
 use crate::path::Path;
 use crate::peer_id::{PeerId, PeerIndex, PeerTable};
@@ -28,23 +28,10 @@ pub(super) struct Offer {
     pub(super) uses: u32,
 }
 
-/// The payload of an eager offer, on its way from a GPU to the host.
-struct Download {
-    bytes: Pending<Result<Vec<u8>>>,
-    /// The receiver's `Settle`, if that has come meanwhile. The send cannot finish while its buffer is being read.
-    settlement: Option<Result<Option<PathKind>>>,
-}
-
-/// What is to be done once a download is over.
-pub(super) enum Downloaded {
-    Supply(Result<Vec<u8>>),
-    Settle(Result<Option<PathKind>>),
-}
-
 #[derive(Default)]
 pub(super) struct Offers {
     open: PeerTable<FxHashMap<u64, Offer>>,
-    downloads: PeerTable<FxHashMap<u64, Download>>,
+    pub(super) eager_on_gpu: PeerTable<GpuOffers>,
     /// How many offers are open, to all peers together.
     count: usize,
     /// The sends that have been settled, and finish once their buffers have been taken from the NICs.
@@ -53,6 +40,9 @@ pub(super) struct Offers {
 
 impl Offers {
     pub(super) fn insert(&mut self, peer: PeerIndex, number: u64, offer: Offer) {
+        if offer.is_eager && offer.local.is_on_gpu() {
+            self.eager_on_gpu[peer].insert(number);
+        }
         self.open[peer].insert(number, offer);
         self.count += 1;
     }
@@ -84,25 +74,6 @@ impl Offers {
         std::mem::take(&mut offer.is_eager).then(|| offer.local.clone())
     }
 
-    /// Has the GPU thread copy an offer's payload to the host. `Event::OfferDownloaded` follows.
-    pub(super) fn start_download(&mut self, peer: PeerIndex, offer: u64, local: Arc<Local>, cx: &mut Cx) {
-        let bytes =
-            cx.events.run_blocking(&GPU_THREAD, Event::OfferDownloaded(peer, offer), move |may_block| {
-                // SAFETY: the send holds the buffer. Neither it nor its connection ends before the download has.
-                unsafe { local.to_vec(may_block) }
-            });
-        self.downloads[peer].insert(offer, Download { bytes, settlement: None });
-    }
-
-    pub(super) fn finish_download(&mut self, peer: PeerIndex, offer: u64) -> Option<Downloaded> {
-        let Download { bytes, settlement } = self.downloads[peer].remove(&offer)?;
-        settlement.map(Downloaded::Settle).or_else(|| bytes.take().map(Downloaded::Supply))
-    }
-
-    pub(super) fn has_downloads(&self, peer: PeerIndex) -> bool {
-        !self.downloads[peer].is_empty()
-    }
-
     pub(super) fn hold(&mut self, peer: PeerIndex, offer: u64) {
         self.open[peer].entry(offer).and_modify(|offer| offer.uses += 1);
     }
@@ -111,7 +82,7 @@ impl Offers {
         self.open[peer].entry(offer).and_modify(|offer| offer.uses -= 1);
     }
 
-    /// Returns the offer's account, unless the frame settles nothing for now.
+    /// Returns the offer's account, or `None` if the offer is unknown or still being read.
     pub(super) fn handle_settle(
         &mut self,
         peer: PeerIndex,
@@ -120,8 +91,8 @@ impl Offers {
         transfers: &mut Transfers,
         cx: &mut Cx,
     ) -> Option<Account> {
-        if let Some(download) = self.downloads[peer].get_mut(&offer) {
-            download.settlement = Some(outcome);
+        if let Some(deferred) = self.eager_on_gpu[peer].deferred_settlement(offer) {
+            *deferred = Some(outcome);
             return None;
         }
         // A receiver settles only after our jobs have answered. If one breaks that rule, the buffer stays held.
@@ -145,6 +116,7 @@ impl Offers {
         } else {
             cx.requests.finish(request, result);
         }
+        self.eager_on_gpu[peer].remove(offer, cx);
         Some(account)
     }
 
@@ -170,5 +142,6 @@ impl Offers {
 
     pub(super) fn remove_peer(&mut self, peer: PeerIndex) {
         self.count -= self.open.remove(peer).len();
+        self.eager_on_gpu.remove(peer);
     }
 }

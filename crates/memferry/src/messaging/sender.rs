@@ -29,7 +29,8 @@ const MAX_COALESCED: usize = 256;
 
 pub(crate) enum MessageKind {
     Plain,
-    /// Like `Plain`, but from host memory it finishes without a receive even if it goes as an offer.
+    /// Like `Plain`, but from host memory it finishes without a receive even if it goes as an offer. From GPU
+    /// memory, both kinds do so within the `gpu_eager_limit`.
     Eager,
     /// Always an offer, since settling one is what tells the sender of the match.
     Synchronous,
@@ -193,8 +194,8 @@ impl Outbound {
                 self.flushes.push_back(request);
                 cx.links.write(peer, &Frame::Flush, None, &mut cx.events);
             }
-            // What is in a ring has reached the peer's worker.
-            Queued::Flush(request) => cx.requests.finish(request, Ok(Report::EMPTY)),
+            // What is in a ring has reached the peer's worker, but the payload of an eager offer from a GPU has not.
+            Queued::Flush(request) => offers.eager_on_gpu[peer].flush(request, cx),
         }
     }
 
@@ -397,45 +398,44 @@ impl Sender {
     }
 
     /// Sends the payload of an eager offer inline. A payload on a GPU is first copied to the host in the background.
+    ///
+    /// A host payload may be long. So once half of the peer's budget is taken, it waits for its receive instead, which
+    /// leaves the other half to small messages.
     pub(super) fn handle_demand(&mut self, peer: PeerIndex, offer: u64, offers: &mut Offers, cx: &mut Cx) {
-        let Some(local) = offers.take_eager(peer, offer).filter(|_| self.may_supply(peer, cx)) else {
-            return;
-        };
+        let Some(local) = offers.take_eager(peer, offer) else { return };
         if local.is_on_gpu() {
-            return offers.start_download(peer, offer, local, cx);
+            return offers.eager_on_gpu[peer].start_download(peer, offer, local, cx);
+        }
+        let (outbound, budget) =
+            (&mut self.0[peer], cx.links[peer].info.map_or(0, |info| info.receive_budget));
+        if !outbound.throttle.allowance.exceeds(Account::Tagged, budget / 2) {
+            return outbound.note_stall(cx);
         }
         // SAFETY: the pending request holds this host memory.
         let bytes = unsafe { std::slice::from_raw_parts(local.address as *const u8, local.length as usize) };
         self.supply(peer, offer, bytes.to_vec(), cx);
     }
 
-    /// Sends what `handle_demand` has had copied from a GPU. If that failed, the offer waits for its receive.
-    pub(super) fn handle_download(
+    /// Sends a payload that has been copied from a GPU. If that failed or the peer's budget is full, it refuses the demand,
+    /// and the offer waits for its receive.
+    pub(super) fn supply_downloaded(
         &mut self,
-        peer: PeerIndex,
-        offer: u64,
+        (peer, offer): (PeerIndex, u64),
         bytes: Result<Vec<u8>>,
+        offers: &mut Offers,
         cx: &mut Cx,
     ) {
         match bytes {
-            Ok(bytes) if self.may_supply(peer, cx) => self.supply(peer, offer, bytes, cx),
-            Ok(_) => {}
+            Ok(bytes) if self.0[peer].throttle.allowance.has_room(Account::Tagged) => {
+                return self.supply(peer, offer, bytes, cx);
+            }
+            Ok(_) => self.0[peer].note_stall(cx),
             Err(error) => {
                 log!(WARN, "an eager send must wait for its receive, because it cannot be read: {error}")
             }
         }
-    }
-
-    /// Once half of the peer's budget is taken, eager offers wait for their receives, which leaves the other half to small
-    /// messages.
-    fn may_supply(&mut self, peer: PeerIndex, cx: &mut Cx) -> bool {
-        let (outbound, budget) =
-            (&mut self.0[peer], cx.links[peer].info.map_or(0, |info| info.receive_budget));
-        let has_room = outbound.throttle.allowance.exceeds(Account::Tagged, budget / 2);
-        if !has_room {
-            outbound.note_stall(cx);
-        }
-        has_room
+        cx.post(peer, &Frame::Supply { offer, bytes: ByteBuf::new() });
+        offers.eager_on_gpu[peer].remove(offer, cx);
     }
 
     fn supply(&mut self, peer: PeerIndex, offer: u64, bytes: Vec<u8>, cx: &mut Cx) {

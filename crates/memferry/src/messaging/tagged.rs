@@ -191,6 +191,10 @@ impl Tagged {
         self.messages.update((sender.0, offer), |arrival| std::mem::replace(&mut arrival.payload, payload))
     }
 
+    pub(super) fn stop_awaiting_supply(&mut self, sender: PeerId, offer: u64) {
+        self.messages.update((sender.0, offer), |arrival| arrival.awaits_supply = false);
+    }
+
     pub(super) fn remove_offer(&mut self, sender: PeerId, offer: u64) -> Option<Arrival> {
         self.messages.remove((sender.0, offer))
     }

@@ -173,7 +173,7 @@ impl Settings {
         self.rendezvous_threshold[usize::from(!same_host)]
     }
 
-    /// The size from which a message from GPU memory is not copied to the host to go inline.
+    /// The size from which a message from GPU memory waits for its receive.
     pub(crate) fn gpu_rendezvous_threshold(&self) -> u64 {
         self.rendezvous_threshold.into_iter().fold(self.gpu_eager_limit.saturating_add(1), u64::min)
     }

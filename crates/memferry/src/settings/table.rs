@@ -89,7 +89,7 @@ table! {
     rendezvous_threshold | UCX_RNDV_THRESH = "auto", thresholds,
         "The size from which a message from host memory stays with its sender until it is received. `auto` is over 32 KiB, and `inf` 64 MiB. `intra:A,inter:B` sets it within and between hosts";
     gpu_eager_limit = "0", bytes,
-        "The longest message or write from GPU memory that finishes without a receive, by way of the host if need be. It must be under the `rendezvous_threshold` too. Under libucp the default is 8 KiB";
+        "The longest message or write from GPU memory that finishes without a receive. It is copied through host memory, unless its receive is already posted on the same host. It must be under the `rendezvous_threshold` too. Under libucp the default is 8 KiB";
     process_vm = "yes", switch,
         "Whether to try `process_vm_*`. Turn it off where a sandbox kills a process for trying";
     allow_ptrace = "no", switch,

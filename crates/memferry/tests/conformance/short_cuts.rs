@@ -27,7 +27,11 @@ const GATHERING: [(&str, Scenario); 2] = [
     ("a_close_fails_gathered_puts_that_have_not_left", a_close_fails_gathered_puts_that_have_not_left),
 ];
 
-const ON_THE_SIMULATED_GPU: [(&str, Scenario); 2] = [
+const ON_THE_SIMULATED_GPU: [(&str, Scenario); 3] = [
+    (
+        "an_eager_gpu_send_past_the_budget_waits_for_its_receive",
+        an_eager_gpu_send_past_the_budget_waits_for_its_receive,
+    ),
     ("an_eager_gpu_send_outlasts_its_copy_to_the_host", an_eager_gpu_send_outlasts_its_copy_to_the_host),
     ("a_close_waits_for_an_eager_sends_copy_to_the_host", a_close_waits_for_an_eager_sends_copy_to_the_host),
 ];
@@ -257,18 +261,37 @@ fn an_eager_gpu_send_outlasts_its_copy_to_the_host(side: &mut Side) {
     side.reconnect(Worker::builder().set("gpu_eager_limit", KIB));
     if !side.first {
         side.twin.meet();
+        assert!(side.worker.claim(1).is_none(), "removing it would leave its sender waiting");
         let got = side.worker.recv(side.poisoned(KIB), 1).wait().unwrap();
         assert_bytes(&contents(&got.buffer), &pattern(1, KIB));
         side.twin.meet();
         return side.twin.meet();
     }
-    let send = send_and_block_its_download(side);
+    let (send, flush) = (send_and_block_its_download(side), side.peer.flush());
     side.twin.meet();
     side.twin.meet();
-    assert!(!send.wait_timeout(A_WHILE));
+    assert!(!send.wait_timeout(A_WHILE) && !flush.is_finished());
     sim::block(COPY, false);
+    flush.wait().unwrap();
+    assert!(send.peek());
     assert_eq!(send.wait().unwrap().path, Path::CudaIpc);
     side.twin.meet();
+}
+
+fn an_eager_gpu_send_past_the_budget_waits_for_its_receive(side: &mut Side) {
+    const SIZE: usize = 8 * KIB;
+    const COUNT: u64 = 200;
+    side.reconnect(Worker::builder().set("gpu_eager_limit", SIZE).set("receive_budget", MIB));
+    let sends: Vec<_> = (0..COUNT).map(|tag| side.peer.send(side.buffer(&pattern(tag, SIZE)), tag)).collect();
+    side.peer.flush().wait().unwrap();
+    let finished = sends.iter().filter(|send| send.peek()).count();
+    assert!((MIB / SIZE * 9 / 10..=MIB / SIZE).contains(&finished), "{finished} finished without a receive");
+    side.twin.meet();
+    for tag in (0..COUNT).rev() {
+        let got = side.worker.claim(tag).unwrap().recv(side.poisoned(SIZE)).wait().unwrap();
+        assert_bytes(&contents(&got.buffer), &pattern(tag, SIZE));
+    }
+    sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
 }
 
 fn a_close_waits_for_an_eager_sends_copy_to_the_host(side: &mut Side) {
