@@ -23,6 +23,7 @@ python3 -m venv "$tools"
 "$tools/bin/pip" install --quiet --disable-pip-version-check -r scripts/wheel_requirements.txt
 PATH=$tools/bin:$PATH
 
+rm -f dist/memferry-*
 maturin sdist --out dist
 for architecture in "${architectures[@]}"; do
   # The wheel that is built for 3.11 uses the stable ABI, and so suits every later Python too.
@@ -31,7 +32,8 @@ for architecture in "${architectures[@]}"; do
       --target "$architecture-unknown-linux-gnu" --interpreter "python$python"
   done
   for wheel in dist/*"_$architecture.whl"; do
-    auditwheel show "$wheel"
+    # Unlike `show`, this fails if any library in the wheel needs more than the platform has.
+    auditwheel repair --plat "manylinux_2_28_$architecture" --only-plat --wheel-dir "$tools/audited" "$wheel"
     if [ "$(stat --format %s "$wheel")" -gt $max_bytes ]; then
       echo "$wheel has more than $max_bytes bytes" >&2
       exit 1

@@ -31,6 +31,6 @@ scripts/install_for_tests.sh
 ln -s "$PWD/target" "$old/target"
 pytest=$PWD/target/python/bin/pytest
 cd "$old"
-# This loop is meant to wait for a buffer's release, but raises if it has to, because it takes the truth of an array.
+# The release's test takes the truth value of an array, which raises whenever the loop has to wait.
 sed -i 's/while alive():/while alive() is not None:/' python/tests/test_buffers.py
 "$pytest" --numprocesses auto --maxprocesses 8

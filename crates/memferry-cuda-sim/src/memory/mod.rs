@@ -14,4 +14,6 @@ pub(crate) use backing::Backing;
 pub(crate) use range::{Accessor, Kind, Range};
 
 /// The size of the arena, which holds every device address. No allocation or reservation can be as large.
-const ARENA_SIZE: u64 = 256 << 30;
+///
+/// It is small on aarch64, whose tests run under `qemu-user`. QEMU 7 keeps a record of each page that is reserved.
+const ARENA_SIZE: u64 = if cfg!(target_arch = "aarch64") { 4 << 30 } else { 256 << 30 };
