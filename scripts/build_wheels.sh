@@ -32,8 +32,11 @@ for architecture in "${architectures[@]}"; do
       --target "$architecture-unknown-linux-gnu" --interpreter "python$python"
   done
   for wheel in dist/*"_$architecture.whl"; do
-    # Unlike `show`, this fails if any library in the wheel needs more than the platform has.
-    auditwheel repair --plat "manylinux_2_28_$architecture" --only-plat --wheel-dir "$tools/audited" "$wheel"
+    # The command succeeds whichever glibc the wheel's libraries need, so its report is checked.
+    if ! auditwheel show --json "$wheel" | grep "\"overall_tag\": \"manylinux_2_28_$architecture\""; then
+      echo "$wheel is not a manylinux_2_28 wheel: run \`auditwheel show\` on it" >&2
+      exit 1
+    fi
     if [ "$(stat --format %s "$wheel")" -gt $max_bytes ]; then
       echo "$wheel has more than $max_bytes bytes" >&2
       exit 1

@@ -107,9 +107,7 @@ impl Offers {
             }
         }
         let id = cx.links[peer].id;
-        let path_of =
-            |kind: Option<_>| if kind.is_some() { Path::by(kind) } else { cx.links[peer].inline_path() };
-        let result = outcome.map(|kind| Report::moved(local.length, path_of(kind)));
+        let result = outcome.map(|kind| Report::moved(local.length, Path::by(kind)));
         if transfers.deregister(Some(peer), &[local], Deregistered::Offer(id, offer), cx) {
             cx.requests.set_kind(request, Kind::Other);
             self.deregistering.insert((id, offer), (request, result));
