@@ -23,6 +23,10 @@ fn is_in_guest() -> bool {
     std::env::var_os("MEMFERRY_TEST_IN_GUEST").is_some()
 }
 
+fn is_emulated() -> bool {
+    is_in_guest() || std::env::var_os("MEMFERRY_TEST_EMULATED").is_some()
+}
+
 /// The CUDA driver that a case runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gpu {
@@ -169,7 +173,7 @@ impl Case {
             let _ = sender.send(String::from_utf8_lossy(&text).into_owned());
         });
         let output =
-            output.recv_timeout(TIME_LIMIT * if is_in_guest() { 4 } else { 1 }).unwrap_or_else(|_| {
+            output.recv_timeout(TIME_LIMIT * if is_emulated() { 4 } else { 1 }).unwrap_or_else(|_| {
                 let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
                 format!("{}the case hung", output.recv().unwrap_or_default())
             });

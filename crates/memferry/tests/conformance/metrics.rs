@@ -194,7 +194,7 @@ fn a_peer_tells_its_host_pid_and_name(side: &mut Side) {
     let pid = side.twin.exchange(&std::process::id().to_le_bytes());
     if !side.first {
         assert_eq!(side.worker.name().as_deref(), Some(NAME));
-        return side.kill_second();
+        side.twin.await_death();
     }
     // A copy within the worker uses a connection, which is not the application's.
     let (from, to) = (side.register(&[1]), side.register(&[0]));
