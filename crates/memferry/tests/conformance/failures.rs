@@ -19,6 +19,8 @@ fn a_death_fails_what_waits_on_the_peer(side: &mut Side) {
         side.peer.get_into(side.poisoned(MIB), &theirs, None).wait().unwrap();
         side.peer.send(b"last words".to_vec(), 1).wait().unwrap();
         let _never_received = side.peer.send(side.buffer(&pattern(1, MIB)), 2);
+        // Over a network, the offer could otherwise still be on its way when this process is stopped.
+        side.peer.flush().wait().unwrap();
         side.twin.meet();
         side.twin.await_death();
     }
