@@ -3,6 +3,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+# The README's first command, which must find its one binary among the workspace's.
+MEMFERRY_NET_DEVICES=lo cargo run -- bench latency --seconds 0.05
+
 cargo test --test soak
 cargo test --test ucp --test check ::open_mpi
 cargo test --test ucp ::perftest::
