@@ -35,6 +35,9 @@ pub(crate) enum HangUp {
     Goodbye,
     /// The peer's host closed or reset the socket.
     Closed,
+    /// As `Closed`, but before the caller had sent anything on a link that we accepted. It may have died or given up: a
+    /// caller that closes without reading our answer resets its socket, which can discard its goodbye.
+    CallAbandoned,
     /// The peer's host stopped answering. That does not prove that the peer has stopped running.
     Silence(Errno),
 }
@@ -404,9 +407,7 @@ impl TcpLink {
             ended => self.write_error.or(ended.err()),
         };
         self.hang_up = Some(match cause {
-            // A caller that gives up closes its socket without reading our answer, and the reset that this causes can
-            // discard its goodbye. Whether it gave up or died, it never used the link.
-            None | Some(Errno::CONNRESET | Errno::PIPE) if self.awaits_caller => HangUp::Goodbye,
+            None | Some(Errno::CONNRESET | Errno::PIPE) if self.awaits_caller => HangUp::CallAbandoned,
             None | Some(Errno::CONNRESET | Errno::PIPE) => HangUp::Closed,
             Some(cause) => HangUp::Silence(cause),
         });

@@ -118,9 +118,19 @@ impl Peers {
         if self.closes.get(peer).is_some_and(|close| close.has_hung_up) {
             return false;
         }
-        if let HangUp::Silence(cause) = hang_up {
-            let message = format!("the network to the peer broke: {}", std::io::Error::from(cause));
-            self.begin_close(peer, Error::new(ErrorKind::PeerLost, message), cx);
+        match hang_up {
+            HangUp::Silence(cause) => {
+                let message = format!("the network to the peer broke: {}", std::io::Error::from(cause));
+                self.begin_close(peer, Error::new(ErrorKind::PeerLost, message), cx);
+            }
+            HangUp::CallAbandoned => {
+                // If our application has connected to this peer, its own call would have failed in the same way.
+                let kind = if self.holds.is_held(peer) { ErrorKind::Unreachable } else { ErrorKind::Closed };
+                let message = "the peer closed or exited while the connection was being made";
+                self.begin_close(peer, Error::new(kind, message), cx);
+                self.note_peer_detached(peer, cx);
+            }
+            HangUp::Goodbye | HangUp::Closed => {}
         }
         if matches!(hang_up, HangUp::Silence(_)) && cx.mappings.may_use_our_gpu(peer) {
             log!(

@@ -24,6 +24,10 @@ impl Holds {
         self.held.insert(peer);
     }
 
+    pub(super) fn is_held(&self, peer: PeerIndex) -> bool {
+        self.held.contains(&peer)
+    }
+
     /// The connection has begun to close, which answers a `let_go` as well.
     pub(super) fn close_peer(&mut self, peer: PeerIndex, cx: &mut Cx) {
         self.held.remove(&peer);
@@ -49,7 +53,7 @@ impl Peers {
 
     /// Takes a `Frame::Unneeded`. Unread bytes keep the connection, because a later one would not lead to them.
     pub(crate) fn handle_unneeded(&mut self, peer: PeerIndex, has_unread_bytes: bool, cx: &mut Cx) {
-        if has_unread_bytes || self.holds.held.contains(&peer) {
+        if has_unread_bytes || self.holds.is_held(peer) {
             cx.post(peer, &Frame::Kept);
         } else {
             self.begin_close(peer, Error::new(ErrorKind::Closed, "neither side needed the connection"), cx);

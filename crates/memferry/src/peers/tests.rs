@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use memferry_testkit::wait_for;
+use rustix::net::Shutdown;
 
 use super::handshake::Sockets;
 use super::{CloseStage, Peers};
@@ -26,6 +27,11 @@ impl Owner {
     fn new(settings: &[(&str, &str)]) -> Self {
         let cx = new_cx(&[&[("transports", "shm,cuda_ipc")], settings].concat());
         Self { peers: Peers::new(Vec::new(), &cx).unwrap(), cx }
+    }
+
+    fn on_tcp() -> Self {
+        let cx = new_cx(&[("transports", "tcp"), ("net_devices", "lo")]);
+        Self { peers: Peers::new(crate::topology::interfaces(), &cx).unwrap(), cx }
     }
 
     fn connect(&mut self, info: WorkerInfo) -> FakePeer {
@@ -244,12 +250,33 @@ fn two_workers_that_call_each_other_get_one_connection_until_it_closes() {
     assert_ne!(first.peers.connect(second.peers.address(), &mut first.cx).unwrap(), id);
 }
 
+#[test]
+fn a_caller_that_vanishes_after_its_welcome_is_unreachable_if_we_wanted_it_and_never_said_goodbye() {
+    for (is_wanted, expected) in [(true, ErrorKind::Unreachable), (false, ErrorKind::Closed)] {
+        let [mut caller, mut other] = [(); 2].map(|()| Owner::on_tcp());
+        caller.peers.connect(other.peers.address(), &mut caller.cx).unwrap();
+        wait_for(|| {
+            caller.shake_hands();
+            other.shake_hands();
+            (other.cx.links.len() == 1).then_some(())
+        });
+        if is_wanted {
+            other.peers.connect(caller.peers.address(), &mut other.cx).unwrap();
+        }
+        // The caller has not read its welcome. Its socket ends without a goodbye, as when its process dies.
+        rustix::net::shutdown(&other.cx.links[0].tcp().unwrap().channel.socket, Shutdown::Read).unwrap();
+        assert!(other.cx.links[0].link().unwrap().peek().unwrap().is_none());
+        assert!(other.peers.check_tcp_hang_up(0, &mut other.cx));
+
+        assert_eq!(other.cx.links[0].closing().map(Error::kind), Some(expected));
+        assert!(!other.cx.links[0].heard_goodbye(), "a goodbye would let a pending flush succeed");
+        assert!(other.peers.is_peer_detached(0));
+    }
+}
+
 /// A caller and the other side of a TCP link, after the caller has asked for three lanes and had its answers.
 fn after_calling_for_lanes(others_features: Features) -> [Owner; 2] {
-    let [mut caller, mut other] = [(); 2].map(|()| {
-        let cx = new_cx(&[("transports", "tcp"), ("net_devices", "lo")]);
-        Owner { peers: Peers::new(crate::topology::interfaces(), &cx).unwrap(), cx }
-    });
+    let [mut caller, mut other] = [(); 2].map(|()| Owner::on_tcp());
     other.peers.identity.info.features = others_features;
     let peer = caller.peers.connect(other.peers.address(), &mut caller.cx).unwrap().index();
     wait_for(|| (other.shake_hands() & caller.shake_hands()).then_some(()));
