@@ -6,7 +6,6 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::context::Entered;
 use crate::driver::Handle;
 use crate::kernels::{Grid, parameters};
 use crate::list::{Position, TILE_BYTES};
@@ -79,6 +78,9 @@ struct Launch<T> {
 enum State {
     /// The event that follows the launch, and perhaps a mark at the same point.
     Running(Handle, Option<Mark>),
+    /// The driver has reported an error. We cannot tell what still runs, and a failed copy must not touch memory later,
+    /// so the owner is asked to wait for the stream.
+    Failed(Error),
     Over(Result<()>),
 }
 
@@ -180,10 +182,15 @@ impl<T> CopyQueue<T> {
         }
     }
 
-    /// What the next launch lacks. The owner must [fetch](Need::fetch) it and pass it to [`supply`](Self::supply).
+    /// What the queue lacks to go on. The owner must [fetch](Need::fetch) it and pass it to [`supply`](Self::supply).
     pub fn take_need(&mut self) -> Option<Need> {
-        let (next, _) = self.waiting.front().filter(|_| !self.awaits_supplies)?;
-        let need = self.need_of(next).filter(|_| self.running.len() < MAX_RUNNING)?;
+        if self.awaits_supplies {
+            return None;
+        }
+        let need = match self.running.front() {
+            Some(Launch { state: State::Failed(_), .. }) => Need::drain_stream(self.context, self.stream),
+            _ => self.need_of(&self.waiting.front()?.0).filter(|_| self.running.len() < MAX_RUNNING)?,
+        };
         self.awaits_supplies = true;
         Some(need)
     }
@@ -191,6 +198,12 @@ impl<T> CopyQueue<T> {
     /// Takes what a [`Need`] fetched. If that failed, so does the launch that was waiting for it.
     pub fn supply(&mut self, supplies: Supplies) {
         self.awaits_supplies = false;
+        if supplies.is_drained
+            && let Some(launch) = self.running.front_mut()
+            && let State::Failed(error) = &launch.state
+        {
+            launch.state = State::Over(Err(error.clone()));
+        }
         self.stream = supplies.stream.unwrap_or(self.stream);
         self.progress = self.progress.take().or(supplies.progress);
         self.spare_tables.extend(supplies.table);
@@ -233,12 +246,17 @@ impl<T> CopyQueue<T> {
         }
         let result = match self.running.front()?.state {
             State::Over(ref result) => result.clone(),
+            State::Failed(_) => return None,
             State::Running(event, mark) => {
-                let result =
+                let outcome =
                     self.has_passed(event, mark).map(|has_passed| has_passed.then_some(())).transpose()?;
                 self.spare_events.push(event);
-                self.running[0].state = State::Over(result.clone());
-                result
+                if let Err(error) = outcome {
+                    self.running[0].state = State::Failed(error);
+                    return None;
+                }
+                self.running[0].state = State::Over(Ok(()));
+                Ok(())
             }
         };
         if let Launch { summed, table: Some(table), .. } = &mut self.running[0]
@@ -309,6 +327,7 @@ impl<T> CopyQueue<T> {
             stream: self.stream == 0,
             kernel: copies.needs_kernel() && !self.context.has_kernels(),
             table_size: copies.table_size().filter(|&size| self.find_table(size).is_none()),
+            stream_to_drain: None,
         };
         (need.stream || need.kernel || need.table_size.is_some()).then_some(need)
     }
@@ -341,18 +360,7 @@ impl<T> CopyQueue<T> {
             return Ok(true);
         }
         // SAFETY: the event is ours, and of this context.
-        unsafe { self.context.event_is_done(event) }.inspect_err(|_| {
-            if let Ok(entered) = self.context.enter() {
-                self.drain(&entered);
-            }
-        })
-    }
-
-    /// Waits for the stream after an error. We cannot tell what still runs, and a failed copy must not touch memory
-    /// later.
-    fn drain(&self, _entered: &Entered) {
-        // SAFETY: the stream is ours, and its context still exists.
-        let _ = unsafe { self.context.driver.cuStreamSynchronize(self.stream) };
+        unsafe { self.context.event_is_done(event) }
     }
 
     /// Returns the launch without its tokens.
@@ -366,7 +374,7 @@ impl<T> CopyQueue<T> {
         };
         let index = copies.table_size().and_then(|size| self.find_table(size));
         let mut table = index.map(|index| self.spare_tables.remove(index));
-        let state = self.context.enter().and_then(|entered| {
+        let state = self.context.enter().and_then(|_entered| {
             let queued = match copies {
                 Copies::List(list) => self.enqueue_list(list, table.as_mut()),
                 Copies::One(span) => self.enqueue_span(*span),
@@ -377,13 +385,11 @@ impl<T> CopyQueue<T> {
                 // SAFETY: the stream is ours, its context is current, and the caller of `submit` vouches for the ranges.
                 Copies::ForEngines(..) => unsafe { bus::enqueue(&batch, self.context.driver, self.stream) },
             };
-            let running = queued.and_then(|()| {
-                let mark = self.mark_if_alone(copies);
-                Ok(State::Running(self.record_event()?, mark))
-            });
-            running.inspect_err(|_| self.drain(&entered))
+            queued?;
+            let mark = self.mark_if_alone(copies);
+            Ok(State::Running(self.record_event()?, mark))
         });
-        let state = state.unwrap_or_else(|error| State::Over(Err(error)));
+        let state = state.unwrap_or_else(State::Failed);
         let summed = match copies {
             Copies::List(list) if list.sums.is_some() => Some(list.clone()),
             _ => None,
@@ -486,8 +492,9 @@ impl<T> CopyQueue<T> {
 
 impl<T> Drop for CopyQueue<T> {
     fn drop(&mut self) {
-        let Some(entered) = self.context.enter().ok().filter(|_| self.stream != 0) else { return };
-        self.drain(&entered);
+        let Some(_entered) = self.context.enter().ok().filter(|_| self.stream != 0) else { return };
+        // SAFETY: the stream is ours, and its context still exists.
+        let _ = unsafe { self.context.driver.cuStreamSynchronize(self.stream) };
         let running = self.running.iter().filter_map(|launch| {
             if let State::Running(event, _) = &launch.state { Some(event) } else { None }
         });

@@ -31,12 +31,14 @@ impl Table {
     }
 }
 
-/// What a queue's next launch lacks.
+/// What a queue lacks to go on, and cannot get without a call that may block.
 pub struct Need {
     pub(crate) context: &'static Context,
     pub(crate) stream: bool,
     pub(crate) kernel: bool,
     pub(crate) table_size: Option<usize>,
+    /// The queue's stream, if its oldest launch has failed.
+    pub(crate) stream_to_drain: Option<Handle>,
 }
 
 /// As much of a [`Need`] as could be met.
@@ -46,9 +48,15 @@ pub struct Supplies {
     pub(crate) progress: Option<ProgressWord>,
     pub(crate) table: Option<Table>,
     pub(crate) failure: Option<Error>,
+    /// The stream has been waited for.
+    pub(crate) is_drained: bool,
 }
 
 impl Need {
+    pub(crate) fn drain_stream(context: &'static Context, stream: Handle) -> Self {
+        Self { context, stream: false, kernel: false, table_size: None, stream_to_drain: Some(stream) }
+    }
+
     /// Creates, loads and allocates what is lacking. Any thread may call this, and it may wait for the GPU.
     pub fn fetch(self) -> Supplies {
         let mut supplies = Supplies::default();
@@ -57,6 +65,13 @@ impl Need {
     }
 
     fn fetch_into(&self, supplies: &mut Supplies) -> Result<()> {
+        if let Some(stream) = self.stream_to_drain {
+            supplies.is_drained = true;
+            if let Ok(_entered) = self.context.enter() {
+                // SAFETY: the context still exists, and a queue that awaits supplies is not dropped.
+                let _ = unsafe { self.context.driver.cuStreamSynchronize(stream) };
+            }
+        }
         if self.stream {
             supplies.stream = Some(self.context.create_stream(&self.context.enter()?)?);
             supplies.progress = Some(ProgressWord::new(self.context)?);

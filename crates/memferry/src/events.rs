@@ -40,12 +40,18 @@ pub(crate) enum Event {
     PathFailed(PeerIndex, PathFailure),
     /// The TCP mover could use this many lanes on the connection.
     LanesWanted(PeerIndex, usize),
-    /// The GPUs' NVLink domains have been examined for a connection to another host.
-    FabricExamined(PeerId),
+    /// The memory of a link has been made for the caller that has waited longest for its answer.
+    LinkMemoryCreated,
+    /// The blocking call that a connection waited for after its handshake is over.
+    LinkPrepared(PeerId),
+    /// The link of a removed connection has been freed, so the application may learn of its end.
+    LinkFreed(Box<EndedConnection>),
 
     /// A request that waited for its frame to enter the link has finished.
     Sent(RequestKey, Result<Report>),
     Mappings(MappingEvent),
+    /// The mapping thread has mapped, or failed to map, a shared buffer of this peer's.
+    SegmentMapped(PeerId),
     /// The stream, kernel or table that the copy queue of this context lacked has been fetched.
     QueueSupplied {
         context: u64,
@@ -59,6 +65,8 @@ pub(crate) enum Event {
     MoverUnblocked(PathKind, u64),
     /// A copy thread has finished the task that the mover of this kind of path started under this token.
     TaskDone(PathKind, u64, Result<(), JobError>),
+    /// The GPU thread has fetched the handles by which the peer maps this job's buffers.
+    HandlesFetched(JobId),
     /// A mover touches nothing of this job any more.
     JobDone(JobId, Result<(), JobError>),
     TransferDone(TransferOwner, TransferOutcome),
@@ -118,8 +126,19 @@ pub(crate) enum MappingEvent {
     DescriptorMade(PeerId),
     /// The memory of a region that the peer revoked has been unmapped.
     RegionUnmapped(PeerId, RegionId),
+    /// The shared buffers of a region that the peer revoked have been unmapped.
+    SegmentsUnmapped(PeerId, RegionId),
     /// All of a closing peer's memory has been unmapped.
     PeerUnmapped(PeerId),
+}
+
+/// What the application is told when a connection has ended.
+pub(crate) struct EndedConnection {
+    pub(crate) id: PeerId,
+    /// Why the peer has left, or `None` if it never joined.
+    pub(crate) reason: Option<Error>,
+    /// The application's requests to close it.
+    pub(crate) closes: Vec<RequestKey>,
 }
 
 /// Who queued a copy on a GPU, with a token of their choice.

@@ -127,3 +127,43 @@ CASE(allocations_may_add_up_to_more_than_the_limit_on_a_files_size) {
     for (int i = 0; i < 8; i++) close_window(open_window(NULL, 20 * SIZE, UCS_MEMORY_TYPE_HOST));
     close_window(kept);
 }
+
+CASE(a_long_put_to_allocated_memory_can_complete_at_once) {
+    static const ucp_request_param_t AT_ONCE = {.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL};
+    struct window window = open_window(NULL, SIZE, UCS_MEMORY_TYPE_HOST);
+    char *bytes = pattern(first, SIZE);
+    ucs_status_ptr_t put, refused = UCS_STATUS_PTR(UCS_ERR_NO_RESOURCE);
+    UNTIL((put = ucp_put_nbx(peer, bytes, SIZE - 3, window.theirs + 3, window.key, &AT_ONCE)) != refused || over_tcp());
+    CHECK(put == (over_tcp() ? refused : NULL));
+    DONE(ucp_ep_flush_nbx(peer, &PLAIN));
+    meet();
+    CHECK(over_tcp() || holds(window.ours + 3, !first, SIZE - 3));
+    close_window(window);
+}
+
+CASE(a_worker_reaches_any_host_memory_of_its_own_directly) {
+    static const ucp_request_param_t AT_ONCE = {.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL};
+    if (over_tcp()) return;
+    ucp_address_t *address;
+    size_t length;
+    ucs_status_t status = UCS_OK;
+    OK(ucp_worker_get_address(worker, &address, &length));
+    ucp_ep_h self = new_ep(worker, (ucp_ep_params_t){.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = address}, &status);
+    char *heap = calloc(1, SIZE), *bytes = pattern(1, SIZE);
+    ucp_mem_map_params_t params = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH, .address = heap, .length = SIZE};
+    ucp_mem_h handle;
+    ucp_rkey_h key;
+    void *packed, *pointer;
+    OK(ucp_mem_map(context, &params, &handle));
+    OK(ucp_rkey_pack(context, handle, &packed, &length));
+    OK(ucp_ep_rkey_unpack(self, packed, &key));
+
+    OK(ucp_rkey_ptr(key, (uint64_t)heap + 5, &pointer));
+    CHECK(pointer == heap + 5);
+    UNTIL(ucp_put_nbx(self, bytes, SIZE, (uint64_t)heap, key, &AT_ONCE) == NULL);
+    CHECK(holds(heap, 1, SIZE));
+    ucp_rkey_destroy(key);
+    DONE(ucp_ep_close_nbx(self, &PLAIN));
+    OK(ucp_mem_unmap(context, handle));
+}

@@ -239,3 +239,14 @@ CASE(a_peers_death_fails_what_waits_for_it) {
     CHECK(UCS_STATUS_IS_ERR(finish(requests[0])) && UCS_STATUS_IS_ERR(finish(requests[1])));
     CHECK(UCS_STATUS_IS_ERR(finish(ucp_tag_send_nbx(peer, "x", 1, 1, &PLAIN))));
 }
+
+CASE(the_error_handler_has_run_when_a_send_fails_by_a_peers_death) {
+    DONE(ucp_ep_flush_nbx(peer, &PLAIN));
+    meet();
+    if (!first) pause();
+    void *send = ucp_tag_send_sync_nbx(peer, "x", 1, 1, &PLAIN);
+    kill(twin, SIGKILL);
+    twin = 0;
+    CHECK(finish(send) == UCS_ERR_CONNECTION_RESET);
+    CHECK(peer_status == UCS_ERR_CONNECTION_RESET);
+}

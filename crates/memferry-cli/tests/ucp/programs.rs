@@ -16,6 +16,7 @@ const SOURCES: &[(&str, &str)] = &[
     ("endpoints.c", include_str!("endpoints.c")),
     ("contract.c", include_str!("contract.c")),
     ("stopped_peers.c", include_str!("stopped_peers.c")),
+    ("unreceived.c", include_str!("unreceived.c")),
     ("gpu.c", include_str!("gpu.c")),
 ];
 

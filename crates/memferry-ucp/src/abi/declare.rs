@@ -71,7 +71,7 @@ macro_rules! masked {
             $(#[inline]
             pub(crate) fn $field(&self) -> Field<$type> {
                 let place = self.0.wrapping_byte_add(std::mem::offset_of!($name, $field)).cast();
-                Field(if self.mask() & 1 << $bit == 0 { std::ptr::null_mut() } else { place })
+                Field { place, is_selected: self.mask() & 1 << $bit != 0 }
             })*
         })*
 

@@ -21,24 +21,28 @@ impl<T> Fields<T> {
     }
 }
 
-/// A pointer to one field of a masked struct, or null if the mask does not select that field.
-pub(crate) struct Field<T>(pub(super) *mut T);
+/// One field of a masked struct.
+pub(crate) struct Field<T> {
+    /// Valid only if the mask selects the field.
+    pub(super) place: *mut T,
+    pub(super) is_selected: bool,
+}
 
 impl<T: Copy> Field<T> {
     pub(crate) fn is_selected(&self) -> bool {
-        !self.0.is_null()
+        self.is_selected
     }
 
     #[inline]
     pub(crate) fn get(&self) -> Option<T> {
         // SAFETY: the mask selects the field, so the program's struct has it, and the program fills in its inputs.
-        self.is_selected().then(|| unsafe { self.0.read() })
+        self.is_selected().then(|| unsafe { self.place.read() })
     }
 
     pub(crate) fn set(&self, value: T) {
         if self.is_selected() {
             // SAFETY: the mask selects the field, so the program's struct has it and the program wants it written.
-            unsafe { self.0.write(value) };
+            unsafe { self.place.write(value) };
         }
     }
 }

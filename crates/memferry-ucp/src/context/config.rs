@@ -18,7 +18,7 @@ use crate::ffi::status::{Result, Status};
 const DEFAULTS: &[(&str, &str)] = &[
     // UCP's listeners admit anybody, and its programs know of no token. A configured token still applies.
     ("listen_without_token", "true"),
-    // UCX has no such limit, so programs send a great deal before the first receive.
+    // Programs send a great deal before the first receive. This much is taken in even while the program computes.
     ("receive_budget", "1 GiB"),
     // MPI programs count on a small send finishing without its receive, wherever its buffer is.
     ("gpu_eager_limit", "8K"),

@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 use std::cmp::Ordering;
-use std::sync::OnceLock;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{LazyLock, OnceLock};
 
 use memferry::{Endpoint, MappedPart, RemoteRegion};
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,8 @@ struct PackedKey {
     is_on_gpu: bool,
     /// Peers on the owner's host can map the memory.
     is_shareable: bool,
+    /// The owner's [`process_token`].
+    process: u64,
     /// `None` if the memory allows no remote access.
     core_key: Option<Vec<u8>>,
 }
@@ -32,6 +35,12 @@ impl PackedKey {
     }
 }
 
+/// A number that differs between any two processes, on whatever hosts, and between a parent and its forked child.
+fn process_token() -> u64 {
+    static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    SECRET.hash_one(std::process::id())
+}
+
 /// Packs the key to mapped memory. Returns the blob and its length.
 pub(crate) fn pack(memory: &MemoryHandle) -> Result<(Pointer, usize)> {
     blob::KEY.pack(&PackedKey {
@@ -39,6 +48,7 @@ pub(crate) fn pack(memory: &MemoryHandle) -> Result<(Pointer, usize)> {
         length: memory.memory().len() as u64,
         is_on_gpu: memory.memory_type() != UCS_MEMORY_TYPE_HOST,
         is_shareable: is_shareable(memory.memory()),
+        process: process_token(),
         core_key: memory.core_key()?,
     })
 }
@@ -47,6 +57,7 @@ pub(crate) fn pack(memory: &MemoryHandle) -> Result<(Pointer, usize)> {
 pub(crate) struct RemoteKey {
     serial: u64,
     packed: PackedKey,
+    is_own_host_memory: bool,
     /// The region as opened on the first connection that used the key, which is the only one unless descriptors run short.
     opened: OnceLock<(Endpoint, RemoteRegion)>,
     /// What `ucp_rkey_ptr` found. Its pointers stay mapped until the key is destroyed.
@@ -62,7 +73,14 @@ impl RemoteKey {
     pub(crate) unsafe fn unpack(packed: *const u8) -> Result<Self> {
         // SAFETY: the caller guarantees a whole packed key.
         let packed: PackedKey = unsafe { blob::KEY.unpack(packed)? };
-        Ok(Self { serial: next_serial(), packed, opened: OnceLock::new(), mapped: OnceLock::new() })
+        let is_own_host_memory = packed.process == process_token() && !packed.is_on_gpu;
+        Ok(Self {
+            serial: next_serial(),
+            packed,
+            is_own_host_memory,
+            opened: OnceLock::new(),
+            mapped: OnceLock::new(),
+        })
     }
 
     /// Opens the key before its first use. A key without remote access is left to fail when it is used.
@@ -72,11 +90,22 @@ impl RemoteKey {
 
     /// Where an address of the peer's memory is mapped in this process. The first call waits for the peer's worker.
     pub(crate) fn pointer_to(&self, address: u64) -> Result<Pointer> {
+        let start = if self.is_own_host_memory { self.packed.address as *mut u8 } else { self.map()? };
+        let offset = self.try_offset_of(address, 1).ok_or(Status(UCS_ERR_INVALID_ADDR))?;
+        Ok(start.wrapping_add(offset as usize).cast())
+    }
+
+    fn map(&self) -> Result<*mut u8> {
         let (_, region) =
             self.opened.get().filter(|_| self.is_shareable()).ok_or(Status(UCS_ERR_UNREACHABLE))?;
-        let mapped = self.mapped.get_or_init(|| region.map(0)).as_ref().ok_or(Status(UCS_ERR_UNREACHABLE))?;
-        let offset = self.try_offset_of(address, 1);
-        Ok(mapped.as_ptr().wrapping_add(offset.ok_or(Status(UCS_ERR_INVALID_ADDR))? as usize).cast())
+        let mapped = self.mapped.get_or_init(|| region.map(0)).as_ref();
+        mapped.map(MappedPart::as_ptr).ok_or(Status(UCS_ERR_UNREACHABLE))
+    }
+
+    /// Whether it is worth trying to reach the memory by loads and stores.
+    #[inline]
+    pub(crate) fn may_be_in_reach(&self) -> bool {
+        self.packed.is_shareable || self.is_own_host_memory
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! Completing an operation whose work has finished: its request, and the flushes and closes that waited for it.
 
 use super::{active, close, fence, submit};
+use crate::abi::UCS_ERR_CONNECTION_RESET;
 use crate::ffi::status::Status;
 use crate::state::completion::Completion;
 use crate::state::operations::{OnFinish, Operation};
@@ -27,6 +28,18 @@ pub(super) fn finish(worker: &Worker, token: Token) {
         }
     }
 
+    let counts_for_flush = ep.as_ref().is_some_and(|(_, class)| class.blocks_flush());
+    let is_seen_by_program = matches!(on_finish, OnFinish::Complete(_) | OnFinish::CompleteAll(_))
+        || (counts_for_flush && !barriers.is_empty());
+    if let Some((ep, _)) = &ep
+        && is_seen_by_program
+        && completion.status == Status(UCS_ERR_CONNECTION_RESET)
+    {
+        // The core reports the connection's end only later. On UCX the error handler runs in the same progress call, and
+        // so before the program can close the endpoint in response to this failure.
+        submit::queue(worker, Task::FailEp(ep.clone(), completion.status));
+    }
+
     match on_finish {
         OnFinish::Complete(request) => request.complete(completion),
         OnFinish::CompleteAll(requests) => {
@@ -39,7 +52,6 @@ pub(super) fn finish(worker: &Worker, token: Token) {
         OnFinish::CheckConnected(_) | OnFinish::Nothing => {}
     }
 
-    let counts_for_flush = ep.as_ref().is_some_and(|(_, class)| class.blocks_flush());
     for barrier in barriers {
         if counts_for_flush {
             barrier.record(completion.status);

@@ -37,7 +37,7 @@ pub(super) fn access_if_idle<T>(
     length: usize,
     access: impl FnOnce(&Endpoint, View<'_, RemoteRegion>) -> Option<T>,
 ) -> Option<T> {
-    let key = target.key.get().filter(|key| key.is_shareable() && ep.is_idle())?;
+    let key = target.key.get().filter(|key| key.may_be_in_reach() && ep.is_idle())?;
     let connection = ep.link.borrow_if_up()?;
     let remote = key.opened_on(&connection)?.view().offset(key.try_offset_of(target.address, length)?);
     ep.outstanding.mark_unflushed();

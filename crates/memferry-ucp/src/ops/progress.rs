@@ -50,6 +50,10 @@ pub(crate) fn progress(worker: &Worker) -> c_uint {
         count += 1;
     }
     count += upkeep::run(worker);
+    if worker.polling.count_towards_loan() {
+        // The program may be waiting for a message that is behind many which it has not asked for yet.
+        worker.core().lend_credit();
+    }
     if worker.polling.count_call(count == 0) {
         drop(lock);
         std::thread::yield_now();

@@ -1,12 +1,12 @@
 //! Puts and gets.
 
-use memferry::Buffer;
+use memferry::{Buffer, Endpoint, Memory, Path, RemoteRegion, View};
 
 use super::one_sided::{OneSided, Target, access_if_idle, report};
 use super::{batching, fence, gathering, immediate, submit};
 use crate::abi::*;
 use crate::ffi::status::{Result, Status, StatusPointer};
-use crate::memory::buffer::Payload;
+use crate::memory::buffer::{Payload, host_bytes};
 use crate::memory::datatype::BufferLayout;
 use crate::state::batch::{Direction, Segment};
 use crate::state::call::{Call, Items};
@@ -56,6 +56,7 @@ pub(crate) fn transfer_at_once(
             }
         },
     )?;
+    ep.outstanding.set_streaming_puts(false);
     Some(submit::complete_now(worker, &call(), Completion::success(0, local.len() as u64, Some(path))))
 }
 
@@ -98,7 +99,25 @@ pub(crate) fn transfer(
     transfer_general(worker, ep, call, direction, items, target)
 }
 
-/// A put or get that [must complete within its call](immediate). A mapping has been tried, so only a small put can succeed.
+/// Makes a put of any length from host memory on this thread, as UCX does on shared memory.
+///
+/// If it returns `None` after some steps, the program repeats the put, which writes the same bytes again.
+fn put_through_mapping(ep: &Ep, local: Memory, target: &Target) -> Option<Path> {
+    /// The most that the core copies in one call.
+    const STEP: usize = 64 << 10;
+    // SAFETY: UCP's contract makes the program keep its buffer readable during the call.
+    let bytes = unsafe { host_bytes(local) }?;
+    let mut path = None;
+    for (step, address) in bytes.chunks(STEP).zip((target.address..).step_by(STEP)) {
+        let from = Memory::host(step.as_ptr(), step.len());
+        // SAFETY: the bytes are borrowed, and only read.
+        let put = |connection: &Endpoint, to: View<'_, RemoteRegion>| unsafe { connection.try_put(from, to) };
+        path = Some(access_if_idle(ep, &Target { address, ..*target }, step.len(), put)?);
+    }
+    path
+}
+
+/// A put or get that [must complete within its call](immediate). For a short one, the caller has already tried the mapped path.
 #[cold]
 fn transfer_or_refuse(
     worker: &Worker,
@@ -112,7 +131,7 @@ fn transfer_or_refuse(
     let local = call.typed(items).contiguous().ok_or(refusal)?;
     if local.is_empty() {
         return Ok(submit::complete_now(worker, call, Status::OK.into()));
-    } else if matches!(direction, Direction::Get) || local.len() > gathering::MAX_LENGTH {
+    } else if matches!(direction, Direction::Get) {
         return Err(refusal);
     }
     let key = target.key()?;
@@ -124,6 +143,14 @@ fn transfer_or_refuse(
         key,
         remote_offset: key.offset_of(target.address, local.len())?,
     };
+    if local.len() > gathering::MAX_LENGTH {
+        let path = put_through_mapping(ep, local, &target).ok_or(refusal)?;
+        return Ok(submit::complete_now(
+            worker,
+            call,
+            Completion::success(0, local.len() as u64, Some(path)),
+        ));
+    }
     let access = RemoteAccess::Put(Extent::new(target.address, local.len()));
     gathering::put(worker, ep, call, &segment, access).ok_or(refusal)
 }

@@ -19,6 +19,8 @@ pub(crate) fn arm(worker: &Worker) -> Result<()> {
     };
     batching::submit_all(worker);
     worker.wakeup.stop_timer();
+    // The program may be waiting for a message that is behind many which it has not asked for yet.
+    worker.core().lend_credit();
     if worker.wakeup.take_signal()
         || worker.polling.has_finished()
         || !worker.tasks.is_empty()

@@ -3,7 +3,7 @@
 //! [`send`] and [`receive`] are the hot paths. They take a closure that builds the [`Call`], and use it anew wherever they
 //! need one. After inlining, each use reads only the parameters that it needs, and no `Call` is ever built in memory.
 
-use memferry::{Buffer, Filter, Memory, Message, PostOutcome};
+use memferry::{Filter, Memory, Message, PostOutcome};
 
 use super::{fence, immediate, submit};
 use crate::abi::*;
@@ -54,13 +54,13 @@ pub(crate) fn send(
 fn send_general(worker: &Worker, ep: &Ep, call: &Call, items: Items, tag: u64) -> Result<StatusPointer> {
     if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
         return immediate::send(worker, ep, call, items, move |connection, copy| {
-            connection.send_eager(copy, tag)
+            connection.send_eager(copy, tag, usize::MAX)
         });
     }
     let payload = call.typed(items).source(worker.core())?;
-    let is_eager = payload.memory().len() < eager_limit(ep, call);
+    let limit = eager_limit(ep, call);
     Ok(fence::send_message(worker, ep, call, OpClass::Send, items.address(), move |connection| {
-        Work::Send(if is_eager { connection.send_eager(payload, tag) } else { connection.send(payload, tag) })
+        Work::Send(connection.send_eager(payload, tag, limit))
     }))
 }
 

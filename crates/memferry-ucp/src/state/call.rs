@@ -96,8 +96,9 @@ impl Call {
     /// not for each message. The core does the same for GPU memory by itself.
     #[inline(always)]
     pub(crate) fn register_handle(&self, items: Items, worker: &Arc<CoreWorker>) {
-        if let Some(handle) = self.memory_handle.get()
-            && self.is_host
+        let Some(handle) = self.memory_handle.get() else { return };
+        std::hint::cold_path();
+        if self.is_host
             && self.typed(items).contiguous().is_some_and(|memory| memory.len() > WORTH_REGISTERING)
         {
             // The message works without the region too.

@@ -13,6 +13,8 @@ use super::token::Token;
 ///
 /// Programs spin on progress. Where they outnumber the processors, the thread that would answer them needs a turn.
 const IDLE_CALLS_PER_YIELD: u32 = 512;
+/// How many progress calls pass between the times that a worker lets its peers send beyond its budget.
+const CALLS_PER_CREDIT_LOAN: u32 = 256;
 /// How many reports of operations that are gone may pile up between progress calls.
 const MAX_STALE_REPORTS: u32 = 4096;
 
@@ -40,6 +42,7 @@ pub(crate) struct Polling {
     /// Oldest first.
     finished: RefCell<VecDeque<Finished>>,
     stale_reports: Cell<u32>,
+    calls: Cell<u32>,
     idle_calls: Cell<u32>,
 }
 
@@ -85,6 +88,13 @@ impl Polling {
                 Finished::Receive(..) => true,
             });
         }
+    }
+
+    /// Counts a progress call, and says whether it is time to lend credit.
+    #[inline]
+    pub(crate) fn count_towards_loan(&self) -> bool {
+        self.calls.update(|calls| calls.wrapping_add(1));
+        self.calls.get().is_multiple_of(CALLS_PER_CREDIT_LOAN)
     }
 
     /// Counts a progress call, and says whether the thread should now yield the processor.

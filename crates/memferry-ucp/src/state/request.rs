@@ -325,14 +325,15 @@ impl Request {
         self.give_up(true);
     }
 
-    #[inline]
+    #[inline(always)]
     fn give_up(self, keeps_callback: bool) {
         let Some(pool) = self.pool() else { return };
         let _lock = pool.lock();
-        match self.header().used_by.get() {
-            UsedBy::Program => self.recycle(),
-            UsedBy::Both => self.header().used_by.set(UsedBy::Operation),
-            UsedBy::Operation | UsedBy::Nobody => {}
+        let used_by = self.header().used_by.get();
+        if used_by == UsedBy::Program {
+            self.recycle();
+        } else if used_by == UsedBy::Both {
+            self.header().used_by.set(UsedBy::Operation);
         }
         if !keeps_callback {
             self.drop_callback();

@@ -11,6 +11,7 @@ use crate::protocol::frame::Place;
 use crate::protocol::ids::Ids;
 use crate::protocol::shape::{Blocks, Layout, MAX_ITEMS, Run, Shape, Side, Size};
 use crate::rma::{Entry, Plan, id_out_of_range};
+use crate::sys::blocking::MayBlock;
 use crate::{BlockIds, Error, Region, RemoteRegion, View};
 
 /// This and `MAX_ITEMS` keep a batch within `MAX_FRAME`, in case the peer has to make the copies.
@@ -398,7 +399,9 @@ fn ids<I: Copy + TryInto<u32>>(
 ) -> Result<Arc<Ids>> {
     match earlier.map(|blocks| &side.of(&blocks.layouts).ids) {
         Some(earlier) if !earlier.is_on_gpu() && are_equal(ids, earlier) => Ok(earlier.clone()),
-        _ => narrow(ids).map(Arc::new).map_err(|index| id_out_of_range(side, part as u64, index)),
+        _ => narrow(ids, &MayBlock::OUTSIDE_LOCK)
+            .map(Arc::new)
+            .map_err(|index| id_out_of_range(side, part as u64, index)),
     }
 }
 

@@ -122,7 +122,7 @@ impl Worker {
             engine.unlock_after_small_message();
             return Ok(PostOutcome::Finished(Ok(Matched::of(report))));
         }
-        let request = engine.receive(Local::on_host(address, length), *pattern, None)?;
+        let request = engine.receive_on_host(address, length, pattern)?;
         Ok(take_result_or_watch(&mut engine, request, token))
     }
 

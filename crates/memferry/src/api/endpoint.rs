@@ -148,6 +148,7 @@ impl Endpoint {
             // SAFETY: the caller holds the buffer.
             local = Local::owning(unsafe { local.to_vec(&MayBlock::OUTSIDE_LOCK) }?);
         }
+        local.fetch_handles(&MayBlock::OUTSIDE_LOCK);
         let after = stream::event_after(self.after)?;
         self.runtime
             .lock()?
@@ -163,7 +164,7 @@ impl Endpoint {
             return false;
         }
         match kind {
-            MessageKind::Plain | MessageKind::Eager => {
+            MessageKind::Plain | MessageKind::Eager { .. } => {
                 !self.runtime.with(|engine| engine.cx.links.is_on_shared_memory(self.id))
             }
             MessageKind::Synchronous => false,
@@ -171,11 +172,12 @@ impl Endpoint {
         }
     }
 
-    /// Like [`send`](Self::send), but a message of any size from host memory finishes without a receive, within half of
-    /// the peer's `receive_budget`. It is for libucp, and may change in any release.
+    /// Like [`send`](Self::send), but a message from host memory that is shorter than `limit` or the
+    /// `rendezvous_threshold` finishes without a receive. It waits while half of the peer's `receive_budget` is in use.
+    /// This is for libucp, and may change in any release.
     #[doc(hidden)]
-    pub fn send_eager<B: Buffer>(&self, buffer: B, tag: u64) -> Request<Done<B>> {
-        self.send_as(buffer, tag, Ok(MessageKind::Eager))
+    pub fn send_eager<B: Buffer>(&self, buffer: B, tag: u64, limit: usize) -> Request<Done<B>> {
+        self.send_as(buffer, tag, Ok(MessageKind::Eager { limit: limit as u64 }))
     }
 
     /// Like [`send`](Self::send), but finishes only after a receive has matched the message.

@@ -26,7 +26,7 @@ pub struct BlockIds(
 impl BlockIds {
     /// Copies ids from the host. One that is not between 0 and 2³² - 1 fails the requests that use the list.
     pub fn new<I: Copy + TryInto<u32>>(ids: &[I]) -> Self {
-        Self(narrow(ids).map(Arc::new))
+        Self(narrow(ids, &MayBlock::OUTSIDE_LOCK).map(Arc::new))
     }
 
     /// The ids, for one side of a copy that starts in this part.

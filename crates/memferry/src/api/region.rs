@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::memory::Local;
 use crate::memory::read_only;
 use crate::peer_id::PeerId;
+use crate::peers::Loopback;
 use crate::protocol::frame::Rights;
 use crate::protocol::sealed::{self, ANY_WORKER, Key, RegionId};
 use crate::runtime::Runtime;
@@ -142,9 +143,9 @@ impl<B: Send + 'static> Region<B> {
     /// [`ErrorKind::Revoked`](crate::ErrorKind::Revoked).
     ///
     /// The request gives the buffer back when our own batches on the region have finished, and every peer that used the
-    /// region has released and unmapped it, or died. Peers' applications take no part, but a stopped process holds the
-    /// request up until it resumes: [`Request::held_up_by`] names it, and so does a warning. [`Request::wait_quiesced`]
-    /// does not wait for such a peer unless it is in the middle of a copy.
+    /// region has released it and unmapped its GPU memory, or died. Peers' applications take no part, but a stopped process
+    /// holds the request up until it resumes: [`Request::held_up_by`] names it, and so does a warning.
+    /// [`Request::wait_quiesced`] does not wait for such a peer unless it is in the middle of a copy.
     pub fn revoke(mut self) -> Request<Done<B>> {
         let buffer = self.buffer.take().expect("only revoking takes the buffer");
         self.registration.revoke(buffer)
@@ -179,7 +180,7 @@ impl<B: Send + 'static> Region<B> {
     fn open_on_own_worker(&self) -> Result<(RemoteRegion, Lease)> {
         let runtime = &self.registration.runtime;
         let lease = self.lease(Access::ReadWrite)?;
-        let loopback = runtime.lock()?.private_loopback()?;
+        let loopback = runtime.loopback(Loopback::Private, &MayBlock::OUTSIDE_LOCK)?;
         let key = Key::unseal(lease.key())?;
         runtime.lock()?.open_region(loopback, &key)?;
         let opened = Opened {
@@ -224,6 +225,7 @@ impl Registration {
         let rights = access.rights(writable)?;
         let prepare = |(memory, _): &(Memory, bool)| {
             let local = inspect(*memory)?;
+            local.fetch_handles(&MayBlock::OUTSIDE_LOCK);
             // Loading the copy kernel takes milliseconds, which the first batch should not have to wait for.
             if let Some(gpu) = local.gpu() {
                 gpu.load_kernel(&MayBlock::OUTSIDE_LOCK)?;

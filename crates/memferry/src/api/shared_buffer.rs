@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::memory::Segment;
+use crate::sys::blocking::MayBlock;
 use crate::{Attributes, Buffer, Export, Memory, MemoryKind, allocations};
 
 /// Zeroed host memory that peers on this host map, so that it moves by one plain copy and needs no
@@ -21,7 +22,7 @@ pub struct SharedBuffer {
 impl SharedBuffer {
     /// Allocates `length` bytes, aligned to a page.
     pub fn new(length: usize) -> Result<Self> {
-        Ok(Self::around(Segment::new(length.max(1) as u64)?, length))
+        Ok(Self::around(Segment::new(length.max(1) as u64, &MayBlock::OUTSIDE_LOCK)?, length))
     }
 
     /// Like [`new`](Self::new), at `address` if there is one. All such buffers share one descriptor, so a peer that is
@@ -34,7 +35,10 @@ impl SharedBuffer {
     #[doc(hidden)]
     pub unsafe fn pooled(address: Option<NonNull<u8>>, length: usize) -> Result<Self> {
         // SAFETY: the caller vouches for the address.
-        Ok(Self::around(unsafe { Segment::pooled(address, length.max(1) as u64) }?, length))
+        Ok(Self::around(
+            unsafe { Segment::pooled(address, length.max(1) as u64, &MayBlock::OUTSIDE_LOCK) }?,
+            length,
+        ))
     }
 
     fn around(segment: Arc<Segment>, length: usize) -> Self {

@@ -16,6 +16,7 @@ use crate::engine::Engine;
 use crate::error::Result;
 use crate::memory::{Local, read_only};
 use crate::peer_id::PeerId;
+use crate::peers::Loopback;
 use crate::protocol::matching::Pattern;
 use crate::protocol::sealed::{self, Address};
 use crate::protocol::shape::Direction;
@@ -137,7 +138,9 @@ impl Worker {
         let (given, bytes) = (address.as_ref(), sealed::from_either_form(address.as_ref()));
         let id = match listener::host_and_port(given) {
             Some(name) => listener::connect(&self.runtime, name)?,
-            None if Address::is_sealed(&bytes) => self.runtime.lock()?.connect(Address::unseal(&bytes)?)?,
+            None if Address::is_sealed(&bytes) => {
+                self.runtime.connect(Address::unseal(&bytes)?, &MayBlock::OUTSIDE_LOCK)?
+            }
             None => return Err(listener::not_host_and_port(given, "a memferry worker address or a")),
         };
         Ok(self.endpoint(id))
@@ -333,7 +336,8 @@ impl Worker {
 
     /// The worker's connection to itself, on which a batch of its own regions runs.
     fn loopback_for(&self, batch: &Batch, after: Option<CudaStream>) -> Result<Endpoint> {
-        let (plan, ours) = (batch.plan()?, self.runtime.lock()?.private_loopback()?);
+        let (plan, ours) =
+            (batch.plan()?, self.runtime.loopback(Loopback::Private, &MayBlock::OUTSIDE_LOCK)?);
         if plan.peer.is_some_and(|named| named != ours) {
             return Err(Error::invalid(
                 "a copy is between this worker's own regions; use get or put for a peer's",
@@ -428,11 +432,14 @@ impl Worker {
     /// Makes progress, and calls `then` before it unlocks the worker.
     #[inline(always)]
     pub(super) fn progress_and(&self, then: impl FnOnce(&mut Engine)) -> bool {
-        let (busy, has_active) = self.runtime.with(|engine| {
-            let busy = engine.poll() | engine.has_news_since_last_poll();
-            then(engine);
-            (busy, engine.messaging.active_count() > 0)
-        });
+        let (busy, has_active) = self.runtime.with(
+            #[inline(always)]
+            |engine| {
+                let busy = engine.poll() | engine.has_news_since_last_poll();
+                then(engine);
+                (busy, engine.messaging.active_count() > 0)
+            },
+        );
         (has_active && self.run_handlers()) || busy
     }
 
@@ -472,6 +479,13 @@ impl Worker {
         self.runtime.clean_up(|engine| engine.cx.requests.add_news());
         let service = self.service.lock().take();
         self.stop(service, is_exiting);
+    }
+
+    /// Lets peers send another `receive_budget` of tagged messages and writes, however many wait here already. An
+    /// application calls it when it can do nothing until more arrives. It is for libucp, and may change in any release.
+    #[doc(hidden)]
+    pub fn lend_credit(&self) {
+        self.runtime.with(|engine| engine.lend_credit());
     }
 
     /// Makes the handler that calls this the last one of its `progress` or `wait`. The remaining messages count as news.

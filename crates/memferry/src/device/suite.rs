@@ -7,7 +7,7 @@ use super::fixture::{in_primary_context, on_simulated_gpu};
 use super::{CopyList, CopyQueue, Device, DeviceAllocation, GpuAllocation};
 use crate::protocol::export::{Exported, Handle};
 use crate::sys::blocking::MayBlock;
-use crate::sys::memfd::{self, Mapping};
+use crate::sys::memfd::Mapping;
 
 suite! {
     [
@@ -44,7 +44,9 @@ fn describe(allocation: &DeviceAllocation) -> GpuAllocation {
 
 impl Backend for CudaDevice {
     fn export(self, allocation: &DeviceAllocation) -> Exported {
-        let (extent, handle) = describe(allocation).export(self).unwrap().clone();
+        let described = describe(allocation);
+        described.fetch_handles(self, MAY_BLOCK);
+        let (extent, handle) = described.export().unwrap().clone();
         Exported { gpu: self.uuid(), handle, extents: vec![extent], fabric_handles: Vec::new() }
     }
 
@@ -103,7 +105,7 @@ fn an_allocation_that_does_not_fit_fails_and_harms_nothing(device: impl Backend)
 
 fn a_queue_runs_its_copies_in_order_and_reaches_pinned_memory(device: impl Backend) {
     const HALF: u64 = SIZE as u64 / 2;
-    let host = Mapping::new(&memfd::create("test", SIZE as u64).unwrap(), 0, SIZE as u64).unwrap();
+    let host = Mapping::zeroed("test", SIZE as u64, MAY_BLOCK).unwrap();
     // SAFETY: the mapping is dropped after the result.
     let pinned = unsafe { device.pin(host.address()..host.address() + SIZE as u64, MAY_BLOCK) }.unwrap();
     let (bytes, on_host) = (pattern(0, SIZE), device.address_of(&pinned, MAY_BLOCK).unwrap());

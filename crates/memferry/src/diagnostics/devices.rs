@@ -5,7 +5,7 @@ use std::fmt::Display;
 use rustix::process::getpid;
 
 use super::{Capabilities, DeviceClass, Gpu, Hindrance, numa_node};
-use crate::link::{RdmaChannel, ShmLink};
+use crate::link::{LinkMemory, RdmaChannel};
 use crate::nic;
 use crate::settings::Settings;
 use crate::sys;
@@ -62,7 +62,9 @@ fn shm_hindrance(settings: &Settings) -> Option<Hindrance> {
     let id = sys::random().unwrap_or_default();
     let cure = "check the sandbox's rules and the limit on open files";
     switched_off(settings.switches().shm, settings, &["transports", "shm_devices"])
-        .or_else(|| ShmLink::create_memory().err().map(|error| Hindrance::new(error, cure)))
+        .or_else(|| {
+            LinkMemory::create(&MayBlock::OUTSIDE_LOCK).err().map(|error| Hindrance::new(error, cure))
+        })
         .or_else(|| {
             failure(abstract_name(id).and_then(|name| Socket::listen(&name)), "listen on a Unix socket", cure)
         })

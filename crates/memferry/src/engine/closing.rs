@@ -179,9 +179,5 @@ impl Engine {
         // No event may name the index once it is free.
         self.dispatch_events();
         self.peers.remove(peer, &mut self.cx);
-        if self.shutdown.is_some() {
-            // The service thread finishes the shutdown.
-            self.cx.alarm.set();
-        }
     }
 }

@@ -108,10 +108,25 @@ impl Engine {
             Event::CloseMayAdvance(peer) => self.schedule_close(peer),
             Event::PathFailed(peer, failure) => self.handle_path_failure(peer, failure),
             Event::LanesWanted(peer, count) => peers.open_lanes(peer, count, cx),
-            Event::FabricExamined(id) => peers.handle_fabric_examined(id, cx),
+            Event::LinkMemoryCreated => peers.handle_link_memory_created(cx),
+            Event::LinkPrepared(id) => peers.handle_link_prepared(id, cx),
+            Event::LinkFreed(ended) => {
+                peers.handle_link_freed(*ended, cx);
+                if self.shutdown.is_some() {
+                    // The service thread finishes the shutdown.
+                    cx.alarm.set();
+                }
+            }
 
             Event::Sent(request, result) => cx.requests.finish(request, result),
             Event::Mappings(event) => cx.mappings.handle_event(event, &mut cx.links, &mut cx.events),
+            Event::SegmentMapped(id) => {
+                if let Some(peer) = cx.links.find(id) {
+                    cx.links[peer].shm().inspect(|link| link.make_room_for_descriptor());
+                    transfers.handle_segment_mapped(peer, cx);
+                    rma.handle_segment_mapped(peer, transfers, cx);
+                }
+            }
             Event::QueueSupplied { context } => cx.copy_queues.handle_supplies(context, &mut cx.events),
             Event::Launched(Launcher::Sum(job), result) => {
                 rma.handle_sum_advanced((job, None), result, transfers, cx)
@@ -132,6 +147,7 @@ impl Engine {
             Event::TaskDone(kind, token, outcome) => {
                 transfers.movers().of_kind(kind).handle_task(token, outcome, cx)
             }
+            Event::HandlesFetched(job) => transfers.resume_with_handles(job, cx),
             Event::JobDone(job, outcome) => transfers.handle_job_done(job, outcome, cx),
             Event::TransferDone(TransferOwner::Operation(id), outcome) => {
                 rma.handle_transfer_done(id, outcome, transfers, cx)

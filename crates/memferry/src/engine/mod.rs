@@ -17,10 +17,12 @@ use std::time::Instant;
 use crate::cx::Cx;
 use crate::device::StreamEvent;
 use crate::error::{Error, Result};
+use crate::link::ShmLink;
 use crate::memory::Local;
 use crate::messaging::{Arrival, Messaging, NewMessage};
 use crate::path::Path;
 use crate::peer_id::{ByteStreamId, PeerId};
+use crate::peers::Loopback;
 use crate::peers::Peers;
 use crate::protocol::frame::Rights;
 use crate::protocol::matching::Pattern;
@@ -105,9 +107,14 @@ impl Engine {
         Ok(self.call(|engine| engine.peers.let_go(peer, &mut engine.cx)))
     }
 
-    pub(crate) fn private_loopback(&mut self) -> Result<PeerId> {
+    pub(crate) fn find_loopback(&mut self, kind: Loopback) -> Result<Option<PeerId>> {
         self.check_running()?;
-        self.call(|engine| engine.peers.private_loopback(&mut engine.cx))
+        Ok(self.peers.find_loopback(kind, &self.cx))
+    }
+
+    pub(crate) fn add_loopback(&mut self, kind: Loopback, link: ShmLink) -> Result<PeerId> {
+        self.check_running()?;
+        self.call(|engine| engine.peers.add_loopback(kind, link, &mut engine.cx))
     }
 
     pub(crate) fn connect_to_listener(&mut self, name: &str) -> Result<PeerId> {
@@ -163,10 +170,18 @@ impl Engine {
         length: u64,
         pattern: &Pattern,
     ) -> Result<RequestKey> {
-        self.receive(Local::on_host(address, length), *pattern, None)
+        let local = move || Local::on_host(address, length);
+        if self.messaging.has_waiting_messages() | self.shutdown.is_some() {
+            return self.receive(local(), *pattern, None);
+        }
+        self.messaging.post_receive(local, *pattern, None, &mut self.cx)
     }
 
-    #[inline(always)]
+    pub(crate) fn lend_credit(&mut self) {
+        self.call(|engine| engine.messaging.lend_credit(&mut engine.transfers, &mut engine.cx));
+    }
+
+    #[inline(never)]
     pub(crate) fn receive(
         &mut self,
         local: Local,
@@ -179,11 +194,9 @@ impl Engine {
             self.activity.polls += 1;
             return self.receive_claimed(arrival, local, after);
         }
-        if self.shutdown.is_some() {
-            self.check_running()?;
-        }
+        self.check_running()?;
         let follows_a_stream = after.is_some();
-        let request = self.messaging.post_receive(local, pattern, after, &mut self.cx);
+        let request = self.messaging.post_receive(|| local, pattern, after, &mut self.cx);
         if follows_a_stream {
             self.dispatch_events();
         }

@@ -8,6 +8,7 @@ use crate::link::{ByteChannel, TcpChannel};
 use crate::peer_id::PeerIndex;
 use crate::protocol::frame::Frame;
 use crate::protocol::select::PathKind;
+use crate::sys::blocking::{MAPPING_THREAD, MayBlock};
 
 impl Engine {
     /// Returns whether there was anything to do.
@@ -17,7 +18,12 @@ impl Engine {
         self.handle_wakeup(tokens);
         let busy = self.progress() || was_woken;
         self.schedule_sweep();
-        busy
+        // A run must depend on its seed alone, and not on how quick the mapping thread is.
+        let has_calls = self.cx.events.has_blocking_calls();
+        if has_calls {
+            MAPPING_THREAD.wait_until_idle(Duration::from_secs(1), &MayBlock::OUTSIDE_LOCK);
+        }
+        busy || has_calls
     }
 
     /// Returns whether the worker has shut down.

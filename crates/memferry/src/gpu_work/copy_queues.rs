@@ -31,7 +31,7 @@ struct Queue {
 }
 
 impl Queue {
-    /// Has the GPU thread fetch whatever the next launch lacks.
+    /// Has the GPU thread fetch whatever the queue lacks.
     fn fetch_supplies(&mut self, events: &mut Events) {
         if let Some(need) = self.copies.stream.take_need() {
             let supplied = Event::QueueSupplied { context: self.gpu.id() };

@@ -13,8 +13,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
+use crate::memory::Mapped;
 use crate::sys::membarrier;
-use crate::sys::memfd::Mapping;
 
 /// The values of `Words::mark`. An older release that does not use the words leaves 0, and so is never taken for idle.
 const IDLE: u64 = 1;
@@ -37,7 +37,7 @@ struct Words {
 }
 
 pub(crate) struct AccessWords {
-    mapping: Arc<Mapping>,
+    mapping: Arc<Mapped>,
     /// The offsets of the words for our access to the peer's memory, and for its access to ours.
     ours: u64,
     theirs: u64,
@@ -57,7 +57,7 @@ pub(crate) struct AccessWords {
 
 impl AccessWords {
     /// `halves` are the indices of our words and of the peer's.
-    pub(super) fn new(mapping: Arc<Mapping>, offset: u64, halves: [u64; 2]) -> Self {
+    pub(super) fn new(mapping: Arc<Mapped>, offset: u64, halves: [u64; 2]) -> Self {
         let size = size_of::<Words>() as u64;
         let offsets @ [ours, theirs] = halves.map(|half| offset + half * size);
         assert!(offsets.iter().all(|offset| offset % size == 0 && offset + size <= mapping.length()));
@@ -179,10 +179,10 @@ impl AccessWords {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sys::memfd;
+    use crate::link::fixture::zeroed_page;
 
-    fn memory() -> Arc<Mapping> {
-        Arc::new(Mapping::new(&memfd::create("test", 4096).unwrap(), 0, 4096).unwrap())
+    fn memory() -> Arc<Mapped> {
+        zeroed_page()
     }
 
     fn owner_and_peer() -> [AccessWords; 2] {

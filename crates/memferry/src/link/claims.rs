@@ -8,15 +8,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 
+use crate::memory::Mapped;
 use crate::sys::copy::LINE;
-use crate::sys::memfd::Mapping;
 
 const COUNT: u64 = u64::BITS as u64;
 /// The size of both sides' words, at one cache line each.
 pub(super) const CLAIMS_SIZE: u64 = 2 * COUNT * LINE;
 
 pub(crate) struct ClaimWords {
-    mapping: Arc<Mapping>,
+    mapping: Arc<Mapped>,
     /// The offsets in the mapping of our words and of the peer's.
     ours: u64,
     theirs: u64,
@@ -26,7 +26,7 @@ pub(crate) struct ClaimWords {
 
 impl ClaimWords {
     /// `halves` are the indices of our words and of the peer's.
-    pub(super) fn new(mapping: Arc<Mapping>, offset: u64, halves: [u64; 2]) -> Self {
+    pub(super) fn new(mapping: Arc<Mapped>, offset: u64, halves: [u64; 2]) -> Self {
         let offsets @ [ours, theirs] = halves.map(|half| offset + half * COUNT * LINE);
         assert!(offsets.iter().all(|offset| offset + COUNT * LINE <= mapping.length()));
         Self { mapping, ours, theirs, free: u64::MAX }

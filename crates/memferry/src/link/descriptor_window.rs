@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::sys::memfd::Mapping;
+use crate::memory::Mapped;
 
 /// The most descriptors in flight each way. A connection keeps this many open itself, so a process cannot have enough
 /// connections to reach the kernel's limit.
-const WINDOW: u64 = 2;
+pub(crate) const DESCRIPTORS_IN_FLIGHT: u64 = 2;
 
 /// The counts for one direction.
 #[repr(C, align(128))]
@@ -21,7 +21,7 @@ struct Counts {
 }
 
 pub(super) struct DescriptorWindow {
-    mapping: Arc<Mapping>,
+    mapping: Arc<Mapped>,
     /// The offsets of the counts for what we send, and for what the peer sends.
     outgoing: u64,
     incoming: u64,
@@ -29,7 +29,7 @@ pub(super) struct DescriptorWindow {
 
 impl DescriptorWindow {
     /// `halves` are the indices of the outgoing counts and of the incoming ones.
-    pub(super) fn new(mapping: Arc<Mapping>, offset: u64, halves: [u64; 2]) -> Self {
+    pub(super) fn new(mapping: Arc<Mapped>, offset: u64, halves: [u64; 2]) -> Self {
         let size = size_of::<Counts>() as u64;
         let offsets @ [outgoing, incoming] = halves.map(|half| offset + half * size);
         assert!(offsets.iter().all(|offset| offset % size == 0 && offset + size <= mapping.length()));
@@ -44,7 +44,8 @@ impl DescriptorWindow {
     /// Counts a descriptor that is about to be sent, unless the window is full.
     pub(super) fn try_reserve(&self) -> bool {
         let counts = self.at(self.outgoing);
-        let has_room = counts.sent.load(SeqCst).wrapping_sub(counts.taken.load(SeqCst)) < WINDOW;
+        let has_room =
+            counts.sent.load(SeqCst).wrapping_sub(counts.taken.load(SeqCst)) < DESCRIPTORS_IN_FLIGHT;
         if has_room {
             counts.sent.fetch_add(1, SeqCst);
         }
@@ -60,22 +61,22 @@ impl DescriptorWindow {
     pub(super) fn count_taken(&self) -> bool {
         let counts = self.at(self.incoming);
         let taken_before = counts.taken.fetch_add(1, SeqCst);
-        counts.sent.load(SeqCst).wrapping_sub(taken_before) >= WINDOW
+        counts.sent.load(SeqCst).wrapping_sub(taken_before) >= DESCRIPTORS_IN_FLIGHT
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sys::memfd;
+    use crate::link::fixture::zeroed_page;
 
     #[test]
     fn a_sender_waits_at_a_full_window_and_is_woken_only_then() {
-        let memory = Arc::new(Mapping::new(&memfd::create("test", 4096).unwrap(), 0, 4096).unwrap());
+        let memory = zeroed_page();
         let [sender, receiver] =
             [[0, 1], [1, 0]].map(|halves| DescriptorWindow::new(memory.clone(), 0, halves));
         assert!(sender.try_reserve() && !receiver.count_taken());
-        assert_eq!((0..10).filter(|_| sender.try_reserve()).count() as u64, WINDOW);
+        assert_eq!((0..10).filter(|_| sender.try_reserve()).count() as u64, DESCRIPTORS_IN_FLIGHT);
         assert!(receiver.try_reserve(), "each direction has its own window");
         assert!(receiver.count_taken() && sender.try_reserve() && !sender.try_reserve());
     }

@@ -5,13 +5,16 @@ use std::sync::Arc;
 
 use memferry_testkit::wait_for;
 
-use super::{Incoming, Links, Medium, NewLane, PeerLink, ShmLink, TcpChannel, TcpLink, Tls};
+use super::{Incoming, LinkMemory, Links, Medium, NewLane, PeerLink, ShmLink, TcpChannel, TcpLink, Tls};
 use crate::events::Events;
+use crate::memory::Mapped;
 use crate::peer_id::{PeerId, PeerIndex};
 use crate::protocol::frame::{Body, Frame};
 use crate::protocol::handshake::{Features, ProcessInfo, WorkerInfo, Writer};
 use crate::protocol::placement::{Distance, Placement, Site, Switches};
 use crate::protocol::sealed::WorkerLocation;
+use crate::sys::blocking::MayBlock;
+use crate::sys::memfd::Mapping;
 use crate::sys::poll::{Flag, Poller};
 use crate::sys::random;
 use crate::sys::socket::Socket;
@@ -21,8 +24,14 @@ pub(crate) const PEERS_BUDGET: u64 = 4 << 10;
 
 /// Both ends of a link in shared memory. What one writes, the other can read at once.
 pub(crate) fn shm_links() -> [ShmLink; 2] {
-    let (memory, (first, second)) = (ShmLink::create_memory().unwrap(), Socket::pair().unwrap());
-    [(first, false), (second, true)].map(|(socket, dialled)| ShmLink::new(&memory, socket, dialled).unwrap())
+    let (memory, file) = LinkMemory::create(&MayBlock::OUTSIDE_LOCK).unwrap();
+    let connectors_memory = LinkMemory::map(&file, &MayBlock::OUTSIDE_LOCK).unwrap();
+    let (socket, connectors_socket) = Socket::pair().unwrap();
+    [ShmLink::new(memory, socket, false), ShmLink::new(connectors_memory, connectors_socket, true)]
+}
+
+pub(super) fn zeroed_page() -> Arc<Mapped> {
+    Arc::new(Mapped::new(Mapping::zeroed("test", 4096, &MayBlock::OUTSIDE_LOCK).unwrap()))
 }
 
 /// Both ends of a TCP connection on loopback.

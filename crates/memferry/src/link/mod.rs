@@ -28,6 +28,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 pub(crate) use self::channel::ByteChannel;
+pub(crate) use self::descriptor_window::DESCRIPTORS_IN_FLIGHT;
 use self::history::History;
 pub(crate) use self::lane::{LaneNumber, LanePermit, NewLane};
 use self::outbox::Outgoing;
@@ -37,7 +38,7 @@ pub(crate) use self::poll_set::lane_bit;
 pub(crate) use self::rdma::RDMA_SLOTS;
 pub(crate) use self::rdma::{QUEUE_DEPTH, RdmaChannel};
 pub(crate) use self::ring::{MAX_IN_ONE_LINE, Wake};
-pub(crate) use self::shm::{SLOT_SIZE, SLOTS, ShmLink, StagingAreas};
+pub(crate) use self::shm::{LinkMemory, SLOT_SIZE, SLOTS, ShmLink, StagingAreas};
 use self::stream::Link;
 pub(crate) use self::stream::{Incoming, MAX_TAGGED, Medium};
 pub(crate) use self::tcp::{HangUp, TcpLink, altered};

@@ -20,6 +20,7 @@ use crate::protocol::placement::{Distance, Placement};
 use crate::protocol::sealed::WorkerId;
 use crate::protocol::signal::Signal;
 use crate::requests::{Report, RequestKey};
+use crate::sys::blocking::{BlockingThread, HOST_THREAD, MAPPING_THREAD};
 use crate::sys::process::OtherProcess;
 
 pub(crate) struct PeerLink {
@@ -122,6 +123,14 @@ impl PeerLink {
             Some(Medium::Shm(link)) => link.heard_goodbye(),
             Some(Medium::Tcp(link)) => link.hang_up() == Some(HangUp::Goodbye),
             None => false,
+        }
+    }
+
+    /// The thread that frees the link's memory or queue pair when the link is dropped, if it has either.
+    pub(crate) fn freeing_thread(&self) -> Option<&'static BlockingThread> {
+        match &self.link.as_ref()?.medium {
+            Medium::Shm(_) => Some(&MAPPING_THREAD),
+            Medium::Tcp(link) => link.has_switched.then_some(&HOST_THREAD),
         }
     }
 

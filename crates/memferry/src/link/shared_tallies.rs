@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::counters::Traffic;
+use crate::memory::Mapped;
 use crate::path::Path;
-use crate::sys::memfd::Mapping;
 
 /// The layout has room for paths that later releases may add.
 const MAX_PATHS: usize = 16;
@@ -26,7 +26,7 @@ struct Tally {
 struct Tallies([[Tally; 2]; MAX_PATHS]);
 
 pub(super) struct SharedTallies {
-    mapping: Arc<Mapping>,
+    mapping: Arc<Mapped>,
     /// The offsets of our tallies and of the peer's.
     ours: u64,
     theirs: u64,
@@ -34,7 +34,7 @@ pub(super) struct SharedTallies {
 
 impl SharedTallies {
     /// `halves` says which of the two blocks of tallies is ours, and which is the peer's.
-    pub(super) fn new(mapping: Arc<Mapping>, offset: u64, halves: [u64; 2]) -> Self {
+    pub(super) fn new(mapping: Arc<Mapped>, offset: u64, halves: [u64; 2]) -> Self {
         let size = size_of::<Tallies>() as u64;
         let offsets @ [ours, theirs] = halves.map(|half| offset + half * size);
         assert!(offsets.iter().all(|offset| offset % size == 0 && offset + size <= mapping.length()));

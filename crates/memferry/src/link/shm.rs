@@ -15,6 +15,7 @@ use super::shared_tallies::SharedTallies;
 use crate::error::{Error, Result};
 use crate::memory::Mapped;
 use crate::protocol::signal::{MAX_SIGNAL, Signal};
+use crate::sys::blocking::MayBlock;
 use crate::sys::memfd::{self, Mapping};
 use crate::sys::socket::{Reading, Socket};
 
@@ -56,34 +57,51 @@ pub(crate) struct ShmLink {
     heard_goodbye: bool,
 }
 
-impl ShmLink {
-    pub(crate) fn create_memory() -> Result<OwnedFd> {
-        memfd::create("memferry-link", SIZE)
+/// Our mappings of a link's memfd.
+pub(crate) struct LinkMemory {
+    /// All that comes before the staging areas.
+    rings: Arc<Mapped>,
+    areas: Mapped,
+}
+
+impl LinkMemory {
+    /// The memory of a new link, and the descriptor to pass to the peer.
+    pub(crate) fn create(may_block: &MayBlock) -> Result<(Self, OwnedFd)> {
+        let file = memfd::create("memferry-link", SIZE)?;
+        Ok((Self::map(&file, may_block)?, file))
     }
 
+    pub(crate) fn map(file: &OwnedFd, may_block: &MayBlock) -> Result<Self> {
+        if memfd::sealed_size(file)? != SIZE {
+            return Err(Error::protocol("the link's memory has the wrong size"));
+        }
+        let map = |offset, length| {
+            Mapping::new(file, offset, length, may_block).map(|mapping| Mapped::new(mapping.not_inherited()))
+        };
+        Ok(Self { rings: Arc::new(map(0, AREAS_OFFSET)?), areas: map(AREAS_OFFSET, 2 * AREA_SIZE)? })
+    }
+}
+
+impl ShmLink {
     /// One end of a link. The side that accepted writes the first ring, and the side that connected writes the second.
-    pub(crate) fn new(memory: &OwnedFd, socket: Socket, is_connector: bool) -> Result<Self> {
+    pub(crate) fn new(memory: LinkMemory, socket: Socket, is_connector: bool) -> Self {
         Self::with_halves(memory, [is_connector.into(), (!is_connector).into()], socket, None)
     }
 
     /// A worker's link to itself, which reads what it writes.
-    pub(crate) fn loopback() -> Result<Self> {
+    pub(crate) fn loopback(may_block: &MayBlock) -> Result<Self> {
         let (socket, other_end) = Socket::pair().map_err(|cause| Error::system("create a socket", cause))?;
-        Self::with_halves(&Self::create_memory()?, [0, 0], socket, Some(other_end))
+        let (memory, _) = LinkMemory::create(may_block)?;
+        Ok(Self::with_halves(memory, [0, 0], socket, Some(other_end)))
     }
 
     fn with_halves(
-        memory: &OwnedFd,
+        LinkMemory { rings, areas }: LinkMemory,
         [out, into]: [u64; 2],
         socket: Socket,
         loopback_socket: Option<Socket>,
-    ) -> Result<Self> {
-        if memfd::sealed_size(memory)? != SIZE {
-            return Err(Error::protocol("the link's memory has the wrong size"));
-        }
-        let rings = Arc::new(Mapping::new(memory, 0, AREAS_OFFSET)?.not_inherited());
-        let areas = Mapped::new(Mapping::new(memory, AREAS_OFFSET, 2 * AREA_SIZE)?.not_inherited());
-        Ok(Self {
+    ) -> Self {
+        Self {
             writer: Writer::new(Ring::new(rings.clone(), out)),
             reader: Reader::new(Ring::new(rings.clone(), into)),
             claims: ClaimWords::new(rings.clone(), CLAIMS_OFFSET, [out, into]),
@@ -98,7 +116,7 @@ impl ShmLink {
             socket,
             loopback_socket,
             heard_goodbye: false,
-        })
+        }
     }
 
     /// # Safety
@@ -140,7 +158,8 @@ impl ShmLink {
         Ok(true)
     }
 
-    /// Handles every signal on the socket, and returns true if the socket has reached its end.
+    /// Handles every signal on the socket, and returns true if the socket has reached its end. Call
+    /// [`make_room_for_descriptor`](Self::make_room_for_descriptor) once for each signal that `handle` is given.
     pub(crate) fn read_signals(&mut self, mut handle: impl FnMut(Signal, Option<OwnedFd>)) -> bool {
         loop {
             match self.socket.receive(&mut [0; MAX_SIGNAL]) {
@@ -149,14 +168,18 @@ impl ShmLink {
                 Reading::Message(bytes, descriptor) => match Signal::decode(bytes) {
                     Some(Signal::Goodbye) => self.heard_goodbye = true,
                     Some(signal @ (Signal::Segment { .. } | Signal::Descriptor(_))) => {
-                        if self.descriptor_window.count_taken() {
-                            self.ring_doorbell();
-                        }
                         handle(signal, descriptor)
                     }
                     Some(Signal::Doorbell) | None => {}
                 },
             }
+        }
+    }
+
+    /// Lets the peer send another descriptor, in place of one that we have taken.
+    pub(crate) fn make_room_for_descriptor(&self) {
+        if self.descriptor_window.count_taken() {
+            self.ring_doorbell();
         }
     }
 

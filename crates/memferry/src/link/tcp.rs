@@ -13,6 +13,7 @@ use super::rdma::RdmaChannel;
 use super::record::{BROKEN, GOODBYE, MAX_PAYLOAD, Record};
 use super::{ALTERED, TcpChannel};
 use crate::error::Result;
+use crate::sys::blocking::HOST_THREAD;
 use crate::sys::poll::is_readable;
 use crate::{Error, ErrorKind};
 
@@ -140,7 +141,7 @@ impl TcpLink {
 
     /// Falls back to the socket. Records in flight on the channel are lost, so only `GOODBYE` or `BROKEN` may follow.
     fn leave_channel(&mut self) {
-        if self.rdma.take().is_some() {
+        if self.free_channel() {
             self.start = self.end;
             self.backlog = Vec::new();
             self.may_read = true;
@@ -148,6 +149,11 @@ impl TcpLink {
                 self.say_goodbye();
             }
         }
+    }
+
+    /// Has the host thread destroy the RDMA channel, and returns whether there was one.
+    fn free_channel(&mut self) -> bool {
+        self.rdma.take().map(|channel| HOST_THREAD.run(|_| drop(channel))).is_some()
     }
 
     /// Tells the peer why RDMA has failed, and returns the error that ends the connection.
@@ -422,5 +428,11 @@ impl TcpLink {
 
     pub(super) fn advance(&mut self, length: usize) {
         self.start += HEADER + length;
+    }
+}
+
+impl Drop for TcpLink {
+    fn drop(&mut self) {
+        self.free_channel();
     }
 }

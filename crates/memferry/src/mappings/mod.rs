@@ -26,6 +26,7 @@ use crate::protocol::recent::RecentExports;
 use crate::protocol::sealed::RegionId;
 use crate::protocol::select::Class;
 use crate::protocol::signal::Signal;
+use crate::sys::blocking::MAPPING_THREAD;
 use crate::sys::poll::Flag;
 
 /// An allocation that is not sent again for this long is unmapped too, so that an idle worker comes to rest.
@@ -230,10 +231,13 @@ impl Mappings {
         links: &mut Links,
         events: &mut Events,
     ) {
-        if extents.is_empty() {
+        let id = links[peer].id;
+        if extents.is_empty() && self.peers[peer].segments.may_be_unmapping() {
+            let unmapped = Event::Mappings(MappingEvent::SegmentsUnmapped(id, region));
+            return events.push_after_queued_calls(&MAPPING_THREAD, unmapped);
+        } else if extents.is_empty() {
             return links.post(peer, &Frame::Released(region), events);
         }
-        let id = links[peer].id;
         let exporter = links[peer].incarnation();
         let extents = Extents::Named(extents);
         // A busy GPU thread may be in the middle of closing one that has already left the table.
@@ -288,21 +292,30 @@ impl Mappings {
     }
 
     /// Reads the socket beside a shared-memory link, and returns whether its stream has ended.
-    pub(crate) fn read_socket(&mut self, peer: PeerIndex, links: &mut Links) -> bool {
-        let is_closing = links[peer].closing().is_some();
+    pub(crate) fn read_socket(&mut self, peer: PeerIndex, links: &mut Links, events: &mut Events) -> bool {
+        let (id, is_closing) = (links[peer].id, links[peer].closing().is_some());
         let Some(link) = links[peer].shm() else { return false };
-        link.read_signals(|signal, descriptor| match signal {
-            Signal::Segment { export, offset, length } if !is_closing => {
-                self.peers[peer].segments.import(export, descriptor, offset, length)
+        let mut descriptors_taken = 0;
+        let has_ended = link.read_signals(|signal, descriptor| match signal {
+            // A segment's descriptor counts as in flight until it is mapped, so that a peer cannot pile them up here.
+            Signal::Segment { export, offset, length }
+                if !is_closing && self.peers[peer].segments.may_import() =>
+            {
+                self.peers[peer].segments.import((id, export), descriptor, (offset, length), events)
             }
-            Signal::Descriptor(question) => self.importer.handle_descriptor(peer, question, descriptor),
-            _ => {}
-        })
+            Signal::Descriptor(question) => {
+                self.importer.handle_descriptor(peer, question, descriptor);
+                descriptors_taken += 1;
+            }
+            _ => descriptors_taken += 1,
+        });
+        (0..descriptors_taken).for_each(|_| link.make_room_for_descriptor());
+        has_ended
     }
 
     /// A descriptor is on the socket before any frame names it, but the service thread may not have read it yet.
     fn catch_up_with_socket(&mut self, peer: PeerIndex, links: &mut Links, events: &mut Events) {
-        self.read_socket(peer, links);
+        self.read_socket(peer, links, events);
         // That may have swallowed a doorbell.
         events.request(Wakeup::Poll);
     }
@@ -354,6 +367,11 @@ impl Mappings {
                 }
             }
             MappingEvent::RegionUnmapped(peer, region) => self.answer_revocation(peer, region, links, events),
+            MappingEvent::SegmentsUnmapped(peer, region) => {
+                if let Ok(peer) = links.live(peer) {
+                    links.post(peer, &Frame::Released(region), events);
+                }
+            }
             MappingEvent::PeerUnmapped(peer) => {
                 if let Some(peer) = links.find(peer) {
                     self.peers[peer].is_unmapping = false;

@@ -1,17 +1,18 @@
 //! The shared buffers of one connection. A segment's descriptor is sent once, and it stays mapped until it is withdrawn.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 
 use crate::error::Error;
-use crate::events::Events;
-use crate::link::PeerLink;
-use crate::memory::{FreedSegments, Mapped, Segment};
+use crate::events::{Event, Events};
+use crate::link::{DESCRIPTORS_IN_FLIGHT, PeerLink};
+use crate::memory::{FreedSegments, PeerSegment, Segment};
+use crate::peer_id::PeerId;
 use crate::protocol::signal::Signal;
-use crate::sys::memfd::{self, Mapping};
+use crate::sys::blocking::{MAPPING_THREAD, MayBlock};
 
 #[derive(Default)]
 pub(super) struct Segments {
@@ -19,7 +20,10 @@ pub(super) struct Segments {
     exports: FxHashMap<u64, u64>,
     last_export: u64,
     /// The peer's segments, by the numbers of its exports.
-    imports: FxHashMap<u64, Arc<Mapped>>,
+    imports: FxHashMap<u64, Arc<PeerSegment>>,
+    /// The latest of those, each of which holds a descriptor until it is mapped.
+    being_mapped: Vec<Weak<PeerSegment>>,
+    has_ever_dropped_import: bool,
 }
 
 impl Segments {
@@ -51,29 +55,44 @@ impl Segments {
         self.exports.keys().copied()
     }
 
-    /// Maps a segment of the peer's. That touches no page, so it does not wait.
-    pub(super) fn import(&mut self, export: u64, file: Option<OwnedFd>, offset: u64, length: u64) {
-        let file = file.ok_or_else(|| Error::system("receive a descriptor", Errno::MFILE));
-        let map = |file| match offset.saturating_add(length) <= memfd::sealed_size(&file)? {
-            true => Mapping::new(&file, offset, length),
-            false => Err(Error::protocol("its shared buffer lies outside its file")),
-        };
-        match file.and_then(map) {
-            Ok(mapping) => drop(self.imports.insert(export, Arc::new(Mapped::new(mapping.not_inherited())))),
-            Err(error) => log!(WARN, "a peer's shared buffer will move like heap memory: {error}"),
-        }
+    /// False if the peer has sent more descriptors than the link allows in flight. Their buffers move like heap memory.
+    pub(super) fn may_import(&mut self) -> bool {
+        self.being_mapped
+            .retain(|segment| segment.upgrade().is_some_and(|segment| segment.is_being_mapped()));
+        (self.being_mapped.len() as u64) < DESCRIPTORS_IN_FLIGHT
     }
 
-    pub(super) fn imported(&self, export: u64) -> Option<&Arc<Mapped>> {
+    /// Has the mapping thread map a segment of the peer's. `Event::SegmentMapped` follows.
+    pub(super) fn import(
+        &mut self,
+        (peer, export): (PeerId, u64),
+        file: Option<OwnedFd>,
+        (offset, length): (u64, u64),
+        events: &mut Events,
+    ) {
+        let file = file.ok_or_else(|| Error::system("receive a descriptor", Errno::MFILE));
+        let segment = Arc::new(PeerSegment::new(length));
+        self.imports.insert(export, segment.clone());
+        self.being_mapped.push(Arc::downgrade(&segment));
+        let map = move |may_block: &MayBlock| segment.map(file, offset, may_block);
+        events.run_blocking(&MAPPING_THREAD, Event::SegmentMapped(peer), map);
+    }
+
+    pub(super) fn imported(&self, export: u64) -> Option<&Arc<PeerSegment>> {
         self.imports.get(&export)
     }
 
     pub(super) fn imported_bytes(&self) -> u64 {
-        self.imports.values().map(|mapping| mapping.length()).sum()
+        self.imports.values().filter_map(|segment| segment.mapping()).map(|mapping| mapping.length()).sum()
     }
 
     pub(super) fn drop_import(&mut self, export: u64) {
-        self.imports.remove(&export);
+        self.has_ever_dropped_import |= self.imports.remove(&export).is_some();
+    }
+
+    /// Whether the mapping thread may still have to unmap a segment that the peer has withdrawn.
+    pub(super) fn may_be_unmapping(&self) -> bool {
+        self.has_ever_dropped_import && MAPPING_THREAD.is_busy()
     }
 
     pub(super) fn drop_imports(&mut self) {

@@ -105,6 +105,7 @@ fn extent_names(buffer: &TestBuffer) -> Vec<u64> {
 fn a_shared_buffer_is_mapped_once_however_often_it_is_described() {
     let ([mut exporter, mut importer], buffer) = (exporter_and_importer(), TestBuffer::shared(b"shared"));
     let remotes = [(); 2].map(|()| importer.resolve(exporter.describe(&buffer)).unwrap());
+    importer.finish_calls();
     let [(first, offset), (second, _)] = remotes.each_ref().map(|remote| remote.segment().unwrap());
     assert!(Arc::ptr_eq(first, second));
     // SAFETY: the remote keeps the mapping, which has these bytes.

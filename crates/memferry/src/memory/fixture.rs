@@ -18,7 +18,9 @@ pub(crate) struct TestBuffer {
 }
 
 fn inspect(address: u64, length: usize) -> Local {
-    Local::inspect(Memory::new(address as *const u8, length), &MayBlock::OUTSIDE_LOCK).unwrap()
+    let local = Local::inspect(Memory::new(address as *const u8, length), &MayBlock::OUTSIDE_LOCK).unwrap();
+    local.fetch_handles(&MayBlock::OUTSIDE_LOCK);
+    local
 }
 
 impl TestBuffer {
@@ -39,7 +41,7 @@ impl TestBuffer {
     }
 
     pub(crate) fn shared(bytes: &[u8]) -> Self {
-        let segment = Segment::new(bytes.len() as u64).unwrap();
+        let segment = Segment::new(bytes.len() as u64, &MayBlock::OUTSIDE_LOCK).unwrap();
         Self::new(segment.address(), segment, bytes)
     }
 

@@ -12,9 +12,10 @@ use zerocopy::IntoBytes;
 use super::Mapped;
 use crate::device::{GPU_THREAD, Gpu, any_stream_waits};
 use crate::protocol::ids::{IdStorage, Ids};
+use crate::sys::blocking::MayBlock;
 use crate::sys::copy::Streaming;
 use crate::sys::fork::{Generation, PerProcess};
-use crate::sys::memfd::{self, Mapping};
+use crate::sys::memfd::Mapping;
 use crate::sys::with_wide_vectors;
 
 /// The lengths of the lists that get a pinned buffer. Shorter lists stay in the CPU's cache, and longer ones are too
@@ -46,18 +47,24 @@ struct PinnedIds {
 
 impl PinnedIds {
     /// Takes a buffer for `length` ids, if that length is in `PINNED_LENGTHS` and a buffer is free.
-    fn reserve(length: usize) -> Option<Self> {
+    fn reserve(length: usize, may_block: &MayBlock) -> Option<Self> {
         if !PINNED_LENGTHS.contains(&length) {
             return None;
         }
         let mut buffers = BUFFERS.lock();
-        if buffers.spare.is_empty() && buffers.count < MAX_BUFFERS {
-            let mapping =
-                Mapping::new(&memfd::create("memferry-ids", BUFFER_SIZE).ok()?, 0, BUFFER_SIZE).ok()?;
-            buffers.spare.push(Arc::new(Mapped::new(mapping.not_inherited())));
-            buffers.count += 1;
-        }
-        Some(Self { buffer: buffers.spare.pop()?, length, generation: Generation::current() })
+        let buffer = match buffers.spare.pop() {
+            Some(buffer) => buffer,
+            None if buffers.count < MAX_BUFFERS => {
+                buffers.count += 1;
+                // A buffer may be returned under a worker's lock, so this lock is not held while mapping.
+                drop(buffers);
+                let mapping = Mapping::zeroed("memferry-ids", BUFFER_SIZE, may_block);
+                let mapping = mapping.inspect_err(|_| BUFFERS.lock().count -= 1).ok()?;
+                Arc::new(Mapped::new(mapping.not_inherited()))
+            }
+            None => return None,
+        };
+        Some(Self { buffer, length, generation: Generation::current() })
     }
 }
 
@@ -83,8 +90,8 @@ impl Drop for PinnedIds {
 }
 
 /// Converts ids to 32 bits. The error is the index of one that is out of range.
-pub(crate) fn narrow<I: Copy + TryInto<u32>>(ids: &[I]) -> Result<Ids, usize> {
-    let pinned = PinnedIds::reserve(ids.len());
+pub(crate) fn narrow<I: Copy + TryInto<u32>>(ids: &[I], may_block: &MayBlock) -> Result<Ids, usize> {
+    let pinned = PinnedIds::reserve(ids.len(), may_block);
     let mut converted = vec![0; if pinned.is_some() { IDS_PER_STEP } else { ids.len() }];
     let mut highest = 0;
     let streaming = pinned.as_ref().map(|pinned| (Streaming, pinned.buffer.address() as *mut u32));
@@ -152,11 +159,11 @@ mod tests {
         for length in [3, PINNED_LENGTHS.start() + 3] {
             let mut ids: Vec<i64> = (0..length as i64).collect();
             ids[1] = u32::MAX.into();
-            let narrowed = narrow(&ids).unwrap();
+            let narrowed = narrow(&ids, &MayBlock::OUTSIDE_LOCK).unwrap();
             assert!(narrowed.highest() == u32::MAX && are_equal(&ids, &narrowed));
             for wrong in [-1, 1 << 32] {
                 ids[length - 1] = wrong;
-                assert_eq!(narrow(&ids).err(), Some(length - 1));
+                assert_eq!(narrow(&ids, &MayBlock::OUTSIDE_LOCK).err(), Some(length - 1));
             }
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::buffer::Locality;
 use super::catalog::{self, Found};
-use super::segment::Segment;
+use super::segment::{Segment, SegmentRef};
 use crate::device::{Device, Gpu, GpuAllocation, cuda};
 use crate::error::Result;
 use crate::protocol::export::{Exported, Extent, Handle};
@@ -21,7 +21,7 @@ enum Kind {
     Owned {
         _bytes: Box<[u8]>,
     },
-    Shared(Arc<Segment>),
+    Shared(SegmentRef),
     /// Page-locked host memory, with a context that reaches it.
     Pinned(Gpu),
     Gpu(Gpu, Arc<GpuAllocation>),
@@ -72,12 +72,10 @@ impl Local {
             && (locality == Locality::Host || needs_no_lookup(address))
     }
 
-    /// Like dropping it, but costs nothing for plain host memory. The compiler would call the drop glue even for that.
+    /// Whether it is a plain host range, which owns nothing and needs no drop.
     #[inline(always)]
-    pub(crate) fn discard(self) {
-        if matches!(self.kind, Kind::Host) {
-            std::mem::forget(self);
-        }
+    pub(crate) fn is_bare_host_range(&self) -> bool {
+        matches!(self.kind, Kind::Host)
     }
 
     /// Copies all of its bytes to the heap.
@@ -112,7 +110,7 @@ impl Local {
     pub(crate) fn into_shared(mut self) -> Arc<Self> {
         if let Kind::Host = self.kind {
             if let Some(segment) = Segment::containing(self.address, self.length) {
-                self.kind = Kind::Shared(segment);
+                self.kind = Kind::Shared(SegmentRef::new(segment));
             } else if let Some(gpu) = Gpu::that_pinned(self.range()) {
                 self.kind = Kind::Pinned(gpu);
             }
@@ -166,8 +164,8 @@ impl Local {
         self.extents().next().is_some()
     }
 
-    pub(crate) fn segment(&self) -> Option<&Arc<Segment>> {
-        if let Kind::Shared(segment) = &self.kind { Some(segment) } else { None }
+    pub(crate) fn segment(&self) -> Option<&Segment> {
+        if let Kind::Shared(segment) = &self.kind { segment.get() } else { None }
     }
 
     pub(crate) fn class(&self, placement: &Placement) -> Class {
@@ -192,11 +190,25 @@ impl Local {
         })
     }
 
-    /// What a peer needs to map the buffer, or `None` if the driver will not export all of it.
+    /// Whether [`fetch_handles`](Self::fetch_handles) has anything to do.
+    #[inline]
+    pub(crate) fn lacks_handles(&self) -> bool {
+        self.allocations().iter().any(|allocation| allocation.lacks_handles())
+    }
+
+    /// Asks the driver for the handles by which peers map a buffer on a GPU. This must come before it is described.
+    #[inline]
+    pub(crate) fn fetch_handles(&self, may_block: &MayBlock) {
+        if let Some(gpu) = self.gpu() {
+            self.allocations().iter().for_each(|allocation| allocation.fetch_handles(gpu, may_block));
+        }
+    }
+
+    /// What a peer needs to map the buffer, or `None` if the driver has not given handles to all of it.
     pub(crate) fn export(&self, by_fabric: bool) -> Option<Exported> {
         let gpu = self.gpu()?;
         let each: Vec<_> =
-            self.allocations().iter().map(|allocation| allocation.export(gpu)).collect::<Option<_>>()?;
+            self.allocations().iter().map(|allocation| allocation.export()).collect::<Option<_>>()?;
         let handle = match (&each.first()?.1, &each.last()?.1) {
             (Handle::Chunks { window: first }, Handle::Chunks { window: last }) => {
                 Handle::Chunks { window: first.start..last.end }
@@ -205,7 +217,7 @@ impl Local {
         };
         let extents = each.iter().map(|(extent, _)| *extent).collect();
         let fabric_handles = (self.allocations().iter().filter(|_| by_fabric))
-            .map(|allocation| allocation.fabric_handle(gpu).map(Into::into))
+            .map(|allocation| allocation.fabric_handle().map(Into::into))
             .collect::<Option<_>>()?;
         let exported = Exported { gpu: gpu.uuid(), handle, extents, fabric_handles };
         exported.covers(&self.range()).then_some(exported)

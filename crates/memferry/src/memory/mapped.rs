@@ -6,11 +6,12 @@ use parking_lot::Mutex;
 
 use crate::device::{self, Device, Gpu, PinnedRange, when_no_stream_waits};
 use crate::error::Result;
-use crate::sys::blocking::{HOST_THREAD, MayBlock};
+use crate::sys::blocking::{HOST_THREAD, MAPPING_THREAD, MayBlock};
+use crate::sys::fork::Generation;
 use crate::sys::memfd::Mapping;
 
-/// Unmapping takes time for each page, so mappings larger than this are unmapped on another thread. A link's
-/// staging areas are not, and so are gone when its close has finished.
+/// Unmapping takes time for each page, so larger mappings than this go to the host thread, so that they do not delay the
+/// mapping thread.
 const SLOW_TO_UNMAP: u64 = 32 << 20;
 
 /// A mapping that may be dropped anywhere, also under a worker's lock.
@@ -18,6 +19,7 @@ pub(crate) struct Mapped {
     /// This lock is never held across a call that can block.
     pinned: Mutex<Option<Pinned>>,
     mapping: Mapping,
+    generation: Generation,
 }
 
 struct Pinned {
@@ -28,10 +30,11 @@ struct Pinned {
 
 impl Mapped {
     pub(crate) fn new(mapping: Mapping) -> Self {
-        Self { pinned: Mutex::new(None), mapping }
+        Self { pinned: Mutex::new(None), mapping, generation: Generation::current() }
     }
 
     /// The address of the first byte, for the CPU.
+    #[inline]
     pub(crate) fn address(&self) -> u64 {
         self.mapping.address()
     }
@@ -77,13 +80,13 @@ impl Mapped {
 impl Drop for Mapped {
     fn drop(&mut self) {
         let pinned = self.pinned.get_mut().take();
-        if pinned.is_none() && self.length() <= SLOW_TO_UNMAP {
-            return;
-        }
         let mapping = std::mem::replace(&mut self.mapping, Mapping::EMPTY);
         match pinned {
+            // A child of `fork` may lack the mapping, and have something else at its address.
+            _ if !self.generation.is_current() => std::mem::forget((pinned, mapping)),
             Some(pinned) => device::when_idle(|_| when_no_stream_waits(|| drop((pinned, mapping)))),
-            None => HOST_THREAD.run(|_| drop(mapping)),
+            None if mapping.length() > SLOW_TO_UNMAP => HOST_THREAD.run(|_| drop(mapping)),
+            None => MAPPING_THREAD.run(|_| drop(mapping)),
         }
     }
 }

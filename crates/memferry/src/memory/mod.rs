@@ -8,6 +8,7 @@ pub(crate) mod ids;
 pub(crate) mod imports;
 mod local;
 mod mapped;
+mod peer_segment;
 mod pool;
 mod remote;
 mod segment;
@@ -16,6 +17,7 @@ pub(crate) use buffer::read_only;
 pub use buffer::{Buffer, Memory, RawBuffer, Slice};
 pub(crate) use local::Local;
 pub(crate) use mapped::Mapped;
+pub(crate) use peer_segment::PeerSegment;
 pub(crate) use remote::{Imported, Remote, WindowUse};
 pub(crate) use segment::{FreedSegments, Segment};
 

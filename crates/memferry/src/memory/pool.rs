@@ -12,6 +12,7 @@ use rustix::fs::{FallocateFlags, fallocate, ftruncate};
 use rustix::process::{Resource, getrlimit};
 
 use crate::error::{Error, Result};
+use crate::sys::blocking::MayBlock;
 use crate::sys::fork::PerProcess;
 use crate::sys::memfd::{self, Mapping};
 
@@ -26,6 +27,7 @@ static CURRENT: PerProcess<Mutex<(Weak<OwnedFd>, u64)>> = PerProcess::new();
 pub(super) unsafe fn allocate(
     address: Option<NonNull<u8>>,
     size: u64,
+    may_block: &MayBlock,
 ) -> Result<(Arc<OwnedFd>, u64, Mapping)> {
     let size = size.checked_next_multiple_of(rustix::param::page_size() as u64).unwrap_or(size);
     // Growing a file past `ulimit -f` would kill the process.
@@ -37,7 +39,7 @@ pub(super) unsafe fn allocate(
     };
     // Mapping comes first, so that an absurd size fails before it has used the file up.
     // SAFETY: the caller vouches for the address.
-    let mapping = unsafe { Mapping::at(address, &file, offset, size) }?;
+    let mapping = unsafe { Mapping::at(address, &file, offset, size, may_block) }?;
     ftruncate(&file, offset + size)
         .map_err(|cause| Error::system(&format!("create {size} bytes of shared memory"), cause))?;
     *current = (Arc::downgrade(&file), offset + size);

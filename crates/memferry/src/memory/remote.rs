@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Mapped;
 use super::imports::{Import, Wanted};
+use super::{Mapped, PeerSegment};
 use crate::device::{Device, Gpu};
 use crate::error::{Error, Result};
 use crate::protocol::export::Exported;
@@ -20,7 +20,7 @@ enum Kind {
         context: u64,
     },
     Shared {
-        segment: Arc<Mapped>,
+        segment: Arc<PeerSegment>,
         offset: u64,
     },
     Gpu {
@@ -65,18 +65,18 @@ pub(crate) struct Remote {
     pub(crate) priority: i8,
     /// The buffer is part of a region, and so worth keeping mapped.
     pub(crate) is_registered: bool,
-    /// For a part of a region that our processor reaches by itself: where we find its first byte, and by which path.
-    pub(crate) in_reach: Option<(u64, PathKind)>,
+    /// For a part of a region that our processor reaches by itself, the path by which it does.
+    pub(crate) direct_path: Option<PathKind>,
     kind: Kind,
     windows: Mutex<Vec<(WindowUse, Window)>>,
 }
 
 impl Remote {
-    /// Checks a peer's description. A shared buffer whose segment we could not map is treated as the peer's heap
-    /// memory.
+    /// Checks a peer's description. A shared buffer whose segment we lack, or cannot map, is treated as the
+    /// peer's heap memory.
     pub(crate) fn new(
         info: BufferInfo,
-        find_segment: impl FnOnce(u64) -> Option<Arc<Mapped>>,
+        find_segment: impl FnOnce(u64) -> Option<Arc<PeerSegment>>,
     ) -> Result<Self> {
         let BufferInfo { address, length, backing } = info;
         let fits = |start: u64, size: u64| start.checked_add(length).is_some_and(|end| end <= size);
@@ -85,7 +85,7 @@ impl Remote {
             Backing::Pinned { context } => (Kind::Pinned { context }, true),
             Backing::Shared { export, offset } => {
                 find_segment(export).map_or((Kind::Heap, true), |segment| {
-                    let is_valid = fits(offset, segment.length());
+                    let is_valid = fits(offset, segment.length);
                     (Kind::Shared { segment, offset }, is_valid)
                 })
             }
@@ -108,7 +108,7 @@ impl Remote {
             is_throttled: false,
             priority: 0,
             is_registered: false,
-            in_reach: None,
+            direct_path: None,
             kind,
             windows: Mutex::default(),
         })
@@ -116,13 +116,14 @@ impl Remote {
 
     /// A number that is a multiple of a small power of two only if the buffer is so aligned, wherever we find it.
     pub(crate) fn alignment_bits(&self) -> u64 {
-        self.address | self.segment().map_or(0, |(_, offset)| offset)
+        self.address | if let Kind::Shared { offset, .. } = self.kind { offset } else { 0 }
     }
 
     pub(crate) fn class(&self) -> Class {
         match &self.kind {
             Kind::Heap => Class::Heap,
             Kind::Pinned { context } => Class::Pinned(*context),
+            Kind::Shared { segment, .. } if segment.has_failed() => Class::Heap,
             Kind::Shared { .. } => Class::Shared,
             Kind::Gpu { backing, .. } => Class::Gpu(backing.class),
         }
@@ -145,9 +146,28 @@ impl Remote {
         windows.insert(0, (made_for, window));
     }
 
-    /// For a shared buffer, our mapping of its segment and the buffer's offset in that segment.
+    /// Whether it is a shared buffer whose segment is not mapped yet. `Event::SegmentMapped` follows.
+    pub(crate) fn is_being_mapped(&self) -> bool {
+        matches!(&self.kind, Kind::Shared { segment, .. } if segment.is_being_mapped())
+    }
+
+    /// For a shared buffer that is mapped, our mapping of its segment and the buffer's offset in that segment.
     pub(crate) fn segment(&self) -> Option<(&Arc<Mapped>, u64)> {
-        if let Kind::Shared { segment, offset } = &self.kind { Some((segment, *offset)) } else { None }
+        if let Kind::Shared { segment, offset } = &self.kind {
+            Some((segment.mapping()?, *offset))
+        } else {
+            None
+        }
+    }
+
+    /// Where our processor finds the first byte, if the buffer has a `direct_path`, and that path.
+    pub(crate) fn in_reach(&self) -> Option<(u64, PathKind)> {
+        match self.direct_path? {
+            kind @ PathKind::Mapped => {
+                self.segment().map(|(mapping, offset)| (mapping.address() + offset, kind))
+            }
+            kind => Some((self.address, kind)),
+        }
     }
 
     pub(crate) fn gpu_backing(&self) -> Option<&Arc<GpuBacking>> {

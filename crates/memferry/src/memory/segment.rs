@@ -10,6 +10,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::pool;
 use crate::error::Result;
+use crate::sys::blocking::{HOST_THREAD, MayBlock};
 use crate::sys::fork::{Generation, PerProcess};
 use crate::sys::memfd::{self, Mapping};
 use crate::sys::poll::Flag;
@@ -48,9 +49,9 @@ pub(crate) struct Segment {
 
 impl Segment {
     /// A segment with a file of its own.
-    pub(crate) fn new(size: u64) -> Result<Arc<Self>> {
+    pub(crate) fn new(size: u64, may_block: &MayBlock) -> Result<Arc<Self>> {
         let file = memfd::create("memferry-buffer", size)?;
-        let mapping = Mapping::new(&file, 0, size)?;
+        let mapping = Mapping::new(&file, 0, size, may_block)?;
         Ok(Self::publish(Arc::new(file), None, mapping))
     }
 
@@ -59,9 +60,13 @@ impl Segment {
     /// # Safety
     ///
     /// As for [`Mapping::at`].
-    pub(crate) unsafe fn pooled(address: Option<NonNull<u8>>, size: u64) -> Result<Arc<Self>> {
+    pub(crate) unsafe fn pooled(
+        address: Option<NonNull<u8>>,
+        size: u64,
+        may_block: &MayBlock,
+    ) -> Result<Arc<Self>> {
         // SAFETY: the caller vouches for the address.
-        let (file, offset, mapping) = unsafe { pool::allocate(address, size) }?;
+        let (file, offset, mapping) = unsafe { pool::allocate(address, size, may_block) }?;
         Ok(Self::publish(file, Some(offset), mapping))
     }
 
@@ -97,6 +102,27 @@ impl Segment {
         let mut exporters = self.exporters.lock();
         exporters.retain(|exporter| exporter.strong_count() > 0 && exporter.as_ptr() != Arc::as_ptr(worker));
         exporters.push(Arc::downgrade(worker));
+    }
+}
+
+/// A reference to a segment that may be dropped under a worker's lock, even if it is the last.
+pub(super) struct SegmentRef(Option<Arc<Segment>>);
+
+impl SegmentRef {
+    pub(super) fn new(segment: Arc<Segment>) -> Self {
+        Self(Some(segment))
+    }
+
+    pub(super) fn get(&self) -> Option<&Segment> {
+        self.0.as_deref()
+    }
+}
+
+impl Drop for SegmentRef {
+    fn drop(&mut self) {
+        if let Some(segment) = self.0.take().and_then(Arc::into_inner) {
+            HOST_THREAD.run(|_| drop(segment));
+        }
     }
 }
 

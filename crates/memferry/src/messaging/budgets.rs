@@ -22,6 +22,8 @@ pub(super) struct Budgets {
     /// What we still hold for each peer that has left, and for them all.
     departed: BTreeMap<PeerId, u64>,
     departed_total: u64,
+    /// Set by `lend_credit`. The messages of departed peers are then never dropped.
+    keeps_everything: bool,
 }
 
 impl Budgets {
@@ -49,6 +51,18 @@ impl Budgets {
             && let Some(amount) = self.connected[peer].release(account, bytes)
         {
             post_credit(peer, account, amount, cx);
+        }
+    }
+
+    /// Lets every peer go on sending tagged messages and writes, however many of them we hold.
+    pub(super) fn lend_credit(&mut self, cx: &mut Cx) {
+        self.keeps_everything = true;
+        for (peer, holdings) in self.connected.iter_mut() {
+            for account in [Account::Tagged, Account::Bytes] {
+                if let Some(amount) = holdings.lend_credit(account) {
+                    post_credit(peer, account, amount, cx);
+                }
+            }
         }
     }
 
@@ -107,7 +121,9 @@ impl Budgets {
     /// the caller must drop. The `latest` to leave is spared, so that a peer's leaving never drops its own unread
     /// messages.
     pub(super) fn evict_departed(&mut self, latest: PeerId, budget: u64) -> Option<(PeerId, u64)> {
-        if self.departed_total <= budget.saturating_mul(DEPARTED_BUDGETS).max(MIN_DEPARTED_LIMIT) {
+        if self.keeps_everything
+            || self.departed_total <= budget.saturating_mul(DEPARTED_BUDGETS).max(MIN_DEPARTED_LIMIT)
+        {
             return None;
         }
         let oldest = *self.departed.keys().find(|&&sender| sender != latest)?;

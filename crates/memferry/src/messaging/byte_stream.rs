@@ -24,6 +24,7 @@ use crate::protocol::numbered_queue::NumberedQueue;
 use crate::protocol::select::PathKind;
 use crate::protocol::shape::Run;
 use crate::requests::{Kind, Report, RequestKey};
+use crate::sys::blocking::HOST_THREAD;
 use crate::transfers::Transfers;
 
 /// An offer is not set aside if the peer's streams would then hold more than this.
@@ -33,6 +34,8 @@ const MAX_SET_ASIDE: u64 = 256 << 20;
 const ENOUGH_FETCHING_INTO_READS: u64 = 8 << 20;
 /// No further offer is set aside while this much is being fetched into memory of our own.
 const MAX_FETCHING_ASIDE: u64 = 32 << 20;
+/// Freeing more than this unmaps so many pages that it is left to the host thread.
+const SLOW_TO_FREE: usize = 8 << 20;
 /// The most moves into reads that run at once.
 const MAX_MOVES: usize = 1024;
 
@@ -45,6 +48,17 @@ struct Write {
     /// It counts against the budget, as one that came inline does.
     is_charged: bool,
     is_being_set_aside: bool,
+}
+
+impl Drop for Write {
+    fn drop(&mut self) {
+        if let Payload::Inline(bytes, _) = &mut self.payload
+            && bytes.len() > SLOW_TO_FREE
+        {
+            let bytes = std::mem::take(bytes);
+            HOST_THREAD.run(|_| drop(bytes));
+        }
+    }
 }
 
 impl Write {
@@ -103,7 +117,7 @@ struct Aside {
 }
 
 pub(super) struct ByteStream {
-    id: ByteStreamId,
+    pub(super) id: ByteStreamId,
     /// What the same peer's other streams hold, which counts against `MAX_SET_ASIDE` too.
     pub(super) held_elsewhere: u64,
     /// The writes that have bytes which no read has been given, and the number of the first.
@@ -115,6 +129,8 @@ pub(super) struct ByteStream {
     offered: u64,
     /// No write before this index awaits a fetch.
     first_possible_offer: usize,
+    /// `MAX_SET_ASIDE` does not apply to the writes whose numbers are below this.
+    first_limited_write: u64,
     /// The number of each late write, by its offer.
     late_writes: FxHashMap<u64, u64>,
 
@@ -143,6 +159,7 @@ impl ByteStream {
             unread: 0,
             offered: 0,
             first_possible_offer: 0,
+            first_limited_write: 0,
             late_writes: FxHashMap::default(),
             assigned_reads: VecDeque::new(),
             reads: NumberedQueue::default(),
@@ -168,6 +185,16 @@ impl ByteStream {
     /// The unread bytes that are in our memory, or on their way there.
     pub(super) fn held(&self) -> u64 {
         self.unread - self.offered + self.moving_aside
+    }
+
+    /// Whether any of its bytes are with the writer, and not being fetched into memory of our own.
+    pub(super) fn has_unfetched_offers(&self) -> bool {
+        self.offered > self.moving_aside
+    }
+
+    /// Lets the writes that have arrived be set aside, however much that takes.
+    pub(super) fn lift_limit(&mut self) {
+        self.first_limited_write = self.first_write + self.writes.len() as u64;
     }
 
     /// The bytes left of the oldest write, or 0 if there is none or a read is pending.
@@ -213,7 +240,7 @@ impl ByteStream {
         } else if offer.is_some() {
             budgets.admit_envelope(self.id.sender.index(), Account::Bytes)?;
         }
-        let write = Write { is_late, is_charged, ..Write::new(payload) };
+        let write = Write { payload, taken: 0, is_late, is_charged, is_being_set_aside: false };
         match (self.writes.back().map(|last| &last.payload), &write.payload) {
             (Some(Payload::Lost { error, .. }), _) => self.finish_write(&write, Err(error), budgets, cx),
             _ if length == 0 => self.finish_write(&write, Ok(None), budgets, cx),
@@ -366,7 +393,7 @@ impl ByteStream {
 
     /// Takes the oldest offer that is not being fetched, and begins to fetch it into memory of our own, if that is allowed.
     fn set_aside(&mut self, transfers: &mut Transfers, cx: &mut Cx) -> Option<()> {
-        let peer = cx.links.live(self.id.sender).ok().filter(|_| self.offered > self.moving_aside)?;
+        let peer = cx.links.live(self.id.sender).ok().filter(|_| self.has_unfetched_offers())?;
         let [into_reads, aside] = if cx.links[peer].placement.over_tcp {
             [ENOUGH_FETCHING_INTO_READS, MAX_FETCHING_ASIDE]
         } else {
@@ -383,13 +410,14 @@ impl ByteStream {
         };
         let length = write.left();
         let held = self.held() + self.held_elsewhere + index as u64 * OVERHEAD;
-        if memory.gpu_backing().is_some() || held.saturating_add(length) > MAX_SET_ASIDE {
+        let number = self.first_write + index as u64;
+        let is_over_limit = number >= self.first_limited_write && held.saturating_add(length) > MAX_SET_ASIDE;
+        if memory.gpu_backing().is_some() || is_over_limit {
             return None;
         }
         // Without the memory, the write waits for its read.
         let mut bytes = u8::new_vec_zeroed(length as usize).ok()?;
         let local = Arc::new(Local::on_host(bytes.as_mut_ptr() as u64, length));
-        let number = self.first_write + index as u64;
         let owner = TransferOwner::ByteStream { from: self.id, number, is_aside: true };
         let run = Run { offsets: [0, *taken], length };
         transfers.fetch_run(peer, owner, (*offer, memory.clone()), (local, run), cx);

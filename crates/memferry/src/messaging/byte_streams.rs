@@ -35,6 +35,11 @@ impl ByteStreams {
         numbers.map(|number| ByteStreamId { sender, number }).collect()
     }
 
+    pub(super) fn with_offers(&self) -> Vec<ByteStreamId> {
+        let streams = self.0.values().flat_map(|peer| peer.streams.values());
+        streams.filter(|stream| stream.has_unfetched_offers()).map(|stream| stream.id).collect()
+    }
+
     /// Fails if a write to this stream would give its peer too many.
     pub(super) fn admit(&self, id: ByteStreamId) -> Result<()> {
         match self.0.get(&id.sender) {

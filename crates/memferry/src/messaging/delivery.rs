@@ -76,7 +76,8 @@ impl Deliveries {
         after: Option<StreamEvent>,
         cx: &mut Cx,
     ) -> u64 {
-        after.map_or(0, |event| self.follow_stream(request, event, cx))
+        let Some(event) = after else { return 0 };
+        self.follow_stream(request, event, cx)
     }
 
     fn follow_stream(&mut self, request: RequestKey, event: StreamEvent, cx: &mut Cx) -> u64 {

@@ -77,11 +77,13 @@ impl Messaging {
             }
             Frame::Withdraw { offer } => self.handle_withdraw(sender, offer, cx),
             Frame::Demand { offer } => self.sender.handle_demand(peer, offer, &mut self.offers, cx),
-            Frame::Supply { offer, bytes } if bytes.is_empty() => {
+            Frame::Supply { offer, bytes: None } => {
                 self.tagged.stop_awaiting_supply(sender, offer);
                 cx.requests.add_news();
             }
-            Frame::Supply { offer, bytes } => self.handle_supply(peer, offer, Body::Inline(bytes), cx)?,
+            Frame::Supply { offer, bytes: Some(bytes) } => {
+                self.handle_supply(peer, offer, Body::Inline(bytes), cx)?
+            }
             Frame::Settle { offer, outcome } => {
                 self.handle_settle(peer, offer, outcome.map_err(Error::from), transfers, cx)
             }
@@ -105,7 +107,7 @@ impl Messaging {
         cx: &mut Cx,
     ) {
         if let Some(account) = self.offers.handle_settle(peer, offer, outcome, transfers, cx) {
-            self.sender.handle_settled(peer, account, &mut self.offers, cx);
+            self.sender.handle_settled(peer, offer, account, &mut self.offers, cx);
         }
     }
 
@@ -154,10 +156,10 @@ impl Messaging {
             Some(_) => {
                 self.budgets.release_envelope(sender, Account::Tagged, cx);
                 self.decline(sender, offer, cx);
-                cx.requests.add_news();
             }
             None => self.budgets.release(sender, Account::Tagged, length, cx),
         }
+        cx.requests.add_news();
         Ok(())
     }
 

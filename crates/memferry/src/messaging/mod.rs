@@ -196,7 +196,7 @@ impl Messaging {
     #[inline(always)]
     pub(crate) fn post_receive(
         &mut self,
-        local: Local,
+        local: impl FnOnce() -> Local,
         pattern: Pattern,
         after: Option<StreamEvent>,
         cx: &mut Cx,
@@ -206,7 +206,7 @@ impl Messaging {
         }
         let request = cx.requests.insert(Kind::Receive);
         let dependency = self.deliveries.add_dependency(request, after, cx);
-        self.tagged.post(pattern, Posted { request, local, dependency });
+        self.tagged.post(pattern, || Posted { request, local: local(), dependency });
         Ok(request)
     }
 
@@ -257,6 +257,14 @@ impl Messaging {
             None => self.demands.send(&mut self.tagged, cx),
         }
         found
+    }
+
+    /// See `Worker::lend_credit`.
+    pub(crate) fn lend_credit(&mut self, transfers: &mut Transfers, cx: &mut Cx) {
+        self.budgets.lend_credit(cx);
+        for from in self.byte_streams.with_offers() {
+            self.with_byte_stream(from, transfers, cx, |stream, _, _| stream.lift_limit());
+        }
     }
 
     /// Settles an offer without reading it. The send succeeds, as an inline one would have.

@@ -3,7 +3,8 @@
 //! Each becomes a frame only when the link has room for it. Until then it can be cancelled, and whether it goes inline
 //! is still open.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use serde_bytes::ByteBuf;
@@ -29,9 +30,11 @@ const MAX_COALESCED: usize = 256;
 
 pub(crate) enum MessageKind {
     Plain,
-    /// Like `Plain`, but from host memory it finishes without a receive even if it goes as an offer. From GPU
-    /// memory, both kinds do so within the `gpu_eager_limit`.
-    Eager,
+    /// Like `Plain`, but a message from host memory needs no receive if it is shorter than `limit` or the rendezvous
+    /// threshold. From GPU memory, neither kind needs one within the `gpu_eager_limit`.
+    Eager {
+        limit: u64,
+    },
     /// Always an offer, since settling one is what tells the sender of the match.
     Synchronous,
     Active {
@@ -48,18 +51,19 @@ impl MessageKind {
     }
 
     /// Whether a message of this kind that goes as an offer must finish without a receive.
-    fn is_eager_offer(&self, payload: &Local, settings: &Settings) -> bool {
+    fn is_eager_offer(&self, payload: &Local, is_throttled: bool, settings: &Settings) -> bool {
         match self {
-            Self::Plain | Self::Eager if payload.is_on_gpu() => {
+            Self::Plain | Self::Eager { .. } if payload.is_on_gpu() => {
                 payload.length < settings.gpu_rendezvous_threshold()
             }
-            _ => matches!(self, Self::Eager),
+            Self::Eager { limit } => is_throttled || payload.length < *limit,
+            _ => false,
         }
     }
 
     fn account(&self) -> Account {
         match self {
-            Self::Plain | Self::Eager | Self::Synchronous => Account::Tagged,
+            Self::Plain | Self::Eager { .. } | Self::Synchronous => Account::Tagged,
             Self::Active { .. } => Account::Active,
             Self::Bytes => Account::Bytes,
         }
@@ -136,6 +140,8 @@ struct Outbound {
     unfilled: FxHashMap<u64, Filling>,
     /// The flushes that wait for `Flushed`, oldest first.
     flushes: VecDeque<RequestKey>,
+    /// The peer's demands that wait for credit, by offer. A GPU payload is stored here, already copied to the host.
+    unmet_demands: BTreeMap<u64, Option<Vec<u8>>>,
 }
 
 impl Outbound {
@@ -145,10 +151,39 @@ impl Outbound {
         if self.throttle.allowance.has_room(account) { self.rendezvous_threshold } else { 0 }
     }
 
+    /// Supplies the oldest payload that the peer has demanded, and returns whether it could. Payloads may be long, so they
+    /// take only half of the peer's budget, and leave the rest to small messages.
+    fn meet_next_demand(&mut self, peer: PeerIndex, offers: &Offers, cx: &mut Cx) -> bool {
+        let Some(demand) = self.unmet_demands.first_entry() else { return false };
+        let budget = cx.links[peer].info.map_or(0, |info| info.receive_budget);
+        if !self.throttle.allowance.exceeds(Account::Tagged, budget / 2) {
+            self.note_stall(cx);
+            return false;
+        }
+        let (offer, downloaded) = demand.remove_entry();
+        let copy_from_host = |local: Arc<Local>| {
+            // SAFETY: the pending request holds this memory, which is on the host since it was not downloaded.
+            unsafe { std::slice::from_raw_parts(local.address as *const u8, local.length as usize) }.to_vec()
+        };
+        if let Some(bytes) = downloaded.or_else(|| offers.buffer(peer, offer).map(copy_from_host)) {
+            self.supply(peer, offer, bytes, cx);
+        }
+        true
+    }
+
+    fn supply(&mut self, peer: PeerIndex, offer: u64, bytes: Vec<u8>, cx: &mut Cx) {
+        let (link, length) = (&mut cx.links[peer], bytes.len() as u64);
+        self.throttle.allowance.spend(Account::Tagged, length);
+        link.counted.own.count(link.inline_path(), true, length);
+        cx.post(peer, &Frame::Supply { offer, bytes: Some(bytes.into()) });
+    }
+
     /// The message at the front of the queue, if it can have a record of its own.
     fn next_record(&self) -> Option<&Message> {
-        let (_, Queued::Message(message @ Message { kind: MessageKind::Plain | MessageKind::Eager, .. })) =
-            self.queue.front()?
+        let (
+            _,
+            Queued::Message(message @ Message { kind: MessageKind::Plain | MessageKind::Eager { .. }, .. }),
+        ) = self.queue.front()?
         else {
             return None;
         };
@@ -226,7 +261,7 @@ impl Outbound {
             let local = local.into_shared();
             let memory = cx.describe_or_reference(peer, &local);
             let late = filling.is_some();
-            let eager = !late && kind.is_eager_offer(&local, &cx.settings);
+            let eager = !late && kind.is_eager_offer(&local, throttled, &cx.settings);
             offers.insert(
                 peer,
                 offer,
@@ -236,7 +271,7 @@ impl Outbound {
             (Body::Offer { offer, memory, late, throttled, eager, priority }, None)
         };
         let frame = match kind {
-            MessageKind::Plain | MessageKind::Eager | MessageKind::Synchronous => {
+            MessageKind::Plain | MessageKind::Eager { .. } | MessageKind::Synchronous => {
                 Frame::Message { tag, header: None, body }
             }
             MessageKind::Active { header, .. } => Frame::Message { tag, header: Some(header.into()), body },
@@ -344,16 +379,18 @@ impl Sender {
     pub(super) fn send_queued(&mut self, peer: PeerIndex, offers: &mut Offers, cx: &mut Cx) -> bool {
         let (outbound, link) = (&mut self.0[peer], &mut cx.links[peer]);
         let mut moved = !link.is_writable() && link.flush(&mut cx.events);
-        while cx.links[peer].is_writable() && outbound.send_next(peer, offers, cx) {
+        while cx.links[peer].is_writable()
+            && (outbound.meet_next_demand(peer, offers, cx) || outbound.send_next(peer, offers, cx))
+        {
             moved = true;
         }
         let link = &mut cx.links[peer];
-        // No small send may overtake a held tagged message. While the link is full, any held item may already have its
+        // No small send may overtake a held tagged message. While the link is full, any held item or demand may already have its
         // credit and lack only room, so it counts too.
-        let Outbound { queue, throttle, .. } = outbound;
+        let Outbound { queue, throttle, unmet_demands, .. } = outbound;
         link.has_queued_messages = !queue.is_empty()
             || throttle.holds(Account::Tagged)
-            || (!link.is_writable() && throttle.holds_any());
+            || (!link.is_writable() && (throttle.holds_any() || !unmet_demands.is_empty()));
         moved | link.flush(&mut cx.events)
     }
 
@@ -398,26 +435,17 @@ impl Sender {
     }
 
     /// Sends the payload of an eager offer inline. A payload on a GPU is first copied to the host in the background.
-    ///
-    /// A host payload may be long. So once half of the peer's budget is taken, it waits for its receive instead, which
-    /// leaves the other half to small messages.
     pub(super) fn handle_demand(&mut self, peer: PeerIndex, offer: u64, offers: &mut Offers, cx: &mut Cx) {
         let Some(local) = offers.take_eager(peer, offer) else { return };
         if local.is_on_gpu() {
             return offers.eager_on_gpu[peer].start_download(peer, offer, local, cx);
         }
-        let (outbound, budget) =
-            (&mut self.0[peer], cx.links[peer].info.map_or(0, |info| info.receive_budget));
-        if !outbound.throttle.allowance.exceeds(Account::Tagged, budget / 2) {
-            return outbound.note_stall(cx);
-        }
-        // SAFETY: the pending request holds this host memory.
-        let bytes = unsafe { std::slice::from_raw_parts(local.address as *const u8, local.length as usize) };
-        self.supply(peer, offer, bytes.to_vec(), cx);
+        self.0[peer].unmet_demands.insert(offer, None);
+        self.send_queued(peer, offers, cx);
     }
 
-    /// Sends a payload that has been copied from a GPU. If that failed or the peer's budget is full, it refuses the demand,
-    /// and the offer waits for its receive.
+    /// Sends a payload that has been copied from a GPU. If that failed or the peer's budget is full, it says so with a
+    /// `Supply` without a payload, and the offer waits for its receive or for credit.
     pub(super) fn supply_downloaded(
         &mut self,
         (peer, offer): (PeerIndex, u64),
@@ -427,22 +455,18 @@ impl Sender {
     ) {
         match bytes {
             Ok(bytes) if self.0[peer].throttle.allowance.has_room(Account::Tagged) => {
-                return self.supply(peer, offer, bytes, cx);
+                return self.0[peer].supply(peer, offer, bytes, cx);
             }
-            Ok(_) => self.0[peer].note_stall(cx),
+            Ok(bytes) => {
+                self.0[peer].unmet_demands.insert(offer, Some(bytes));
+                self.0[peer].note_stall(cx);
+            }
             Err(error) => {
                 log!(WARN, "an eager send must wait for its receive, because it cannot be read: {error}")
             }
         }
-        cx.post(peer, &Frame::Supply { offer, bytes: ByteBuf::new() });
+        cx.post(peer, &Frame::Supply { offer, bytes: None });
         offers.eager_on_gpu[peer].remove(offer, cx);
-    }
-
-    fn supply(&mut self, peer: PeerIndex, offer: u64, bytes: Vec<u8>, cx: &mut Cx) {
-        let (link, length) = (&mut cx.links[peer], bytes.len() as u64);
-        self.0[peer].throttle.allowance.spend(Account::Tagged, length);
-        link.counted.own.count(link.inline_path(), true, length);
-        cx.post(peer, &Frame::Supply { offer, bytes: bytes.into() });
     }
 
     pub(super) fn handle_credit(&mut self, peer: PeerIndex, account: Account, amount: u64) {
@@ -453,10 +477,12 @@ impl Sender {
     pub(super) fn handle_settled(
         &mut self,
         peer: PeerIndex,
+        offer: u64,
         account: Account,
         offers: &mut Offers,
         cx: &mut Cx,
     ) {
+        self.0[peer].unmet_demands.remove(&offer);
         self.0[peer].throttle.settle_offer(account);
         if self.0[peer].throttle.holds(account) {
             self.send_queued(peer, offers, cx);

@@ -107,7 +107,7 @@ impl Tagged {
         };
         let (tag, length) = (record.tag, record.length as u64);
         let can_take_it = |(_, posted): &(_, &Posted)| {
-            !posted.local.is_on_gpu() && posted.dependency == 0 && length <= posted.local.length
+            posted.local.is_bare_host_range() && posted.dependency == 0 && length <= posted.local.length
         };
         let found = self.receives.find(Label { tag, sender: sender.0 }).filter(can_take_it);
         let (Some((spot, posted)), Some(holdings)) = (found, budgets.of(peer)) else {
@@ -121,9 +121,7 @@ impl Tagged {
         let path = link.inline_path();
         entry.counted.own.count(path, false, length);
         cx.requests.finish(posted.request, Ok(Report::received(length, path, sender, tag)));
-        if let Some(posted) = self.receives.take_at(spot) {
-            posted.local.discard();
-        }
+        self.receives.remove_without_drop(spot);
         (self.last_sender, self.turn_left) = (peer, RECORDS_PER_TURN);
         if let Some(amount) = holdings.release(Account::Tagged, length) {
             post_credit(peer, Account::Tagged, amount, cx);
@@ -131,9 +129,9 @@ impl Tagged {
         Ok(if self.receives.is_empty() { Read::NoReceiveLeft } else { Read::Delivered })
     }
 
-    #[inline]
-    pub(super) fn post(&mut self, pattern: Pattern, posted: Posted) {
-        self.receives.push(pattern, posted);
+    #[inline(always)]
+    pub(super) fn post(&mut self, pattern: Pattern, posted: impl FnOnce() -> Posted) {
+        self.receives.push_with(pattern, posted);
     }
 
     pub(super) fn has_receives(&self) -> bool {

@@ -88,7 +88,7 @@ impl Owner {
         let (local, pattern) = (buffer.for_request(), Pattern { tag, mask: u64::MAX, sender: 0 });
         self.call(|messaging, transfers, cx| match messaging.claim(pattern, cx) {
             Some(arrival) => messaging.receive(arrival, local, None, transfers, cx),
-            None => messaging.post_receive(local, pattern, None, cx).unwrap(),
+            None => messaging.post_receive(|| local, pattern, None, cx).unwrap(),
         })
     }
 

@@ -131,7 +131,10 @@ impl Node {
             }
             Event::QueueSupplied { context } => cx.copy_queues.handle_supplies(context, &mut cx.events),
             Event::Mappings(event) => cx.mappings.handle_event(event, &mut cx.links, &mut cx.events),
-            Event::CloseMayAdvance(_) | Event::Deregistered(_) | Event::LanesWanted(..) => {}
+            Event::CloseMayAdvance(_)
+            | Event::Deregistered(_)
+            | Event::LanesWanted(..)
+            | Event::SegmentMapped(_) => {}
             _ => panic!("an event that no mover causes"),
         }
     }
@@ -238,6 +241,10 @@ impl TestCopy {
         nodes[1].targets.push(buffers[1].local.clone());
         let info = nodes[1].cx.describe(PEER, &buffers[1].local);
         let remotes = [Arc::new(nodes[0].cx.resolve(PEER, info).unwrap()), buffers[0].as_remote()];
+        wait_for(|| (!remotes[0].is_being_mapped()).then_some(()));
+        if let (Some(link), Some(_)) = (nodes[0].cx.links[PEER].shm(), remotes[0].segment()) {
+            link.make_room_for_descriptor();
+        }
         let (target, bytes) = (Target::Offer(seed), shape.measure().unwrap().bytes);
         let leg = |side: Side| {
             let (local, remote) = (side.of(&buffers).local.clone(), side.of(&remotes).clone());

@@ -56,6 +56,11 @@ impl Leg {
         self.copying_gpu(kind).is_some()
     }
 
+    /// Those of our buffers that a peer cannot map until their handles have been fetched.
+    pub(crate) fn buffers_lacking_handles(&self) -> Vec<Arc<Local>> {
+        self.pieces.iter().map(|piece| &piece.local).filter(|local| local.lacks_handles()).cloned().collect()
+    }
+
     pub(crate) fn has_ids_on_gpu(&self) -> bool {
         self.pieces.iter().any(|piece| piece.shape.has_ids_on_gpu())
     }

@@ -3,7 +3,7 @@
 use super::{Access, Domain, Registration};
 use crate::error::Result;
 use crate::sys::blocking::MayBlock;
-use crate::sys::memfd::{self, Mapping};
+use crate::sys::memfd::Mapping;
 
 /// Buffers of our own. They are shared memory, so a `fork` does not move them from under the NIC.
 pub(crate) struct Scratch {
@@ -14,7 +14,7 @@ pub(crate) struct Scratch {
 
 impl Scratch {
     pub(crate) fn new(domain: &dyn Domain, size: u64, access: Access, may_block: &MayBlock) -> Result<Self> {
-        let mapping = Mapping::new(&memfd::create("memferry-rdma", size)?, 0, size)?;
+        let mapping = Mapping::zeroed("memferry-rdma", size, may_block)?;
         let range = mapping.address()..mapping.address() + size;
         // SAFETY: the mapping is dropped after the registration.
         let registration = unsafe { domain.register(&range, None, access, may_block) }?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{CloseStage, Peers};
 use crate::cx::Cx;
 use crate::error::{Error, ErrorKind};
-use crate::events::{Event, Wakeup};
+use crate::events::{EndedConnection, Event, Wakeup};
 use crate::link::HangUp;
 use crate::peer_id::{PeerId, PeerIndex};
 use crate::requests::{Kind, Report, RequestKey};
@@ -18,7 +18,7 @@ const EXIT_GRACE: Duration = Duration::from_secs(2);
 /// Beginning to close.
 impl Peers {
     /// Closes a connection for the application. The request finishes when the peer can no longer touch our memory, and
-    /// has unmapped it.
+    /// has unmapped our GPU memory.
     pub(crate) fn close(&mut self, id: PeerId, cx: &mut Cx) -> RequestKey {
         let request = cx.requests.insert(Kind::Other);
         let Some(peer) = cx.links.find(id) else {
@@ -36,6 +36,7 @@ impl Peers {
     /// Lets nobody in any more, and closes every connection.
     pub(crate) fn shut_down(&mut self, reason: &Error, cx: &mut Cx) {
         self.acceptor.close();
+        self.waiting_callers.drop_all();
         for peer in cx.links.indices() {
             self.close_by_choice(peer, reason.clone(), cx);
         }
@@ -46,10 +47,8 @@ impl Peers {
         if cx.links[peer].closing().is_some() {
             return;
         }
-        // The peer has its link already, and without a goodbye on it would take this close for a death.
-        if let Some((sockets, info)) = self.awaiting_fabric.remove(&peer) {
-            let _ = self.attach(peer, sockets, info, cx);
-        }
+        // The peer may have its link already, and without a goodbye on it would take this close for a death.
+        let _ = self.end_preparation(peer, cx);
         let link = &cx.links[peer];
         log!(DEBUG, "Endpoint({}) is closing: {reason}", link.id.serial());
         if let Some(worker) = link.worker.filter(|worker| self.by_worker.get(worker) == Some(&peer)) {
@@ -107,7 +106,7 @@ impl Peers {
         self.lanes.advance(peer, &self.identity, cx);
         // The exit is looked at first, so that a goodbye sent just before it is not missed.
         let has_exited = self.has_exited(peer);
-        if cx.mappings.read_socket(peer, &mut cx.links) || has_exited {
+        if cx.mappings.read_socket(peer, &mut cx.links, &mut cx.events) || has_exited {
             self.handle_hang_up(peer, has_exited, cx);
         }
     }
@@ -124,7 +123,7 @@ impl Peers {
                 self.begin_close(peer, Error::new(ErrorKind::PeerLost, message), cx);
             }
             HangUp::CallAbandoned => {
-                // If our application has connected to this peer, its own call would have failed in the same way.
+                // If our application asked for this connection, it is told that connecting failed.
                 let kind = if self.holds.is_held(peer) { ErrorKind::Unreachable } else { ErrorKind::Closed };
                 let message = "the peer closed or exited while the connection was being made";
                 self.begin_close(peer, Error::new(kind, message), cx);
@@ -260,19 +259,29 @@ impl Peers {
         self.close_stage(peer) == Some(CloseStage::SaidGoodbye) && self.is_peer_detached(peer) && !has_backlog
     }
 
-    /// Forgets a connection that every other owner has forgotten, and frees its index.
+    /// Forgets a connection that every other owner has forgotten, and frees its index. `Event::LinkFreed` follows.
     pub(crate) fn remove(&mut self, peer: PeerIndex, cx: &mut Cx) {
         self.heartbeats.remove_peer(peer);
         self.socket_checks.remove_peer(peer);
         self.pidfds.remove(&peer);
-        for request in self.closes.remove(peer).map(|close| close.requests).unwrap_or_default() {
-            cx.requests.finish(request, Ok(Report::EMPTY));
-        }
+        let closes = self.closes.remove(peer).map(|close| close.requests).unwrap_or_default();
+        closes.iter().for_each(|&request| cx.requests.set_kind(request, Kind::Other));
         let link = &cx.links[peer];
-        if link.has_link() {
-            self.report((link.id, link.closing().cloned()), cx);
-        }
+        let reason = link.closing().filter(|_| link.has_link()).cloned();
+        let freed = Event::LinkFreed(Box::new(EndedConnection { id: link.id, reason, closes }));
+        let freeing_thread = link.freeing_thread();
         cx.links.remove(peer, &mut cx.events);
+        match freeing_thread {
+            Some(thread) => cx.events.push_after_queued_calls(thread, freed),
+            None => cx.events.push(freed),
+        }
+    }
+
+    pub(crate) fn handle_link_freed(&mut self, ended: EndedConnection, cx: &mut Cx) {
+        ended.closes.into_iter().for_each(|close| cx.requests.finish(close, Ok(Report::EMPTY)));
+        if ended.reason.is_some() {
+            self.report((ended.id, ended.reason), cx);
+        }
     }
 }
 

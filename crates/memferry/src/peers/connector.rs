@@ -21,7 +21,7 @@ use super::lanes::LaneOpener;
 use crate::cx::Cx;
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{Token, Wakeup};
-use crate::link::{ShmLink, TcpChannel};
+use crate::link::TcpChannel;
 use crate::peer_id::PeerIndex;
 use crate::protocol::handshake::{Answer, Nonce, Request, Secret, WorkerInfo};
 use crate::protocol::sealed::{Address, WorkerId, WorkerLocation};
@@ -107,6 +107,12 @@ impl From<Error> for CallError {
     fn from(error: Error) -> Self {
         Self::Final(error)
     }
+}
+
+/// The sockets and memory of a call that the other worker has accepted.
+pub(super) enum Welcome {
+    Shm { socket: Socket, memory: OwnedFd },
+    Tcp(Sockets),
 }
 
 /// A call to one candidate.
@@ -197,7 +203,7 @@ impl Connector {
     }
 
     /// Goes as far as it can without waiting. It returns the sockets once the other worker has welcomed us.
-    pub(super) fn advance(&mut self, own: &Identity, cx: &mut Cx) -> Result<Option<(Sockets, WorkerInfo)>> {
+    pub(super) fn advance(&mut self, own: &Identity, cx: &mut Cx) -> Result<Option<(Welcome, WorkerInfo)>> {
         self.spare = None;
         loop {
             // The exit is looked at first, so that an answer sent just before it is not missed.
@@ -314,7 +320,7 @@ impl Connector {
     }
 
     /// The first call to be answered wins, and the others are dropped.
-    fn read_answers(&mut self, own: &WorkerInfo, cx: &Cx) -> Result<Option<(Sockets, WorkerInfo)>> {
+    fn read_answers(&mut self, own: &WorkerInfo, cx: &Cx) -> Result<Option<(Welcome, WorkerInfo)>> {
         for mut attempt in std::mem::take(&mut self.calls) {
             let request = self.request(&attempt, own);
             match attempt.call.advance(&self.secret, &request) {
@@ -344,7 +350,7 @@ impl Connector {
         exchange: (Request, Answer),
         own: &WorkerInfo,
         cx: &Cx,
-    ) -> Result<Option<(Sockets, WorkerInfo)>> {
+    ) -> Result<Option<(Welcome, WorkerInfo)>> {
         let (channel, memory) = call.finish();
         match (exchange, candidate) {
             ((Request::Address, Answer::Address { location, salt }), Candidate::Tcp(port)) => {
@@ -369,12 +375,12 @@ impl Connector {
             {
                 let ports = self.listener.is_none().then(|| std::mem::take(&mut self.ports));
                 let opener = LaneOpener::we_call(link_id, self.secret.clone(), port, ports);
-                return Ok(Some((Sockets::Tcp { channel, first_lane, opener }, *info)));
+                return Ok(Some((Welcome::Tcp(Sockets::Tcp { channel, first_lane, opener }), *info)));
             }
             ((Request::Hello { .. }, Answer::Welcome(info)), _) => {
                 let memory =
                     memory.ok_or_else(|| Error::system("receive the link's memory", Errno::MFILE))?;
-                return Ok(Some((Sockets::Shm(ShmLink::new(&memory, channel.socket, true)?), *info)));
+                return Ok(Some((Welcome::Shm { socket: channel.socket, memory }, *info)));
             }
             ((_, Answer::TcpIsOff), _) => {
                 let message = format!(

@@ -10,6 +10,7 @@ mod holds;
 mod identity;
 mod kept_lanes;
 mod lanes;
+mod preparations;
 mod socket_checks;
 
 use std::collections::VecDeque;
@@ -23,15 +24,15 @@ use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use self::acceptor::{Acceptor, Asked, Caller, Hello};
 pub(crate) use self::closes::CloseStage;
 use self::closes::Closes;
-use self::connector::Connector;
+use self::connector::{Connector, Welcome};
 use self::handshake::Sockets;
 use self::heartbeats::Heartbeats;
 use self::holds::Holds;
 use self::identity::{Identity, link_too_slow, slow_link};
 use self::lanes::{LaneOpener, LaneOpeners};
+use self::preparations::{NewMemory, Preparations, WaitingCallers};
 use self::socket_checks::SocketChecks;
 use crate::cx::Cx;
-use crate::device::GPU_THREAD;
 use crate::device::cuda::fabric;
 use crate::error::{Error, Result};
 use crate::events::{Event, Token, Wakeup};
@@ -51,6 +52,15 @@ const MAX_CHANGES: usize = 1 << 16;
 /// A peer has joined or, with the reason, left.
 pub(crate) type Change = (PeerId, Option<Error>);
 
+/// A worker's connections to itself.
+#[derive(Clone, Copy)]
+pub(crate) enum Loopback {
+    /// The one that its own address leads to.
+    Public,
+    /// The one on which it copies between its own regions.
+    Private,
+}
+
 pub(crate) struct Peers {
     /// See [`Connector::is_patient`]. It applies to calls by address.
     pub(crate) is_patient: bool,
@@ -59,8 +69,8 @@ pub(crate) struct Peers {
     connectors: FxHashMap<PeerIndex, Connector>,
     /// The connections that an address led to, until they begin to close.
     by_worker: FxHashMap<WorkerId, PeerIndex>,
-    /// The connections whose handshake is over, and whose link waits until our GPUs' NVLink domains are known.
-    awaiting_fabric: FxHashMap<PeerIndex, (Sockets, WorkerInfo)>,
+    waiting_callers: WaitingCallers,
+    preparations: Preparations,
     /// Each becomes readable when its peer's process exits, even if a child of that still holds the socket.
     pidfds: FxHashMap<PeerIndex, OwnedFd>,
     /// The worker's own connection to itself, of which the application hears nothing.
@@ -81,7 +91,8 @@ impl Peers {
             identity: Identity::new(cx.worker, &cx.settings, interfaces)?,
             connectors: FxHashMap::default(),
             by_worker: FxHashMap::default(),
-            awaiting_fabric: FxHashMap::default(),
+            waiting_callers: WaitingCallers::default(),
+            preparations: Preparations::default(),
             pidfds: FxHashMap::default(),
             private_loopback: None,
             lanes: LaneOpeners::default(),
@@ -102,6 +113,7 @@ impl Peers {
         self.identity.info.switches.rdma
     }
 
+    /// Connects to another worker.
     pub(crate) fn connect(&mut self, address: Address, cx: &mut Cx) -> Result<PeerId> {
         let worker = address.location.worker;
         if let Some(&peer) = self.by_worker.get(&worker) {
@@ -110,16 +122,12 @@ impl Peers {
         }
         let peer = self.add(Some(worker), cx);
         self.holds.hold(peer);
-        if worker == cx.worker {
-            self.loop_back(peer, cx)?;
-        } else {
-            let mut connector = Connector::new(peer, None, Secret::new(&address.secret), cx.now());
-            connector.is_patient = self.is_patient;
-            let ports = self.identity.routes_to(&address);
-            connector.set_target(address.location, &ports, &self.identity.info, &cx.settings);
-            self.connectors.insert(peer, connector);
-            self.advance_connector(peer, cx)?;
-        }
+        let mut connector = Connector::new(peer, None, Secret::new(&address.secret), cx.now());
+        connector.is_patient = self.is_patient;
+        let ports = self.identity.routes_to(&address);
+        connector.set_target(address.location, &ports, &self.identity.info, &cx.settings);
+        self.connectors.insert(peer, connector);
+        self.advance_connector(peer, cx)?;
         Ok(cx.links[peer].id)
     }
 
@@ -141,27 +149,37 @@ impl Peers {
         }
     }
 
-    /// The connection on which the worker copies between its own regions.
-    pub(crate) fn private_loopback(&mut self, cx: &mut Cx) -> Result<PeerId> {
-        if let Some(id) = self.private_loopback.filter(|&id| cx.links.live(id).is_ok()) {
+    /// Takes a hold on a connection of the worker to itself, if that is open.
+    pub(crate) fn find_loopback(&mut self, kind: Loopback, cx: &Cx) -> Option<PeerId> {
+        let peer = match kind {
+            Loopback::Public => *self.by_worker.get(&cx.worker)?,
+            Loopback::Private => cx.links.live(self.private_loopback?).ok()?,
+        };
+        self.holds.hold(peer);
+        Some(cx.links[peer].id)
+    }
+
+    /// Connects the worker to itself by this link, unless another thread has just done so.
+    pub(crate) fn add_loopback(&mut self, kind: Loopback, link: ShmLink, cx: &mut Cx) -> Result<PeerId> {
+        if let Some(id) = self.find_loopback(kind, cx) {
             return Ok(id);
         }
-        let peer = self.add(None, cx);
-        let id = *self.private_loopback.insert(cx.links[peer].id);
-        self.loop_back(peer, cx)?;
-        // The `transports` setting is about the application's connections, and this is none of them.
-        cx.links[peer].placement.switches.to_itself = true;
+        let is_private = matches!(kind, Loopback::Private);
+        let peer = self.add((!is_private).then_some(cx.worker), cx);
+        let id = cx.links[peer].id;
+        if is_private {
+            self.private_loopback = Some(id);
+        }
+        self.holds.hold(peer);
+        self.attach(peer, Sockets::Shm(link), self.identity.info, cx)
+            .inspect_err(|error| self.begin_close(peer, error.clone(), cx))?;
+        // The `transports` setting is about the application's connections, and the private one is none of them.
+        cx.links[peer].placement.switches.to_itself |= is_private;
         Ok(id)
     }
 
     pub(crate) fn is_private_loopback(&self, id: PeerId) -> bool {
         self.private_loopback == Some(id)
-    }
-
-    fn loop_back(&mut self, peer: PeerIndex, cx: &mut Cx) -> Result<()> {
-        let own = self.identity.info;
-        let linked = ShmLink::loopback().and_then(|link| self.establish(peer, Sockets::Shm(link), own, cx));
-        linked.inspect_err(|error| self.begin_close(peer, error.clone(), cx))
     }
 
     /// Begins a connection to a `host:port`. The caller looks the name up, and passes it to `handle_resolved`.
@@ -224,7 +242,11 @@ impl Peers {
         for (caller, asked) in self.acceptor.poll(&self.identity.info, cx) {
             let ip = caller.socket.socket().peer_ip();
             let outcome = match asked {
-                Asked::Connection(hello) => self.answer(caller, hello, cx),
+                Asked::Connection(hello) if hello.over_tcp => self.answer(caller, hello, None, cx),
+                Asked::Connection(hello) => {
+                    self.waiting_callers.push(caller, hello, cx);
+                    continue;
+                }
                 Asked::ExtraLane { link_id, number } => {
                     let is_short = self.acceptor.kept_lanes.is_short_of_descriptors(cx.now());
                     self.lanes.accept(caller, link_id, number, is_short, cx)
@@ -234,6 +256,15 @@ impl Peers {
                 self.acceptor.log_refusal(ip, &error);
             }
         }
+    }
+
+    pub(crate) fn handle_link_memory_created(&mut self, cx: &mut Cx) {
+        if let Some((caller, hello, memory)) = self.waiting_callers.pop()
+            && let Err(error) = self.answer(caller, hello, Some(memory), cx)
+        {
+            self.acceptor.log_refusal(None, &error);
+        }
+        self.waiting_callers.create_next_memory(cx);
     }
 
     /// Opens lanes until the connection has this many, if we are the side that called.
@@ -266,13 +297,16 @@ impl Peers {
         self.socket_checks.run_if_due(cx);
     }
 
-    pub(crate) fn handle_fabric_examined(&mut self, id: PeerId, cx: &mut Cx) {
+    pub(crate) fn handle_link_prepared(&mut self, id: PeerId, cx: &mut Cx) {
         if let Some(peer) = cx.links.find(id)
-            && let Some((sockets, info)) = self.awaiting_fabric.remove(&peer)
-            && let Err(error) = self.attach(peer, sockets, info, cx)
+            && let Err(error) = self.end_preparation(peer, cx)
         {
             self.begin_close(peer, error, cx);
         }
+    }
+
+    fn end_preparation(&mut self, peer: PeerIndex, cx: &mut Cx) -> Result<()> {
+        self.preparations.take(peer)?.map_or(Ok(()), |(sockets, info)| self.attach(peer, sockets, info, cx))
     }
 
     /// Tries again what asked for `Wakeup::Retry`.
@@ -318,14 +352,20 @@ impl Peers {
     fn advance_connector(&mut self, peer: PeerIndex, cx: &mut Cx) -> Result<()> {
         let Some(connector) = self.connectors.get_mut(&peer) else { return Ok(()) };
         let outcome = connector.advance(&self.identity, cx).and_then(|welcome| match welcome {
-            Some((sockets, info)) => self.establish(peer, sockets, info, cx),
+            Some((Welcome::Tcp(sockets), info)) => self.establish(peer, sockets, info, cx),
+            Some((Welcome::Shm { socket, memory }, info)) => {
+                self.connectors.remove(&peer);
+                self.preparations.map_link(peer, socket, memory, info, cx);
+                Ok(())
+            }
             None => Ok(()),
         });
         outcome.inspect_err(|error| self.begin_close(peer, error.clone(), cx))
     }
 
     /// Lets in a worker that has proved its secret, unless there is a connection to it. An error is why it was refused.
-    fn answer(&mut self, caller: Caller, hello: Hello, cx: &mut Cx) -> Result<()> {
+    /// `memory` is `None` for a TCP caller.
+    fn answer(&mut self, caller: Caller, hello: Hello, memory: Option<NewMemory>, cx: &mut Cx) -> Result<()> {
         let Hello { info, over_tcp, link_id, is_separate } = hello;
         let placement = self.identity.placement_of(&info, over_tcp, None);
         let worker = (!is_separate).then_some(info.location.worker);
@@ -350,7 +390,7 @@ impl Peers {
         {
             return Err(Error::protocol("its sockets are not encrypted as its settings say"));
         }
-        let memory = match (!over_tcp).then(ShmLink::create_memory).transpose() {
+        let memory = match memory.transpose() {
             Ok(memory) => memory,
             Err(error) => {
                 // Most likely other callers hold every descriptor for now.
@@ -360,10 +400,12 @@ impl Peers {
         };
         let welcome = Answer::Welcome(Box::new(self.identity.info));
         // The caller may have given up, or have taken our own call instead.
-        let Some(channel) = caller.answer(&welcome, memory.as_ref().map(AsFd::as_fd)) else { return Ok(()) };
+        let Some(channel) = caller.answer(&welcome, memory.as_ref().map(|(_, file)| file.as_fd())) else {
+            return Ok(());
+        };
         let peer = existing.unwrap_or_else(|| self.add(worker, cx));
         let sockets = match (memory, first_lane) {
-            (Some(memory), _) => ShmLink::new(&memory, channel.socket, false).map(Sockets::Shm),
+            (Some((memory, _)), _) => Sockets::Shm(ShmLink::new(memory, channel.socket, false)),
             (None, Some(first_lane)) => {
                 // A caller that came by a listener knows no other port, and the listener may close.
                 if is_separate
@@ -372,12 +414,11 @@ impl Peers {
                 {
                     cx.post(peer, &Frame::Ports { reached_at, ports: self.acceptor.ports.clone() });
                 }
-                Ok(Sockets::Tcp { channel, first_lane, opener: LaneOpener::PeerCalls(link_id) })
+                Sockets::Tcp { channel, first_lane, opener: LaneOpener::PeerCalls(link_id) }
             }
             (None, None) => unreachable!("a caller has shared memory or a lane"),
         };
-        sockets
-            .and_then(|sockets| self.establish(peer, sockets, *info, cx))
+        self.establish(peer, sockets, *info, cx)
             .inspect_err(|error| self.begin_close(peer, error.clone(), cx))
     }
 
@@ -395,12 +436,7 @@ impl Peers {
         {
             // Nobody reads them meanwhile, so they must not wake the service thread.
             [channel, first_lane].iter().for_each(|channel| cx.poller.unwatch(&channel.socket));
-            cx.events.run_blocking(
-                &GPU_THREAD,
-                Event::FabricExamined(cx.links[peer].id),
-                fabric::examine_all,
-            );
-            self.awaiting_fabric.insert(peer, (sockets, info));
+            self.preparations.examine_fabric(peer, sockets, info, cx);
             return Ok(());
         }
         self.attach(peer, sockets, info, cx)

@@ -68,7 +68,27 @@ impl Owner {
     /// Goes on with the handshakes, and returns whether they are over.
     fn shake_hands(&mut self) -> bool {
         self.peers.retry(&mut self.cx);
+        let others = self.finish_blocking_calls();
+        others.into_iter().for_each(|event| self.cx.events.push(event));
         self.peers.connectors.is_empty()
+    }
+
+    /// Waits for the blocking threads and handles their events, as the engine would. It returns the other events.
+    fn finish_blocking_calls(&mut self) -> Vec<Event> {
+        let (Self { peers, cx }, mut others) = (self, Vec::new());
+        wait_for(|| {
+            cx.events.collect_blocking_calls();
+            while let Some(event) = cx.events.pop() {
+                match event {
+                    Event::LinkMemoryCreated => peers.handle_link_memory_created(cx),
+                    Event::LinkPrepared(id) => peers.handle_link_prepared(id, cx),
+                    Event::LinkFreed(ended) => peers.handle_link_freed(*ended, cx),
+                    other => others.push(other),
+                }
+            }
+            (!cx.events.has_blocking_calls()).then_some(())
+        });
+        others
     }
 }
 
@@ -98,6 +118,8 @@ fn a_close_is_over_only_when_both_sides_have_said_goodbye() {
         assert!(has_heard_goodbye(&mut peer) && owner.peers.is_close_over(peer.index, &mut owner.cx));
         assert!(!owner.cx.requests.is_finished(close), "the other owners have yet to finish");
         owner.peers.remove(peer.index, &mut owner.cx);
+        assert!(!owner.cx.requests.is_finished(close), "the link has yet to be unmapped");
+        owner.finish_blocking_calls();
         success(&mut owner.cx, close);
     }
 }
@@ -123,6 +145,7 @@ fn a_connection_begins_to_close_once_and_keeps_its_first_reason() {
     assert_eq!(owner.events().iter().filter(|event| matches!(event, Event::Closing(_))).count(), 1);
 
     owner.peers.remove(peer.index, &mut owner.cx);
+    owner.finish_blocking_calls();
     let late = owner.peers.close(peer.id, &mut owner.cx);
     closes.into_iter().chain([late]).for_each(|close| _ = success(&mut owner.cx, close));
     let changes = owner.peers.take_changes().into_iter().map(|(id, left)| (id, left.map(|why| why.kind())));

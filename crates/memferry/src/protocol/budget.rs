@@ -85,6 +85,8 @@ pub(crate) struct Holdings {
     /// What the sender's allowance will be once every credit that we sent has reached it.
     allowance: Allowance,
     uncredited: [u64; 4],
+    /// The credit that was given beyond the budget. The first bytes to be released pay it back.
+    lent: [u64; 4],
     credit_threshold: u64,
     budget: i64,
     /// The offers that wait for the application.
@@ -98,6 +100,7 @@ impl Holdings {
             budget: allowance.0[0],
             allowance,
             uncredited: [0; 4],
+            lent: [0; 4],
             credit_threshold: budget / 4,
             envelopes: [0; 4],
         }
@@ -127,7 +130,18 @@ impl Holdings {
     /// The bytes admitted and not yet released, summed over all accounts.
     pub(crate) fn held(&self) -> u64 {
         let spent = |account: usize| self.budget.saturating_sub(self.allowance.0[account]).unsigned_abs();
-        (0..Account::ALL.len()).map(|account| spent(account).saturating_sub(self.uncredited[account])).sum()
+        let held = |account| (spent(account) + self.lent[account]).saturating_sub(self.uncredited[account]);
+        (0..Account::ALL.len()).map(held).sum()
+    }
+
+    /// Restores the sender's whole allowance if it has spent half, whatever we still hold. Returns the credit to send.
+    pub(crate) fn lend_credit(&mut self, account: Account) -> Option<u64> {
+        let allowance = self.allowance.0[account as usize];
+        let amount = (allowance < self.budget && allowance <= self.budget / 2)
+            .then(|| self.budget.abs_diff(allowance))?;
+        self.lent[account as usize] += amount;
+        self.allowance.credit(account, amount);
+        Some(amount)
     }
 
     /// Records that the application has taken an admitted item. Returns the credit to send, once enough has built up.
@@ -135,8 +149,32 @@ impl Holdings {
     pub(crate) fn release(&mut self, account: Account, bytes: u64) -> Option<u64> {
         let uncredited = &mut self.uncredited[account as usize];
         *uncredited += bytes + OVERHEAD;
-        let amount = (*uncredited >= self.credit_threshold).then(|| std::mem::take(uncredited))?;
-        self.allowance.credit(account, amount);
-        Some(amount)
+        let released = (*uncredited >= self.credit_threshold).then(|| std::mem::take(uncredited))?;
+        let repaid = released.min(self.lent[account as usize]);
+        self.lent[account as usize] -= repaid;
+        self.allowance.credit(account, released - repaid);
+        (released > repaid).then_some(released - repaid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credit_that_was_lent_is_paid_back_before_any_other_is_given() {
+        const ITEM: u64 = 1024;
+        let mut holdings = Holdings::new(4 * ITEM);
+        let admit = |holdings: &mut Holdings| holdings.admit(Account::Tagged, ITEM - OVERHEAD).unwrap();
+        admit(&mut holdings);
+        assert_eq!(holdings.lend_credit(Account::Tagged), None, "less than half is spent");
+        (0..2).for_each(|_| admit(&mut holdings));
+        assert_eq!(holdings.lend_credit(Account::Tagged), Some(3 * ITEM));
+        (0..2).for_each(|_| admit(&mut holdings));
+        assert_eq!(holdings.held(), 5 * ITEM);
+
+        let credits = [(); 5].map(|()| holdings.release(Account::Tagged, ITEM - OVERHEAD));
+        assert_eq!(credits, [None, None, None, Some(ITEM), Some(ITEM)]);
+        assert_eq!(holdings.held(), 0);
     }
 }

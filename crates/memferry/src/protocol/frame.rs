@@ -244,7 +244,8 @@ pub(crate) enum Frame {
     /// Answers `Demand`, and is charged like an inline message. Unless the offer has matched since, `Settle` follows.
     Supply {
         offer: u64,
-        bytes: ByteBuf,
+        /// `None` says that a payload on a GPU comes later or not at all.
+        bytes: Option<ByteBuf>,
     },
 }
 

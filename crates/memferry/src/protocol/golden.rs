@@ -184,7 +184,7 @@ fn add_frames(all: &mut Samples) {
         Accessed { kind: PathKind::Rdma, direction: Direction::Put, transfers: 3, bytes: 300 },
     );
     all.frame("demand", Demand { offer: 11 });
-    all.frame("supply", Supply { offer: 11, bytes: vec![1, 2, 3].into() });
+    all.frame("supply", Supply { offer: 11, bytes: Some(vec![1, 2, 3].into()) });
 }
 
 /// Every variant of the enums inside frames.

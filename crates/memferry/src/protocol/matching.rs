@@ -143,9 +143,20 @@ impl<R: Named> Receives<R> {
         self.queue.is_empty() && self.skipped.entries.is_empty()
     }
 
-    #[inline]
+    #[inline(never)]
     pub(crate) fn push(&mut self, pattern: Pattern, receive: R) {
         self.queue.push_back((pattern, receive));
+    }
+
+    /// Like `push`, but builds the receive in its place. Building it on the stack and copying it would cause a
+    /// store-forwarding stall.
+    #[inline(always)]
+    pub(crate) fn push_with(&mut self, pattern: Pattern, receive: impl FnOnce() -> R) {
+        // With growth handled here, the compiler writes the receive straight into the queue.
+        if self.queue.len() == self.queue.capacity() {
+            return self.push(pattern, receive());
+        }
+        self.queue.push_back((pattern, receive()));
     }
 
     /// Finds the oldest receive that accepts a message.
@@ -184,11 +195,19 @@ impl<R: Named> Receives<R> {
         }
     }
 
-    #[inline]
-    pub(crate) fn take_at(&mut self, spot: Spot) -> Option<R> {
+    fn take_at(&mut self, spot: Spot) -> Option<R> {
         match spot {
             Spot::Front => self.queue.pop_front().map(|(_, receive)| receive),
             Spot::Skipped(slot) => self.take_skipped(slot),
+        }
+    }
+
+    /// Removes a receive that needs no drop, without the copies that returning it would take.
+    #[inline(always)]
+    pub(crate) fn remove_without_drop(&mut self, spot: Spot) {
+        match spot {
+            Spot::Front => std::mem::forget(self.queue.pop_front()),
+            Spot::Skipped(slot) => drop(self.take_skipped(slot)),
         }
     }
 

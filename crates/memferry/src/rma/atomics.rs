@@ -41,7 +41,7 @@ pub(super) fn start(
     let remote = opened.part(peer, place, Direction::Get).and(opened.part(peer, place, Direction::Put))?;
     entry.check_bounds(Side::Target, remote.length)?;
     update.check_alignment(remote.address + offset)?;
-    if let (Some((start, kind)), Some(access)) = (remote.in_reach, link.access()) {
+    if let (Some((start, kind)), Some(access)) = (remote.in_reach(), link.access()) {
         update.check_alignment(start + offset)?;
         access.begin();
         // SAFETY: the word is aligned and within a writable host region, which its owner has not taken back.

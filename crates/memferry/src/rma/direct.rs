@@ -25,8 +25,8 @@ use crate::sys::copy::{copy, copy_overlapping};
 /// A longer copy takes its turn with those of other peers.
 const MAX_LENGTH: u64 = 64 << 10;
 
-/// Where our processor finds a part of a peer's region, if `select` would have it make the copies.
-pub(super) fn find(remote: &Remote, placement: &Placement) -> Option<(u64, PathKind)> {
+/// The path to a part of a peer's region, if `select` would have our processor make the copies by loads and stores.
+pub(super) fn path_to(remote: &Remote, placement: &Placement) -> Option<PathKind> {
     let facts = Facts {
         direction: Direction::Put,
         bytes: 1,
@@ -39,11 +39,8 @@ pub(super) fn find(remote: &Remote, placement: &Placement) -> Option<(u64, PathK
         placement,
         refused: &[],
     };
-    match (select(&facts).route, remote.segment()) {
-        (Route::Own(kind @ PathKind::InProcess), _) => Some((remote.address, kind)),
-        (Route::Own(kind @ PathKind::Mapped), Some((segment, start))) => {
-            Some((segment.address() + start, kind))
-        }
+    match select(&facts).route {
+        Route::Own(kind @ (PathKind::InProcess | PathKind::Mapped)) => Some(kind),
         _ => None,
     }
 }

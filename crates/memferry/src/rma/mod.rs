@@ -272,6 +272,12 @@ impl Rma {
         operations.stop_all(std::iter::once(id), &error, &mut env);
     }
 
+    pub(crate) fn handle_segment_mapped(&mut self, peer: PeerIndex, transfers: &mut Transfers, cx: &mut Cx) {
+        self.opened.handle_segment_mapped(peer, cx);
+        let (operations, mut env) = self.split(transfers, cx);
+        operations.advance(peer, &mut env);
+    }
+
     pub(crate) fn handle_stream_passed(&mut self, id: u64, transfers: &mut Transfers, cx: &mut Cx) {
         let (operations, mut env) = self.split(transfers, cx);
         operations.handle_stream_passed(id, &mut env);

@@ -30,8 +30,20 @@ type RemoteParts = Arc<[Arc<Remote>]>;
 
 enum State {
     Opening,
-    Open { rights: Rights, parts: RemoteParts, is_lease: bool },
+    /// It waits for its shared buffers to be mapped, and holds the state that follows.
+    Mapping(Box<State>),
+    Open {
+        rights: Rights,
+        parts: RemoteParts,
+        is_lease: bool,
+    },
     Stale,
+}
+
+impl State {
+    fn has_unmapped_parts(&self) -> bool {
+        matches!(self, Self::Open { parts, .. } if parts.iter().any(|part| part.is_being_mapped()))
+    }
 }
 
 pub(super) struct OpenedRegion {
@@ -48,7 +60,7 @@ pub(super) struct OpenedRegion {
 
 impl OpenedRegion {
     pub(super) fn is_opening(&self) -> bool {
-        matches!(self.state, State::Opening)
+        matches!(self.state, State::Opening | State::Mapping(_))
     }
 
     pub(super) fn is_lease(&self) -> bool {
@@ -69,6 +81,8 @@ struct PeerRegions {
     regions: FxHashMap<RegionId, OpenedRegion>,
     /// The parts of the regions that we have had leases on, by their serials. They stay mapped until they are revoked.
     leased: FxHashMap<u64, RemoteParts>,
+    /// The regions that were left in `State::Mapping`.
+    being_mapped: Vec<RegionId>,
 }
 
 /// A part of a region that our processor reaches by itself.
@@ -134,7 +148,7 @@ impl OpenedRegions {
     #[inline(never)]
     fn find_part_in_reach(&self, peer: PeerIndex, region: &RegionId, part: u64) -> Option<PartInReach> {
         let (remote, rights) = self.unleased_part(peer, region, part)?;
-        let (start, kind) = remote.in_reach?;
+        let (start, kind) = remote.in_reach()?;
         let found =
             PartInReach { start, owners_address: remote.address, length: remote.length, rights, kind };
         self.last_in_reach.set(Some((peer, *region, part, found)));
@@ -262,7 +276,7 @@ impl OpenedRegions {
                 let resolve = |part| {
                     let mut part = cx.resolve(peer, part)?;
                     part.is_registered = true;
-                    part.in_reach = direct::find(&part, &cx.links[peer].placement);
+                    part.direct_path = direct::path_to(&part, &cx.links[peer].placement);
                     Ok(Arc::new(part))
                 };
                 let mut parts: RemoteParts = parts.into_iter().map(resolve).collect::<Result<_>>()?;
@@ -273,11 +287,34 @@ impl OpenedRegions {
             }
             None => State::Stale,
         };
-        if let Some(opened) = self.peers[peer].regions.get_mut(&region).filter(|opened| opened.is_opening()) {
+        if self.get(peer, region).is_some_and(|opened| matches!(opened.state, State::Opening)) {
+            self.finish_opening(peer, region, state, cx);
+        }
+        Ok(())
+    }
+
+    pub(super) fn handle_segment_mapped(&mut self, peer: PeerIndex, cx: &mut Cx) {
+        for region in std::mem::take(&mut self.peers[peer].being_mapped) {
+            if let Some(OpenedRegion { state: State::Mapping(next), .. }) =
+                self.peers[peer].regions.get_mut(&region)
+            {
+                let state = std::mem::replace(&mut **next, State::Opening);
+                self.finish_opening(peer, region, state, cx);
+            }
+        }
+    }
+
+    /// Gives a region the state that its owner described, now or when its parts are mapped.
+    fn finish_opening(&mut self, peer: PeerIndex, region: RegionId, state: State, cx: &mut Cx) {
+        let PeerRegions { regions, being_mapped, .. } = &mut self.peers[peer];
+        let Some(opened) = regions.get_mut(&region) else { return };
+        if state.has_unmapped_parts() {
+            opened.state = State::Mapping(Box::new(state));
+            being_mapped.push(region);
+        } else {
             opened.state = state;
             self.release_if_idle(peer, region, cx);
         }
-        Ok(())
     }
 
     /// Returns the operations on the region, oldest first, which must now be stopped.

@@ -18,10 +18,12 @@ pub(crate) use self::guard::Guard;
 use crate::device::{self, cuda};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
+use crate::link::ShmLink;
 use crate::logging;
 use crate::memory::{catalog, imports};
 use crate::peer_id::PeerId;
-use crate::protocol::sealed::WorkerId;
+use crate::peers::Loopback;
+use crate::protocol::sealed::{Address, WorkerId};
 use crate::requests::{Report, RequestKey};
 use crate::settings::Settings;
 use crate::sys::biased_lock::BiasedLock;
@@ -111,6 +113,22 @@ impl Runtime {
         if let Ok(mut engine) = self.lock() {
             call(&mut engine);
         }
+    }
+
+    pub(crate) fn connect(&self, address: Address, may_block: &MayBlock) -> Result<PeerId> {
+        match address.location.worker == self.id {
+            true => self.loopback(Loopback::Public, may_block),
+            false => self.lock()?.connect(address),
+        }
+    }
+
+    /// A connection of the worker to itself, which works at once.
+    pub(crate) fn loopback(&self, kind: Loopback, may_block: &MayBlock) -> Result<PeerId> {
+        if let Some(id) = self.lock()?.find_loopback(kind)? {
+            return Ok(id);
+        }
+        let link = ShmLink::loopback(may_block)?;
+        self.lock()?.add_loopback(kind, link)
     }
 
     #[inline]

@@ -16,6 +16,9 @@ const LINGER: Duration = Duration::from_millis(100);
 
 /// Makes the kernel calls that can take long: registering memory with a NIC, and unmapping large buffers.
 pub(crate) static HOST_THREAD: BlockingThread = BlockingThread::new("memferry-host");
+/// Maps and unmaps shared memory. Those calls are short unless another thread has locked the address space, so they do
+/// not queue behind the host thread's.
+pub(crate) static MAPPING_THREAD: BlockingThread = BlockingThread::new("memferry-map");
 
 /// Is told of a call that panicked: the name of its thread, and the panic's payload.
 type PanicReporter = fn(&str, Box<dyn Any + Send>);

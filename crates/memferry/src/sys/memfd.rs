@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 
+use super::blocking::MayBlock;
 use crate::Error;
 use crate::error::Result;
 
@@ -34,7 +35,7 @@ pub(crate) fn sealed_size(file: &OwnedFd) -> Result<u64> {
     size.ok_or_else(|| Error::protocol("its shared memory is not sealed"))
 }
 
-/// A readable and writable mapping.
+/// A readable and writable mapping. Dropping it can block, so that must not happen under a worker's lock.
 #[derive(Debug)]
 pub(crate) struct Mapping {
     address: u64,
@@ -45,9 +46,14 @@ impl Mapping {
     /// Takes the place of a mapping that is moved out of a value being dropped.
     pub(crate) const EMPTY: Self = Self { address: 0, length: 0 };
 
-    pub(crate) fn new(file: &OwnedFd, offset: u64, length: u64) -> Result<Self> {
+    pub(crate) fn new(file: &OwnedFd, offset: u64, length: u64, may_block: &MayBlock) -> Result<Self> {
         // SAFETY: a new mapping at an address of the kernel's choice.
-        unsafe { Self::at(None, file, offset, length) }
+        unsafe { Self::at(None, file, offset, length, may_block) }
+    }
+
+    /// Maps new memory, whose descriptor is not kept.
+    pub(crate) fn zeroed(name: &str, size: u64, may_block: &MayBlock) -> Result<Self> {
+        Self::new(&create(name, size)?, 0, size, may_block)
     }
 
     /// Like `new`, at the given address if there is one.
@@ -60,6 +66,7 @@ impl Mapping {
         file: &OwnedFd,
         offset: u64,
         length: u64,
+        _: &MayBlock,
     ) -> Result<Self> {
         let rights = ProtFlags::READ | ProtFlags::WRITE;
         let (start, flags) = match address {

@@ -4,12 +4,14 @@
 //! failure and cancellation too, so the buffer of a finished request is safe to reuse.
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::routing::RouteHistory;
 use crate::cx::Cx;
+use crate::device::GPU_THREAD;
 use crate::error::{Error, Result};
 use crate::events::{Event, JobId, TransferId};
 use crate::memory::Local;
@@ -74,9 +76,12 @@ pub(super) struct FinishedJob {
 enum OurPart {
     /// There is none, or it is over.
     Nothing,
-    /// It may not touch the peer's memory before some revocations of the peer's have been handled.
+    /// It may not touch the peer's memory before some revocations of the peer's have been handled, or before
+    /// the peer's shared buffers are mapped.
     Parked,
     Running(MoverId),
+    /// The peer is to make the copy, and the GPU thread is fetching the handles to our buffers for it.
+    FetchingHandles,
 }
 
 /// How far the peer's side of a job is.
@@ -105,7 +110,7 @@ struct PeerJobs {
     /// The jobs that the peer asked for, by its numbers for them.
     served: FxHashMap<u64, JobId>,
     parked: Vec<JobId>,
-    /// How many are parked or running.
+    /// How many have a part of ours that is not over.
     local: u32,
 }
 
@@ -135,6 +140,32 @@ impl Jobs {
     }
 
     pub(super) fn start_at_peer(&mut self, job: NewJob, cx: &mut Cx) {
+        let lacking =
+            if job.kind == PathKind::CudaIpc { job.leg.buffers_lacking_handles() } else { Vec::new() };
+        if lacking.is_empty() {
+            return self.ask_peer(job, cx);
+        }
+        cx.events.run_blocking(&GPU_THREAD, Event::HandlesFetched(job.id), move |may_block| {
+            lacking.iter().for_each(|buffer| buffer.fetch_handles(may_block))
+        });
+        self.peers[job.peer].local += 1;
+        let id = self.insert(job, PeersPart::Nothing, cx);
+        self.jobs.entry(id).and_modify(|job| job.ours = OurPart::FetchingHandles);
+    }
+
+    pub(super) fn resume_with_handles(&mut self, id: JobId, cx: &mut Cx) {
+        self.end_our_part(id, cx);
+        match self.jobs.entry(id) {
+            Entry::Occupied(job) if job.get().error.is_none() => {
+                let spec = job.remove().spec;
+                cx.links.count_ended_job(spec.peer);
+                self.ask_peer(spec, cx);
+            }
+            _ => self.finish_if_over(id, cx),
+        }
+    }
+
+    fn ask_peer(&mut self, job: NewJob, cx: &mut Cx) {
         let request = job.request(|buffer| cx.describe(job.peer, buffer));
         cx.post(job.peer, &Frame::Copy(request));
         self.insert(job, PeersPart::Asked, cx);
@@ -142,7 +173,7 @@ impl Jobs {
 
     pub(super) fn start_on_both_sides(&mut self, job: NewJob, cx: &mut Cx) {
         let id = job.id;
-        self.start_at_peer(job, cx);
+        self.ask_peer(job, cx);
         self.begin_our_part(id, cx);
     }
 
@@ -179,7 +210,7 @@ impl Jobs {
                 cx.post(job.spec.peer, &Frame::Abort { job: id });
             }
             match job.ours {
-                OurPart::Nothing => {}
+                OurPart::Nothing | OurPart::FetchingHandles => {}
                 OurPart::Parked => self.end_our_part(id, cx),
                 OurPart::Running(mover) => self.movers.get(mover).cancel(id, cx),
             }
@@ -229,7 +260,12 @@ impl Jobs {
     pub(super) fn handle_revocation(&mut self, peer: PeerIndex, cx: &mut Cx) {
         let Some(access) = cx.links[peer].access() else { return };
         access.count_handled_revocation();
-        if access.may_access() {
+        self.resume_parked(peer, cx);
+    }
+
+    /// Runs the parked jobs that need wait no longer.
+    pub(super) fn resume_parked(&mut self, peer: PeerIndex, cx: &mut Cx) {
+        if cx.links[peer].access().is_some_and(|access| access.may_access()) {
             for id in std::mem::take(&mut self.peers[peer].parked) {
                 if self.jobs.get(&id).is_some_and(|job| matches!(job.ours, OurPart::Parked)) {
                     self.run(id, cx);
@@ -331,9 +367,13 @@ impl Jobs {
         self.run(id, cx);
     }
 
-    /// Hands a job to its mover.
+    /// Hands a job to its mover, or leaves it parked until the peer's buffers are mapped.
     fn run(&mut self, id: JobId, cx: &mut Cx) {
         let Some(Job { spec, ours, .. }) = self.jobs.get_mut(&id) else { return };
+        if spec.kind == PathKind::Mapped && spec.leg.pieces.iter().any(|piece| piece.remote.is_being_mapped())
+        {
+            return self.peers[spec.peer].parked.push(id);
+        }
         let label = match spec.role {
             Role::Own { .. } => JobLabel { number: id, from_initiator: true },
             Role::Served { number } => JobLabel { number, from_initiator: false },
@@ -361,8 +401,9 @@ impl Jobs {
         };
         let peer = job.spec.peer;
         let link = &mut cx.links[job.spec.peer];
+        let has_begun_access = job.spec.accesses_peer() && !matches!(job.ours, OurPart::FetchingHandles);
         job.ours = OurPart::Nothing;
-        if let Some(access) = link.access().filter(|_| job.spec.accesses_peer()) {
+        if let Some(access) = link.access().filter(|_| has_begun_access) {
             access.end();
         }
         self.peers[peer].local -= 1;

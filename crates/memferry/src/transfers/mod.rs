@@ -335,6 +335,11 @@ impl Transfers {
         self.collect_jobs(cx);
     }
 
+    pub(crate) fn resume_with_handles(&mut self, id: JobId, cx: &mut Cx) {
+        self.jobs.resume_with_handles(id, cx);
+        self.collect_jobs(cx);
+    }
+
     pub(crate) fn handle_launch(&mut self, launcher: Launcher, result: Result<()>, cx: &mut Cx) {
         match launcher {
             Launcher::Mover(kind, token) => self.jobs.movers.of_kind(kind).handle_launch(token, result, cx),
@@ -347,6 +352,11 @@ impl Transfers {
     /// We have handled a `Revoke` from the peer and stopped the operations on that region, so parked jobs may begin.
     pub(crate) fn handle_revocation(&mut self, peer: PeerIndex, cx: &mut Cx) {
         self.jobs.handle_revocation(peer, cx);
+        self.collect_jobs(cx);
+    }
+
+    pub(crate) fn handle_segment_mapped(&mut self, peer: PeerIndex, cx: &mut Cx) {
+        self.jobs.resume_parked(peer, cx);
         self.collect_jobs(cx);
     }
 

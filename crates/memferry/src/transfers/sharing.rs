@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use crate::cx::Cx;
-use crate::device::Device;
+use crate::device::{Device, GPU_THREAD};
 use crate::events::JobId;
 use crate::link::PeerLink;
 use crate::memory::{Local, Remote};
@@ -74,7 +74,13 @@ impl Sharing {
                 if self.should_leave_to_peer(peer, local, remote, cx)
                     && has_room_for_invitation(&mut cx.links[peer]) =>
             {
-                Share::All(leg)
+                if !local.lacks_handles() {
+                    return Share::All(leg);
+                }
+                // A later message into this allocation can be left to the peer.
+                let local = local.clone();
+                GPU_THREAD.run(move |may_block| local.fetch_handles(may_block));
+                Share::Nothing(leg)
             }
             _ => Share::Nothing(leg),
         }

@@ -3,7 +3,9 @@
 use memferry::{Access, Batch, ErrorKind, Event, Filter, Path, SharedBuffer, Worker};
 use memferry_testkit::{assert_bytes, pattern};
 
-use crate::support::{A_WHILE, MIB, Scenario, Side, eventually, fails, mappings, peek};
+use crate::support::{
+    A_WHILE, MIB, Scenario, Side, await_exit_of_helper_threads, eventually, fails, mappings, peek,
+};
 
 memferry_testkit::cases![
     Scenario,
@@ -226,6 +228,7 @@ fn connections_leave_no_descriptors_or_threads(side: &mut Side) {
     let links = || mappings("memferry-link").len();
     // A dial that lost is closed a moment after the connection is up.
     std::thread::sleep(A_WHILE);
+    await_exit_of_helper_threads();
     let before = (count("fd"), count("task"), links());
     for _ in 0..20 {
         let worker = Worker::new().unwrap();

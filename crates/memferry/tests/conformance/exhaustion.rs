@@ -81,7 +81,8 @@ fn without_host_memory(side: &mut Side) {
         let buffer = vec![0u8; SIZE];
         let pages: u64 =
             std::fs::read_to_string("/proc/self/statm").unwrap().split(' ').next().unwrap().parse().unwrap();
-        limit(Resource::As, Some(pages * rustix::param::page_size() as u64 + SIZE as u64 / 2));
+        // With room for exactly one of malloc's arenas of 64 MiB, a new thread could leave none for anything else.
+        limit(Resource::As, Some(pages * rustix::param::page_size() as u64 + SIZE as u64 / 4));
         side.twin.meet();
         assert_says(&SharedBuffer::new(SIZE).unwrap_err(), ErrorKind::System, "Cannot allocate memory");
         let mut got = side.worker.recv(buffer, 1).wait().unwrap();

@@ -12,7 +12,8 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::support::Placement::{Loopback, Processes, Rdma, Sandboxed};
 use crate::support::{
-    Kind, MIB, POISON, Scenario, Setup, Side, assert_says, eventually, fails, limit, raw, trade,
+    Kind, MIB, POISON, Scenario, Setup, Side, assert_says, await_exit_of_helper_threads, eventually, fails,
+    limit, raw, trade,
 };
 
 const MANY: u64 = 100_000;
@@ -143,12 +144,7 @@ fn many_endpoints(side: &mut Side, count: usize) {
 
 fn an_idle_worker_never_wakes(side: &mut Side) {
     trade(&side.worker, &side.peer, Kind::Heap, MIB);
-    // The threads that register memory with a NIC or make long copies exit once they have been idle for a moment.
-    eventually(|| {
-        let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
-        let mut names = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("comm")).ok());
-        !names.any(|name| name.starts_with("memferry-"))
-    });
+    await_exit_of_helper_threads();
     // Whether the worker's threads sleep, and how often they have run.
     let activity = || {
         let threads = std::fs::read_dir("/proc/self/task").unwrap().map(|thread| thread.unwrap().path());

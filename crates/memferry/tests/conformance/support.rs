@@ -378,6 +378,15 @@ pub(crate) fn eventually(mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// The threads that map memory, register it with a NIC or make long copies exit once they have been idle for a moment.
+pub(crate) fn await_exit_of_helper_threads() {
+    eventually(|| {
+        let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+        let mut names = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("comm")).ok());
+        !names.any(|name| name.starts_with("memferry-"))
+    });
+}
+
 pub(crate) fn open_descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
 }

@@ -3,6 +3,8 @@
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, OnceLock};
 
 use memferry_cuda::{
@@ -25,8 +27,10 @@ pub(crate) struct GpuAllocation {
     pub(crate) owner: Option<&'static Context>,
     /// The driver's description. `None` if the allocation was reported, and the driver was not asked.
     described: Option<DeviceMemory>,
-    exported: OnceLock<(Extent, Handle)>,
+    handle: OnceLock<(Extent, Handle)>,
     fabric_handle: OnceLock<FabricHandle>,
+    /// The handle has been given to a peer.
+    is_exported: AtomicBool,
 }
 
 impl GpuAllocation {
@@ -37,8 +41,9 @@ impl GpuAllocation {
             accessible,
             owner,
             described: Some(memory),
-            exported: OnceLock::new(),
+            handle: OnceLock::new(),
             fabric_handle: OnceLock::new(),
+            is_exported: AtomicBool::new(false),
         })
     }
 
@@ -48,8 +53,9 @@ impl GpuAllocation {
             accessible: true,
             owner: Some(primary),
             described: None,
-            exported: OnceLock::new(),
+            handle: OnceLock::new(),
             fabric_handle: OnceLock::new(),
+            is_exported: AtomicBool::new(false),
         }
     }
 
@@ -68,7 +74,7 @@ impl GpuAllocation {
 
     /// The extent by which peers know the allocation, or `None` if it has never been exported.
     pub(crate) fn extent(&self) -> Option<Extent> {
-        self.exported.get().map(|(extent, _)| *extent)
+        self.handle.get().filter(|_| self.is_exported.load(Relaxed)).map(|(extent, _)| *extent)
     }
 
     pub(crate) fn handles(&self) -> Handles {
@@ -78,37 +84,56 @@ impl GpuAllocation {
         handles
     }
 
-    fn described_by_driver(&self) -> Option<DeviceMemory> {
-        self.described.clone().or_else(|| DeviceMemory::containing(self.range().start).ok()?)
+    /// Whether the allocation can be exported, and the driver has not yet given the handles for that.
+    #[inline]
+    pub(crate) fn lacks_handles(&self) -> bool {
+        match self.attributes.export {
+            None => false,
+            Some(Export::Fabric) => self.fabric_handle.get().is_none(),
+            Some(_) => self.handle.get().is_none(),
+        }
     }
 
-    pub(crate) fn fabric_handle(&self, gpu: CudaDevice) -> Option<[u8; 64]> {
-        if self.fabric_handle.get().is_none() {
-            let _entered = gpu.0.enter();
-            let _ = self
-                .fabric_handle
-                .set(self.described_by_driver()?.fabric_handle().inspect_err(log_failure).ok()?);
+    #[inline]
+    pub(crate) fn fetch_handles(&self, gpu: CudaDevice, may_block: &MayBlock) {
+        if self.lacks_handles()
+            && let Err(error) = self.ask_for_handles(gpu, may_block)
+        {
+            log!(DEBUG, "cannot export GPU memory: {error}");
         }
+    }
+
+    #[cold]
+    fn ask_for_handles(&self, CudaDevice(context): CudaDevice, _: &MayBlock) -> memferry_cuda::Result<()> {
+        // The bounds come from the driver, because a report may cover only a part of the allocation.
+        let memory = match &self.described {
+            Some(memory) => Some(memory.clone()),
+            None => DeviceMemory::containing(self.range().start)?,
+        };
+        let Some(memory) = memory.filter(|memory| memory.exportable || memory.on_fabric) else {
+            return Ok(());
+        };
+        let handle = match memory.allocator {
+            Allocator::Vmm => Handle::Chunks { window: memory.reservation.clone() },
+            Allocator::Pool => Handle::Pool(PoolPointer::of(context, &memory)?.0),
+            _ => Handle::Ipc(IpcHandle::of(context, memory.range.start)?.0),
+        };
+        let Range { start: base, end } = memory.range;
+        let _ = self.handle.set((Extent { name: name_of(memory.buffer_id), base, size: end - base }, handle));
+        if memory.on_fabric {
+            let _entered = context.enter();
+            let _ = self.fabric_handle.set(memory.fabric_handle()?);
+        }
+        Ok(())
+    }
+
+    /// The extent and handle to give to a peer, or `None` if [`fetch_handles`](Self::fetch_handles) got none.
+    pub(crate) fn export(&self) -> Option<&(Extent, Handle)> {
+        self.handle.get().inspect(|_| self.is_exported.store(true, Relaxed))
+    }
+
+    pub(crate) fn fabric_handle(&self) -> Option<[u8; 64]> {
         self.fabric_handle.get().map(|handle| handle.0)
-    }
-
-    /// Exports the allocation, and caches the result. The bounds come from the driver, because a report may cover only
-    /// a part.
-    pub(crate) fn export(&self, CudaDevice(context): CudaDevice) -> Option<&(Extent, Handle)> {
-        if self.exported.get().is_none() {
-            let memory = self.described_by_driver().filter(|memory| memory.exportable || memory.on_fabric)?;
-            let handle = match memory.allocator {
-                Allocator::Vmm => Ok(Handle::Chunks { window: memory.reservation.clone() }),
-                Allocator::Pool => PoolPointer::of(context, &memory).map(|data| Handle::Pool(data.0)),
-                _ => IpcHandle::of(context, memory.range.start).map(|handle| Handle::Ipc(handle.0)),
-            };
-            let handle = handle.inspect_err(log_failure).ok()?;
-            let Range { start: base, end } = memory.range;
-            let _ = self
-                .exported
-                .set((Extent { name: name_of(memory.buffer_id), base, size: end - base }, handle));
-        }
-        self.exported.get()
     }
 }
 
@@ -135,10 +160,6 @@ fn attributes_of_device_memory(memory: &DeviceMemory) -> Attributes {
     let export = if memory.on_fabric { Some(Export::Fabric) } else { memory.exportable.then_some(export) };
     let gpu = Some(memory.ordinal as u32);
     Attributes { gpu, export, registrable: memory.registrable, ..Attributes::new(kind) }.within(&memory.range)
-}
-
-fn log_failure(error: &memferry_cuda::Error) {
-    log!(DEBUG, "cannot export GPU memory: {error}");
 }
 
 impl Handles {

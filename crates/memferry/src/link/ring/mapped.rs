@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use super::{Control, HEADER, LINE, MAX_IN_ONE_LINE, Reader, Storage, Word, Writer, record_size};
 use crate::error::Result;
 use crate::link::record::{MAX_PAYLOAD, Record};
+use crate::memory::Mapped;
 use crate::sys::copy::{copy_for_other_core, prefetch, prefetch_for_writing};
-use crate::sys::memfd::Mapping;
 
 /// The spare room after the ring's end. A record that starts near the end runs on into it, and so never wraps.
 const MAX_RECORD: u64 = Ring::CAPACITY / 4;
@@ -24,12 +24,12 @@ pub(crate) const RING_SIZE: u64 = CONTROL_SIZE + Ring::CAPACITY + MAX_RECORD;
 
 pub(crate) struct Ring {
     start: u64,
-    _mapping: Arc<Mapping>,
+    _mapping: Arc<Mapped>,
 }
 
 impl Ring {
     /// The ring with this index, in a mapping of several.
-    pub(crate) fn new(mapping: Arc<Mapping>, index: u64) -> Self {
+    pub(crate) fn new(mapping: Arc<Mapped>, index: u64) -> Self {
         assert!((index + 1) * RING_SIZE <= mapping.length());
         Self { start: mapping.address() + index * RING_SIZE, _mapping: mapping }
     }

@@ -131,7 +131,7 @@ fn eagerly_offered(tag: u64, source: &TestBuffer) -> Frame {
 }
 
 fn supply(bytes: &[u8]) -> Frame {
-    Frame::Supply { offer: OFFER, bytes: bytes.to_vec().into() }
+    Frame::Supply { offer: OFFER, bytes: Some(bytes.to_vec().into()) }
 }
 
 #[test]

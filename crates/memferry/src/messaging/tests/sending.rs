@@ -6,7 +6,7 @@ use crate::device::fixture::{on_simulated_gpu, unfinished_work};
 use crate::error::ErrorKind;
 use crate::link::fixture::{FakePeer, PEERS_BUDGET};
 use crate::memory::fixture::TestBuffer;
-use crate::messaging::MessageKind::{self, Bytes, Plain, Synchronous};
+use crate::messaging::MessageKind::{self, Bytes, Eager, Plain, Synchronous};
 use crate::path::Path;
 use crate::protocol::budget::Account;
 use crate::protocol::frame::{Body, Frame};
@@ -145,7 +145,11 @@ fn only_an_eager_offer_is_supplied_and_only_once_and_within_half_the_budget() {
         peer.frames().iter().filter(|frame| matches!(frame, Frame::Supply { .. })).count()
     };
     assert_eq!(demands_supplied(Plain), 0);
-    assert_eq!([(); 2].map(|()| demands_supplied(MessageKind::Eager)), [1, 0]);
+    assert_eq!([(); 2].map(|()| demands_supplied(Eager { limit: 4096 })), [1, 0]);
+    assert_eq!(demands_supplied(Eager { limit: 0 }), 0);
+
+    owner.feed(&peer, Frame::Credit { account: Account::Tagged, amount: PEERS_BUDGET * 4 });
+    assert!(matches!(peer.frame(), Frame::Supply { .. }), "the demand that found no room is met later");
 }
 
 #[test]

@@ -14,6 +14,7 @@ mod registry;
 mod setup;
 mod windows;
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -63,6 +64,15 @@ struct Connection {
     failure: Option<Error>,
 }
 
+/// The host thread is destroying a closing connection's queue pairs, and undoing its own registrations. Until then the
+/// NICs may touch the application's memory for it. Afterwards the peer may have keys that work, but no queue pair to use
+/// them through.
+struct Teardown {
+    call: Pending<()>,
+    /// The jobs that had chains on those queue pairs.
+    unfinished: Vec<JobId>,
+}
+
 fn malformed() -> Error {
     Error::protocol("its RDMA windows do not match the connection's rails")
 }
@@ -70,11 +80,12 @@ fn malformed() -> Error {
 #[derive(Default)]
 pub(super) struct RdmaMover {
     nics: Nics,
+    /// Some connection has begun its set-up, which opens the NICs.
+    may_have_nics: bool,
     registry: Registry,
     setups: FxHashMap<PeerIndex, Setup>,
     connections: FxHashMap<PeerIndex, Connection>,
-    /// The closing connections whose own registrations are being undone.
-    closing: FxHashMap<PeerIndex, Pending<()>>,
+    closing: FxHashMap<PeerIndex, Teardown>,
     jobs: RdmaJobs,
     windows: WindowServer,
     crossing_failed_at: Option<Instant>,
@@ -116,6 +127,15 @@ impl RdmaMover {
     fn drop_setup(&mut self, peer: PeerIndex) {
         if let Some(setup) = self.setups.remove(&peer) {
             HOST_THREAD.run(|_| drop(setup));
+        }
+    }
+
+    fn finish_teardown(&mut self, peer: PeerIndex, cx: &mut Cx) {
+        if let Entry::Occupied(teardown) = self.closing.entry(peer)
+            && teardown.get().call.is_ready()
+        {
+            self.jobs.forget_chains(teardown.remove().unfinished, cx);
+            cx.events.push(Event::CloseMayAdvance(peer));
         }
     }
 
@@ -182,7 +202,9 @@ impl Mover for RdmaMover {
 
     fn handle_unblocked(&mut self, token: u64, cx: &mut Cx) {
         if token & CONNECTION_TOKEN != 0 {
-            self.advance_connection((token & !CONNECTION_TOKEN) as PeerIndex, cx);
+            let peer = (token & !CONNECTION_TOKEN) as PeerIndex;
+            self.finish_teardown(peer, cx);
+            self.advance_connection(peer, cx);
         } else {
             self.windows.answer(token, &self.registry, cx);
             self.advance_job(token, cx);
@@ -217,7 +239,11 @@ impl Mover for RdmaMover {
     }
 
     fn has_window(&self, peer: PeerIndex, buffer: &Arc<Local>) -> bool {
-        self.connections.get(&peer).is_some_and(|connection| connection.windows.contains_key(&key_of(buffer)))
+        self.is_closing(peer)
+            || self
+                .connections
+                .get(&peer)
+                .is_some_and(|connection| connection.windows.contains_key(&key_of(buffer)))
     }
 
     fn deregister(
@@ -241,7 +267,7 @@ impl Mover for RdmaMover {
         }
         let unused = release(ranges);
         // A closing connection may have handed the last registration of these buffers to the host thread already.
-        let must_wait = !unused.is_empty() || self.closing.values().any(|closing| !closing.is_ready());
+        let must_wait = !unused.is_empty() || !self.closing.is_empty();
         if must_wait {
             cx.events.run_blocking(&HOST_THREAD, Event::Deregistered(whose), |_| drop(unused));
         }
@@ -250,30 +276,23 @@ impl Mover for RdmaMover {
 
     fn add_peer(&mut self, peer: PeerIndex, cx: &mut Cx) {
         if cx.links[peer].is_paused() {
+            self.may_have_nics = true;
             self.setups.insert(peer, Setup::begin(peer, &self.nics, cx));
         }
     }
 
     fn close_peer(&mut self, peer: PeerIndex, cx: &mut Cx) {
         self.drop_setup(peer);
-        let Some(Connection { mut rails, windows, .. }) = self.connections.remove(&peer) else { return };
-        let unfinished: Vec<_> = rails.open.iter().flat_map(BulkPair::jobs).collect();
-        // From here on no NIC touches the application's memory for this connection, whichever side had asked it to. The
-        // peer may still have keys that work, but no queue pair to use them through.
-        rails.destroy_connected_pairs();
-        self.jobs.forget_chains(unfinished, cx);
+        let Some(Connection { rails, windows, .. }) = self.connections.remove(&peer) else { return };
+        let unfinished = rails.open.iter().flat_map(BulkPair::jobs).collect();
         let unused = release(windows.into_values().map(|(_, range)| range));
-        let undone =
-            cx.events.run_blocking(&HOST_THREAD, Event::CloseMayAdvance(peer), |_| drop((rails, unused)));
-        self.closing.insert(peer, undone);
+        let torn_down = Event::MoverUnblocked(KIND, token_of(peer));
+        let call = cx.events.run_blocking(&HOST_THREAD, torn_down, |_| drop((rails, unused)));
+        self.closing.insert(peer, Teardown { call, unfinished });
     }
 
     fn is_closing(&self, peer: PeerIndex) -> bool {
-        self.closing.get(&peer).is_some_and(|closing| !closing.is_ready())
-    }
-
-    fn remove_peer(&mut self, peer: PeerIndex, _cx: &mut Cx) {
-        self.closing.remove(&peer);
+        self.closing.contains_key(&peer)
     }
 
     /// The deadlines of set-ups and probes need the service thread to wake, and a link that rests is not polled.
@@ -289,7 +308,7 @@ impl Mover for RdmaMover {
     fn shut_down(&mut self, cx: &mut Cx) {
         let watched = cx.links.forget_nics();
         let owned = (std::mem::take(&mut self.registry), std::mem::take(&mut self.nics));
-        if !watched.is_empty() {
+        if self.may_have_nics {
             HOST_THREAD.run(|_| drop((owned, watched)));
         }
     }

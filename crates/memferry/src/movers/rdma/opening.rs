@@ -103,10 +103,6 @@ impl Opening {
         matches!(self.stage, Stage::Probing(..))
     }
 
-    pub(super) fn has_passed(&self) -> bool {
-        matches!(self.stage, Stage::Passed(_))
-    }
-
     /// A queue pair that cannot be armed has failed, which its probe shows.
     pub(super) fn arm(&mut self) {
         if let Stage::Probing(pair, _) = &mut self.stage {

@@ -245,13 +245,6 @@ impl Rails {
         std::mem::take(&mut self.settled)
     }
 
-    /// Destroys the queue pairs through which either side may have work under way. The host thread should drop the rest.
-    pub(super) fn destroy_connected_pairs(&mut self) {
-        self.open.clear();
-        // The peer may use a queue pair as soon as our probe has passed.
-        self.opening.retain(|_, opening| !opening.has_passed());
-    }
-
     pub(super) fn arm(&mut self) -> Result<()> {
         self.opening.values_mut().for_each(Opening::arm);
         self.open.iter_mut().try_for_each(BulkPair::arm)

@@ -107,6 +107,7 @@ fn a_closed_peer_cannot_use_its_key_although_it_has_not_closed_its_own_end() {
         copy.finish(&mut nodes);
         let Node { cx, movers, .. } = &mut nodes[1];
         movers.of_kind(PathKind::Rdma).close_peer(PEER, cx);
+        run_until(&mut nodes, |nodes| !nodes[1].movers.of_kind(PathKind::Rdma).is_closing(PEER));
 
         copy.buffers[1].overwrite(&copy.before);
         copy.start(&mut nodes);

@@ -19,7 +19,7 @@ use crate::peer_id::{PeerIndex, PeerTable};
 use crate::protocol::frame::{Frame, JobError, JobLabel};
 use crate::protocol::select::PathKind;
 use crate::sys::blocking::{HOST_THREAD, MayBlock};
-use crate::sys::memfd::{self, Mapping};
+use crate::sys::memfd::Mapping;
 
 const RDMA_AREA_SIZE: u64 = RDMA_SLOTS as u64 * SLOT_SIZE;
 /// Without copy threads, more slots than this would only take more of the cache.
@@ -39,8 +39,7 @@ struct RegisteredAreas {
 
 impl RegisteredAreas {
     fn new(domain: &dyn Domain, may_block: &MayBlock) -> Result<Self> {
-        let mapping =
-            Mapping::new(&memfd::create("memferry-rdma-slots", 2 * RDMA_AREA_SIZE)?, 0, 2 * RDMA_AREA_SIZE)?;
+        let mapping = Mapping::zeroed("memferry-rdma-slots", 2 * RDMA_AREA_SIZE, may_block)?;
         let areas =
             StagingAreas { memory: Arc::new(Mapped::new(mapping)), outgoing: 0, incoming: RDMA_AREA_SIZE };
         let register = |offset: u64, remote_write| {

@@ -32,6 +32,7 @@ impl Slab {
     fn new(gpu: Gpu, size: u64, on_fabric: bool, may_block: &MayBlock) -> Result<Self> {
         let allocation = gpu.allocate(size, on_fabric, may_block)?;
         let whole = Local::inspect(Memory::new(allocation.address() as *const u8, size as usize), may_block)?;
+        whole.fetch_handles(may_block);
         Ok(Self { whole, _allocation: allocation })
     }
 }

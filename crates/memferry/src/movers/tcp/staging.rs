@@ -16,7 +16,7 @@ use super::shared::Shared;
 use super::slots::{ExtraSets, Slot, SlotMemory};
 use crate::cx::Cx;
 use crate::device::{BusDirection, CopyList, Gpu};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::events::{JobId, Launcher};
 use crate::movers::MIN_CHARGE;
 use crate::movers::packer::Packer;
@@ -50,6 +50,8 @@ enum Launch {
 #[derive(Default)]
 struct Half {
     memory: SlotMemory,
+    /// Why the slots could not be made. The next job tries again.
+    failure: Option<Error>,
     /// The jobs that have bytes to pack, or slots to unpack.
     turns: FairQueue,
 }
@@ -102,12 +104,9 @@ impl Staging {
     ) -> Result<()> {
         let half = if packer.packs { &mut self.sending } else { &mut self.receiving };
         let extra_sets = Some(extra_sets).filter(|_| cx.settings.io_threads > 0 && packer.gpu.is_some());
-        let slots = half.memory.grow(bytes_under_way, extra_sets)?;
-        match packer.packs {
-            true => self.shared.lock().outgoing.slots.add(slots),
-            false => self.shared.lock().incoming.slots.add(slots),
-        }
-        // Pinning begins now, while the first bytes are still on their way.
+        half.failure = None;
+        half.memory.grow(bytes_under_way, extra_sets, self.peer, cx);
+        // The job may be the first on its GPU, for which existing slots must be pinned.
         half.memory.addresses(packer.gpu, self.peer, cx)?;
         if packer.packs {
             half.turns.push(id, flow);
@@ -139,6 +138,8 @@ impl Staging {
 
     /// Starts the launches that can start. An error is for the caller to stop that job with, and to call again.
     pub(super) fn advance(&mut self, cx: &mut Cx) -> Result<(), (JobId, JobError)> {
+        self.add_new_slots(true, cx)?;
+        self.add_new_slots(false, cx)?;
         while let Some(id) = self.sending.turns.front()
             && self.pack(id, cx).map_err(|error| (id, JobError::Failed(error)))?
         {}
@@ -146,6 +147,32 @@ impl Staging {
             && self.unpack(id, cx).map_err(|error| (id, JobError::Failed(error)))?
         {}
         Ok(())
+    }
+
+    /// Gives the lanes the slots that have been made for one direction.
+    fn add_new_slots(&mut self, is_sending: bool, cx: &mut Cx) -> Result<(), (JobId, JobError)> {
+        let half = if is_sending { &mut self.sending } else { &mut self.receiving };
+        let slots = half.memory.take_new_slots().unwrap_or_else(|error| {
+            half.failure = Some(error);
+            Vec::new()
+        });
+        let mut jobs = self.jobs.iter().filter(|(_, job)| job.packer.is_some() == is_sending && job.left > 0);
+        if let Some(error) = &half.failure {
+            return jobs.next().map_or(Ok(()), |(&id, _)| Err((id, JobError::Failed(error.clone()))));
+        } else if slots.is_empty() {
+            return Ok(());
+        }
+        match is_sending {
+            true => self.shared.lock().outgoing.slots.add(slots),
+            false => self.shared.lock().incoming.slots.add(slots),
+        }
+        // Pinning begins now, while the first bytes are still on their way.
+        jobs.try_for_each(|(&id, job)| {
+            half.memory
+                .addresses(job.gpu, self.peer, cx)
+                .map(drop)
+                .map_err(|error| (id, JobError::Failed(error)))
+        })
     }
 
     /// Has a job's next bytes packed, and returns whether that was possible.
