@@ -112,7 +112,7 @@ impl From<Error> for CallError {
 /// The sockets and memory of a call that the other worker has accepted.
 pub(super) enum Welcome {
     Shm { socket: Socket, memory: OwnedFd },
-    Tcp(Sockets),
+    Tcp(Box<Sockets>),
 }
 
 /// A call to one candidate.
@@ -375,7 +375,8 @@ impl Connector {
             {
                 let ports = self.listener.is_none().then(|| std::mem::take(&mut self.ports));
                 let opener = LaneOpener::we_call(link_id, self.secret.clone(), port, ports);
-                return Ok(Some((Welcome::Tcp(Sockets::Tcp { channel, first_lane, opener }), *info)));
+                let sockets = Box::new(Sockets::Tcp { channel, first_lane, opener });
+                return Ok(Some((Welcome::Tcp(sockets), *info)));
             }
             ((Request::Hello { .. }, Answer::Welcome(info)), _) => {
                 let memory =

@@ -352,7 +352,7 @@ impl Peers {
     fn advance_connector(&mut self, peer: PeerIndex, cx: &mut Cx) -> Result<()> {
         let Some(connector) = self.connectors.get_mut(&peer) else { return Ok(()) };
         let outcome = connector.advance(&self.identity, cx).and_then(|welcome| match welcome {
-            Some((Welcome::Tcp(sockets), info)) => self.establish(peer, sockets, info, cx),
+            Some((Welcome::Tcp(sockets), info)) => self.establish(peer, *sockets, info, cx),
             Some((Welcome::Shm { socket, memory }, info)) => {
                 self.connectors.remove(&peer);
                 self.preparations.map_link(peer, socket, memory, info, cx);

@@ -61,7 +61,7 @@ enum Preparation {
     /// We have been welcomed on this socket, and the link's memory is being mapped.
     Mapping(Socket, Pending<Result<LinkMemory>>),
     /// Our GPUs' NVLink domains are being examined.
-    Examining(Sockets),
+    Examining(Box<Sockets>),
 }
 
 /// The connections whose handshake is over. `Event::LinkPrepared` follows for each.
@@ -92,7 +92,7 @@ impl Preparations {
         cx: &mut Cx,
     ) {
         cx.events.run_blocking(&GPU_THREAD, Event::LinkPrepared(cx.links[peer].id), fabric::examine_all);
-        self.0.insert(peer, (Preparation::Examining(sockets), info));
+        self.0.insert(peer, (Preparation::Examining(Box::new(sockets)), info));
     }
 
     /// Ends a connection's preparation, finished or not, and returns the sockets for its link. If the memory is not
@@ -100,7 +100,7 @@ impl Preparations {
     pub(super) fn take(&mut self, peer: PeerIndex) -> Result<Option<(Sockets, WorkerInfo)>> {
         match self.0.remove(&peer) {
             None => Ok(None),
-            Some((Preparation::Examining(sockets), info)) => Ok(Some((sockets, info))),
+            Some((Preparation::Examining(sockets), info)) => Ok(Some((*sockets, info))),
             Some((Preparation::Mapping(socket, memory), info)) => match memory.take() {
                 Some(Ok(memory)) => Ok(Some((Sockets::Shm(ShmLink::new(memory, socket, true)), info))),
                 unmapped => {
