@@ -11,7 +11,8 @@ use rustix::thread::{CapabilitySet, CapabilitySets, gettid, set_capabilities};
 
 use crate::support::Placement::{Loopback, Processes, Rdma, Sandboxed};
 use crate::support::{
-    A_WHILE, Any, KIB, Kind, MIB, Scenario, Setup, Side, Warnings, contents, eventually, fails, limit,
+    A_WHILE, Any, KIB, Kind, MIB, POISON, Scenario, Setup, Side, Warnings, contents, eventually, fails,
+    limit, overwrite,
 };
 
 /// More than any path has in flight for one connection.
@@ -46,16 +47,33 @@ pub(crate) fn cases() -> Vec<Case> {
     cases
 }
 
-/// Starts requests while the second process is stopped, so that all of them compete from the beginning. Returns how many
-/// of them finish before the last one to be started, and that one's buffer.
-fn place_of_the_last(side: &Side, start: impl FnOnce() -> Vec<Request<Done<Any>>>) -> (usize, Any) {
+/// Whether a race is run twice, and only the second run counts. The first use of a shared buffer waits until the peer has
+/// mapped it, while the requests before it go on.
+fn needs_warm_up(side: &Side) -> bool {
+    matches!(side.setup.kinds[0], Kind::Shared)
+}
+
+/// Starts a request on each buffer while the second process is stopped, so that all of them compete from the beginning.
+/// Returns how many of them finish before the last one to be started, and that one's buffer.
+fn place_of_the_last(
+    side: &Side,
+    mut buffers: Vec<Any>,
+    start: impl Fn((usize, Any)) -> Request<Done<Any>>,
+) -> (usize, Any) {
+    let start_all = |buffers: Vec<Any>| -> Vec<_> { buffers.into_iter().enumerate().map(&start).collect() };
+    let wait_all = |requests: Vec<Request<Done<Any>>>| -> Vec<_> {
+        requests.into_iter().map(|request| request.wait().unwrap().buffer).collect()
+    };
+    if needs_warm_up(side) {
+        buffers = wait_all(start_all(buffers));
+    }
     side.twin.stop();
-    let requests = start();
+    let requests = start_all(buffers);
     (0..).zip(&requests).for_each(|(token, request)| side.worker.watch(request, token).unwrap());
     side.twin.resume();
     let last = requests.len() as u64 - 1;
-    let mut buffers: Vec<_> = requests.into_iter().map(|request| request.wait().unwrap().buffer).collect();
-    (side.worker.finished().iter().position(|&token| token == last).unwrap(), buffers.pop().unwrap())
+    let buffer = wait_all(requests).pop().unwrap();
+    (side.worker.finished().iter().position(|&token| token == last).unwrap(), buffer)
 }
 
 /// The first side makes these gets, each on an endpoint and of a length, from one region of the second's. Returns how
@@ -67,10 +85,14 @@ fn race_gets(side: &Side, gets: &[(&Endpoint, usize)]) -> Option<usize> {
         return None;
     }
     let key = side.twin.recv();
-    let get = |&(peer, length): &(&Endpoint, _)| {
-        peer.get_into(side.poisoned(length), &peer.open(&key).unwrap(), None)
+    let get = |(index, mut buffer): (usize, Any)| {
+        let (peer, length) = gets[index];
+        // A warm-up leaves the right bytes in the buffer.
+        overwrite(&mut buffer, &vec![POISON; length]);
+        peer.get_into(buffer, &peer.open(&key).unwrap(), None)
     };
-    let (place, buffer) = place_of_the_last(side, || gets.iter().map(get).collect());
+    let buffers = gets.iter().map(|&(_, length)| side.poisoned(length)).collect();
+    let (place, buffer) = place_of_the_last(side, buffers, get);
     let bytes = contents(&buffer);
     assert_bytes(&bytes, &pattern(1, LONG)[..bytes.len()]);
     side.twin.meet();
@@ -91,11 +113,13 @@ fn a_get_with_priority_passes_earlier_ones(side: &mut Side) {
 fn a_put_with_priority_passes_earlier_ones(side: &mut Side) {
     if side.first {
         let key = side.twin.recv();
-        let put = |priority| {
-            let peer = side.peer.with_priority(priority);
-            peer.put_from(side.buffer(&pattern(1, LONG)), &peer.open(&key).unwrap(), None)
+        let priorities = [-1, -1, -1, -1, 0];
+        let put = |(index, buffer): (usize, Any)| {
+            let peer = side.peer.with_priority(priorities[index]);
+            peer.put_from(buffer, &peer.open(&key).unwrap(), None)
         };
-        assert!(place_of_the_last(side, || [-1, -1, -1, -1, 0].map(put).into()).0 <= 1);
+        let buffers = priorities.map(|_| side.buffer(&pattern(1, LONG)));
+        assert!(place_of_the_last(side, buffers.into(), put).0 <= 1);
         side.twin.meet();
     } else {
         let _region = side.share(&vec![0; LONG]);
@@ -106,14 +130,16 @@ fn a_put_with_priority_passes_earlier_ones(side: &mut Side) {
 fn a_send_with_priority_passes_earlier_ones(side: &mut Side) {
     if side.first {
         side.twin.meet();
-        let send =
-            |(seed, priority)| side.peer.with_priority(priority).send(side.buffer(&pattern(seed, LONG)), 1);
-        assert!(place_of_the_last(side, || (0..).zip([0, 0, 0, 0, 5]).map(send).collect()).0 <= 1);
+        let priorities = [0, 0, 0, 0, 5];
+        let send = |(index, buffer): (usize, Any)| side.peer.with_priority(priorities[index]).send(buffer, 1);
+        let buffers = (0..5).map(|seed| side.buffer(&pattern(seed, LONG))).collect();
+        assert!(place_of_the_last(side, buffers, send).0 <= 1);
     } else {
-        let receives = [(); 5].map(|()| side.worker.recv(side.poisoned(LONG), 1));
+        let count = if needs_warm_up(side) { 10 } else { 5 };
+        let receives: Vec<_> = (0..count).map(|_| side.worker.recv(side.poisoned(LONG), 1)).collect();
         side.twin.meet();
         // The messages still match in the order they were sent.
-        for (seed, receive) in (0..).zip(receives) {
+        for (seed, receive) in (0..5).cycle().zip(receives) {
             assert_bytes(&contents(&receive.wait().unwrap().buffer), &pattern(seed, LONG));
         }
     }
