@@ -4,7 +4,8 @@ use memferry::{Access, Batch, ErrorKind, Event, Filter, Path, SharedBuffer, Work
 use memferry_testkit::{assert_bytes, pattern};
 
 use crate::support::{
-    A_WHILE, MIB, Scenario, Side, await_exit_of_helper_threads, eventually, fails, mappings, peek,
+    A_WHILE, MIB, Scenario, Side, await_exit_of_helper_threads, eventually, fails, links_other_than,
+    mappings, peek,
 };
 
 memferry_testkit::cases![
@@ -225,11 +226,10 @@ fn a_lost_message_fails_its_receive_and_leaves_no_gap(side: &mut Side) {
 
 fn connections_leave_no_descriptors_or_threads(side: &mut Side) {
     let count = |what: &str| std::fs::read_dir(format!("/proc/self/{what}")).unwrap().count();
-    let links = || mappings("memferry-link").len();
     // A dial that lost is closed a moment after the connection is up.
     std::thread::sleep(A_WHILE);
     await_exit_of_helper_threads();
-    let before = (count("fd"), count("task"), links());
+    let (descriptors, threads, links) = (count("fd"), count("task"), mappings("memferry-link"));
     for _ in 0..20 {
         let worker = Worker::new().unwrap();
         let region = worker.register(SharedBuffer::new(MIB).unwrap(), Access::Read).unwrap();
@@ -239,5 +239,7 @@ fn connections_leave_no_descriptors_or_threads(side: &mut Side) {
         peer.send(vec![0u8], 1).wait().unwrap();
         side.twin.meet();
     }
-    eventually(|| count("fd") <= before.0 && (count("task"), links()) == (before.1, before.2));
+    eventually(|| {
+        count("fd") <= descriptors && count("task") == threads && links_other_than(&links).is_empty()
+    });
 }

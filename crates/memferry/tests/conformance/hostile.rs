@@ -7,7 +7,9 @@ use std::time::Duration;
 use memferry::{Access, Filter, Slice, Worker};
 use memferry_testkit::{Case, assert_bytes, pattern};
 
-use crate::support::{KIB, POISON, Placement, Setup, Side, framed, mappings, trade};
+use crate::support::{
+    KIB, Mapping, POISON, Placement, Setup, Side, eventually, framed, links_other_than, mappings, trade,
+};
 
 const ROUNDS: u64 = 60;
 const SIZE: usize = 256 * KIB;
@@ -15,7 +17,6 @@ const MARGIN: usize = 64 * KIB;
 /// As in `link/ring.rs`.
 const RING_SIZE: u64 = 384 << 10;
 const CONTROL_SIZE: u64 = 64 << 10;
-const TICKETS_SIZE: u64 = 64 << 10;
 
 /// A peer that may call `process_vm_*` could write anywhere without a ring.
 pub(crate) fn cases() -> Vec<Case> {
@@ -23,6 +24,17 @@ pub(crate) fn cases() -> Vec<Case> {
         &[Placement::Sandboxed],
         &[("scribbled_rings_harm_only_their_connection", scribbled_rings_harm_only_their_connection)],
     )
+}
+
+/// Waits until the links of earlier rounds and of calls that lost are unmapped, and gives the address of the one that is left.
+fn rings_of_the_new_link(honest_links: &[Mapping]) -> u64 {
+    let mut rings = Vec::new();
+    eventually(|| {
+        rings = links_other_than(honest_links);
+        rings.retain(|mapping| mapping.file_offset == 0);
+        rings.len() == 1
+    });
+    rings[0].address
 }
 
 fn scribble(rings: u64, rng: &mut fastrand::Rng, reach: u64) {
@@ -64,10 +76,7 @@ fn scribbled_rings_harm_only_their_connection(side: &mut Side) {
         let theirs = peer.open(&side.twin.exchange(region.key())).unwrap();
         side.twin.exchange(secret.key());
 
-        let is_new_rings = |it: &std::ops::Range<u64>| {
-            !honest_links.contains(it) && it.end - it.start == 2 * RING_SIZE + TICKETS_SIZE
-        };
-        let rings = mappings("memferry-link").into_iter().find(is_new_rings).unwrap().start;
+        let rings = rings_of_the_new_link(&honest_links);
         // SAFETY: this makes a second mapping of the rings, which outlasts the worker's.
         let rings = unsafe { libc::mremap(rings as _, 0, 2 * RING_SIZE as usize, libc::MREMAP_MAYMOVE) };
         side.twin.meet();

@@ -391,18 +391,41 @@ pub(crate) fn open_descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
 }
 
-/// Those whose line in `/proc` has this name.
-pub(crate) fn mappings(name: &str) -> Vec<Range<u64>> {
-    let range = |line: &str| {
-        let mut addresses = line.split(['-', ' ']).map(|address| u64::from_str_radix(address, 16).unwrap());
-        addresses.next().unwrap()..addresses.next().unwrap()
+/// A line of `/proc/self/maps`. Only the inode tells files apart: addresses are reused, and adjacent mappings merge.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Mapping {
+    pub(crate) address: u64,
+    pub(crate) file_offset: u64,
+    pub(crate) inode: u64,
+}
+
+/// This process's mappings of the files that have this name.
+pub(crate) fn mappings(name: &str) -> Vec<Mapping> {
+    let parse = |line: &str| {
+        let fields: Vec<&str> = line.split_whitespace().collect();
+        let (start, _end) = fields[0].split_once('-').unwrap();
+        Mapping {
+            address: u64::from_str_radix(start, 16).unwrap(),
+            file_offset: u64::from_str_radix(fields[2], 16).unwrap(),
+            inode: fields[4].parse().unwrap(),
+        }
     };
     std::fs::read_to_string("/proc/self/maps")
         .unwrap()
         .lines()
         .filter(|line| line.contains(name))
-        .map(range)
+        .map(parse)
         .collect()
+}
+
+/// The mappings of links, without the links in `known`.
+///
+/// Tests cannot count on how many links there are: when two workers dial each other at once, the link of the call that
+/// loses is unmapped a moment after the connection is up.
+pub(crate) fn links_other_than(known: &[Mapping]) -> Vec<Mapping> {
+    let mut links = mappings("memferry-link");
+    links.retain(|link| known.iter().all(|old| old.inode != link.inode));
+    links
 }
 
 /// Sets the soft limit, to the hard one for `None`.

@@ -37,7 +37,7 @@ fn a_kill_at_any_point_fails_its_requests_and_leaves_nothing(side: &mut Side) {
     next_to_join(&bystander);
     let (region, mut rng) = (side.register(&source), moments(side));
     let theirs = side.peer.open(&side.twin.exchange(region.key())).unwrap();
-    let (descriptors, links) = (open_descriptors(), mappings("memferry-link").len());
+    let descriptors = open_descriptors();
 
     // Whatever either side writes is what was there, so that every success can be checked.
     let (last_round, mut killed) = (rng.u32(1..6), false);
@@ -86,10 +86,12 @@ fn a_kill_at_any_point_fails_its_requests_and_leaves_nothing(side: &mut Side) {
     assert_bytes(&contents(&region.revoke().wait().unwrap().buffer), &source);
     to_bystander.send(b"unharmed".to_vec(), 1).wait().unwrap();
     assert_eq!(bystander.recv(vec![0; 8], 1).wait().unwrap().buffer, b"unharmed");
-    assert_eq!(
-        mappings("memferry-link").len(),
-        links - if side.setup.placement.has_tcp_link() { 0 } else { 2 }
-    );
+    // Only the link to the bystander is left, and this process maps both of its ends.
+    let links = mappings("memferry-link");
+    for link in &links {
+        let ends = links.iter().filter(|other| other.inode == link.inode && other.file_offset == 0);
+        assert_eq!(ends.count(), 2, "{links:?}");
+    }
     // Dropped requests give their buffers back at the next call.
     side.worker.progress();
     assert_eq!(mappings("memferry-buffer"), []);
