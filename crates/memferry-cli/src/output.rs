@@ -44,3 +44,24 @@ pub(crate) fn size(bytes: u64) -> String {
     let (shift, unit) = unit.unwrap_or((0, "B"));
     format!("{} {unit}", bytes >> shift)
 }
+
+/// Formats a value to three significant digits, in the largest unit that fits. Each unit is a thousand times
+/// the one before.
+pub(crate) fn scaled(mut value: f64, units: &[&str]) -> String {
+    let mut unit = 0;
+    while value >= 999.5 && unit + 1 < units.len() {
+        (value, unit) = (value / 1e3, unit + 1);
+    }
+    let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
+    format!("{value:.decimals$}{}", units[unit])
+}
+
+/// Formats a time to three significant digits.
+pub(crate) fn time(microseconds: f64) -> String {
+    scaled(microseconds * 1e3, &[" ns", " us", " ms", " s"])
+}
+
+/// Whether a GPU of this name is the simulated driver's, so that the output must say that its timings mean nothing.
+pub(crate) fn is_simulated(gpu_name: &str) -> bool {
+    gpu_name.contains("simulated")
+}

@@ -2,12 +2,12 @@
 
 use anyhow::{Context as _, Result, ensure};
 use memferry::{Buffer, Memory, SharedBuffer};
-use memferry_cuda::{Allocation, Allocator, Context, driver};
+use memferry_cuda::{Allocation, Allocator, Context, PinnedBuffer};
 
 use crate::memory_kind::Kind;
 
 enum Owner {
-    Host { _buffer: Box<dyn Buffer + Sync> },
+    Host { _buffer: Box<dyn Send + Sync> },
     Gpu(Allocation),
 }
 
@@ -17,19 +17,17 @@ pub(crate) struct Storage {
     length: usize,
 }
 
-/// The context that the process already has, as a rank of `check` has on its own GPU, or else the first GPU's.
-fn context() -> memferry_cuda::Result<&'static Context> {
-    Context::any().map_or_else(|| Context::primary(0), Ok)
-}
-
 impl Storage {
+    /// GPU and pinned memory is in the context that the process already has, as a rank of `check` has on its own GPU,
+    /// or else in the first GPU's.
     pub(crate) fn new(kind: Kind, length: usize) -> Result<Self> {
         let on_host = |mut buffer: Box<dyn Buffer + Sync>| {
             let address = buffer.memory_mut().map_or(0, |memory| memory.as_ptr() as u64);
             Ok(Self { owner: Owner::Host { _buffer: buffer }, address, length })
         };
         let on_gpu = |allocator| {
-            let allocation = context().and_then(|context| Allocation::new(context, allocator, length));
+            let allocation =
+                Context::any_or_first_gpu().and_then(|context| Allocation::new(context, allocator, length));
             let allocation =
                 allocation.with_context(|| format!("cannot allocate {length} bytes on the GPU"))?;
             Ok(Self { address: allocation.address(), owner: Owner::Gpu(allocation), length })
@@ -40,7 +38,16 @@ impl Storage {
         match kind {
             Kind::Host => on_host(Box::new(vec![0u8; length])),
             Kind::Shared => on_host(Box::new(SharedBuffer::new(length)?)),
-            Kind::Pinned => on_host(Box::new(PinnedBuffer::new(length)?)),
+            Kind::Pinned => {
+                let buffer = Context::any_or_first_gpu()
+                    .and_then(|context| PinnedBuffer::zeroed(context, length.max(1)))
+                    .with_context(|| format!("cannot allocate {length} bytes of pinned memory"))?;
+                Ok(Self {
+                    address: buffer.address(),
+                    owner: Owner::Host { _buffer: Box::new(buffer) },
+                    length,
+                })
+            }
             Kind::Cuda => on_gpu(Allocator::Plain),
             Kind::CudaVmm => on_gpu(Allocator::Vmm),
             Kind::CudaPool => on_gpu(Allocator::Pool),
@@ -64,6 +71,9 @@ impl Storage {
         unsafe { self.copy(bytes.as_ptr(), self.part(offset, bytes.len()).as_ptr().cast_mut(), bytes.len()) }
     }
 
+    /// # Safety
+    ///
+    /// Both ranges must be valid for `length` bytes, and must not overlap.
     unsafe fn copy(&self, from: *const u8, to: *mut u8, length: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges.
         unsafe {
@@ -80,49 +90,6 @@ impl Storage {
 unsafe impl Buffer for Storage {
     fn memory(&self) -> Memory {
         self.part(0, self.length)
-    }
-
-    fn memory_mut(&mut self) -> Option<Memory> {
-        Some(self.memory())
-    }
-}
-
-/// Memory from `cuMemHostAlloc`, as from `cudaHostAlloc` or PyTorch's `pin_memory`.
-struct PinnedBuffer {
-    context: &'static Context,
-    address: u64,
-    length: usize,
-}
-
-impl PinnedBuffer {
-    fn new(length: usize) -> Result<Self> {
-        let allocate = || {
-            let (context, mut address) = (context()?, 0);
-            let _entered = context.enter()?;
-            // SAFETY: `address` is writable, and then points to at least `length` bytes.
-            unsafe {
-                driver()?.cuMemHostAlloc(&mut address, length.max(1), 0)?;
-                std::ptr::write_bytes(address as *mut u8, 0, length);
-            }
-            Ok::<_, memferry_cuda::Error>(Self { context, address, length })
-        };
-        allocate().with_context(|| format!("cannot allocate {length} bytes of pinned memory"))
-    }
-}
-
-impl Drop for PinnedBuffer {
-    fn drop(&mut self) {
-        if let (Ok(driver), Ok(_entered)) = (driver(), self.context.enter()) {
-            // SAFETY: the memory is ours.
-            let _ = unsafe { driver.cuMemFreeHost(self.address) };
-        }
-    }
-}
-
-// SAFETY: the memory stays in place until this is dropped, and no references to it are lent.
-unsafe impl Buffer for PinnedBuffer {
-    fn memory(&self) -> Memory {
-        Memory::host(self.address as *const u8, self.length)
     }
 
     fn memory_mut(&mut self) -> Option<Memory> {

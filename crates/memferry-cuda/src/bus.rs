@@ -1,8 +1,8 @@
-//! Crossing the bus without taking the GPU from the application.
+//! Copies between a GPU and host memory, over the PCIe bus, that leave the GPU to the application's kernels.
 //!
-//! The copy engines take nothing from its kernels, but cost half a microsecond for each span. Our kernel has no such
-//! cost, but each of its blocks takes a multiprocessor, and stores that queue for the bus slow everybody's memory
-//! accesses. So long spans go to the copy engines, and short ones to no more blocks than it takes to fill the bus.
+//! The copy engines take no multiprocessors, but cost half a microsecond for each span. Our kernel has no such cost,
+//! but each of its blocks takes a multiprocessor, and stores that queue for the bus slow everybody's memory accesses.
+//! So long spans go to the copy engines, and short ones to no more blocks than it takes to fill the bus.
 
 use std::ffi::c_int;
 
@@ -13,12 +13,12 @@ use crate::{CopyList, Driver, Result, Span};
 /// From this length on, a batch keeps the copy engines busy. On an H100, spans of 32 KiB reach 0.7 of the bus, and
 /// of 64 KiB 0.88.
 const MIN_BATCHED_SPAN: u64 = 128 << 10;
-/// From this length on, a call for each span does. Drivers before 12.8 have no batches.
+/// From this length on, one call for each span keeps the copy engines busy. Drivers before 12.8 have no batches.
 const MIN_SINGLE_SPAN: u64 = 1 << 20;
 /// The engines start on a batch only when the driver has prepared all of it, so a list goes in batches of this many.
 pub(crate) const SPANS_PER_BATCH: usize = 256;
 const MAX_BLOCKS: u64 = 16;
-/// A tile of the converting kernel has 2 or 4 KiB on the host's side.
+/// The thread blocks of the converting kernel across the bus. Each of its tiles has 2 or 4 KiB on the host's side.
 pub(crate) const CONVERTING_BLOCKS: u64 = 4;
 
 /// `CU_MEMCPY_SRC_ACCESS_ORDER_STREAM`.
@@ -47,16 +47,16 @@ pub(crate) type CopyBatch = unsafe extern "C" fn(
     stream: Handle,
 ) -> c_int;
 
-/// Whether a list that crosses the bus is better made by the copy engines than by the kernel. Without a `threshold`
-/// for its average span, that is from where the engines fill the bus.
+/// Whether a list that crosses the bus is better made by the copy engines than by the kernel. That is so if its average
+/// span reaches `threshold`, which by default is the length at which the engines fill the bus.
 pub(crate) fn suits_copy_engines(list: &CopyList, threshold: Option<u64>, driver: &Driver) -> bool {
     let shortest =
         threshold.unwrap_or(if driver.copy_batch.is_some() { MIN_BATCHED_SPAN } else { MIN_SINGLE_SPAN });
     list.is_plain_spans() && list.span_count() > 1 && list.bytes() / list.span_count() >= shortest
 }
 
-/// How many of the kernel's blocks fill the bus with this many spans and bytes. On an H100, a block moves 28 GB/s in spans of 8 KiB and
-/// 9 GB/s in spans of 576 B, of the 50 GB/s that the bus takes.
+/// How many of the kernel's blocks fill the bus with this many spans and bytes. On an H100, a block moves 28 GB/s in
+/// spans of 8 KiB and 9 GB/s in spans of 576 B, of the 50 GB/s that the bus takes.
 pub(crate) fn blocks_for(spans: u64, bytes: u64) -> u64 {
     (2 + TILE_BYTES * spans / bytes.max(1)).min(MAX_BLOCKS)
 }

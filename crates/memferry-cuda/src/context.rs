@@ -77,6 +77,11 @@ impl Context {
         }
     }
 
+    /// What [`any`](Self::any) finds, or else the first GPU's primary context, which this creates.
+    pub fn any_or_first_gpu() -> Result<&'static Self> {
+        Self::any().map_or_else(|| Self::primary(0), Ok)
+    }
+
     /// Every context that memferry has used, and that still exists.
     pub fn all() -> Vec<&'static Self> {
         let contexts = CONTEXTS.read().clone();
@@ -189,7 +194,7 @@ impl Context {
         unsafe { self.driver.event_is_done(event) }
     }
 
-    /// Compiles and loads the copy kernel, so that the first batch need not.
+    /// Compiles and loads the kernels, so that the first batch need not.
     pub fn load_kernel(&self) -> Result<()> {
         self.kernels().map(drop)
     }

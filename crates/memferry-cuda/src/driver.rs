@@ -226,13 +226,21 @@ impl Driver {
         Error::Call { call, status, name: name.unwrap_or_else(|| format!("CUDA error {status}")) }
     }
 
-    /// `cuEventQuery`.
+    /// Whether an event has completed, by `cuEventQuery`.
+    ///
+    /// # Safety
+    ///
+    /// The event must exist.
     pub(crate) unsafe fn event_is_done(&self, event: Handle) -> Result<bool> {
         // SAFETY: the caller passes a live event.
         self.is_done("cuEventQuery", unsafe { (self.cuEventQuery)(event) })
     }
 
-    /// `cuStreamQuery`.
+    /// Whether a stream has no work left, by `cuStreamQuery`.
+    ///
+    /// # Safety
+    ///
+    /// The stream must exist.
     pub(crate) unsafe fn stream_is_done(&self, stream: Handle) -> Result<bool> {
         // SAFETY: the caller passes a live stream.
         self.is_done("cuStreamQuery", unsafe { (self.cuStreamQuery)(stream) })
@@ -249,6 +257,10 @@ impl Driver {
 
     /// Calls `cuPointerGetAttributes`. Returns false if CUDA is not initialised, in which case no GPU memory
     /// exists.
+    ///
+    /// # Safety
+    ///
+    /// For each attribute, `values` must have a writable pointer with room for that attribute's type.
     pub(crate) unsafe fn query_pointer(
         &self,
         attributes: &[c_int],

@@ -31,7 +31,7 @@ pub struct Gpu {
     /// Whether the GPU can access pageable host memory.
     pub pageable_access: bool,
     /// Whether this process is a client of the Multi-Process Service. False on a driver that is too old to tell.
-    pub is_under_mps: bool,
+    pub(crate) is_under_mps: bool,
     pub(crate) nic_writes: NicWrites,
 }
 

@@ -1,7 +1,7 @@
 //! Indirect copies, which read their ids and count from GPU memory each time that they run (`kernel/indirect.h`).
 //!
-//! The kernels have constant arguments, so a graph can capture and replay it. The host then no longer knows
-//! when it runs, and stops it through a word in GPU memory instead.
+//! The kernels have constant arguments, so a graph can capture and replay them. The host then no longer knows when a
+//! copy runs, and stops it through a word in GPU memory instead.
 
 use std::mem::{ManuallyDrop, offset_of};
 use std::sync::atomic::AtomicBool;

@@ -1,4 +1,4 @@
-//! The CUDA driver, loaded at run time, and the copy kernel.
+//! The CUDA driver, loaded at run time, and memferry's kernels.
 //!
 //! This crate is internal to memferry and has no stable API. Every call that needs a context pushes
 //! it and pops it again, so the calling thread is left as it was found.
@@ -44,7 +44,7 @@ pub use list::{BlockIds, BlockSide, BusDirection, CopyList, Span};
 pub use matrices::{ElementType, MatrixSide};
 pub use nvml::{Clique, NoClique, clique_of};
 pub use nvtx::ProfilerRange;
-pub use pinned::Registration;
+pub use pinned::{PinnedBuffer, Registration};
 pub use pointer::{Allocator, DeviceMemory, Owner, Pointee, buffer_id_at};
 pub use pool::{PoolMapping, PoolPointer};
 pub use queue::CopyQueue;

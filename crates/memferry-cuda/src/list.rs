@@ -103,7 +103,7 @@ impl BlockIds {
         if let Self::Gpu { length, .. } = self { *length } else { self.on_host().len() }
     }
 
-    /// It is empty for ids on a GPU.
+    /// The ids that the CPU can read, which are none if the list is on a GPU.
     fn on_host(&self) -> &[u32] {
         if let Self::Host { ids, .. } = self { (**ids).as_ref() } else { &[] }
     }
@@ -164,7 +164,7 @@ pub struct CopyList {
     spans: u64,
     bytes: u64,
     bus_direction: Option<BusDirection>,
-    /// These take a kernel and a table of their own.
+    /// Matrices take a kernel and a table of their own.
     pub(crate) matrices: MatrixList,
     has_ids_on_gpu: bool,
     pub(crate) sums: Option<BlockSums>,
@@ -314,14 +314,14 @@ impl CopyList {
     }
 
     /// Where the table has the input of `sums`, and where its output.
-    pub(crate) fn places_of_sums(&self) -> [usize; 2] {
+    pub(crate) fn offsets_of_sums(&self) -> [usize; 2] {
         let input =
             (self.start_of_ids() + self.id_count * size_of::<u32>()).next_multiple_of(size_of::<u64>());
         [input, input + self.sums.as_ref().map_or(0, |sums| sums.input().len())]
     }
 
     pub(crate) fn table_size(&self) -> usize {
-        self.places_of_sums()[1] + self.sums.as_ref().map_or(0, BlockSums::output_size)
+        self.offsets_of_sums()[1] + self.sums.as_ref().map_or(0, BlockSums::output_size)
     }
 
     /// Writes the runs, then the patterns, then the ids that the GPU cannot read where they are, then the input of `sums`,
@@ -364,7 +364,7 @@ impl CopyList {
             write(blocks.run * size_of::<Run>() + offset_of!(Run, pattern), (pattern as u64).as_bytes());
         }
         if let Some(sums) = &self.sums {
-            let [at, _] = self.places_of_sums();
+            let [at, _] = self.offsets_of_sums();
             write(at, sums.input());
             uploads.push(Span {
                 source: address + at as u64,

@@ -55,6 +55,10 @@ impl Registration {
     }
 
     /// Like `new`, but registers in exactly this context, and so dies with it.
+    ///
+    /// # Safety
+    ///
+    /// As for `new`.
     pub(crate) unsafe fn in_context(context: &'static Context, address: u64, size: usize) -> Result<Self> {
         let _entered = context.enter()?;
         // SAFETY: the caller vouches for the range.
@@ -85,15 +89,16 @@ impl Drop for Registration {
     }
 }
 
-/// Page-locked host memory that we own.
-pub(crate) struct PinnedBuffer {
+/// Page-locked host memory that we own, as from `cudaHostAlloc` or PyTorch's `pin_memory`.
+pub struct PinnedBuffer {
     context: &'static Context,
     address: u64,
     size: usize,
 }
 
 impl PinnedBuffer {
-    pub(crate) fn zeroed(context: &'static Context, size: usize) -> Result<Self> {
+    /// Allocates, and fills with zeros. The size must not be 0.
+    pub fn zeroed(context: &'static Context, size: usize) -> Result<Self> {
         let _entered = context.enter()?;
         let mut address = 0;
         // SAFETY: `address` is writable, and then points to `size` bytes.
@@ -104,7 +109,8 @@ impl PinnedBuffer {
         Ok(Self { context, address, size })
     }
 
-    pub(crate) fn address(&self) -> u64 {
+    /// The buffer's first address.
+    pub fn address(&self) -> u64 {
         self.address
     }
 

@@ -183,7 +183,8 @@ impl Pointee {
 
 /// The values of [`ATTRIBUTES`], or `None` if CUDA is not initialised.
 ///
-/// Driver 580 answers them all in one call. A driver that refuses is from then on asked only for what it promises.
+/// Driver 580 answers them all in one call. A driver that refuses is from then on asked only for those that its header
+/// lists, and for the rest one by one.
 fn attributes_at(driver: &Driver, address: u64) -> Result<Option<[u64; ATTRIBUTES.len()]>> {
     static HAS_REFUSED: AtomicBool = AtomicBool::new(false);
     if !HAS_REFUSED.load(Relaxed)
@@ -196,7 +197,7 @@ fn attributes_at(driver: &Driver, address: u64) -> Result<Option<[u64; ATTRIBUTE
     let [context, kind, buffer_id, managed, .., pool, rdma, chunk_size, chunk] = &mut values;
     let has_no_owner = (*context, *managed, *pool) == (0, 0, 0);
     if *kind == MEMORY_TYPE_DEVICE {
-        // Without an answer, `cudaMalloc` memory is worth an attempt: registering it tells.
+        // Without an answer, `cudaMalloc` memory is assumed to be registrable. If it is not, registering it fails.
         let is_plain = *context != 0 && (*managed, *pool) == (0, 0);
         *rdma = attribute_at(driver, IS_RDMA_CAPABLE, address).unwrap_or(is_plain.into());
     }
@@ -259,6 +260,9 @@ impl DeviceMemory {
         Ok(handle)
     }
 
+    /// # Safety
+    ///
+    /// `output` must be writable, and have the type of this kind of handle.
     unsafe fn export(&self, output: *mut c_void, kind: c_int) -> Result<()> {
         let driver = driver()?;
         let mut chunk = 0;

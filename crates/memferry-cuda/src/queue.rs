@@ -96,7 +96,7 @@ pub struct CopyQueue<T> {
     held: (Vec<Span>, VecDeque<T>),
     held_bytes: u64,
     /// How many short copies were launched one by one because the kernel was not loaded.
-    unshared: usize,
+    launched_singly: usize,
     waiting: VecDeque<(Copies, VecDeque<T>)>,
     running: VecDeque<Launch<T>>,
     /// The error of an earlier batch of the list that is finishing now.
@@ -118,7 +118,7 @@ impl<T> CopyQueue<T> {
             engine_threshold: None,
             held: Default::default(),
             held_bytes: 0,
-            unshared: 0,
+            launched_singly: 0,
             waiting: VecDeque::new(),
             running: VecDeque::new(),
             batch_failure: None,
@@ -212,7 +212,7 @@ impl<T> CopyQueue<T> {
             match self.waiting.pop_front() {
                 // Short copies do not need the kernel: launching them one by one is only slower.
                 Some((Copies::Spans(spans), tokens)) if self.stream != 0 => {
-                    self.unshared = 0;
+                    self.launched_singly = 0;
                     for (span, token) in spans.into_iter().zip(tokens).rev() {
                         self.waiting.push_front((Copies::One(span), [token].into()));
                     }
@@ -263,7 +263,7 @@ impl<T> CopyQueue<T> {
             && let Some(list) = summed.take().filter(|_| result.is_ok())
             && let Some(sums) = &list.sums
         {
-            sums.finish(&table.host.as_mut_slice()[list.places_of_sums()[1]..]);
+            sums.finish(&table.host.as_mut_slice()[list.offsets_of_sums()[1]..]);
         }
         let Some(token) = self.running[0].tokens.pop_front() else {
             self.running.pop_front();
@@ -317,8 +317,8 @@ impl<T> CopyQueue<T> {
         if self.context.has_kernels() {
             return true;
         }
-        self.unshared += spans;
-        self.unshared > SPANS_WORTH_A_LOAD && !any_stream_waits()
+        self.launched_singly += spans;
+        self.launched_singly > SPANS_WORTH_A_LOAD && !any_stream_waits()
     }
 
     fn need_of(&self, copies: &Copies) -> Option<Need> {
@@ -363,7 +363,7 @@ impl<T> CopyQueue<T> {
         unsafe { self.context.event_is_done(event) }
     }
 
-    /// Returns the launch without its tokens.
+    /// Queues the copies, or the next batch of a list for the copy engines. Returns the launch without its tokens.
     fn start(&mut self, copies: &mut Copies) -> Launch<T> {
         // The position moves on even if the context has gone, so that the list comes to its end.
         let batch: Vec<_> = match copies {
@@ -416,7 +416,7 @@ impl<T> CopyQueue<T> {
         let tiles = tiles_each * spans.len() as u64;
         let grid = Grid::for_tiles(tiles, max_blocks.min(self.max_blocks));
         let parameters = [all.as_ptr().cast(), (&raw const tiles_each).cast(), (&raw const tiles).cast()];
-        // SAFETY: the parameters are the kernel's, and the caller of `hold` vouches for the ranges.
+        // SAFETY: the parameters are the kernel's, and the caller of `submit` or `hold` vouches for the ranges.
         unsafe { grid.launch(self.context.driver, self.context.kernels()?.spans, self.stream, &parameters) }
     }
 
@@ -449,7 +449,7 @@ impl<T> CopyQueue<T> {
                     max_blocks,
                 );
             };
-            let [input, output] = list.places_of_sums().map(|place| runs_start + place as u64);
+            let [input, output] = list.offsets_of_sums().map(|offset| runs_start + offset as u64);
             let (sums_on_gpu, length) = (on_gpu + output, sums.output_size());
             // SAFETY: the range is within the table, which the launch keeps.
             unsafe { self.context.driver.cuMemsetD8Async(sums_on_gpu, 0, length, self.stream)? };

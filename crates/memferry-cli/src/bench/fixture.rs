@@ -42,12 +42,15 @@ impl Fixture {
 
     pub(super) fn source(&self) -> Result<RawBuffer> {
         // SAFETY: the loops wait for all their requests, and `drop` for the revocation.
-        self.source.as_ref().map(|area| unsafe { area.buffer() }).context("this side sends nothing")
+        self.source.as_ref().map(|guarded| unsafe { guarded.buffer() }).context("this side sends nothing")
     }
 
     pub(super) fn destination(&self) -> Result<RawBuffer> {
         // SAFETY: the loops wait for all their requests, and `drop` for the revocation.
-        self.destination.as_ref().map(|area| unsafe { area.buffer() }).context("this side receives nothing")
+        self.destination
+            .as_ref()
+            .map(|guarded| unsafe { guarded.buffer() })
+            .context("this side receives nothing")
     }
 }
 

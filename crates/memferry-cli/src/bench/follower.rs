@@ -40,7 +40,7 @@ impl Follower {
                 fixture.theirs = key.map(|key| self.control.peer.open(&key)).transpose()?;
                 json!(fixture.key())
             }
-            Instruction::Poison => json!(destination.map(|area| area.poison()).transpose()?),
+            Instruction::Poison => json!(destination.map(|buffer| buffer.poison()).transpose()?),
             Instruction::Play { .. } => json!(self.message_loop()?.poison_last_byte()?),
             Instruction::Check(expectation) => {
                 json!(destination.context("this side receives nothing")?.holds(expectation)?)

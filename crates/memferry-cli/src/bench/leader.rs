@@ -50,7 +50,7 @@ impl IdSampler {
 /// A case in progress.
 pub(super) struct Trial<'a> {
     leader: &'a mut Leader,
-    /// It is dropped before the fixture, whose regions it names.
+    /// Declared before `fixture` so that it is dropped first, because its batch uses the regions there.
     gpu_driven: Option<GpuDriven>,
     fixture: Fixture,
     /// The seeds of our source data and of the peer's.
@@ -112,7 +112,7 @@ impl Trial<'_> {
     pub(super) fn checked_repetition(&mut self) -> Result<bool> {
         let Case { test, count, .. } = self.fixture.case;
         self.leader.control.ask::<()>(&Instruction::Poison)?;
-        self.fixture.destination.as_ref().map(|area| area.poison()).transpose()?;
+        self.fixture.destination.as_ref().map(|buffer| buffer.poison()).transpose()?;
         let time = if test.is_batch() { self.batch()? } else { self.rounds(1, 1)?[0] };
         self.first.get_or_insert(time);
         let [ours, theirs] =
@@ -126,8 +126,8 @@ impl Trial<'_> {
                 .control
                 .ask::<bool>(&Instruction::Check(Expectation { seed: self.seeds[0], blocks }))?;
         }
-        if let Some(area) = &self.fixture.destination {
-            right &= area.holds(Expectation { seed: self.seeds[1], blocks: ours.zip(theirs).collect() })?;
+        if let Some(buffer) = &self.fixture.destination {
+            right &= buffer.holds(Expectation { seed: self.seeds[1], blocks: ours.zip(theirs).collect() })?;
         }
         Ok(right)
     }

@@ -12,8 +12,8 @@ pub(super) const PAGE: u64 = 4096;
 /// The number of poisoned bytes before and after the buffer, which no transfer may change.
 const GUARD: u64 = PAGE;
 pub(super) const POISON: u8 = 0xa5;
-/// Filling and checking go through the host in pieces of this size.
-const WINDOW: u64 = 4 << 20;
+/// Filling and checking go through the host in chunks of this size.
+const CHUNK: u64 = 4 << 20;
 
 /// What a destination must hold: these blocks of the source with this seed, and poison everywhere else.
 #[derive(Serialize, Deserialize)]
@@ -40,15 +40,15 @@ impl GuardedBuffer {
     }
 
     pub(super) fn source(case: &Case, kind: Kind, seed: u64) -> Result<Self> {
-        let area = Self::new(case, kind, case.offsets[0])?;
-        area.fill(|start, window| generate(seed, start, window))?;
-        Ok(area)
+        let buffer = Self::new(case, kind, case.offsets[0])?;
+        buffer.fill(|start, chunk| generate(seed, start, chunk))?;
+        Ok(buffer)
     }
 
     pub(super) fn destination(case: &Case, kind: Kind) -> Result<Self> {
-        let area = Self::new(case, kind, case.offsets[1])?;
-        area.poison()?;
-        Ok(area)
+        let buffer = Self::new(case, kind, case.offsets[1])?;
+        buffer.poison()?;
+        Ok(buffer)
     }
 
     /// The bytes between the guards.
@@ -68,14 +68,14 @@ impl GuardedBuffer {
     }
 
     pub(super) fn poison(&self) -> Result<()> {
-        self.fill(|_, window| window.fill(POISON))
+        self.fill(|_, chunk| chunk.fill(POISON))
     }
 
     pub(super) fn holds(&self, Expectation { seed, mut blocks }: Expectation) -> Result<bool> {
         blocks.sort_unstable();
         let start_of = |id: u32| GUARD + u64::from(id) * self.block_size;
         let (mut actual, mut expected) = (Vec::new(), Vec::new());
-        for (start, length) in self.windows() {
+        for (start, length) in self.chunks() {
             let end = start + length as u64;
             expected.clear();
             expected.resize(length, POISON);
@@ -97,17 +97,17 @@ impl GuardedBuffer {
         Ok(true)
     }
 
-    fn windows(&self) -> impl Iterator<Item = (u64, usize)> {
+    fn chunks(&self) -> impl Iterator<Item = (u64, usize)> {
         let whole = self.length + 2 * GUARD;
-        (0..whole).step_by(WINDOW as usize).map(move |start| (start, WINDOW.min(whole - start) as usize))
+        (0..whole).step_by(CHUNK as usize).map(move |start| (start, CHUNK.min(whole - start) as usize))
     }
 
     fn fill(&self, produce: impl Fn(u64, &mut [u8])) -> Result<()> {
-        let mut window = Vec::new();
-        for (start, length) in self.windows() {
-            window.resize(length, 0);
-            produce(start, &mut window);
-            self.storage.write(self.start + start, &window)?;
+        let mut chunk = Vec::new();
+        for (start, length) in self.chunks() {
+            chunk.resize(length, 0);
+            produce(start, &mut chunk);
+            self.storage.write(self.start + start, &chunk)?;
         }
         Ok(())
     }

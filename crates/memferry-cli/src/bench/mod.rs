@@ -23,7 +23,6 @@ use self::leader::Leader;
 pub(crate) use self::options::{Options, parse_seconds, parse_size};
 pub(crate) use self::pair::{Figures, Pair};
 use self::report::Report;
-pub(crate) use self::report::scaled;
 use crate::Installation;
 use crate::link::Link;
 

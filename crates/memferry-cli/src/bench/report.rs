@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::case::Case;
 use super::leader::Measurement;
 use crate::memory_kind::name;
-use crate::output;
+use crate::output::{self, scaled};
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -98,7 +98,7 @@ impl Report {
             gb_per_s: case.bytes() as f64 / percentile(50) / 1e9,
             messages_per_s: case.count as f64 / percentile(50),
             verified: *verified,
-            simulated: gpu.is_some_and(|name| name.contains("simulated")),
+            simulated: gpu.is_some_and(output::is_simulated),
             gpu,
         };
         self.print(&if self.json { serde_json::to_string(&line)? } else { table_row(case, &line) })?;
@@ -121,7 +121,7 @@ fn table_row(case: &Case, line: &Line<'_>) -> String {
     let [median, bandwidth, rate] = match line.simulated {
         true => ["simulated", "-", "-"].map(str::to_owned),
         false => [
-            scaled(line.median_us * 1e3, &[" ns", " us", " ms", " s"]),
+            output::time(line.median_us),
             scaled(line.gb_per_s, &[""]),
             scaled(line.messages_per_s, &["", " k", " M", " G"]),
         ],
@@ -132,15 +132,4 @@ fn table_row(case: &Case, line: &Line<'_>) -> String {
 
 fn row([case, size, memory, path, median, bandwidth, rate, verdict]: [&str; 8]) -> String {
     format!("{case:<8}{size:>15}  {memory:<14} {path:<10}{median:>10}{bandwidth:>8}{rate:>12}  {verdict}")
-}
-
-/// Formats a value to three significant digits, in the largest unit that fits. Each unit is a thousand times
-/// the one before.
-pub(crate) fn scaled(mut value: f64, units: &[&str]) -> String {
-    let mut unit = 0;
-    while value >= 999.5 && unit + 1 < units.len() {
-        (value, unit) = (value / 1e3, unit + 1);
-    }
-    let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
-    format!("{value:.decimals$}{}", units[unit])
 }

@@ -24,7 +24,7 @@ pub(super) struct Coordinator {
     worker: Worker,
     size: usize,
     timeout: Duration,
-    /// These three hold the ranks that have joined.
+    /// `endpoints`, `ranks` and `profiles` have an entry for each rank that has joined.
     endpoints: BTreeMap<usize, Endpoint>,
     ranks: HashMap<Endpoint, usize>,
     profiles: BTreeMap<usize, Profile>,

@@ -33,7 +33,8 @@ impl Launcher {
         }
     }
 
-    /// A variable that only this launcher sets. A batch script has Slurm's other variables too, but is no step.
+    /// A variable that only this launcher sets. Slurm's is that of a job step, because a batch script outside `srun`
+    /// has the others too.
     fn mark(self) -> &'static str {
         match self {
             Self::Torchrun => "TORCHELASTIC_RUN_ID",
@@ -53,7 +54,8 @@ impl Launcher {
         }
     }
 
-    /// The variables that together tell one run from another. Hydra has none, and tells by PMI instead.
+    /// The variables that together tell one run from another. Hydra has none, so the name of its PMI store is used
+    /// instead.
     fn identity(self) -> &'static [&'static str] {
         match self {
             Self::Torchrun => {

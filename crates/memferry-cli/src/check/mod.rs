@@ -80,7 +80,7 @@ fn take_part(job: &Job, options: &Options) -> Result<()> {
     meeting.leave();
     match failure {
         None => Ok(()),
-        // Rank 0 has told of it, but a launcher may keep each host's output apart.
+        // Rank 0 has printed the failure, but a launcher may keep each host's output apart.
         Some(failure) if job.local_rank == 0 => Err(anyhow::Error::msg(failure)),
         Some(_) => Err(anyhow::Error::msg(AlreadyReported)),
     }
@@ -115,7 +115,7 @@ fn coordinate(job: &Job, store: Result<Option<Store>>, options: &Options) -> Res
 
 /// A worker for orders and answers. It keeps to TCP, so that a fault of the paths under test can still be reported.
 fn control_worker(options: &Options) -> Result<Worker> {
-    // Half of the timeout, so that a stopped rank is found out before its partner is overdue too.
+    // Half of the timeout, so that a stopped rank is reported before the partner that waits for it times out too.
     let silence = (options.timeout.as_secs() / 2).clamp(2, 3600);
     let settings = Worker::builder().set("transports", "tcp").set("answer_timeout", format!("{silence}s"));
     Ok(settings.strict(false).build()?)

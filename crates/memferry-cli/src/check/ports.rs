@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use memferry::diagnostics::{Capabilities, DeviceClass, Inventory};
 use serde::{Deserialize, Serialize};
 
-/// A port counts as a carrier if it moved at least this fraction of what the busiest one did.
+/// A port counts as a carrier if it moved at least one part in this many of what the busiest one did.
 const CARRIER_SHARE: u64 = 8;
 
 /// An RDMA port or a network interface that the settings allow between hosts.
@@ -73,7 +73,7 @@ pub(super) struct Carriers {
 }
 
 impl Carriers {
-    /// Finds them among the RDMA ports, or among the interfaces. The measurement has moved at least `bytes`.
+    /// Finds the carriers among the RDMA ports, or among the interfaces. The measurement has moved at least `bytes`.
     pub(super) fn among(ports: &[Port], by_rdma: bool, traffic: &Traffic, bytes: u64) -> Self {
         let moved = |port: &Port| traffic.0.get(&port.name).copied().unwrap_or(0);
         let mut ports: Vec<_> = ports.iter().filter(|port| port.is_rdma == by_rdma).collect();

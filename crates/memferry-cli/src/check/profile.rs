@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::launcher::Job;
 use super::ports::Port;
-use crate::inventory_as_json;
+use crate::{inventory_as_json, output};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Profile {
@@ -56,7 +56,8 @@ pub(super) struct RankGpu {
 }
 
 impl RankGpu {
-    /// Takes the GPUs in turn. Where the launcher shows each rank only its own, that is the one.
+    /// Assigns a host's GPUs to its ranks round-robin. If the launcher shows each rank only one GPU, the rank takes
+    /// that.
     fn take(gpus: &[Gpu], local_rank: usize) -> Option<Self> {
         let Gpu { ordinal, name, uuid, .. } = gpus.get(local_rank.checked_rem(gpus.len())?)?.clone();
         // As the process's only context, this is where buffers are allocated and what RDMA's rails are chosen for.
@@ -104,11 +105,11 @@ impl Profile {
     }
 
     pub(super) fn has_simulated_gpu(&self) -> bool {
-        self.gpu.as_ref().is_some_and(|gpu| gpu.name.contains("simulated"))
+        self.gpu.as_ref().is_some_and(|gpu| output::is_simulated(&gpu.name))
     }
 }
 
-/// A port that a setting switches off is not lost.
+/// Describes each RDMA port that cannot be used, except those that a setting switches off.
 fn lost_ports(inventory: &Inventory) -> Vec<String> {
     let ports = inventory.devices.iter().filter(|device| device.transport == "rc");
     let unusable = ports.filter_map(|port| Some((&port.name, port.unavailable.as_ref()?)));

@@ -37,7 +37,7 @@ pub(super) enum Order {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Answer {
-    /// A member's first word.
+    /// A member's first message.
     Hello(Box<Profile>),
     /// The address of the new worker.
     Prepared(Result<String, String>),
@@ -54,7 +54,7 @@ pub(super) struct Outcome {
     pub(super) warnings: Vec<String>,
 }
 
-/// It does not wait: a failure to deliver shows as the end of the connection.
+/// Sends without waiting. A failure to deliver shows as the end of the connection.
 pub(super) fn send(peer: &Endpoint, message: &impl Serialize) -> Result<()> {
     drop(peer.notify(&serde_json::to_vec(message)?));
     Ok(())

@@ -16,6 +16,7 @@ const ROWS: u32 = 10;
 const WARM_ROWS: usize = 3;
 const WARM_KILLS: usize = 10;
 
+#[derive(Default)]
 pub(super) struct Statistics {
     began: Duration,
     length: Duration,
@@ -35,21 +36,7 @@ pub(super) struct Statistics {
 
 impl Statistics {
     pub(super) fn new(length: Duration) -> Self {
-        let (operations, bytes, kills, stops, floods, losses, slowest_loss, samples, rows) =
-            Default::default();
-        Self {
-            began: now(),
-            length,
-            operations,
-            bytes,
-            kills,
-            stops,
-            floods,
-            losses,
-            slowest_loss,
-            samples,
-            rows,
-        }
+        Self { began: now(), length, ..Self::default() }
     }
 
     pub(super) fn note_kill(&mut self, incarnation: u64) {

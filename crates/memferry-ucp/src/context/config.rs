@@ -134,7 +134,8 @@ impl Config {
         Ok(builder)
     }
 
-    /// Warns of bad lines in the files, and of keys that matter and do nothing here. Each warning is given once in a process.
+    /// Warns of bad lines in the files, and of keys that matter and do nothing here. Each warning is given once in a
+    /// process.
     pub(crate) fn warn(&self) -> Result<()> {
         static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
         let settings = self.settings()?;
@@ -198,7 +199,8 @@ fn split_list(list: &str) -> (bool, impl Iterator<Item = &str>) {
     (list.starts_with('^'), names.filter(|name| !name.is_empty()))
 }
 
-/// A misplaced `^` counts as part of a known name, so that it stays an error and is not passed over.
+/// Whether memferry knows this transport. A name with a misplaced `^` counts as known, so that it stays an error and is
+/// not passed over.
 fn is_transport(name: &str) -> bool {
     let with_a_known_one = without_name_lists().set("transports", format!("self,{name}"));
     name.eq_ignore_ascii_case("all") || name.contains('^') || diagnostics::settings(&with_a_known_one).is_ok()
@@ -217,12 +219,12 @@ fn without_unknown_transports(value: &Value) -> String {
     }
 }
 
-/// A builder that resolves whatever the environment has for the [`NAME_LISTS`].
+/// A builder with `all` for each of the [`NAME_LISTS`], so that no name in the environment can make its settings fail.
 fn without_name_lists() -> WorkerBuilder {
     NAME_LISTS.iter().fold(Worker::builder(), |builder, name| builder.set(name, "all"))
 }
 
-/// The error names the variable or the line that the value is from.
+/// Checks one value against its setting. The error names the variable or the line that the value is from.
 fn check_value(setting: &str, Value { text, origin, .. }: &Value) -> std::result::Result<(), String> {
     let resolved = diagnostics::settings(&without_name_lists().set(setting, text));
     resolved.map(drop).map_err(|error| format!("{origin}: {error}"))

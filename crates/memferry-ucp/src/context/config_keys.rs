@@ -66,7 +66,8 @@ pub(super) fn advice_if_ignored(key: &str) -> Option<String> {
     Some(advice.to_owned())
 }
 
-/// False if the key takes a size and the value is none, as UCX writes them: `8K`, `2MiB`, `inf`, or `host:512K,cuda:4M`.
+/// False if the key takes a size and the value is not one. UCX writes sizes like `8K`, `2MiB`, `inf`, or
+/// `host:512K,cuda:4M`.
 pub(super) fn accepts(key: &str, value: &str) -> bool {
     let is_size = |entry: &str| {
         let size = entry.rsplit(':').next().unwrap_or_default().trim().to_lowercase();

@@ -94,7 +94,7 @@ impl CoreWorkers {
         Ok(key)
     }
 
-    /// Keeps the memory from workers that are created from now on.
+    /// Stops registering the memory with workers that are created from now on.
     pub(crate) fn withdraw(&self, serial: u64) {
         self.list.lock().exposed.remove(&serial);
     }

@@ -1,4 +1,5 @@
-//! The load-time hook that registers this library under other names, such as the hashed one under which a wheel bundles its own libucp.
+//! The load-time hook that registers this library under other names, such as the hashed one under which a wheel bundles
+//! its own libucp.
 //!
 //! The dynamic loader reuses a library that is already loaded under the name it looks for. So for each name in
 //! `MEMFERRY_UCP_ALIASES` the hook loads, from memory, an empty library of that name that depends on this one.
@@ -45,7 +46,8 @@ fn load(name: &str) -> std::io::Result<()> {
 
 /// Builds an ELF library that has this soname, needs `libucp.so.0` and defines nothing.
 ///
-/// Its parts are the header, three program headers, the dynamic section, the null symbol, an empty hash table and the strings.
+/// Its parts are the header, three program headers, the dynamic section, the null symbol, an empty hash table and the
+/// strings.
 fn empty_library(name: &str) -> Vec<u8> {
     const HEADER: u16 = 64;
     const PROGRAM_HEADER: u16 = 56;

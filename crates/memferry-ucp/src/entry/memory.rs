@@ -118,11 +118,12 @@ extern "C" fn ucp_memh_buffer_release(packed: Pointer, _params: Pointer) {
     unsafe { blob::release(packed) };
 }
 
-/// Opens the key at once if there is a connection, so that the round trip to its owner is over before the first put or get.
+/// Opens the key at once if there is a connection, so that the round trip to its owner is over before the first put or
+/// get.
 ///
-/// A key on a loopback endpoint is opened only when it is used. NIXL unpacks every key of its own there and seldom uses one,
-/// and each opened key costs messages to open it and again to revoke it. But `ucp_rkey_ptr` gets no endpoint, so a key that it
-/// could map is opened there too.
+/// A key on a loopback endpoint is opened only when it is used. NIXL unpacks every key of its own there and seldom uses
+/// one, and each opened key costs messages to open it and again to revoke it. But `ucp_rkey_ptr` gets no endpoint, so a
+/// key that it could map is opened there too.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_ep_rkey_unpack(ep: Handle<Ep>, packed: *const u8, out: Out<Handle<RemoteKey>>) -> Status {
     with_ep_without_connecting(ep, |worker, ep| {

@@ -26,8 +26,7 @@ pub(super) fn anywhere(memory_type: Option<c_uint>, length: usize) -> Result<Reg
         // SAFETY: there is no address, so nothing is replaced.
         _ => return unsafe { on_host(None, length) },
     };
-    let allocation = Context::any()
-        .map_or_else(|| Context::primary(0), Ok)
+    let allocation = Context::any_or_first_gpu()
         .and_then(|context| Allocation::new(context, allocator, length))
         .map_err(|cause| no_memory(length, cause))?;
     Ok(RegionBuffer::owned(Memory::new(allocation.address() as _, length), allocation))

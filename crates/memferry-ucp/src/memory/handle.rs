@@ -31,7 +31,7 @@ pub(super) fn next_serial() -> u64 {
 struct Regions {
     buffer: RegionBuffer,
     access: Access,
-    /// The random number from which all of them get the same key.
+    /// The random id under which each region is registered, so that all have the same key.
     id: u128,
     by_worker: Mutex<Vec<(Weak<CoreWorker>, Arc<Region>)>>,
 }

@@ -58,7 +58,8 @@ pub(crate) struct RemoteKey {
     serial: u64,
     packed: PackedKey,
     is_own_host_memory: bool,
-    /// The region as opened on the first connection that used the key, which is the only one unless descriptors run short.
+    /// The region as opened on the first connection that used the key, which is the only one unless file descriptors
+    /// run short.
     opened: OnceLock<(Endpoint, RemoteRegion)>,
     /// What `ucp_rkey_ptr` found. Its pointers stay mapped until the key is destroyed.
     mapped: OnceLock<Option<MappedPart>>,

@@ -54,7 +54,7 @@ fn start_general<W: Word + 'static>(
     // UCX returns no request for an atomic without a reply, so programs neither wait for one nor free it.
     let is_posted = matches!(reply, ProgramWord::Absent) && !call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
     if is_posted && ep.link.is_holding() {
-        gathering::pass_crowded_fence(worker, ep);
+        gathering::wait_for_fence_if_many_held(worker, ep);
     }
     ep.outstanding.set_streaming_puts(false);
     let operation =

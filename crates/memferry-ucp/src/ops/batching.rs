@@ -52,7 +52,7 @@ pub(super) fn add(
     Ok(request.pointer())
 }
 
-/// Submits an endpoint's batches. Their order does not matter, because conflicting ones are parted by a fence.
+/// Submits an endpoint's batches. Their order does not matter, because conflicting ones are separated by a fence.
 pub(super) fn submit_ep(worker: &Worker, ep: &Ep) {
     for direction in [Direction::Get, Direction::Put] {
         let Some((copies, requests)) = ep.batches.take(direction) else { continue };

@@ -65,7 +65,8 @@ impl ConnRequest {
 /// Opens a listener, and returns the pointer by which the program knows it.
 pub(crate) fn listen(worker: &Worker, address: SocketAddr, handler: ListenerHandler) -> Result<Pointer> {
     let listener = worker.core().listen(&address.to_string()).map_err(|error| {
-        // Programs try ports until one is free, and expect `BUSY` for a taken one. The core's error does not say which it is.
+        // Programs try ports until one is free, and expect `BUSY` for a taken one. The core's error does not tell a
+        // taken port from other failures.
         let is_taken = error.kind() == ErrorKind::System
             && TcpListener::bind(address).is_err_and(|cause| cause.kind() == std::io::ErrorKind::AddrInUse);
         if is_taken { Status(UCS_ERR_BUSY) } else { error.into() }

@@ -15,7 +15,7 @@ use crate::ffi::log::log;
 use crate::ffi::status::{Result, Status, StatusPointer};
 use crate::state::barrier::Barrier;
 use crate::state::call::Call;
-use crate::state::closes::{CloseMode, PATIENCE, PendingClose, Stage};
+use crate::state::closes::{CloseMode, PendingClose, SLOW_AFTER, Stage};
 use crate::state::ep::Ep;
 use crate::state::operations::{OnFinish, Operation};
 use crate::state::outstanding::OpClass;
@@ -51,11 +51,11 @@ pub(crate) fn close(worker: &Worker, ep: Rc<Ep>, call: &Call, mode: CloseMode) -
             disconnect(worker, &ep, &barrier, mode);
         }
     }
-    keep_unless_over(worker, PendingClose { ep, stage: Stage::Young(mode, Instant::now()) });
+    keep_while_pending(worker, PendingClose { ep, stage: Stage::Recent(mode, Instant::now()) });
     Ok(flush::status_or_request(worker, call, barrier))
 }
 
-fn keep_unless_over(worker: &Worker, close: PendingClose) {
+fn keep_while_pending(worker: &Worker, close: PendingClose) {
     if close.is_over() {
         idle::remove_user(worker, &close.ep);
     } else {
@@ -104,7 +104,7 @@ pub(super) fn advance(worker: &Worker) -> c_uint {
     let now = Instant::now();
     let due = worker.closes.take_where(|close| match close.stage {
         _ if close.is_over() => true,
-        Stage::Young(_, began) => now - began >= PATIENCE,
+        Stage::Recent(_, began) => now - began >= SLOW_AFTER,
         Stage::AwaitingReceives => close.ep.remote().is_some_and(|(remote, _)| remote.has_closed_all()),
         Stage::Lingering | Stage::Unacknowledged => false,
     });
@@ -112,10 +112,10 @@ pub(super) fn advance(worker: &Worker) -> c_uint {
     for mut close in due {
         close.stage = match close.stage {
             stage if close.is_over() => stage,
-            Stage::Young(CloseMode::Graceful, _) => begin_awaiting_receives(worker, &close.ep),
-            Stage::Young(CloseMode::Forced, _) => match close.ep.link.connection() {
+            Stage::Recent(CloseMode::Graceful, _) => begin_awaiting_receives(worker, &close.ep),
+            Stage::Recent(CloseMode::Forced, _) => match close.ep.link.connection() {
                 Some(connection) if !idle::close_unless_busy(worker, &connection) => {
-                    Stage::Young(CloseMode::Forced, now)
+                    Stage::Recent(CloseMode::Forced, now)
                 }
                 _ => Stage::Unacknowledged,
             },
@@ -124,7 +124,7 @@ pub(super) fn advance(worker: &Worker) -> c_uint {
                 Stage::Lingering
             }
         };
-        keep_unless_over(worker, close);
+        keep_while_pending(worker, close);
     }
     count
 }

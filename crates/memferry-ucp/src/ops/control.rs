@@ -1,4 +1,4 @@
-//! The messages that two libucps exchange behind their programs' backs.
+//! The control messages that libucp sends to the libucp of a peer. Programs never see them.
 //!
 //! Variants and fields are encoded by position, so their order is part of the wire format.
 
@@ -21,7 +21,7 @@ pub(super) enum Control {
     Introduction {
         address: Vec<u8>,
     },
-    /// The sender is short of descriptors, and asks the receiver to let go of the connection if that is idle.
+    /// The sender is short of file descriptors, and asks the receiver to let go of the connection if that is idle.
     Crowded,
     /// The sender's program has closed the last of its endpoints to the receiver.
     ClosedAll,

@@ -23,7 +23,7 @@ pub(super) fn finish(worker: &Worker, token: Token) {
         completion.status = ep.translate(completion.status);
         ep.outstanding.remove(*class, completion.status, !barriers.is_empty());
         if completion.status != Status::OK {
-            // The next put may fail too, and can say so itself only if it is not gathered.
+            // The next put may fail too, and its own request can report that only if the put is not gathered.
             ep.outstanding.set_streaming_puts(false);
         }
     }

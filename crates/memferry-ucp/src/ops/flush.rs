@@ -52,7 +52,7 @@ pub(super) fn await_ep(worker: &Worker, barrier: &Rc<Barrier>, ep: &Ep) {
     flush_connection(worker, barrier, ep);
 }
 
-/// A transfer without a request has no other way to report its failure than the next flush.
+/// A transfer without a request can report its failure only through the next flush.
 fn record_earlier_failure(barrier: &Barrier, ep: &Ep) {
     if let Some(status) = ep.outstanding.take_unreported_failure() {
         barrier.record(status);

@@ -28,7 +28,7 @@ const MAX_ATOMICS: usize = 4096;
 /// With this many operations held behind a fence, a put or atomic waits for the fence.
 const MAX_HELD: usize = 256;
 /// How long a call waits for one operation or fence. It must not hang on a peer that is stopped.
-const PATIENCE: Duration = Duration::from_millis(500);
+const MAX_WAIT: Duration = Duration::from_millis(500);
 
 /// Hands a copy of a small put to the core. Returns `None` unless its bytes are on the host and its key opens.
 ///
@@ -95,15 +95,15 @@ pub(super) fn post_atomic(worker: &Worker, ep: &Ep, work: Work) -> Status {
     Status::OK
 }
 
-/// Waits for the fence behind which many of an endpoint's operations are held, and starts them.
+/// If [`MAX_HELD`] of an endpoint's operations are held behind a fence, waits for that fence and starts them.
 ///
 /// Otherwise only a progress call ends the fence, and until then every put is an operation of its own.
 #[cold]
-pub(super) fn pass_crowded_fence(worker: &Worker, ep: &Ep) {
+pub(super) fn wait_for_fence_if_many_held(worker: &Worker, ep: &Ep) {
     let Some(flush) = ep.link.take_fence_holding(MAX_HELD) else { return };
     // Completing a barrier would call the program back, which is for a progress call to do.
     let wait =
-        |Operation { work, barriers, .. }: &mut Operation| barriers.is_empty() && work.wait_timeout(PATIENCE);
+        |Operation { work, barriers, .. }: &mut Operation| barriers.is_empty() && work.wait_timeout(MAX_WAIT);
     if worker.operations.update(flush, wait) == Some(true) {
         finish::finish(worker, flush);
     }
@@ -115,7 +115,7 @@ fn retire_finished(worker: &Worker, in_flight: &InFlight, limit: usize) {
     while let Some(oldest) = in_flight.oldest() {
         let must_wait = in_flight.len() > limit && in_flight.claim_wait_for(oldest);
         let check = |Operation { work, barriers, .. }: &mut Operation| {
-            let has_waited = must_wait && work.wait_timeout(PATIENCE);
+            let has_waited = must_wait && work.wait_timeout(MAX_WAIT);
             (has_waited || work.is_finished(), !barriers.is_empty())
         };
         match worker.operations.update(oldest, check) {

@@ -1,6 +1,7 @@
 //! Giving back connections that open endpoints are not using at the moment. Such an endpoint connects again on its next use.
 //!
-//! That lets a worker talk to more peers than it has descriptors for, as long as it is not busy with all of them at once.
+//! That lets a worker talk to more peers than it has file descriptors for, as long as it is not busy with all of them
+//! at once.
 
 use std::rc::Rc;
 
@@ -32,7 +33,7 @@ fn is_idle(ep: &Ep, busy: &FxHashSet<Pointer>) -> bool {
 fn disconnect(worker: &Worker, ep: &Ep) {
     worker.eps.detach(ep);
     ep.link.reset();
-    // Its sends are all in the link, which the peer reads to the end.
+    // The endpoint needs no flush: its sends are all in the core's link, which the peer reads to the end.
     ep.outstanding.take_unflushed();
     remove_user(worker, ep);
     if ep.handles_errors() {
@@ -46,13 +47,13 @@ fn idle_eps_on(worker: &Worker, connection: &Endpoint, busy: &FxHashSet<Pointer>
     eps.iter().all(|ep| is_idle(ep, busy) && !ep.has_mappable_keys()).then_some(eps)
 }
 
-/// Says whether another connection may be made now.
+/// Lets go of idle connections if need be, and says whether another connection may be made now.
 pub(super) fn make_room(worker: &Worker) -> bool {
     evict_if_crowded(worker);
     worker.descriptor_budget.admit(worker.remotes.connection_count())
 }
 
-/// If descriptors are running short, lets go of every idle connection and asks its peer to do the same.
+/// If file descriptors are running short, lets go of every idle connection and asks its peer to do the same.
 pub(super) fn evict_if_crowded(worker: &Worker) {
     if !worker.descriptor_budget.is_crowded(worker.remotes.connection_count()) {
         return;
@@ -71,7 +72,7 @@ pub(super) fn evict_if_crowded(worker: &Worker) {
     }
 }
 
-/// Lets go of a connection for a peer that is short of descriptors, as soon as it is idle.
+/// Lets go of a connection for a peer that is short of file descriptors, as soon as it is idle.
 pub(super) fn handle_crowded(worker: &Worker, connection: &Endpoint) {
     let eps = worker.eps.all_on(connection);
     if eps.iter().all(|ep| !ep.has_mappable_keys()) {

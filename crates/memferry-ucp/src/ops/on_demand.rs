@@ -74,9 +74,11 @@ pub(crate) fn connect(worker: &Worker, ep: &Ep) {
     }
 }
 
-/// Like [`connect`], for a stream receive. If the peer has not introduced itself, that waits for a progress call.
+/// Like [`connect`], for a stream receive. If the peer has not introduced itself, connecting is left to a progress
+/// call.
 ///
-/// The peer may have written and exited since the last one, and then only its introduction leads to the bytes.
+/// The peer may have written and exited since the last progress call, and then only its introduction leads to the
+/// bytes.
 #[cold]
 pub(super) fn connect_to_read(worker: &Worker, ep: &Ep) {
     if ep.remote().is_some_and(|(remote, _)| remote.connection().is_some()) {
@@ -94,7 +96,8 @@ pub(super) fn try_connect(worker: &Worker, ep: &Ep) -> bool {
         return false;
     }
     let connected = worker.core().connect(remote.address());
-    // Unread bytes keep a connection open, so if they are on another one than this, the peer has gone.
+    // Unread stream bytes keep a connection open. So if the core did not return the connection that has them, the peer
+    // has gone.
     let unread = remote.connection().filter(|earlier| ep.readable_on(earlier) > 0);
     let outcome = match (connected, unread) {
         (connected, Some(earlier)) if connected.as_ref().ok() != Some(&earlier) => {

@@ -99,7 +99,7 @@ fn run(worker: &Worker, task: Task) {
     }
 }
 
-/// Passes a message from the peer's libucp to its owner. One that is malformed is ignored.
+/// Passes a message from the peer's libucp to the module that handles it. One that is malformed is ignored.
 fn handle_control(worker: &Worker, message: &Message) {
     let sender = &message.envelope().peer;
     match postcard::from_bytes(message.header()) {

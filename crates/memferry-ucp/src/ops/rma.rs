@@ -73,7 +73,7 @@ pub(crate) fn transfer(
     if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
         return transfer_or_refuse(worker, ep, call, direction, items, target);
     } else if matches!(direction, Direction::Put) && ep.link.is_holding() {
-        gathering::pass_crowded_fence(worker, ep);
+        gathering::wait_for_fence_if_many_held(worker, ep);
     }
     if let Some(local) = call.typed(items).contiguous().filter(|local| !local.is_empty() && ep.link.is_up()) {
         let key = target.key()?;
@@ -117,7 +117,8 @@ fn put_through_mapping(ep: &Ep, local: Memory, target: &Target) -> Option<Path> 
     path
 }
 
-/// A put or get that [must complete within its call](immediate). For a short one, the caller has already tried the mapped path.
+/// A put or get that [must complete within its call](immediate). For a short one, the caller has already tried the
+/// mapped path.
 #[cold]
 fn transfer_or_refuse(
     worker: &Worker,

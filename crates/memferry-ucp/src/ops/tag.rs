@@ -126,8 +126,9 @@ fn post(worker: &Worker, call: impl Fn() -> Call, memory: Memory, tag: u64, mask
 
 /// Reports a receive that found its message within the call.
 ///
-/// UCX takes messages in only during progress, while here they arrive at any time. Programs count on UCX's timing: MPICH, for one,
-/// fills in a request after posting it, and hangs if the callback has run by then. So the callback waits for a progress call.
+/// UCX takes messages in only during progress, while here they arrive at any time. Programs count on UCX's timing:
+/// MPICH, for one, fills in a request after posting it, and hangs if the callback has run by then. So the callback
+/// waits for a progress call.
 #[inline(always)]
 fn complete_receive(worker: &Worker, call: &Call, completion: Completion, buffer: Pointer) -> StatusPointer {
     if call.callback.is_none() || !call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {

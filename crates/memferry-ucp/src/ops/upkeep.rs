@@ -1,4 +1,4 @@
-//! What a worker has to do with time, or once a condition holds that raises no event.
+//! A worker's periodic work: timeouts, and checks of conditions that raise no event.
 
 use std::ffi::c_uint;
 use std::time::Duration;
@@ -41,7 +41,7 @@ pub(super) fn schedule(worker: &Worker) {
     }
 }
 
-/// Connects the waiting endpoints that may, and returns how many there were. It runs no callback.
+/// Connects the waiting endpoints that can connect now, and returns how many there were. It runs no callback.
 pub(super) fn connect_waiting(worker: &Worker) -> c_uint {
     // A queued introduction may be what leads an endpoint to its connection.
     if !worker.upkeep.has_waiting() || worker.tasks.has_message(CONTROL_ID) {

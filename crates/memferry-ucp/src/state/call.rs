@@ -9,7 +9,7 @@ use crate::ffi::args::{Handle, Out};
 use crate::memory::datatype::{BYTES, TypedBuffer};
 use crate::memory::handle::MemoryHandle;
 
-/// A shorter message is copied, as a rule, so its memory handle is of no use.
+/// A message of up to this length is usually copied, so registering its memory handle would gain nothing.
 const WORTH_REGISTERING: usize = 2 << 10;
 
 pub(crate) type Params = Fields<ucp_request_param_t>;

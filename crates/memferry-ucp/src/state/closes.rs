@@ -13,12 +13,12 @@ pub(crate) enum CloseMode {
 }
 
 /// How long a close waits for its peer before it counts as slow.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
+pub(crate) const SLOW_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Stage {
-    /// It began less than [`PATIENCE`] ago.
-    Young(CloseMode, Instant),
+    /// The close began less than [`SLOW_AFTER`] ago.
+    Recent(CloseMode, Instant),
     /// A graceful close that waits for the peer's program to receive its sends.
     AwaitingReceives,
     /// A graceful close that has completed, and whose sends go on until the worker is destroyed.

@@ -11,7 +11,7 @@ const DESCRIPTORS_PER_CONNECTION: u64 = 2;
 /// Idle connections are looked for no more often than this, since that visits them all.
 const EVICTION_INTERVAL: Duration = Duration::from_millis(20);
 /// When no room has come free for this long, one more connection is tried regardless.
-const PATIENCE: Duration = Duration::from_secs(1);
+const MAX_WAIT_FOR_ROOM: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct DescriptorBudget {
@@ -35,12 +35,12 @@ impl DescriptorBudget {
         is_due
     }
 
-    /// Says whether to make another connection now. They may take three quarters of the limit.
+    /// Says whether to make another connection now. Connections may take three quarters of the limit.
     pub(crate) fn admit(&self, connections: usize) -> bool {
         let full_since = self.full_since.take().unwrap_or_else(Instant::now);
         if !exceeds_eighths(connections, 6) {
             return true;
-        } else if full_since.elapsed() < PATIENCE {
+        } else if full_since.elapsed() < MAX_WAIT_FOR_ROOM {
             self.full_since.set(Some(full_since));
             return false;
         }

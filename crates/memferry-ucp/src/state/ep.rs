@@ -40,7 +40,7 @@ pub(crate) enum Origin {
         /// On the client, holds the port that the client reports as its own, so that no other client gets it.
         _port: Option<UdpSocket>,
     },
-    /// As the sender of an active message, on a connection whose own endpoint the program has closed.
+    /// As the sender of an active message. The program has closed the endpoint that owned this connection.
     Sender,
 }
 

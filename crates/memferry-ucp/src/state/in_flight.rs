@@ -34,7 +34,7 @@ impl InFlight {
         self.operations.borrow_mut().pop_front();
     }
 
-    /// Returns true the first time that it is asked about an operation.
+    /// Says whether a call may wait for this operation, which is so unless it is the last one that a call waited for.
     pub(crate) fn claim_wait_for(&self, operation: Token) -> bool {
         self.last_awaited.replace(Some(operation)) != Some(operation)
     }

@@ -77,7 +77,7 @@ impl Link {
         self.state.replace(State::Waiting(Vec::new()));
     }
 
-    /// Takes the connection from a link that has no operations.
+    /// Makes a link that has no operations unused again, which drops its connection.
     pub(crate) fn reset(&self) {
         self.state.replace(State::Unused);
     }

@@ -76,8 +76,8 @@ impl Polling {
         }
     }
 
-    /// Counts an operation that was completed outside a progress call, and that the core will still report. Now and then
-    /// this drops the reports of all the operations that no longer `exist`.
+    /// Counts an operation that was completed outside a progress call, and that the core will still report. Now and
+    /// then this drops the reports of all the operations for which `exists` is false.
     pub(crate) fn count_stale_report(&self, core: &memferry::Worker, exists: impl Fn(Token) -> bool) {
         self.stale_reports.update(|count| (count + 1) % MAX_STALE_REPORTS);
         if self.stale_reports.get() == 0 {

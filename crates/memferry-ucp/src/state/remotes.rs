@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 pub(crate) struct Remote {
     address: Rc<[u8]>,
     serial: usize,
-    /// A connection to it would probably be by shared memory.
+    /// A connection to this worker would probably be by shared memory.
     is_near: Cell<bool>,
     /// How many endpoints to it the program has created, and how many of those are open.
     created: Cell<u32>,
@@ -19,7 +19,7 @@ pub(crate) struct Remote {
     connection: RefCell<Option<Endpoint>>,
     /// Our last [`Endpoint::let_go`], until it has been answered.
     letting_go: RefCell<Option<memferry::Request>>,
-    /// Its program has closed all its endpoints to us.
+    /// The remote worker's program has closed all its endpoints to us.
     has_closed_all: Cell<bool>,
 }
 
@@ -84,7 +84,8 @@ struct Connection {
     remote: Rc<Remote>,
     /// Our endpoints that have connected, and that are open or still have operations on it.
     users: usize,
-    /// The peer has been told that we are short of descriptors, and neither side has begun to use the connection since.
+    /// The peer has been told that we are short of file descriptors, and neither side has begun to use the connection
+    /// since.
     knows_of_crowding: bool,
 }
 
@@ -100,16 +101,15 @@ impl Remotes {
         let mut by_address = self.by_address.borrow_mut();
         let serial = by_address.len();
         let entry = by_address.entry(address.into()).or_insert_with_key(|address| {
-            let (is_near, created, open, connection, letting_go, has_closed_all) = Default::default();
             Rc::new(Remote {
                 address: address.clone(),
                 serial,
-                is_near,
-                created,
-                open,
-                connection,
-                letting_go,
-                has_closed_all,
+                is_near: Cell::default(),
+                created: Cell::default(),
+                open: Cell::default(),
+                connection: RefCell::default(),
+                letting_go: RefCell::default(),
+                has_closed_all: Cell::default(),
             })
         });
         entry.clone()
@@ -136,7 +136,7 @@ impl Remotes {
         self.connections.borrow().keys().cloned().collect()
     }
 
-    /// Records that the peer is told of our shortage of descriptors, and says whether that is news to it.
+    /// Records that the peer is told of our shortage of file descriptors, and says whether that is news to it.
     pub(crate) fn mark_crowded(&self, connection: &Endpoint) -> bool {
         let mut connections = self.connections.borrow_mut();
         connections

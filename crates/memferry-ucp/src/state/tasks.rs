@@ -21,7 +21,7 @@ pub(crate) enum Task {
     Deliver(Message),
     /// A connection has ended, or could not be made.
     FailConnection(Endpoint, Status),
-    /// An endpoint failed before it had a connection.
+    /// One endpoint has failed, before or without a report that its connection has ended.
     FailEp(Rc<Ep>, Status),
 }
 

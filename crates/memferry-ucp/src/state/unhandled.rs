@@ -1,7 +1,8 @@
 //! Active messages that came before their handlers were set.
 //!
 //! UCX drops those. But one progress call here can deliver what takes several there, such as both the completion of a
-//! request and its answer, so a program that is never too late on UCX may be here. They are kept for it, within limits.
+//! request and its answer. So a program that always sets its handler in time on UCX may be too late here, and its
+//! messages are kept, within limits.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -12,8 +13,8 @@ use memferry::Message;
 /// The most that is kept, counting [`OVERHEAD`] for each message. Past that the oldest are given up.
 const MAX_BYTES: usize = 64 << 20;
 const OVERHEAD: usize = 256;
-/// How long a message is kept whose sender has to wait for it.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a rendezvous is kept. Its sender waits for all that time.
+const MAX_SENDER_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct Unhandled {
@@ -46,7 +47,7 @@ impl Unhandled {
 
     /// Removes the messages that have kept their senders waiting for too long.
     pub(crate) fn take_overdue(&self) -> Vec<Message> {
-        self.take_where(|message, since| message.payload().is_none() && since.elapsed() >= PATIENCE)
+        self.take_where(|message, since| message.payload().is_none() && since.elapsed() >= MAX_SENDER_WAIT)
     }
 
     pub(crate) fn keeps_a_sender_waiting(&self) -> bool {

@@ -18,9 +18,9 @@ const KNOCKS_PER_ROUND: usize = 8;
 pub(crate) struct Upkeep {
     /// Endpoints that have been used, and that connect as soon as they may.
     waiting: RefCell<Vec<Rc<Ep>>>,
-    /// Unused endpoints whose program expects to hear of the peer's death, in the order of their turns.
+    /// Unused endpoints whose program expects to hear of the peer's death, in the order in which they are checked.
     watched: RefCell<VecDeque<Weak<Ep>>>,
-    /// The endpoints of the last round, each with the call to its peer.
+    /// The endpoints of the last round, each with the knock that checks whether its peer is alive.
     knocks: RefCell<Vec<(Rc<Ep>, Knock)>>,
     /// Endpoints that let go of their connections once they are idle.
     retiring: RefCell<Vec<Rc<Ep>>>,

@@ -14,7 +14,7 @@ use self::timing::Timing;
 use super::control::Control;
 use super::follower;
 use super::leader::Leader;
-use crate::Installation;
+use crate::{Installation, output};
 
 pub(crate) fn run(installation: &Installation, options: &Options) -> Result<()> {
     let [ours, theirs] = options.cpus()?;
@@ -24,7 +24,7 @@ pub(crate) fn run(installation: &Installation, options: &Options) -> Result<()> 
     }
     let runs = options.runs()?;
     let is_simulated =
-        || memferry_cuda::gpus().is_ok_and(|gpus| gpus.iter().any(|gpu| gpu.name.contains("simulated")));
+        || memferry_cuda::gpus().is_ok_and(|gpus| gpus.iter().any(|gpu| output::is_simulated(&gpu.name)));
     if runs.iter().any(|run| run.case.uses_gpu()) && is_simulated() {
         eprintln!("the GPU is simulated, so these figures say nothing of speed");
     }

@@ -75,7 +75,7 @@ struct Flags {
     /// Bytes in a message, such as 576 or 32K [default: 8]
     #[arg(short = 's', value_parser = parse_size)]
     size: Option<u64>,
-    /// host, shared, cuda, cuda-vmm, cuda-pool or cuda-managed; of two, the first is the sender's [default: host]
+    /// host, shared, pinned, cuda, cuda-vmm, cuda-pool or cuda-managed; of two, the first is the sender's [default: host]
     #[arg(short = 'm', value_name = "KIND[,KIND]", value_parser = parse_kinds)]
     memory: Option<[Kind; 2]>,
     /// Iterations to time [default: 1000000]

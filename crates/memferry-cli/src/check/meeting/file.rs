@@ -34,7 +34,8 @@ impl AddressFile {
         self.directory.join(&self.name)
     }
 
-    /// Writes the file for its owner's eyes only. It appears whole, and replaces any that an earlier run left.
+    /// Writes the file so that only its owner can read it. It appears atomically, and replaces any that an earlier run
+    /// left.
     pub(super) fn post(self, address: &str) -> Result<Self> {
         let draft = self.directory.join(format!("{}.{:x}", self.name, fastrand::u64(..)));
         let write = || {

@@ -25,7 +25,7 @@ use crate::output::print_error;
 const MAX_ADDRESS: u64 = 1 << 20;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// How long a rank that is about to exit waits to take leave of the launcher's store.
+/// How long a rank that is about to exit waits for its broadcast through the launcher's store to end.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The launcher's key-value store.
@@ -72,7 +72,7 @@ impl Broadcast {
 }
 
 pub(super) struct Meeting {
-    /// Each is an error if that way is closed.
+    /// The two ways to learn the address. Each holds an error if it cannot be used.
     broadcast: Result<Broadcast>,
     file: Result<AddressFile>,
 }

@@ -37,8 +37,8 @@ pub(super) fn broadcast(address: Option<String>) -> Result<String> {
     let library = Box::leak(Box::new(library));
     let address = address.map(CString::new).transpose()?;
 
-    // SAFETY: the signatures are those of pmix.h, and every pointer outlives its call. `PMIx_Put` copies its value.
-    // That of `PMIx_Get` is left allocated, because how to free it depends on the version.
+    // SAFETY: the signatures are those of pmix.h, and every pointer outlives its call. `PMIx_Put` copies its value. The
+    // value from `PMIx_Get` is left allocated, because how to free it depends on the version.
     unsafe {
         let init = library.get::<unsafe extern "C" fn(*mut Process, Array, usize) -> c_int>("PMIx_Init")?;
         let put = library.get::<unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int>("PMIx_Put")?;

@@ -15,7 +15,7 @@ const GET: u8 = 3;
 const WAIT: u8 = 6;
 const MAGIC: u32 = 0x3c85_f7ce;
 
-/// Otherwise nothing listens at `MASTER_PORT`: it is for the application's rank 0 to start a store there.
+/// Whether the agent keeps a store. If not, nothing listens at `MASTER_PORT` until the application's rank 0 starts one.
 pub(super) fn has_store() -> bool {
     variable("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|value| value == "True")
 }

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::{Report, Row, name_ranks};
-use crate::bench::scaled;
 use crate::check::advice;
 use crate::check::ports::Carriers;
 use crate::check::profile::Profile;
 use crate::memory_kind::name;
-use crate::output::size;
+use crate::output::{scaled, size, time};
 
 const HEADINGS: [&str; 11] = [
     "ranks", "hosts", "GPUs", "memory", "path", "latency", "get GB/s", "put GB/s", "nominal", "ports",
@@ -57,7 +56,7 @@ fn cells(row: &Row, profiles: &BTreeMap<usize, Profile>) -> [String; HEADINGS.le
     let rate = |rate: Option<f64>| or_dash(rate.map(|rate| scaled(rate, &[""])));
     let [one, other] = row.ranks.map(|rank| &profiles[&rank]);
     let gpus = one.gpu.as_ref().zip(other.gpu.as_ref()).filter(|_| row.memory.needs_gpu());
-    let latency = row.latency_us.map(|time| scaled(time * 1e3, &[" ns", " us", " ms", " s"]));
+    let latency = row.latency_us.map(time);
     let verdict = match row.verified {
         Some(false) => "WRONG",
         Some(true) if row.error.is_none() => "right",
