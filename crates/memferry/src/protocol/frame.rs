@@ -184,7 +184,8 @@ pub(crate) enum Frame {
         sent: u64,
         is_answer: bool,
     },
-    /// Tells a caller that came by a listener where the sender's worker takes lanes, and at which address it was reached.
+    /// Tells a caller that came by a listener where the sender's worker accepts lanes, and at which address it was
+    /// reached.
     Ports {
         reached_at: SocketAddr,
         ports: Vec<SocketAddr>,
@@ -465,7 +466,7 @@ impl Frame {
         decode(bytes).ok_or_else(|| Error::protocol("a frame does not decode"))
     }
 
-    /// True if the receiver causes the frame, by one of its own.
+    /// True if the frame answers one that its receiver sent.
     pub(crate) fn is_answer(&self) -> bool {
         matches!(
             self,

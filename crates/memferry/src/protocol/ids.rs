@@ -24,7 +24,8 @@ enum Storage {
     },
 }
 
-/// It dereferences to the ids, or to an empty slice if they are on a GPU.
+/// A list of block ids, with the highest of them. It dereferences to the ids, or to an empty slice if they are on a
+/// GPU.
 pub(crate) struct Ids {
     storage: Storage,
     highest: u32,

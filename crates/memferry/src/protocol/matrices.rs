@@ -84,7 +84,7 @@ impl Matrices {
         self.rows.saturating_mul(self.origins.len() as u64)
     }
 
-    /// The same elements of one side with each matrix as a single row, if its rows follow each other there. The other
+    /// Describes each matrix as a single row, if on this side each row starts where the previous one ends. The other
     /// side's offsets in the result mean nothing.
     pub(crate) fn with_rows_joined(&self, side: Side) -> Option<Self> {
         let row_length = self.columns.checked_mul(side.of(&self.elements).step)?;

@@ -5,7 +5,8 @@ use super::shape::{Blocks, Cursor, Layout, PlacedShape, Shape};
 /// Sorting more ranges than this would take longer than a GPU takes to copy them.
 const MAX_SORTED_RUNS: u64 = 4096;
 
-/// Whether the two sides of a shape are seen to share a byte. The shape must be measured, and fit both buffers.
+/// Whether a check of bounded cost finds a byte that both sides of a shape share. The shape must be measured, and fit
+/// both buffers.
 ///
 /// The answer is exact for up to `MAX_SORTED_RUNS` contiguous pieces. With more, only a block that both sides list
 /// under the same layout is seen, and in matrices nothing is.

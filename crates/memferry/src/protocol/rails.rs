@@ -102,12 +102,13 @@ pub(crate) enum Step {
     GiveUp(String),
 }
 
-/// Either side may begin, or both at once. Each sends the first three in order, and each after the other's previous one.
+/// The steps of opening one queue pair. Either side may begin, or both at once. Each sends the first three in order,
+/// and each after the other's previous one.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum PairStep {
     /// The number of the sender's queue pair.
     Created(u32),
-    /// It is connected, and may be probed.
+    /// The sender's queue pair is connected, and may be probed.
     Connected,
     /// The sender's probe has got through.
     Passed,
@@ -158,9 +159,9 @@ impl PortInfo {
 
 /// The rails that two workers could have. Both work out the same.
 pub(crate) struct RailPlan {
-    /// Those that join each port to its counterpart on the other side. Many clusters connect only these.
+    /// The rails that join each port to its counterpart on the other side. Many clusters connect only these.
     pub(crate) aligned: Vec<Rail>,
-    /// The others.
+    /// Every other rail whose ports may reach each other.
     pub(crate) crossed: Vec<Rail>,
 }
 

@@ -11,13 +11,13 @@ pub(crate) const WORTH_WAKING_THE_PEER: u64 = 64 << 10;
 /// From this size on, the process that has pinned memory copies to or from the other's GPU. A shorter copy is staged,
 /// because two processes that take turns on one GPU wait 150 µs for each turn.
 pub(crate) const WORTH_MAPPING_THE_GPU: u64 = 256 << 10;
-/// A shorter message to or from a GPU is staged, where otherwise the NICs would have to register its allocation.
+/// A message to or from a GPU that is shorter than this is staged, so that the NICs need not register its allocation.
 pub(crate) const WORTH_REGISTERING: u64 = (8 << 10) + 1;
 /// From this size on, staging between a GPU and host memory costs enough to deserve a warning.
 const WORTH_PINNING: u64 = 32 << 20;
 
-/// From how many pieces of this size on a copy is better staged than made by `process_vm_*`, if ever. That call pins the
-/// pages of each piece separately, whereas staging costs a round trip and a second copy.
+/// The number of pieces of this size from which staging a copy beats `process_vm_*`, or `None` if it never does. That
+/// call pins the pages of each piece separately, whereas staging costs a round trip and a second copy.
 pub(crate) fn pieces_worth_staging(piece_size: u64) -> Option<u64> {
     match piece_size {
         0..=2048 => Some(32),
@@ -252,8 +252,8 @@ fn by_class(facts: &Facts<'_>) -> Choice {
     choice
 }
 
-/// Between a GPU and host memory that is not a shared buffer. Only the process that has pinned the host memory can reach
-/// it with a GPU, so between processes that one maps the other's GPU buffer, by the route `by_ipc`.
+/// Between a GPU and host memory that is not a shared buffer. Only the process that has pinned the host memory can
+/// reach it with a GPU. So between two processes, that process maps the other's GPU buffer, by the route `by_ipc`.
 fn across_the_bus(facts: &Facts<'_>, gpu: GpuClass, host: Class, by_ipc: Route) -> Choice {
     let placement = facts.placement;
     let not_pinned = unless(matches!(host, Class::Pinned(_)), Obstacle::NotPinned);

@@ -389,7 +389,7 @@ impl Cursor {
         self.shape_index
     }
 
-    /// The matrices that the latest run is a part of a row of, if it is.
+    /// The matrices that the latest run came from, or `None` if its shape is of another kind.
     #[inline]
     pub(crate) fn matrices(&self) -> Option<&Matrices> {
         self.shapes.get(self.shape_index)?.shape.as_matrices()
