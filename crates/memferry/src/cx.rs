@@ -1,4 +1,5 @@
-//! What the engine lends to the owners above it: the time, the event queue, and the parts that they all use.
+//! The context that the engine passes to every module from `peers` to `movers`: the clock, the settings, the event
+//! queue, and the modules that they all use.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -12,9 +12,11 @@ use crate::error::Result;
 use crate::peer_id::{ByteStreamId, PeerId, PeerIndex};
 use crate::{Error, ErrorKind, Path};
 
-/// Valid until the request has finished and its handle has taken the result or gone.
+/// A request's index in the table. It is valid until the request has finished and its handle has taken the result or
+/// been dropped.
 pub(crate) type RequestKey = usize;
 
+/// The result of a request that succeeded.
 #[derive(Clone, Copy)]
 pub(crate) struct Report {
     pub(crate) length: u64,
@@ -39,7 +41,7 @@ impl Report {
     }
 }
 
-/// A small message may be over before it needs a request.
+/// How an operation stands when its call returns. A small message may finish at once, and then needs no request.
 pub(crate) enum Started {
     Finished(Report),
     Pending(RequestKey),
@@ -67,7 +69,7 @@ pub(crate) enum Kind {
     Close(PeerIndex),
 }
 
-/// Who else has an interest in a request. Most have none.
+/// What must be woken, resumed or dropped when a request finishes. Most requests have none of these.
 #[derive(Default)]
 struct Observers {
     waker: Option<Waker>,
@@ -76,7 +78,7 @@ struct Observers {
     streams: Vec<StreamWait>,
     /// The buffer of a request whose handle was dropped.
     orphan: Option<Box<dyn Send>>,
-    /// It ends when the observers are dropped, which is when the request finishes.
+    /// The request's NVTX range. It ends when the observers are dropped, which is when the request finishes.
     range: Option<ProfilerRange>,
 }
 
@@ -91,13 +93,13 @@ enum Watch {
 }
 
 struct Slot {
-    /// `None` once it has finished.
+    /// `None` once the request has finished.
     kind: Option<Kind>,
     report: Report,
     error: Option<Error>,
-    /// The connection under which it is counted, or `PeerId::NOBODY`.
+    /// The connection under which the request is counted, or `PeerId::NOBODY`.
     peer: PeerId,
-    /// When its clock was started. Only a request that has a `peer` is timed.
+    /// When `start_clock` was first called. Only a request that has a `peer` is timed.
     started: Option<Instant>,
     watch: Watch,
     observers: Option<Box<Observers>>,
@@ -126,20 +128,20 @@ impl Slot {
 
 #[derive(Default)]
 pub(crate) struct Requests {
-    /// Reused in place. A slab would move each result out, which is felt on the path of a small message.
+    /// Slots are reused in place. A slab would move each result out, which measurably slows a small message.
     slots: Vec<Slot>,
     free: Vec<RequestKey>,
     /// The tokens of the watched requests that have finished, oldest first. One without a handle has its key too.
     tokens: VecDeque<(u64, Option<RequestKey>)>,
     pub(crate) statistics: Statistics,
-    /// How many requests failed after their handles were dropped. One death can fail thousands, so ever fewer are
-    /// logged.
+    /// How many requests failed after their handles were dropped. One death can fail thousands, so a failure is logged
+    /// only when this count reaches a power of two.
     failed_orphans: u64,
     /// Counts finished requests and arrivals, for those who wait for anything.
     news: u64,
     /// How many wakers, sleeping threads and streams wait.
     awaited: usize,
-    /// Waking and dropping run other people's code, so they wait until the engine is unlocked.
+    /// Waking and dropping run the application's code, so they wait until the engine is unlocked.
     to_wake: Vec<Waker>,
     to_drop: Vec<Box<dyn Send>>,
 }
@@ -219,7 +221,7 @@ impl Requests {
 
     /// Begins to time a request that has a connection, unless that has begun. `what` and `bytes` name it in a profile.
     ///
-    /// An inline message is never timed, because reading the clock twice would take longer than it does.
+    /// An inline message is never timed, because reading the clock twice would take longer than sending it.
     pub(crate) fn start_clock(&mut self, key: RequestKey, what: &str, bytes: u64) {
         let slot = &mut self.slots[key];
         if slot.started.is_some() {
@@ -234,7 +236,7 @@ impl Requests {
         }
     }
 
-    /// Nothing may touch the request's buffer from here on.
+    /// Stores a request's result, and tells whoever waits for it. Nothing may touch its buffer from here on.
     #[inline(always)]
     pub(crate) fn finish(&mut self, key: RequestKey, result: Result<Report>) {
         self.news += 1;
@@ -330,7 +332,7 @@ impl Requests {
         self.awaited += 1;
     }
 
-    /// For a thread that has woken by itself.
+    /// Undoes `add_sleeper`, for a thread that may have woken before the request finished.
     pub(crate) fn remove_sleeper(&mut self, key: RequestKey, sleeper: &Waker) {
         if let Some(observers) = &mut self.slots[key].observers {
             self.awaited -= observers.sleepers.extract_if(.., |other| other.data() == sleeper.data()).count();

@@ -1,4 +1,4 @@
-//! Closing connections and shutting down, in which every owner has a part.
+//! Closing connections and shutting down, in which every module has a part.
 
 use super::Engine;
 use crate::error::Error;
@@ -58,7 +58,7 @@ impl Engine {
         true
     }
 
-    /// Whether a peer is at work on a share of one of our copies, which the application did not ask it to make.
+    /// Whether a peer has accepted an invitation to make part of one of our copies, and is still at work on it.
     pub(crate) fn has_claimed_shares(&self) -> bool {
         self.transfers.has_claimed_shares()
     }
@@ -88,7 +88,8 @@ impl Engine {
         if !access.is_peer_idle() {
             return false;
         }
-        // What the peer finished before it fell idle counts.
+        // The link may still hold answers for what the peer finished before it fell idle, and those requests must
+        // succeed.
         self.drain_link(peer);
         self.fail_requests_out_of_reach(peer, |_| true);
         // Freeing GPU memory that another process has mapped is undefined, so such a region still waits for the peer.
@@ -100,7 +101,7 @@ impl Engine {
         true
     }
 
-    /// A connection has begun to close.
+    /// Stops the transfers, operations and messages of a connection that has begun to close.
     pub(super) fn stop_work_with(&mut self, peer: PeerIndex) {
         let Self { cx, messaging, rma, transfers, .. } = self;
         let Some(reason) = cx.links[peer].closing().cloned() else { return };
@@ -109,7 +110,8 @@ impl Engine {
         messaging.close_peer(peer, &reason, transfers, cx);
     }
 
-    /// A close advances only at the end of a round, since it may remove its link from among those being polled.
+    /// Has a close advance at the end of this round of progress. It cannot do so sooner, since it may remove its link
+    /// from among those being polled.
     pub(super) fn schedule_close(&mut self, peer: PeerIndex) {
         self.peers.mark_close_due(peer);
         self.cx.events.request(Wakeup::Poll);

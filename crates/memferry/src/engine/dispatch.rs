@@ -1,4 +1,4 @@
-//! Handing each frame and each event to its owner.
+//! Handing each frame and each event to the module that handles it.
 
 use std::sync::Arc;
 
@@ -48,22 +48,31 @@ impl Engine {
                 self.peers.handle_unneeded(peer, has_unread_bytes, cx)
             }
             Kept => self.peers.handle_kept(peer, cx),
-            Message { .. } | Bytes { .. } | Ready { .. } | Withdraw { .. } | Settle { .. } | Notify(_) => {
-                messaging.handle_frame(peer, frame, transfers, cx)?
-            }
-            Demand { .. } | Supply { .. } | Flush | Flushed | Credit { .. } => {
-                messaging.handle_frame(peer, frame, transfers, cx)?
-            }
-            Open(_) | Opened { .. } | Revoke { .. } | Released(_) => {
-                rma.handle_frame(peer, frame, transfers, cx)?
-            }
-            Confirm { .. } | Confirmed { .. } | Atomic { .. } | Fetched { .. } => {
-                rma.handle_frame(peer, frame, transfers, cx)?
-            }
-            AwaitSignal { .. } | SetSignal { .. } | Signalled { .. } => {
-                rma.handle_frame(peer, frame, transfers, cx)?
-            }
-            Sum { .. } | Summed { .. } | Abandon { .. } => rma.handle_frame(peer, frame, transfers, cx)?,
+            Message { .. }
+            | Bytes { .. }
+            | Ready { .. }
+            | Withdraw { .. }
+            | Settle { .. }
+            | Notify(_)
+            | Demand { .. }
+            | Supply { .. }
+            | Flush
+            | Flushed
+            | Credit { .. } => messaging.handle_frame(peer, frame, transfers, cx)?,
+            Open(_)
+            | Opened { .. }
+            | Revoke { .. }
+            | Released(_)
+            | Confirm { .. }
+            | Confirmed { .. }
+            | Atomic { .. }
+            | Fetched { .. }
+            | AwaitSignal { .. }
+            | SetSignal { .. }
+            | Signalled { .. }
+            | Sum { .. }
+            | Summed { .. }
+            | Abandon { .. } => rma.handle_frame(peer, frame, transfers, cx)?,
             ForgetSegment { .. } | AskDescriptor { .. } | DescriptorSent { .. } | Unmap { .. } => {
                 cx.mappings.handle_frame(peer, frame, &mut cx.links, &mut cx.events)?
             }
@@ -129,7 +138,7 @@ impl Engine {
             }
             Event::QueueSupplied { context } => cx.copy_queues.handle_supplies(context, &mut cx.events),
             Event::Launched(Launcher::Sum(job), result) => {
-                rma.handle_sum_advanced((job, None), result, transfers, cx)
+                rma.handle_sum_advanced(job, None, result, transfers, cx)
             }
             Event::Launched(launcher, result) => transfers.handle_launch(launcher, result, cx),
             Event::StreamPassed(Dependent::Operation(id), Ok(())) => {
@@ -177,9 +186,7 @@ impl Engine {
                 messaging.handle_offer_downloaded(peer, offer, transfers, cx)
             }
             Event::IdsFetched(id) => rma.handle_ids_fetched(id, transfers, cx),
-            Event::SumAdvanced { job, thread } => {
-                rma.handle_sum_advanced((job, thread), Ok(()), transfers, cx)
-            }
+            Event::SumAdvanced { job, thread } => rma.handle_sum_advanced(job, thread, Ok(()), transfers, cx),
             Event::PreparedUnblocked(id) => rma.handle_prepared_unblocked(id, transfers, cx),
             Event::PreparedStopped(id) => rma.handle_prepared_stopped(id, transfers, cx),
 
@@ -197,7 +204,7 @@ impl Engine {
         }
     }
 
-    /// Has the buffers' owners check and hold them, and then passes them to `Transfers`.
+    /// Starts a copy that a peer asks for. `rma` or `messaging` checks and holds each buffer, and `transfers` copies.
     pub(super) fn serve_copy(&mut self, peer: PeerIndex, request: CopyRequest) -> Result<()> {
         self.transfers.check_request(peer, &request, &self.cx)?;
         let buffer_of = |target| self.buffer_of(peer, target, request.direction).map(|(buffer, _)| buffer);
@@ -236,7 +243,7 @@ impl Engine {
     }
 
     fn handle_path_failure(&mut self, peer: PeerIndex, failure: PathFailure) {
-        // The link may know better why the path has broken.
+        // The link may hold a goodbye or an error that says more precisely why the path has broken.
         if let PathFailure::SocketLost(_) | PathFailure::RdmaBroke(_) = failure {
             self.read_link_now(peer);
             self.peers.check_tcp_hang_up(peer, &mut self.cx);

@@ -1,5 +1,6 @@
-//! The engine holds a worker's owners, and only routes between them: the application's calls here, frames and events in
-//! `dispatch`, rounds of progress in `polling`, the stages of a close in `closing`, and snapshots in `metrics`.
+//! The engine holds the modules that own a worker's state, and only routes between them: the application's calls here,
+//! frames and events in `dispatch`, rounds of progress in `polling`, the stages of a close in `closing`, and snapshots
+//! in `metrics`.
 //!
 //! Every method that can leave events queued, or start background work, calls `dispatch_events` before it returns.
 
@@ -22,8 +23,7 @@ use crate::memory::Local;
 use crate::messaging::{Arrival, Messaging, NewMessage};
 use crate::path::Path;
 use crate::peer_id::{ByteStreamId, PeerId};
-use crate::peers::Loopback;
-use crate::peers::Peers;
+use crate::peers::{Loopback, Peers};
 use crate::protocol::frame::Rights;
 use crate::protocol::matching::Pattern;
 use crate::protocol::sealed::{Address, Key, RegionId};
@@ -81,7 +81,7 @@ impl Engine {
         })
     }
 
-    /// Makes a call on the owners, and then handles the events that it caused.
+    /// Makes a call on the modules, and then handles the events that it caused.
     #[inline(always)]
     fn call<T>(&mut self, call: impl FnOnce(&mut Self) -> T) -> T {
         let result = call(self);
@@ -136,7 +136,8 @@ impl Engine {
 impl Engine {
     pub(crate) fn send(&mut self, to: PeerId, message: NewMessage) -> Result<RequestKey> {
         let peer = self.cx.links.live(to)?;
-        // Credit may have come that nobody has read. Going without it would make a small send wait for its receive.
+        // The link may hold a `Credit` frame that nobody has read. Going without it would make a small send wait for
+        // its receive.
         if self.messaging.lacks_credit(peer, &message.kind) {
             self.read_link_now(peer);
         }
@@ -331,7 +332,7 @@ impl Engine {
         Ok(request)
     }
 
-    /// For the end of a call that may have queued copies on a GPU, which must not wait for the next round of progress.
+    /// Ends a call that may have queued copies on a GPU. It launches them now, and not in the next round of progress.
     fn finish_submitting(&mut self) {
         self.dispatch_events();
         if !self.cx.copy_queues.is_idle() {

@@ -175,7 +175,7 @@ impl Engine {
         busy |= self.peers.check_tcp_hang_up(peer, &mut self.cx);
         busy |= self.cx.links[peer].tcp().is_some_and(|link| link.push() || link.has_unread());
         if busy {
-            // What was found may have more behind it, which the poller will not announce again.
+            // More input may follow what was just handled, and the edge-triggered poller will not report it again.
             self.cx.events.request(Wakeup::Poll);
             self.activity.urgent += 1;
         }
@@ -271,7 +271,7 @@ impl Engine {
         self.cx.links.look_next_time();
     }
 
-    /// When the service thread must wake by itself: for a sweep that some part has asked for, or to check on sockets.
+    /// When the service thread must wake by itself: for a sweep that some module has asked for, or to check on sockets.
     pub(crate) fn schedule_sweep(&mut self) -> Option<Instant> {
         if self.cx.events.take_request(Wakeup::Sweep) {
             self.next_sweep.get_or_insert(self.cx.now() + SWEEP_INTERVAL);
@@ -280,7 +280,7 @@ impl Engine {
         self.next_sweep.into_iter().chain(self.peers.next_socket_check()).min()
     }
 
-    /// Has every part look at its deadlines, and at the memory that must come back.
+    /// Has every module check its deadlines, and release the resources that are idle or that their owners have freed.
     fn sweep(&mut self) {
         let Self { cx, peers, messaging, rma, transfers, .. } = self;
         cx.events.set_sweep_scheduled(false);

@@ -149,7 +149,7 @@ impl AccessWords {
         }
     }
 
-    /// Must be called for each `Revoke` frame that we post.
+    /// Call for each `Revoke` frame that we post.
     pub(crate) fn count_posted_revocation(&mut self) {
         self.revocations_posted = self.revocations_posted.saturating_add(1);
         self.at(self.theirs).revocations.store(self.revocations_posted, SeqCst);

@@ -10,10 +10,11 @@ use crate::sys::fork::PerProcess;
 /// The most lanes that a connection may have at once. Some may be closing while their replacements open.
 const MAX_LANES: usize = 72;
 
-/// Its strong count, less one, is the number of lanes that the process has opened beyond each connection's first.
+/// The strong count of this `Arc`, less one, is the number of lanes that the process has opened beyond each
+/// connection's first.
 static PROCESS_COUNT: PerProcess<Arc<()>> = PerProcess::new();
 
-/// The caller numbers a connection's lanes, from 0.
+/// The side that made the connection numbers its lanes, from 0.
 pub(crate) type LaneNumber = u32;
 
 pub(crate) struct NewLane {

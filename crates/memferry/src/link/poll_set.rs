@@ -158,7 +158,7 @@ impl PollSet {
         !self.tcp_peers.is_empty() || self.resting > 0
     }
 
-    /// Tells the links which of their descriptors are ready, unless this round is skipped.
+    /// Checks the poller and tells the links which of their descriptors are ready, unless this round skips the check.
     #[inline(never)]
     pub(super) fn look(&mut self, links: &mut Slab<PeerLink>, has_jobs: bool, events: &mut Events) {
         let only = self.polled.first().filter(|_| self.polled.len() == 1).copied();

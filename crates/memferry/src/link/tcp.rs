@@ -69,7 +69,7 @@ pub(crate) struct TcpLink {
     /// Why a write failed. Nothing more can be sent.
     write_error: Option<Errno>,
     /// Why incoming records are being dropped unread, if they are.
-    distrust: Option<String>,
+    discard_reason: Option<String>,
     said_goodbye: bool,
     burst: u32,
     last_write: Instant,
@@ -126,7 +126,7 @@ impl TcpLink {
             is_ending: false,
             hang_up: None,
             write_error: None,
-            distrust: None,
+            discard_reason: None,
             said_goodbye: false,
             burst: 0,
             last_write: Instant::now(),
@@ -169,7 +169,7 @@ impl TcpLink {
         self.is_ending |= is_ending;
     }
 
-    /// Gives the link up if its socket is dead. It returns whether the peer's host owes an answer, so that the link should
+    /// Fails the link if its socket is dead. It returns whether the peer's host owes an answer, so that the link should
     /// be looked at again soon.
     pub(crate) fn check_silence(&mut self, timeout: Duration, now: Instant) -> Result<bool, Errno> {
         if self.write_error.is_some() {
@@ -291,7 +291,7 @@ impl TcpLink {
         self.said_goodbye = true;
         if self.write_error.is_none() {
             // A `GOODBYE` promises that we read on until the peer's, so a link that drops its input sends `BROKEN`.
-            match self.distrust.clone() {
+            match self.discard_reason.clone() {
                 Some(cause) => self.append(BROKEN, 0, &cause.as_bytes()[..cause.len().min(MAX_PAYLOAD)]),
                 None => self.append(GOODBYE, 0, &[]),
             }
@@ -300,8 +300,8 @@ impl TcpLink {
     }
 
     /// Drops all further input unread, until the stream ends.
-    pub(crate) fn distrust(&mut self, cause: String) {
-        self.distrust = Some(cause);
+    pub(crate) fn discard_input(&mut self, cause: String) {
+        self.discard_reason = Some(cause);
         self.start = self.end;
     }
 
@@ -381,16 +381,16 @@ impl TcpLink {
             (length, _) => {
                 self.end += length;
                 self.burst = 0;
-                self.start = if self.distrust.is_some() { self.end } else { 0 };
+                self.start = if self.discard_reason.is_some() { self.end } else { 0 };
             }
         }
-        Ok(self.distrust.is_none())
+        Ok(self.discard_reason.is_none())
     }
 
     /// Reads from the socket into the inbox, and returns true if there are new bytes to parse.
     fn fill_inbox(&mut self) -> Result<bool> {
         self.make_room();
-        let read = match self.distrust {
+        let read = match self.discard_reason {
             // Input that is dropped need not be decrypted, and may no longer decrypt.
             Some(_) => self.channel.socket.read(&mut self.inbox[self.end..]),
             None => self.channel.read(&mut self.inbox[self.end..]),
@@ -401,10 +401,10 @@ impl TcpLink {
                 self.end += length;
                 self.burst = 0;
                 self.may_read = self.end == self.inbox.len() || self.is_ending;
-                self.start = if self.distrust.is_some() { self.end } else { 0 };
-                return Ok(self.distrust.is_none());
+                self.start = if self.discard_reason.is_some() { self.end } else { 0 };
+                return Ok(self.discard_reason.is_none());
             }
-            Err(ALTERED) if self.distrust.is_none() => return Err(altered()),
+            Err(ALTERED) if self.discard_reason.is_none() => return Err(altered()),
             Err(Errno::AGAIN) if self.write_error.is_none() => {
                 self.may_read = false;
                 return Ok(false);

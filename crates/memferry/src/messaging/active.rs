@@ -13,7 +13,7 @@ pub(super) struct ActiveQueues {
     /// A default handler takes every other id.
     handles_all: bool,
     ready: Messages<Arrival>,
-    /// Those whose id has no handler yet.
+    /// The messages whose id has no handler yet.
     unhandled: Messages<Arrival>,
 }
 

@@ -17,7 +17,7 @@ pub(crate) enum Payload {
         offer: u64,
         memory: Arc<Remote>,
     },
-    /// Its bytes will never come. It keeps its place, or a later message would be taken for it.
+    /// The bytes will never come. The message keeps its place in the queue, or its receive would match a later one.
     Lost {
         length: u64,
         error: Error,
@@ -74,7 +74,7 @@ pub(crate) struct Arrival {
     /// Empty unless it is an active message.
     pub(crate) header: Vec<u8>,
     pub(crate) payload: Payload,
-    /// It came as an eager offer from a GPU, which we have demanded and its sender has not refused.
+    /// The message came as an eager offer from a GPU. We have demanded its payload, and the sender has not refused.
     pub(crate) awaits_supply: bool,
 }
 
@@ -93,7 +93,7 @@ impl Arrival {
         matches!(self.payload, Payload::Lost { .. })
     }
 
-    /// What it takes of the budget, if it is an active message.
+    /// The bytes that an active message counts against its sender's budget.
     pub(super) fn active_size(&self) -> u64 {
         self.header.len() as u64 + self.payload.inline_length().unwrap_or(0)
     }

@@ -66,7 +66,7 @@ impl Budgets {
         }
     }
 
-    /// Fails if the peer has more offers open than it was allowed to.
+    /// Counts the envelope of an offer, which is a message without its payload. Fails if the peer has too many open.
     pub(super) fn admit_envelope(&mut self, peer: PeerIndex, account: Account) -> Result<()> {
         self.connected[peer].admit_envelope(account)
     }
@@ -108,7 +108,7 @@ impl Budgets {
         true
     }
 
-    /// `extra` is what we hold for the peer outside its budget.
+    /// Moves a peer to the departed, if we still hold anything for it. `extra` is what we hold outside its budget.
     pub(super) fn remove_peer(&mut self, sender: PeerId, extra: u64) {
         let held = self.connected.remove(sender.index()).held() + extra;
         if held > 0 {

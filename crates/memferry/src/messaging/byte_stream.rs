@@ -39,13 +39,14 @@ const SLOW_TO_FREE: usize = 8 << 20;
 /// The most moves into reads that run at once.
 const MAX_MOVES: usize = 1024;
 
-/// What is left of one write. A lost one stays for good, because nothing after it may be read.
+/// What is left of one write. A lost write stays at the end of the queue for good, because nothing after it may be
+/// read.
 struct Write {
     payload: Payload,
     taken: u64,
-    /// The writer's CUDA stream has yet to fill it.
+    /// The writer's CUDA stream has yet to fill the buffer.
     is_late: bool,
-    /// It counts against the budget, as one that came inline does.
+    /// The write counts against the budget, as every write that came inline does.
     is_charged: bool,
     is_being_set_aside: bool,
 }
@@ -82,7 +83,7 @@ impl Write {
 struct Read {
     request: RequestKey,
     local: Arc<Local>,
-    /// It takes a multiple of this many bytes.
+    /// The read takes a multiple of this many bytes.
     unit: u64,
     /// How many bytes it will take, which is decided when it takes its first.
     wanted: Option<u64>,
@@ -144,7 +145,7 @@ pub(super) struct ByteStream {
     moving: u64,
     /// How many of the moves are not over.
     running_moves: usize,
-    /// By the numbers of their writes, and their bytes.
+    /// The fetches into memory of our own, by the numbers of their writes, and their total bytes.
     asides: FxHashMap<u64, Aside>,
     moving_aside: u64,
 }
@@ -172,12 +173,12 @@ impl ByteStream {
         }
     }
 
-    /// Whether it has no bytes and no reads.
+    /// Whether the stream has no bytes and no reads.
     pub(super) fn is_drained(&self) -> bool {
         self.unread == 0 && !self.has_reads() && self.moves.is_empty() && self.asides.is_empty()
     }
 
-    /// Whether it was cut, and so takes no more writes.
+    /// Whether the stream was [cut](Self::cut), and so takes no more writes.
     pub(super) fn is_cut(&self) -> bool {
         matches!(self.writes.back(), Some(Write { payload: Payload::Lost { .. }, .. }))
     }
@@ -475,7 +476,7 @@ impl ByteStream {
         }
     }
 
-    /// Gives the writer its credit, or its buffer, back.
+    /// Returns credit to the writer for an inline write, or settles an offered one.
     fn finish_write(
         &self,
         write: &Write,
@@ -507,14 +508,15 @@ impl ByteStream {
         self.writes.push_back(Write::new(Payload::Lost { length: 0, error }));
     }
 
-    /// What is still with the writer will never come. The fetches that are under way fail by themselves.
+    /// Cuts the stream before the first offer that is not being fetched, since its writer is leaving. The fetches that
+    /// are under way fail by themselves.
     pub(super) fn lose_offers(&mut self, error: &Error, budgets: &mut Budgets, cx: &mut Cx) {
         if let Some(index) = self.next_offer() {
             self.cut(index, error.clone(), budgets, cx);
         }
     }
 
-    /// Nobody will read on.
+    /// Drops the unread bytes, and fails every further read.
     pub(super) fn discard(&mut self, error: Error, budgets: &mut Budgets, cx: &mut Cx) {
         self.cut(0, error, budgets, cx);
     }
@@ -559,7 +561,7 @@ impl ByteStream {
         }
     }
 
-    /// A read that has taken bytes ends with those, so that none is lost.
+    /// Cancels a read. One that has been given bytes already succeeds with those, so that none is lost.
     pub(super) fn cancel_read(&mut self, number: u64, cx: &mut Cx) {
         match self.reads.get_mut(number) {
             Some(read) if read.assigned > 0 => read.wanted = Some(read.assigned),

@@ -12,7 +12,7 @@ const MAX_STREAMS: usize = 1 << 16;
 #[derive(Default)]
 struct FromPeer {
     streams: FxHashMap<u32, ByteStream>,
-    /// The sum of what they hold.
+    /// The sum of [`ByteStream::held`] over the streams.
     held: u64,
 }
 
@@ -62,7 +62,8 @@ impl ByteStreams {
         result
     }
 
-    /// Forgets a stream that has no bytes and no reads, unless there is a reason to expect more of it.
+    /// Forgets a stream that has no bytes and no reads. While its sender is connected, a stream stays if it is that
+    /// sender's only one, or if it was cut and so must go on failing.
     pub(super) fn prune(&mut self, id: ByteStreamId, has_sender_left: impl FnOnce() -> bool) {
         let Some(FromPeer { streams, .. }) = self.0.get_mut(&id.sender) else { return };
         let Some(stream) = streams.get(&id.number).filter(|stream| stream.is_drained()) else { return };

@@ -19,7 +19,7 @@ use crate::protocol::matching::Named;
 use crate::requests::{Report, RequestKey};
 use crate::transfers::Transfers;
 
-/// A receive.
+/// A receive that the application has posted.
 pub(super) struct Posted {
     pub(super) request: RequestKey,
     pub(super) local: Local,
@@ -39,7 +39,7 @@ impl Named for Posted {
     }
 }
 
-/// A stream that has not finished its work.
+/// A CUDA stream that has not finished its work.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Stream {
     Ours { dependency: u64 },
@@ -48,7 +48,7 @@ enum Stream {
 
 /// What waits for a stream.
 enum Waiting {
-    /// Its message or receive has not matched yet.
+    /// The stream's message or receive has not matched yet.
     Nothing,
     Delivery(Arrival, Posted),
     /// The stream has failed, and so will the delivery when it comes.
@@ -68,7 +68,7 @@ fn refuse(arrival: &Arrival, posted: &Posted, error: Error, cx: &mut Cx) {
 }
 
 impl Deliveries {
-    /// The number for a receive's `dependency`.
+    /// Makes a receive follow the application's CUDA stream, if there is one, and returns its `Posted::dependency`.
     #[inline(always)]
     pub(super) fn add_dependency(
         &mut self,
@@ -134,7 +134,7 @@ impl Deliveries {
                 .requests
                 .finish(posted.request, Err(Error::truncation(arrival.tag, length, posted.local.length)));
         }
-        let Some((arrival, Posted { request, local, .. })) = self.unless_waiting(arrival, posted, cx) else {
+        let Some((arrival, Posted { request, local, .. })) = self.pass_or_hold(arrival, posted, cx) else {
             return;
         };
         let report = Report::received(length, Path::Inline, arrival.peer, arrival.tag);
@@ -162,8 +162,9 @@ impl Deliveries {
         }
     }
 
-    /// Gives the delivery back if no stream is in its way.
-    fn unless_waiting(&mut self, arrival: Arrival, posted: Posted, cx: &mut Cx) -> Option<(Arrival, Posted)> {
+    /// Returns the message and its receive if no CUDA stream is in their way. Otherwise it keeps them until that stream
+    /// has finished, or fails them if it has failed.
+    fn pass_or_hold(&mut self, arrival: Arrival, posted: Posted, cx: &mut Cx) -> Option<(Arrival, Posted)> {
         if self.streams.is_empty() {
             return Some((arrival, posted));
         }

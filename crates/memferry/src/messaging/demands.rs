@@ -11,7 +11,7 @@ use crate::events::Wakeup;
 use crate::peer_id::PeerId;
 use crate::protocol::frame::Frame;
 
-/// Some of the offers may have been received since they were added.
+/// Each entry is a sender and its offer. Some of the offers may have been received since they were added.
 #[derive(Default)]
 pub(super) struct Demands(Vec<(PeerId, u64)>);
 

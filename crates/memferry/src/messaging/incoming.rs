@@ -14,7 +14,7 @@ use crate::protocol::select::PathKind;
 use crate::requests::Report;
 use crate::transfers::Transfers;
 
-/// An unexpected message longer than this takes more to copy aside than to leave in its ring for a receive.
+/// An unexpected message longer than this costs more to copy aside than to leave in its ring for a receive.
 const LONG_MESSAGE: usize = 1024;
 
 impl Messaging {
@@ -122,7 +122,7 @@ impl Messaging {
         match self.offers.eager_on_gpu[peer].finish_download(offer) {
             Some(Downloaded::Settle(outcome)) => self.handle_settle(peer, offer, outcome, transfers, cx),
             Some(Downloaded::Supply(bytes)) if !is_closing => {
-                self.sender.supply_downloaded((peer, offer), bytes, &mut self.offers, cx)
+                self.sender.supply_downloaded(peer, offer, bytes, &mut self.offers, cx)
             }
             _ => {}
         }
@@ -140,8 +140,7 @@ impl Messaging {
         } else {
             return;
         }
-        self.deliveries.forget_offer(sender, offer);
-        settle(sender, Some(offer), Err(&Error::cancelled()), cx);
+        self.refuse(sender, offer, &Error::cancelled(), cx);
     }
 
     /// Turns an offer into an inline message in the same place, unless it has been received since it was demanded.

@@ -9,14 +9,14 @@ use crate::protocol::budget::OVERHEAD;
 use crate::transfers::Transfers;
 
 impl Messaging {
-    /// The connection has its link, so the budgets are known.
+    /// Sets up the budgets of a connection that now has its link, and sends what was queued meanwhile.
     pub(crate) fn add_peer(&mut self, peer: PeerIndex, cx: &mut Cx) {
         self.budgets.add_peer(peer, cx.settings.receive_budget);
         self.sender.add_peer(peer, cx);
         self.send_queued(peer, cx);
     }
 
-    /// Fails what has not left, and gives up on the payloads that are still with the peer.
+    /// Fails the sends that are still queued, and gives up on the payloads that are still with the peer.
     pub(crate) fn close_peer(
         &mut self,
         peer: PeerIndex,
@@ -25,7 +25,8 @@ impl Messaging {
         cx: &mut Cx,
     ) {
         let sender = cx.links[peer].id;
-        // Their sender may have counted on them as on any small send, and dropped the requests.
+        // The application may have dropped the requests of throttled sends, expecting them to go at once like other
+        // small sends.
         let throttled = self.offers.throttled(peer);
         if throttled > 0 && error.kind() == ErrorKind::Closed {
             log!(
@@ -78,7 +79,7 @@ impl Messaging {
         self.offers.stop_awaiting(peer, is_out_of_reach, cx);
     }
 
-    /// What the peer sent stays until it is taken, within one limit for all peers that have left.
+    /// Forgets a connection. What the peer sent stays until it is taken, within one limit for all peers that have left.
     pub(crate) fn remove_peer(&mut self, peer: PeerIndex, transfers: &mut Transfers, cx: &mut Cx) {
         let sender = cx.links[peer].id;
         self.sender.remove_peer(peer);

@@ -133,12 +133,13 @@ impl Messaging {
         self.sender.enqueue(peer, cx.fresh_id(), Queued::Flush(request), &mut self.offers, cx);
     }
 
-    /// Moves what waits for room into the link, and returns whether anything left.
+    /// Moves what waits for room into the link, and returns whether anything was sent.
     pub(crate) fn send_queued(&mut self, peer: PeerIndex, cx: &mut Cx) -> bool {
         self.sender.send_queued(peer, &mut self.offers, cx)
     }
 
-    /// Takes a message or notification back, or asks for its offer back if it has left.
+    /// Cancels a queued message or notification. If the message has gone as an offer, this asks the peer to withdraw
+    /// it.
     pub(crate) fn cancel_send(&mut self, peer: PeerIndex, number: u64, cx: &mut Cx) {
         if self.offers.contains(peer, number) {
             cx.post(peer, &Frame::Withdraw { offer: number });

@@ -20,11 +20,11 @@ pub(super) struct Offer {
     pub(super) request: RequestKey,
     pub(super) local: Arc<Local>,
     pub(super) account: Account,
-    /// It would have gone inline, but for the receiver's budget.
+    /// The message would have gone inline, but for the receiver's budget.
     pub(super) is_throttled: bool,
     /// The receiver may still demand the payload inline.
     pub(super) is_eager: bool,
-    /// Our jobs that read it on the receiver's behalf.
+    /// How many of our jobs are reading the buffer on the receiver's behalf.
     pub(super) uses: u32,
 }
 
@@ -34,7 +34,7 @@ pub(super) struct Offers {
     pub(super) eager_on_gpu: PeerTable<GpuOffers>,
     /// How many offers are open, to all peers together.
     count: usize,
-    /// The sends that have been settled, and finish once their buffers have been taken from the NICs.
+    /// The sends that have been settled, and finish once their buffers have been deregistered from the NICs.
     deregistering: FxHashMap<(PeerId, u64), (RequestKey, Result<Report>)>,
 }
 

@@ -25,7 +25,8 @@ use crate::protocol::numbered_queue::NumberedQueue;
 use crate::requests::{Kind, Report, RequestKey};
 use crate::settings::Settings;
 
-/// In a burst, this many may wait to share a system call. Their requests stay pending, so waiting for one sends it.
+/// In a burst, this many messages may wait to share a system call. Their requests stay pending, so waiting for one
+/// sends it.
 const MAX_COALESCED: usize = 256;
 
 pub(crate) enum MessageKind {
@@ -85,7 +86,7 @@ pub(super) struct Message {
     tag: u64,
     kind: MessageKind,
     priority: i8,
-    /// Its number in the queue, and as an offer should it go as one.
+    /// The message's number in the queue. If it goes as an offer, that has the same number.
     offer: u64,
 }
 
@@ -145,7 +146,7 @@ struct Outbound {
 }
 
 impl Outbound {
-    /// Payloads from this size on stay with us, as things stand.
+    /// The size from which payloads go as offers. It is 0 while the account has no credit.
     #[inline(always)]
     fn inline_limit(&self, account: Account) -> u64 {
         if self.throttle.allowance.has_room(account) { self.rendezvous_threshold } else { 0 }
@@ -338,7 +339,7 @@ impl Sender {
         cx: &mut Cx,
     ) -> RequestKey {
         let (NewMessage { local, tag, kind, after, priority }, offer) = (message, cx.fresh_id());
-        // A write cannot be taken back, since later writes would close up over the gap.
+        // A write cannot be cancelled, since the reader would get the later writes without noticing the gap.
         let is_write = matches!(kind, MessageKind::Bytes);
         let request_kind = if is_write { Kind::Other } else { Kind::Send { peer, number: offer } };
         let request = cx.requests.insert_for(cx.links[peer].id, request_kind);
@@ -375,7 +376,7 @@ impl Sender {
         }
     }
 
-    /// Returns whether anything left.
+    /// Moves what fits into the link, and returns whether anything was sent.
     pub(super) fn send_queued(&mut self, peer: PeerIndex, offers: &mut Offers, cx: &mut Cx) -> bool {
         let (outbound, link) = (&mut self.0[peer], &mut cx.links[peer]);
         let mut moved = !link.is_writable() && link.flush(&mut cx.events);
@@ -410,7 +411,8 @@ impl Sender {
         self.send_queued(peer, offers, cx);
     }
 
-    /// The stream that fills a message has finished, or failed. The receiver is told only of an offer that it has.
+    /// The stream that fills a message has finished, or failed. The receiver gets `Ready` only if the message has
+    /// already gone as an offer.
     pub(super) fn handle_stream_passed(
         &mut self,
         peer: PeerIndex,
@@ -429,7 +431,7 @@ impl Sender {
                 self.fail_queued(peer, offer, error, offers, cx)
             }
             (Some(_), Err(error)) => drop(unfilled.insert(offer, Filling::Failed(error))),
-            // It was cancelled, or else it now goes like any other message.
+            // The message was cancelled, or else it now goes like any other.
             _ => {}
         }
     }
@@ -448,7 +450,8 @@ impl Sender {
     /// `Supply` without a payload, and the offer waits for its receive or for credit.
     pub(super) fn supply_downloaded(
         &mut self,
-        (peer, offer): (PeerIndex, u64),
+        peer: PeerIndex,
+        offer: u64,
         bytes: Result<Vec<u8>>,
         offers: &mut Offers,
         cx: &mut Cx,
@@ -473,7 +476,7 @@ impl Sender {
         self.0[peer].throttle.credit(account, amount);
     }
 
-    /// The peer has let go of an envelope, which may make room for the next.
+    /// The peer has settled an offer, which may make room for a message that is held back.
     pub(super) fn handle_settled(
         &mut self,
         peer: PeerIndex,
@@ -495,7 +498,7 @@ impl Sender {
         }
     }
 
-    /// For a peer that will answer no more flushes.
+    /// Finishes the pending flushes of a peer that will answer no more of them.
     pub(super) fn finish_flushes(&mut self, peer: PeerIndex, result: Result<()>, cx: &mut Cx) {
         for request in self.0[peer].flushes.drain(..) {
             cx.requests.finish(request, result.clone().map(|()| Report::EMPTY));

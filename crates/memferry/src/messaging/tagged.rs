@@ -37,7 +37,7 @@ pub(super) struct Tagged {
     messages: Messages<Arrival>,
     /// The peer whose ring a receive from any peer looks into first.
     last_sender: PeerIndex,
-    /// For how many more messages it does that, if there are other peers.
+    /// For how many more messages `last_sender` goes first, if there are other peers.
     turn_left: usize,
 }
 
@@ -70,7 +70,7 @@ impl Tagged {
         };
         let entry = cx.links.get_mut(peer)?;
         let (sender, link) = (entry.id, entry.active_ring()?);
-        // A violation is found again when the link is next read.
+        // A protocol error can be ignored here, because it is found again when the link is next read.
         let record = link.peek().ok()??;
         let (tag, length) = (record.tag, record.length as u64);
         if !record.is_tagged() || length > room || !pattern.accepts(Label { tag, sender: sender.0 }) {

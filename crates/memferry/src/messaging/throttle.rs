@@ -1,7 +1,7 @@
 //! Slowing down for a peer whose application does not take what we send.
 //!
-//! Past the budget, tagged messages and writes leave their payloads with us, and so still go, until the peer holds as many
-//! envelopes as it allows. Active messages and notifications wait here whole.
+//! Past the budget, tagged messages and writes still go, but as offers, until the peer has as many open offers as it
+//! allows. Active messages and notifications are held here until there is credit.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use super::sender::Queued;
 use crate::protocol::budget::{Account, Allowance, max_offers};
 use crate::protocol::numbered_queue::NumberedQueue;
 
-/// Slowing a sender is routine. One that gets no credit for this long is told why it waits.
+/// Throttling is routine, so a warning is logged only once no credit has come for this long.
 const STALL: Duration = Duration::from_secs(2);
 
 /// The sender's side of a connection's budget.
@@ -37,7 +37,7 @@ impl Throttle {
         self.offers_left[account as usize] > 0 && (can_be_announced || self.allowance.has_room(account))
     }
 
-    /// Gives back what may go now, and keeps what may not.
+    /// Returns the item if it may be sent now, and otherwise holds it.
     pub(super) fn pass_or_hold(&mut self, number: u64, queued: Queued) -> Option<Queued> {
         match queued.account() {
             Some(account) if self.holds(account) || !self.may_send(account) => {

@@ -1,4 +1,4 @@
-//! Where others call this worker, and checking their secrets.
+//! The sockets on which this worker listens, and checking the secrets of those who call it.
 //!
 //! A worker listens on an abstract Unix socket, in the socket directory, on a TCP port of its own, and wherever the
 //! application opens a listener. A listener only tells a caller that has the token where the worker is. That caller,
@@ -38,7 +38,7 @@ pub(super) const MAX_PORTS: usize = 32;
 enum Origin {
     Unix,
     Tcp,
-    /// One that the application opened, with its number.
+    /// A listener that the application opened, with its number.
     Listener(u64),
 }
 
@@ -134,7 +134,7 @@ impl Acceptor {
         Ok(())
     }
 
-    /// A worker that gets no port can still be reached on its host, and can call others. But one whose
+    /// Listens on TCP. A worker that gets no port can still be reached on its host, and can call others. But one whose
     /// `tcp_port_range` is used up fails, since the user has asked for it to be reachable there.
     fn open_tcp(&mut self, settings: &Settings, interfaces: &[Interface]) -> Result<()> {
         let usable = topology::usable(interfaces, settings);
@@ -246,7 +246,8 @@ impl Acceptor {
         !self.pending.is_empty() || !self.kept_lanes.is_empty()
     }
 
-    /// Ever fewer refusals are warnings, so that a port scan cannot fill the log.
+    /// Logs a refusal. After the eighth, it is a warning only when the count is a power of two, so that a port scan
+    /// cannot fill the log.
     pub(super) fn log_refusal(&mut self, caller: Option<IpAddr>, error: &Error) {
         self.refusals += 1;
         let count = self.refusals;

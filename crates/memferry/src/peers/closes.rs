@@ -37,7 +37,7 @@ pub(super) struct Close {
 #[derive(Default)]
 pub(super) struct Closes {
     closes: FxHashMap<PeerIndex, Close>,
-    /// Those that may be able to advance. One may be listed more than once.
+    /// The closes that may be able to advance. One may be listed more than once.
     due: Vec<PeerIndex>,
 }
 

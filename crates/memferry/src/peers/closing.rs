@@ -33,7 +33,7 @@ impl Peers {
         request
     }
 
-    /// Lets nobody in any more, and closes every connection.
+    /// Stops accepting callers, and closes every connection.
     pub(crate) fn shut_down(&mut self, reason: &Error, cx: &mut Cx) {
         self.acceptor.close();
         self.waiting_callers.drop_all();
@@ -67,7 +67,7 @@ impl Peers {
     pub(crate) fn abort(&mut self, peer: PeerIndex, reason: Error, cx: &mut Cx) {
         warn_of_close(peer, &reason, cx);
         match cx.links[peer].tcp() {
-            Some(link) => link.distrust(reason.to_string()),
+            Some(link) => link.discard_input(reason.to_string()),
             None => cx.links.stop_reading(peer, &mut cx.events),
         }
         self.begin_close(peer, reason, cx);
@@ -101,7 +101,7 @@ impl Peers {
             return;
         }
         cx.links.activate(peer, &mut cx.events);
-        // The endpoint's requests report a failure.
+        // If connecting fails, the endpoint's requests report that.
         let _ = self.advance_connector(peer, cx);
         self.lanes.advance(peer, &self.identity, cx);
         // The exit is looked at first, so that a goodbye sent just before it is not missed.
@@ -197,7 +197,7 @@ impl Peers {
     }
 }
 
-/// Taking a close through its stages. The engine drives this, since every owner has a part in it.
+/// Taking a close through its stages. The engine drives this, since every module has a part in it.
 impl Peers {
     /// Puts a connection among those that `take_due_closes` returns, if it is closing.
     pub(crate) fn mark_close_due(&mut self, peer: PeerIndex) {
@@ -259,7 +259,7 @@ impl Peers {
         self.close_stage(peer) == Some(CloseStage::SaidGoodbye) && self.is_peer_detached(peer) && !has_backlog
     }
 
-    /// Forgets a connection that every other owner has forgotten, and frees its index. `Event::LinkFreed` follows.
+    /// Forgets a connection that every other module has forgotten, and frees its index. `Event::LinkFreed` follows.
     pub(crate) fn remove(&mut self, peer: PeerIndex, cx: &mut Cx) {
         self.heartbeats.remove_peer(peer);
         self.socket_checks.remove_peer(peer);

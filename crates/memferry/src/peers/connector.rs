@@ -70,7 +70,12 @@ impl Candidate {
         candidates
     }
 
-    /// `None` if the listener's queue is full for now.
+    /// The first candidate of the worker at this address.
+    fn best(address: &Address, own: &Identity, settings: &Settings) -> Option<Self> {
+        Self::list(address.location, &own.routes_to(address), &own.info, settings).pop_front()
+    }
+
+    /// Connects to the socket. Returns `None` if the listener's queue is full for now.
     fn dial(self, worker: WorkerId, settings: &Settings) -> Result<Option<Socket>, Errno> {
         match self {
             Self::Abstract => Socket::dial(&abstract_name(worker)?),
@@ -145,8 +150,8 @@ pub(super) struct Connector {
     failures: Vec<(Candidate, Error)>,
     /// The process behind a Unix socket. After its death, a forked child can keep the socket open and never answer.
     pidfd: Option<OwnedFd>,
-    /// Keeps a descriptor free for the link's memory while a call waits on a Unix socket. The kernel drops one that it has
-    /// no room for, and by then the other worker has made its end of the link.
+    /// Keeps a descriptor free for the link's memory while a call waits on a Unix socket. The kernel drops a passed
+    /// descriptor that the process has no room for, and by then the other worker has made its end of the link.
     spare: Option<OwnedFd>,
     /// The `connect_timeout` does not end a call that the other side's kernel has accepted, and a lack of descriptors
     /// ends none before that timeout.
@@ -213,7 +218,7 @@ impl Connector {
             } else if is_gone {
                 return Err(has_exited());
             }
-            self.check_prospects(&own.info, cx)?;
+            self.check_candidates_and_timeout(&own.info, cx)?;
             let may_call = self.may_call(cx.now());
             let Some(candidate) = self.untried.pop_front_if(|_| may_call) else { break };
             match self.call(candidate, own, cx) {
@@ -401,7 +406,7 @@ impl Connector {
 /// Giving up.
 impl Connector {
     /// Fails once no candidate is left, or no time.
-    fn check_prospects(&mut self, own: &WorkerInfo, cx: &Cx) -> Result<()> {
+    fn check_candidates_and_timeout(&mut self, own: &WorkerInfo, cx: &Cx) -> Result<()> {
         let timeout = cx.settings.connect_timeout;
         if cx.now() - self.began > timeout && self.is_patient && self.watch_accepted_call(cx) {
             warn_once!(
@@ -478,7 +483,7 @@ impl Drop for Connector {
 
 /// Fails if a worker has no candidate, and otherwise says whether the best one is a Unix socket.
 pub(super) fn check_address(address: &Address, own: &Identity, settings: &Settings) -> Result<bool> {
-    let best = Candidate::list(address.location, &own.routes_to(address), &own.info, settings).pop_front();
+    let best = Candidate::best(address, own, settings);
     best.map(|best| !best.is_tcp()).ok_or_else(|| {
         let message = format!("no worker answers at this address{}", why_no_tcp(&own.info, settings));
         Error::new(ErrorKind::Unreachable, message)
@@ -487,7 +492,7 @@ pub(super) fn check_address(address: &Address, own: &Identity, settings: &Settin
 
 /// Dials a worker's best candidate. `None` if that has failed in a way that proves nothing.
 pub(super) fn knock(address: &Address, own: &Identity, settings: &Settings) -> Result<Option<Socket>> {
-    let best = Candidate::list(address.location, &own.routes_to(address), &own.info, settings).pop_front();
+    let best = Candidate::best(address, own, settings);
     let shares_network = own.info.location.site.shares_network(address.location.site) == Some(true);
     match best.map(|best| best.dial(address.location.worker, settings)) {
         Some(Err(Errno::CONNREFUSED)) if best == Some(Candidate::Abstract) && shares_network => {

@@ -194,7 +194,8 @@ impl Call {
         exchange.receive()
     }
 
-    /// After a hello, the other side may have a link already, whose end it would take for our death.
+    /// Says goodbye if the request is out. The other side may have made its link already, and would take a bare hang-up
+    /// for our death.
     pub(super) fn say_goodbye(&mut self, over_tcp: bool) {
         if self.has_asked {
             let goodbye = if over_tcp { TcpLink::goodbye_record() } else { Signal::Goodbye.encode() };

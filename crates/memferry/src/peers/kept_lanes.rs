@@ -16,7 +16,7 @@ const SHORTAGE_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct KeptLanes {
-    /// Each with the time it came, by its link's id.
+    /// Each lane and the time it came, by its link's id.
     lanes: FxHashMap<Nonce, (Instant, TcpChannel)>,
     /// When descriptors last ran out, and how many lanes may be kept because of that.
     shortage: Option<(Instant, usize)>,

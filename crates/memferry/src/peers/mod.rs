@@ -334,7 +334,7 @@ impl Peers {
         self.identity.info.process.incarnation = incarnation;
     }
 
-    /// With a `worker`, this becomes the one connection that its address leads to.
+    /// Adds a connection. With a `worker`, it becomes the one connection that the worker's address leads to.
     fn add(&mut self, worker: Option<WorkerId>, cx: &mut Cx) -> PeerIndex {
         let peer = cx.links.add(worker);
         self.by_worker.extend(worker.map(|worker| (worker, peer)));
@@ -343,12 +343,12 @@ impl Peers {
 
     fn advance_connectors(&mut self, cx: &mut Cx) {
         for peer in self.connectors.keys().copied().collect::<Vec<_>>() {
-            // The endpoint's requests report a failure.
+            // If connecting fails, the endpoint's requests report that.
             let _ = self.advance_connector(peer, cx);
         }
     }
 
-    /// An error has closed the connection.
+    /// Goes on with connecting, as far as that needs no waiting. If this fails, the connection has begun to close.
     fn advance_connector(&mut self, peer: PeerIndex, cx: &mut Cx) -> Result<()> {
         let Some(connector) = self.connectors.get_mut(&peer) else { return Ok(()) };
         let outcome = connector.advance(&self.identity, cx).and_then(|welcome| match welcome {
@@ -422,7 +422,8 @@ impl Peers {
             .inspect_err(|error| self.begin_close(peer, error.clone(), cx))
     }
 
-    /// When two workers have said hello to each other at once, the call of the lower id wins.
+    /// Whether our connection to a worker takes precedence over that worker's call. When two workers have said hello to
+    /// each other at once, the call of the lower id wins.
     fn outranks_caller(&self, peer: PeerIndex, caller: WorkerId, cx: &Cx) -> bool {
         self.connectors.get(&peer).is_none_or(|connector| connector.has_said_hello() && cx.worker < caller)
     }
@@ -434,7 +435,7 @@ impl Peers {
             && self.identity.placement_of(&info, true, None).may_use_fabric()
             && fabric::start_examining()
         {
-            // Nobody reads them meanwhile, so they must not wake the service thread.
+            // Nobody reads the sockets meanwhile, so they must not wake the service thread.
             [channel, first_lane].iter().for_each(|channel| cx.poller.unwatch(&channel.socket));
             self.preparations.examine_fabric(peer, sockets, info, cx);
             return Ok(());

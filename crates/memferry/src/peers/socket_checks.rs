@@ -9,7 +9,7 @@ use crate::peer_id::PeerIndex;
 
 /// The time between two looks while any peer's host owes an answer. Otherwise it is the `keepalive_timeout`, which loses
 /// no time, because the kernel measures the silence.
-const CLOSE_WATCH: Duration = Duration::from_millis(500);
+const INTERVAL_WHILE_UNANSWERED: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct SocketChecks {
@@ -42,7 +42,7 @@ impl SocketChecks {
         let mut interval = timeout;
         for &peer in &self.peers {
             match cx.links[peer].tcp().map(|link| link.check_silence(timeout, now)) {
-                Some(Ok(true)) => interval = CLOSE_WATCH,
+                Some(Ok(true)) => interval = INTERVAL_WHILE_UNANSWERED,
                 // Reading the link finds the error.
                 Some(Err(_)) => cx.links.activate(peer, &mut cx.events),
                 Some(Ok(false)) | None => {}

@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 use zerocopy::IntoBytes;
 
 use super::Plan;
+use super::checksummer::{Checksummer, Summand};
 use super::regions::Regions;
-use super::summer::{Summand, Summer};
 use crate::cx::Cx;
 use crate::error::{Error, ErrorKind, Result};
 use crate::peer_id::{PeerIndex, PeerTable};
@@ -46,7 +46,7 @@ fn check_shapes<'a>(shapes: impl Iterator<Item = (&'a Shape, u64)>) -> Result<()
 #[derive(Default)]
 pub(crate) struct ChecksumCell {
     pub(crate) expected: Option<Vec<u64>>,
-    /// Those that the latest operation made.
+    /// The checksums that the latest operation made.
     pub(crate) made: Mutex<Vec<u64>>,
 }
 
@@ -115,7 +115,7 @@ fn compare(made: &[u64], reference: Option<&[u64]>, whose: &str, plan: &Plan) ->
     Err(Error::new(ErrorKind::ChecksumMismatch, message))
 }
 
-/// A peer's request that is with the `Summer`.
+/// A peer's request that is with the `Checksummer`.
 struct Served {
     peer: PeerIndex,
     operation: u64,
@@ -137,7 +137,7 @@ impl ChecksumServer {
         &mut self,
         (peer, operation): (PeerIndex, u64),
         items: Vec<(Place, Shape)>,
-        (regions, summer): (&mut Regions, &mut Summer),
+        (regions, checksummer): (&mut Regions, &mut Checksummer),
         cx: &mut Cx,
     ) -> Result<()> {
         if self.by_peer[peer].contains_key(&operation) {
@@ -154,7 +154,7 @@ impl ChecksumServer {
                 let (id, bytes) = (cx.fresh_id(), summands.iter().map(|summand| summand.bytes));
                 let flow = Flow { peer, priority: 0, bytes: bytes.fold(0, u64::saturating_add) };
                 held.iter().for_each(|&region| regions.hold(region));
-                summer.start(id, flow, Side::Target, summands, cx);
+                checksummer.start(id, flow, Side::Target, summands, cx);
                 self.jobs.insert(id, Served { peer, operation, regions: held });
                 self.by_peer[peer].insert(operation, id);
             }
@@ -175,14 +175,20 @@ impl ChecksumServer {
         regions
     }
 
-    pub(super) fn handle_abandon(&self, peer: PeerIndex, operation: u64, summer: &mut Summer, cx: &mut Cx) {
+    pub(super) fn handle_abandon(
+        &self,
+        peer: PeerIndex,
+        operation: u64,
+        checksummer: &mut Checksummer,
+        cx: &mut Cx,
+    ) {
         if let Some(&id) = self.by_peer[peer].get(&operation) {
-            summer.stop(id, Error::cancelled(), cx);
+            checksummer.stop(id, Error::cancelled(), cx);
         }
     }
 
-    pub(super) fn close_peer(&self, peer: PeerIndex, summer: &mut Summer, cx: &mut Cx) {
-        self.by_peer[peer].values().for_each(|&id| summer.stop(id, Error::cancelled(), cx));
+    pub(super) fn close_peer(&self, peer: PeerIndex, checksummer: &mut Checksummer, cx: &mut Cx) {
+        self.by_peer[peer].values().for_each(|&id| checksummer.stop(id, Error::cancelled(), cx));
     }
 }
 

@@ -130,7 +130,7 @@ impl Rma {
         let is_allowed = (rights.read || !needs.read) && (rights.write || !needs.write);
         let is_within = offset.checked_add(length).is_some_and(|end| end <= part.length);
         let is_aligned = (start | part.owners_address | offset).is_multiple_of(alignment);
-        // Only the general path explains its choice.
+        // With the `explain` setting, the access takes the general path, because only that logs its choice of path.
         if !(is_allowed && is_within && is_aligned)
             || self.operations.any_is_queued(peer)
             || cx.settings.explain
@@ -155,7 +155,7 @@ impl Rma {
         cx: &Cx,
     ) -> Poll<Option<(Arc<Mapped>, u64)>> {
         let Ok(peer) = cx.links.live(endpoint) else { return Poll::Ready(None) };
-        if self.opened.get(peer, place.region).is_some_and(|opened| opened.is_opening()) {
+        if self.opened.is_opening(peer, place.region) {
             return Poll::Pending;
         }
         let segment =

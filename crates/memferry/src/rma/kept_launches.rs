@@ -20,7 +20,8 @@ struct Kept {
     last_used: Instant,
 }
 
-/// The keys hold a plan's address. Adding to a batch gives it a plan at a new one, so a match means that it is unchanged.
+/// The keys hold a plan's address. Adding to a batch gives it a plan at a new address, so a match means that the batch
+/// is unchanged.
 #[derive(Default)]
 pub(super) struct KeptLaunches(FxHashMap<(usize, Direction), Kept>);
 
@@ -38,7 +39,7 @@ impl KeptLaunches {
     ) -> Arc<KeptLaunch> {
         if self.0.len() == self.0.capacity() {
             self.0.retain(|_, kept| kept.plan.strong_count() > 0);
-            // With room for as many again, the searches cost each insertion constant time.
+            // With room for as many entries again, the scan above costs amortised constant time for each insertion.
             self.0.reserve(self.0.len());
         }
         let new = || Kept { plan: Arc::downgrade(plan), copy: Arc::default(), last_used: now };

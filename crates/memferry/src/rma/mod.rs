@@ -1,6 +1,7 @@
 //! Remote memory access: our regions and their revocation, the peers' regions that we opened, and gets, puts and atomics.
 
 mod atomics;
+mod checksummer;
 mod checksums;
 mod direct;
 mod gathering;
@@ -14,11 +15,11 @@ mod prepared;
 mod preview;
 mod regions;
 mod signals;
-mod summer;
 
 use std::sync::Arc;
 
 use self::atomics::AtomicServer;
+use self::checksummer::Checksummer;
 pub(crate) use self::checksums::ChecksumCell;
 use self::checksums::ChecksumServer;
 pub(crate) use self::direct::{Position, land_puts};
@@ -33,7 +34,6 @@ pub(crate) use self::plan::{Entry, Plan, id_out_of_range};
 pub(crate) use self::prepared::PreparedCell;
 use self::regions::Regions;
 use self::signals::Signals;
-use self::summer::Summer;
 use crate::cx::Cx;
 use crate::device::StreamEvent;
 use crate::error::{Error, ErrorKind, Result};
@@ -61,7 +61,7 @@ pub(crate) struct Rma {
     gathering: PeerTable<Gathering>,
     atomics: AtomicServer,
     signals: Signals,
-    summer: Summer,
+    checksummer: Checksummer,
     checksums: ChecksumServer,
 }
 
@@ -72,8 +72,8 @@ impl Rma {
         transfers: &'a mut Transfers,
         cx: &'a mut Cx,
     ) -> (&'a mut Operations, Env<'a>) {
-        let Self { regions, opened, operations, summer, .. } = self;
-        (operations, Env { regions, opened, summer, transfers, cx })
+        let Self { regions, opened, operations, checksummer, .. } = self;
+        (operations, Env { regions, opened, checksummer, transfers, cx })
     }
 
     pub(crate) fn register(
@@ -160,7 +160,7 @@ impl Rma {
         self.regions.target(place, direction)
     }
 
-    /// Keeps one of our regions from being given back, while we copy for a peer.
+    /// Keeps the revocation of one of our regions from finishing, while we copy for a peer.
     pub(crate) fn hold(&mut self, id: RegionId) {
         self.regions.hold(id);
     }
@@ -246,15 +246,16 @@ impl Rma {
         operations.handle_ids_fetched(id, &mut env);
     }
 
-    /// See `Summer::handle_progress`.
+    /// See `Checksummer::handle_progress`.
     pub(crate) fn handle_sum_advanced(
         &mut self,
-        (job, thread): (u64, Option<usize>),
+        job: u64,
+        thread: Option<usize>,
         result: Result<()>,
         transfers: &mut Transfers,
         cx: &mut Cx,
     ) {
-        let Some(checksums) = self.summer.handle_progress(job, thread, result, cx) else { return };
+        let Some(checksums) = self.checksummer.handle_progress(job, thread, result, cx) else { return };
         if self.checksums.has_job(job) {
             for region in self.checksums.finish(job, checksums, cx) {
                 self.regions.release(region, transfers, cx);
@@ -269,7 +270,7 @@ impl Rma {
     pub(crate) fn stop(&mut self, id: u64, error: Error, transfers: &mut Transfers, cx: &mut Cx) {
         self.signals.end_wait(id, Err(error.clone()), cx);
         let (operations, mut env) = self.split(transfers, cx);
-        operations.stop_all(std::iter::once(id), &error, &mut env);
+        operations.stop_all([id], &error, &mut env);
     }
 
     pub(crate) fn handle_segment_mapped(&mut self, peer: PeerIndex, transfers: &mut Transfers, cx: &mut Cx) {
@@ -339,12 +340,12 @@ impl Rma {
             Frame::Sum { operation, items } => self.checksums.handle_request(
                 (peer, operation),
                 items,
-                (&mut self.regions, &mut self.summer),
+                (&mut self.regions, &mut self.checksummer),
                 cx,
             )?,
             Frame::Abandon { operation } => {
                 self.signals.handle_abandon(peer, operation);
-                self.checksums.handle_abandon(peer, operation, &mut self.summer, cx);
+                self.checksums.handle_abandon(peer, operation, &mut self.checksummer, cx);
             }
             Frame::Confirmed { operation }
             | Frame::Fetched { operation, .. }
@@ -367,7 +368,7 @@ impl Rma {
         cx: &mut Cx,
     ) {
         self.signals.close_peer(peer);
-        self.checksums.close_peer(peer, &mut self.summer, cx);
+        self.checksums.close_peer(peer, &mut self.checksummer, cx);
         self.gathering[peer].fail(error, cx);
         let (operations, mut env) = self.split(transfers, cx);
         operations.stop_all(operations.ids_of(peer), error, &mut env);
@@ -377,7 +378,7 @@ impl Rma {
     /// Whether a prepared batch or a sum may still touch memory for this connection. When that ends on one that is
     /// closing, `Event::CloseMayAdvance` follows.
     pub(crate) fn has_local_work(&self, peer: PeerIndex) -> bool {
-        self.operations.prepared.has_any(peer) || self.summer.has_jobs(peer)
+        self.operations.prepared.has_any(peer) || self.checksummer.has_jobs(peer)
     }
 
     /// Forgets the regions of a closing peer, which we no longer touch.

@@ -30,7 +30,7 @@ type RemoteParts = Arc<[Arc<Remote>]>;
 
 enum State {
     Opening,
-    /// It waits for its shared buffers to be mapped, and holds the state that follows.
+    /// The region's shared buffers are being mapped. This holds the state that follows.
     Mapping(Box<State>),
     Open {
         rights: Rights,
@@ -59,10 +59,6 @@ pub(super) struct OpenedRegion {
 }
 
 impl OpenedRegion {
-    pub(super) fn is_opening(&self) -> bool {
-        matches!(self.state, State::Opening | State::Mapping(_))
-    }
-
     pub(super) fn is_lease(&self) -> bool {
         matches!(self.state, State::Open { is_lease: true, .. })
     }
@@ -88,9 +84,9 @@ struct PeerRegions {
 /// A part of a region that our processor reaches by itself.
 #[derive(Clone, Copy)]
 pub(super) struct PartInReach {
-    /// Where we find its first byte.
+    /// The address of the part's first byte in our process.
     pub(super) start: u64,
-    /// Where its owner does.
+    /// That byte's address in the owner's process.
     pub(super) owners_address: u64,
     pub(super) length: u64,
     pub(super) rights: Rights,
@@ -116,6 +112,12 @@ fn region_to_keep_for(plan: &Plan) -> Option<RegionId> {
 impl OpenedRegions {
     pub(super) fn get(&self, peer: PeerIndex, region: RegionId) -> Option<&OpenedRegion> {
         self.peers[peer].regions.get(&region)
+    }
+
+    /// Whether the region still waits for its owner's description, or for its shared buffers to be mapped.
+    pub(super) fn is_opening(&self, peer: PeerIndex, region: RegionId) -> bool {
+        self.get(peer, region)
+            .is_some_and(|opened| matches!(opened.state, State::Opening | State::Mapping(_)))
     }
 
     pub(super) fn rights(&self, peer: PeerIndex, region: RegionId) -> Result<Rights> {
@@ -204,7 +206,7 @@ impl OpenedRegions {
         !self.to_sweep.is_empty()
     }
 
-    /// Asks the owner for the region, if it is new to us.
+    /// Counts a handle or an operation, and asks the owner for the region if it is new to us.
     pub(super) fn add_user(&mut self, peer: PeerIndex, region: RegionId, cx: &mut Cx) -> &mut OpenedRegion {
         let opened = self.peers[peer].regions.entry(region).or_insert_with(|| {
             cx.post(peer, &Frame::Open(region));
@@ -219,7 +221,7 @@ impl OpenedRegions {
         self.add_user(peer, region, cx).operations.insert(id);
     }
 
-    /// One of its users has started to copy, so its revocation must wait.
+    /// An operation has started on the region, so the answer to a revocation must wait for it.
     pub(super) fn start_running(&mut self, peer: PeerIndex, region: RegionId) {
         self.peers[peer].regions.entry(region).and_modify(|opened| opened.running += 1);
     }

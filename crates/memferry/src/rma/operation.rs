@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 
+use super::checksummer::{Checksummer, Summand};
 use super::checksums::{ChecksumCell, Verification};
 use super::opened::OpenedRegions;
 use super::prepared::PreparedCell;
 use super::regions::Regions;
-use super::summer::{Summand, Summer};
 use super::{Entry, Plan};
 use crate::cx::Cx;
 use crate::device::GPU_THREAD;
@@ -33,7 +33,7 @@ pub(crate) enum Action {
     Atomic(Update),
     /// A copy of [gathered puts](super::gathering), which have this request already.
     CopyGathered(RequestKey),
-    /// It only makes the checksums of our side.
+    /// Copies nothing, and only makes the checksums of our side.
     Sum,
     Prepare(Arc<PreparedCell>),
 }
@@ -62,13 +62,13 @@ pub(crate) struct Options {
 pub(super) struct Env<'a> {
     pub(super) regions: &'a mut Regions,
     pub(super) opened: &'a mut OpenedRegions,
-    pub(super) summer: &'a mut Summer,
+    pub(super) checksummer: &'a mut Checksummer,
     pub(super) transfers: &'a mut Transfers,
     pub(super) cx: &'a mut Cx,
 }
 
 impl Env<'_> {
-    /// Such a get counts only if the lease outlasted it.
+    /// Whether this is a get through a lease, which succeeds only if the lease outlasts it.
     pub(super) fn reads_through_lease(&self, peer: PeerIndex, plan: &Plan, direction: Direction) -> bool {
         let is_lease = |&region| self.opened.get(peer, region).is_some_and(|opened| opened.is_lease());
         direction == Direction::Get && plan.remote_regions.iter().any(is_lease)
@@ -130,10 +130,10 @@ pub(super) struct Operation {
     pub(super) priority: i8,
     pub(super) plan: Arc<Plan>,
     /// How many of the plan's remote regions, from the first, are known to be past opening.
-    pub(super) settled_regions: usize,
+    pub(super) opened_regions: usize,
     pub(super) buffer: Option<Arc<Local>>,
     pub(super) action: Action,
-    /// Each is taken out when its stage begins.
+    /// Each option is taken out when its stage begins.
     pub(super) options: Options,
     pub(super) needs_confirming: bool,
     pub(super) stage: Stage,
@@ -145,11 +145,12 @@ pub(super) struct Operation {
 }
 
 impl Operation {
-    /// Goes on from where the last call stopped, since this is asked after each region's answer.
+    /// Whether any of the plan's remote regions is still being opened. The scan resumes where the last call stopped,
+    /// because it is repeated after the answer for each region.
     pub(super) fn awaits_a_region(&mut self, is_opening: impl Fn(RegionId) -> bool) -> bool {
-        let rest = &self.plan.remote_regions[self.settled_regions..];
-        self.settled_regions += rest.iter().take_while(|&&region| !is_opening(region)).count();
-        self.settled_regions < self.plan.remote_regions.len()
+        let rest = &self.plan.remote_regions[self.opened_regions..];
+        self.opened_regions += rest.iter().take_while(|&&region| !is_opening(region)).count();
+        self.opened_regions < self.plan.remote_regions.len()
     }
 
     /// Checks what could not be checked when the get or put was submitted, so that a mistake moves no byte.
@@ -212,7 +213,7 @@ impl Operation {
         Ok(None)
     }
 
-    /// Whether the signal that it is to follow may still be unset.
+    /// Whether the operation follows a signal that may still be unset.
     pub(super) fn awaits_signal(&self) -> bool {
         self.options.after_signal.is_some() || matches!(self.stage, Stage::AwaitingSignal)
     }
@@ -297,7 +298,7 @@ impl Operation {
             env.cx.post(self.peer, &Frame::Sum { operation: id, items });
         }
         let flow = Flow { peer: self.peer, priority: self.priority, bytes: self.plan.bytes };
-        env.summer.start(id, flow, Side::Initiator, summands, env.cx);
+        env.checksummer.start(id, flow, Side::Initiator, summands, env.cx);
         self.stage = Stage::Verifying(Box::new(verification));
         Ok(None)
     }

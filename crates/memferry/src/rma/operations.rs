@@ -82,7 +82,7 @@ impl Operations {
             direction,
             priority,
             plan,
-            settled_regions: 0,
+            opened_regions: 0,
             buffer,
             action,
             options,
@@ -111,7 +111,7 @@ impl Operations {
     /// Starts whatever may start. Every public method that can finish an operation calls this last.
     pub(super) fn advance(&mut self, peer: PeerIndex, env: &mut Env<'_>) {
         loop {
-            let is_opening = |region| env.opened.get(peer, region).is_some_and(|opened| opened.is_opening());
+            let is_opening = |region| env.opened.is_opening(peer, region);
             let is_ready = |id| self.operations.get_mut(&id).is_none_or(|it| !it.awaits_a_region(is_opening));
             match self.order[peer].next(is_ready) {
                 Some(Next::Start(id)) => self.start_unless_waiting(id, |for_turn, _| *for_turn = false, env),
@@ -156,7 +156,7 @@ impl Operations {
         }
     }
 
-    /// The `Summer` has finished with our side.
+    /// The `Checksummer` has finished with our side.
     pub(super) fn handle_summed(&mut self, id: u64, checksums: Result<Vec<u64>>, env: &mut Env<'_>) {
         let Some(Operation { stage: Stage::Verifying(verification), plan, error, .. }) =
             self.operations.get_mut(&id)
@@ -233,7 +233,7 @@ impl Operations {
             match &operation.stage {
                 Stage::Transferring(transfer) => env.transfers.stop(*transfer, error, env.cx),
                 Stage::Verifying(verification) if verification.ours.is_none() => {
-                    env.summer.stop(id, error, env.cx)
+                    env.checksummer.stop(id, error, env.cx)
                 }
                 _ => self.finish(id, Err(error), env),
             }

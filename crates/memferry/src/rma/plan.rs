@@ -35,7 +35,7 @@ impl Entry {
     /// Fails if a copy between these two buffers of ours is seen to write bytes that it reads.
     fn check_overlap(&self, [source, destination]: &[Range<u64>; 2]) -> Result<()> {
         let Self { shape, size, .. } = self;
-        // A shape that is out of bounds fails as that, when it is submitted.
+        // A shape that is out of bounds is not checked here, because it fails with `OutOfBounds` when it is submitted.
         let fits = size.check(Side::Initiator, source.end - source.start).is_ok()
             && size.check(Side::Target, destination.end - destination.start).is_ok();
         let bases = [source.start, destination.start];
@@ -59,7 +59,8 @@ impl Entry {
     }
 }
 
-/// It holds no handle whose drop would need the worker's lock, so it can be dropped under that lock.
+/// The entries of a batch, and the regions that they use. A plan holds no handle whose drop would need the worker's
+/// lock, so it can be dropped under that lock.
 #[derive(Clone, Default)]
 pub(crate) struct Plan {
     pub(crate) entries: Vec<Entry>,

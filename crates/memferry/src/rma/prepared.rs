@@ -238,7 +238,8 @@ impl Prepared {
     }
 }
 
-/// The last holder may be under a worker's lock, and freeing the copy waits for the GPU.
+/// Leaves the freeing of the copy to another thread, because it waits for the GPU, and the cell may be dropped under a
+/// worker's lock.
 impl Drop for PreparedCell {
     fn drop(&mut self) {
         if let Some(copy) = self.copy.take() {

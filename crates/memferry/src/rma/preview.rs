@@ -18,8 +18,7 @@ impl Rma {
         cx: &Cx,
     ) -> Result<Option<Vec<Path>>> {
         let peer = cx.links.live(endpoint)?;
-        let is_opening = |&region| self.opened.get(peer, region).is_some_and(|opened| opened.is_opening());
-        if plan.remote_regions.iter().any(is_opening) {
+        if plan.remote_regions.iter().any(|&region| self.opened.is_opening(peer, region)) {
             return Ok(None);
         }
         let entries = || plan.entries.iter().filter(|entry| entry.size.bytes > 0);

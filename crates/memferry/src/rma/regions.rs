@@ -46,7 +46,7 @@ enum State {
     Deregistering,
 }
 
-/// A count for each of some peers. None is 0.
+/// A count for each peer. A peer whose count is 0 has no entry.
 #[derive(Default)]
 struct PeerCounts(FxHashMap<PeerIndex, u32>);
 
@@ -80,11 +80,11 @@ pub(super) struct Region {
     pub(super) writable: bool,
     family: Family,
     state: State,
-    /// Our operations, and the copies that we make for peers, that touch it.
+    /// How many of our operations, and of the copies that we make for peers, touch the region.
     uses: u32,
     /// How many of those uses are our operations with each peer.
     operations: PeerCounts,
-    /// The peers that opened it. During a revocation, each is counted once for every `Released` that it owes.
+    /// The peers that opened the region. During a revocation, each is counted once for every `Released` that it owes.
     holders: PeerCounts,
     /// The peers that were shown it under a lease, or to make a copy for us, and may have kept the mapping.
     mappers: FxHashSet<PeerIndex>,
@@ -113,7 +113,7 @@ impl Region {
     }
 
     /// Whether the application has the memory back, and does not wait for the revocation to finish.
-    fn is_written_off(&self, cx: &Cx) -> bool {
+    fn is_no_longer_awaited(&self, cx: &Cx) -> bool {
         self.is_known_quiesced && self.requests.iter().all(|&request| cx.requests.is_abandoned(request))
     }
 
@@ -198,12 +198,12 @@ impl Regions {
         }
     }
 
-    /// A region that takes new work.
+    /// The region with this id, unless its revocation has begun.
     pub(super) fn live(&self, id: RegionId) -> Option<&Region> {
         self.regions.get(&id).filter(|region| region.state == State::Live)
     }
 
-    /// A region and its leases, if it takes new work.
+    /// The ids of a region and its leases, unless its revocation has begun.
     pub(super) fn live_with_leases(&self, id: RegionId) -> impl Iterator<Item = RegionId> + use<> {
         self.live(id).map(Region::leases).map(|leases| leases.into_iter().chain([id])).into_iter().flatten()
     }
@@ -390,12 +390,13 @@ impl Regions {
         }
     }
 
-    /// The region whose revocation this pending request is.
+    /// The region that this pending request revokes.
     pub(super) fn revoked_by(&self, request: RequestKey) -> Option<RegionId> {
         self.by_request.get(&request).copied()
     }
 
-    /// The peers that have it or one of its leases open, or with which it has operations. One may be listed more than once.
+    /// The peers that have a region or one of its leases open, or with which we have operations on it. One may be
+    /// listed more than once.
     pub(super) fn holders(&self, id: RegionId) -> Vec<PeerIndex> {
         let Some(region) = self.regions.get(&id) else { return Vec::new() };
         let of_leases = region.leases().into_iter().flat_map(|lease| self.holders(lease));
@@ -411,7 +412,7 @@ impl Regions {
         })
     }
 
-    /// `is_quiesced`, for an answer that goes to the application.
+    /// Like `is_quiesced`, and records that the application has been told the answer.
     pub(super) fn report_quiesced(&mut self, id: RegionId, transfers: &Transfers, cx: &mut Cx) -> bool {
         let is_quiesced = self.is_quiesced(id, transfers, cx);
         self.regions.entry(id).and_modify(|region| region.is_known_quiesced = is_quiesced);
@@ -424,7 +425,8 @@ impl Regions {
         let is_due =
             |(id, since): &mut (RegionId, Instant)| now - *since >= STALL || !self.regions.contains_key(id);
         while let Some((id, _)) = self.unwarned.pop_front_if(is_due) {
-            stalled.extend(self.regions.get(&id).filter(|region| !region.is_written_off(cx)).map(|_| id));
+            stalled
+                .extend(self.regions.get(&id).filter(|region| !region.is_no_longer_awaited(cx)).map(|_| id));
         }
         (stalled, !self.unwarned.is_empty())
     }

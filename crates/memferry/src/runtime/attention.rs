@@ -8,7 +8,8 @@ pub(super) enum Mode {
     /// Asleep until a descriptor wakes it.
     #[default]
     Parked,
-    /// The application is polling, so peers ring no doorbells. It takes over within a tick or two if that stops.
+    /// The application is polling, so peers ring no doorbells. The service thread takes over within a tick or two if
+    /// that stops.
     Watching,
     /// Awake, or about to be, or waiting for a timer.
     Driving,

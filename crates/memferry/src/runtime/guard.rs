@@ -29,8 +29,8 @@ const SPIN: Duration = Duration::from_micros(200);
 /// A waiter polls this long for a GPU. Our own launches ring no doorbell, so sleeping would only hand the polling to
 /// the service thread. Sleeping through a peer's launch would add a tenth to the time of a large batch.
 const SPIN_ON_GPU: Duration = Duration::from_millis(20);
-/// From here on a waiter offers its processor to others, in case the peer needs it.
-const SPIN_ALONE: Duration = Duration::from_micros(10);
+/// After this long without work, a waiter yields its processor between polls, in case the peer needs it.
+const SPIN_BEFORE_YIELDING: Duration = Duration::from_micros(10);
 const POLLS_PER_CLOCK_READING: u32 = 64;
 /// How often `poll_until` looks at a condition that nothing announces.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(2);
@@ -91,7 +91,7 @@ impl<'a> Guard<'a> {
         std::mem::replace(&mut self.attention_mut().news_at_last_wait, news) != news
     }
 
-    /// Like `take_news`, with a count of its own.
+    /// Like `take_news`, but with a separate count, for `Worker::progress`.
     #[inline]
     pub(crate) fn has_news_since_last_poll(&mut self) -> bool {
         let news = self.cx.requests.news();
@@ -110,7 +110,7 @@ impl<'a> Guard<'a> {
         self.cx.requests.is_finished(request).then(|| self.cx.take_result(request))
     }
 
-    /// For a thread that will not poll again until it is woken.
+    /// Hands the polling over to the service thread, for a caller that will not poll again until it is woken.
     pub(crate) fn leave_to_service(&mut self) {
         if self.hand_over() {
             self.cx.events.request(Wakeup::Poll);
@@ -362,7 +362,7 @@ impl Pace {
             return false;
         }
         if idle < SPIN || (idle < SPIN_ON_GPU && engine.waits_for_a_gpu()) {
-            engine.yield_lock(idle >= SPIN_ALONE);
+            engine.yield_lock(idle >= SPIN_BEFORE_YIELDING);
         } else {
             engine.sleep(self.request, left);
             *last_work = Instant::now();

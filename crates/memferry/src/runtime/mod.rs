@@ -60,7 +60,8 @@ impl Runtime {
         crate::sys::blocking::report_panics_to(logging::report_panic);
         let interfaces = topology::interfaces();
         apply_to_process(&settings, may_block)?;
-        // Whether a host buffer is page-locked is asked under the lock, where loading the driver would take too long.
+        // Load the driver now. Whether a host buffer is page-locked is asked under the lock, where that would take too
+        // long.
         cuda::has_driver();
         device::ProfilerRange::attach_profiler();
         let names: Vec<_> = interfaces.iter().map(|interface| interface.name.as_str()).collect();
@@ -91,12 +92,12 @@ impl Runtime {
         Ok(Guard::for_application(self))
     }
 
-    /// For a thread of ours, which must neither drop the application's buffers nor wait for the log.
+    /// Locks for a thread of ours, which must neither drop the application's buffers nor wait for the log.
     pub(crate) fn lock_for_service(&self) -> Guard<'_> {
         Guard::for_service(self)
     }
 
-    /// For a call that has no way to fail. In a child of `fork` it warns, and returns the default.
+    /// Runs a call that has no way to fail under the lock. In a child of `fork` it warns, and returns the default.
     #[inline(always)]
     pub(crate) fn with<T: Default>(&self, call: impl FnOnce(&mut Guard<'_>) -> T) -> T {
         match self.lock() {
@@ -108,7 +109,8 @@ impl Runtime {
         }
     }
 
-    /// For a drop, which a child of `fork` cannot help making, and which then does nothing.
+    /// Runs a drop's clean-up under the lock. A child of `fork` cannot avoid such drops, so there this silently does
+    /// nothing.
     pub(crate) fn clean_up(&self, call: impl FnOnce(&mut Guard<'_>)) {
         if let Ok(mut engine) = self.lock() {
             call(&mut engine);

@@ -10,7 +10,7 @@ use crate::engine::Activity;
 use crate::events::Wakeup;
 use crate::link::Wake;
 
-/// How often it checks that the application is still polling, and retries what could not be done.
+/// How often the service thread checks that the application is still polling, and retries what could not be done.
 const TICK: Duration = Duration::from_millis(1);
 /// The same check while some threads sleep and others poll. If the polling stops, the sleepers wait up to two of these.
 const TICK_WITH_SLEEPERS: Duration = Duration::from_micros(250);
@@ -18,14 +18,14 @@ const TICK_WITH_SLEEPERS: Duration = Duration::from_micros(250);
 const DRIVING_POLL_INTERVAL: Duration = Duration::from_micros(20);
 /// Fewer polls than these may all come from a single call.
 const MIN_POLLS: u64 = 8;
-/// After serving a peer it polls on for this long, because more usually follows.
+/// After serving a peer, the thread polls on for this long, because more usually follows.
 const LINGER: Duration = Duration::from_micros(50);
-/// A GPU rings no doorbell, and a nap can take as long as a large batch. So it polls for a launch of ours this
+/// A GPU rings no doorbell, and a nap can take as long as a large batch. So the thread polls for a launch of ours this
 /// long before it naps, and afterwards lingers for as long as the launches kept it busy, up to a tick.
 const SPIN_ON_LAUNCH: Duration = Duration::from_millis(5);
 const GPU_POLL_INTERVAL: Duration = Duration::from_micros(50);
-/// After this many submissions by the application, it leaves the GPU alone for one `GPU_POLL_INTERVAL`. By finishing each
-/// copy before the next is submitted, it would keep a stream of short ones from ever sharing a launch.
+/// After this many submissions by the application, the thread leaves the GPU alone for one `GPU_POLL_INTERVAL`. By
+/// finishing each copy before the next is submitted, it would keep a stream of short ones from ever sharing a launch.
 const SUBMISSIONS_PER_NAP: u64 = 4;
 /// The pause after a panic, so that one which repeats does not take a core.
 const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(200);
@@ -34,7 +34,7 @@ const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(200);
 type Next = (Mode, Option<Duration>);
 
 struct Service {
-    /// When it last went to sleep, and the engine's counts at that time.
+    /// When the thread last went to sleep, and the engine's counts at that time.
     slept_at: Instant,
     activity: Activity,
     /// The application was driving the worker then.
@@ -167,8 +167,8 @@ impl Service {
     }
 }
 
-/// Stands by while the application drives. It parks once a whole tick has brought nothing urgent, unless somebody sleeps
-/// who would have no driver if the application stopped.
+/// Stands by while the application drives. It parks once a whole tick has brought nothing urgent, unless there are
+/// sleepers, for whom nobody would drive the worker if the application stopped polling.
 fn watch(engine: &mut Guard<'_>, was_quiet: bool) -> Next {
     engine.cx.events.take_request(Wakeup::Poll);
     let is_quiet = !engine.progress() && was_quiet && !engine.has_own_work() && !engine.has_sleepers();

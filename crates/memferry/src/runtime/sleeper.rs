@@ -13,7 +13,7 @@ use rustix::thread::{Timespec, futex};
 pub(super) struct Sleeper(AtomicU32);
 
 impl Sleeper {
-    /// It may return early, as for a signal.
+    /// Sleeps until woken, or for the timeout. It may return early, for example after a signal.
     pub(super) fn sleep(&self, timeout: Option<&Timespec>) {
         let _ = futex::wait(&self.0, futex::Flags::PRIVATE, 0, timeout);
     }

@@ -20,12 +20,12 @@ pub(crate) static HOST_THREAD: BlockingThread = BlockingThread::new("memferry-ho
 /// not queue behind the host thread's.
 pub(crate) static MAPPING_THREAD: BlockingThread = BlockingThread::new("memferry-map");
 
-/// Is told of a call that panicked: the name of its thread, and the panic's payload.
+/// A function that is told of a call that panicked: the name of its thread, and the panic's payload.
 type PanicReporter = fn(&str, Box<dyn Any + Send>);
 
 static PANIC_REPORTER: OnceLock<PanicReporter> = OnceLock::new();
 
-/// The log runs on a blocking thread, so this module cannot call it directly.
+/// Sets the function that logs panics. `logging` is built on this module, which therefore cannot call it directly.
 pub(crate) fn report_panics_to(reporter: PanicReporter) {
     PANIC_REPORTER.get_or_init(|| reporter);
 }

@@ -1,4 +1,4 @@
-//! The lock under the engine's [biased one](super::biased_lock), and for the list of sockets.
+//! A spinning lock. The engine's [biased lock](super::biased_lock) is built on it, and it guards the list of sockets.
 //!
 //! A mutex that parks its waiters needs an atomic exchange to unlock, and a small message would pay for several. This
 //! one unlocks with a plain store, because nobody has to be woken: waiters spin, then yield, then sleep briefly. It

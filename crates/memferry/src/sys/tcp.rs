@@ -103,7 +103,8 @@ impl Socket {
         sockopt::set_tcp_keepintvl(self, interval)?;
         sockopt::set_tcp_keepcnt(self, probes as u32)?;
         // Retransmissions back off no further than this, so a socket with data in flight finds the end of an outage as
-        // soon. The kernel gives up after 15 of them, which is longer than the timeout. Older kernels refuse the option.
+        // soon as an idle one does. The kernel gives up after 15 of them, which is longer than the timeout. Older
+        // kernels refuse the option.
         let retry = (timeout / 10).clamp(Duration::from_secs(1), MAX_RETRANSMISSION_INTERVAL);
         let _ = self.set_tcp_option(TCP_RTO_MAX_MS, retry.as_millis() as libc::c_int);
         sockopt::set_socket_keepalive(self, true)

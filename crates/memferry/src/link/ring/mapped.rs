@@ -16,7 +16,7 @@ const CONTROL_SIZE: u64 = 64 << 10;
 const LINES_FETCHED_AHEAD: u64 = 20;
 /// Records of this many lines or more get no prefetch for writing, since the processor's own prefetcher keeps up with
 /// so long a copy.
-const LINES_WORTH_CLAIMING: u64 = 140;
+const LINES_TOO_MANY_TO_PREFETCH: u64 = 140;
 
 const _: () = assert!(HEADER + MAX_PAYLOAD as u64 <= MAX_RECORD && Ring::CAPACITY.is_multiple_of(LINE));
 /// The size of one ring with its control words. It is a multiple of every page size.
@@ -88,7 +88,7 @@ impl Storage for Ring {
         match size / LINE {
             1 => [1, 4, 16].into_iter().for_each(line),
             lines @ ..LINES_FETCHED_AHEAD => (1..=2 * lines).for_each(line),
-            lines @ ..LINES_WORTH_CLAIMING => (lines..=2 * lines).for_each(line),
+            lines @ ..LINES_TOO_MANY_TO_PREFETCH => (lines..=2 * lines).for_each(line),
             _ => {}
         }
     }

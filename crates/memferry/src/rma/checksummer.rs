@@ -110,7 +110,7 @@ impl Job {
 }
 
 #[derive(Default)]
-pub(super) struct Summer {
+pub(super) struct Checksummer {
     jobs: FxHashMap<u64, Job>,
     jobs_of_peers: PeerTable<usize>,
     /// The jobs that have bytes left on the host.
@@ -119,7 +119,7 @@ pub(super) struct Summer {
     steps: [usize; THREADS.len()],
 }
 
-impl Summer {
+impl Checksummer {
     /// Sums one side of the shapes. The caller must hold the buffers until `handle_progress` has returned the result.
     pub(super) fn start(&mut self, id: u64, flow: Flow, side: Side, summands: Vec<Summand>, cx: &mut Cx) {
         let (mut shapes, mut first_items, mut host_bytes) = (Vec::new(), Vec::new(), 0u64);
@@ -155,7 +155,7 @@ impl Summer {
         let mut on_host =
             HostWalk { cursor, side, left: host_bytes, first_items: first_items.into(), totals };
         let mut running = on_gpus.len();
-        // What a peer asks for always takes its turn.
+        // A peer's request always goes to the threads, however short it is, so that it takes its turn.
         if host_bytes == 0 || (side == Side::Initiator && host_bytes <= AT_ONCE_BYTES) {
             // SAFETY: the caller holds the buffers.
             unsafe { on_host.split_front(host_bytes).run() };
