@@ -62,7 +62,7 @@ pub(crate) trait Device: Copy + Send + Sync + 'static {
     /// Loads the copy kernel, so that the first batch need not wait for it.
     fn load_kernel(self, _: &MayBlock) -> Result<()>;
 
-    /// Allocates memory that peers can map: on this host, or `on_fabric` in its whole NVLink domain.
+    /// Allocates memory that peers on this host can map, or with `on_fabric` all peers in its NVLink domain.
     fn allocate(self, size: u64, on_fabric: bool, _: &MayBlock) -> Result<DeviceAllocation>;
 
     /// The size that such an allocation must be a multiple of, to be mapped with large pages.
@@ -85,7 +85,7 @@ pub(crate) trait Device: Copy + Send + Sync + 'static {
     ///
     /// # Safety
     ///
-    /// The range must stay mapped until the result has been dropped and no stream waits for us.
+    /// The range must stay mapped until the result has been dropped and no stream waits for a request.
     unsafe fn pin(self, range: Range<u64>, _: &MayBlock) -> Result<PinnedRange>;
 
     /// Where this context's kernels find the first byte of page-locked memory.

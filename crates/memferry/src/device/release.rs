@@ -18,7 +18,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// that is queued behind a release runs only once that release is over.
 pub(crate) static GPU_THREAD: BlockingThread = BlockingThread::new("memferry-gpu");
 /// Holds releases back until the GPU is idle, so that the calls which somebody waits for can pass them.
-static WAITING_THREAD: BlockingThread = BlockingThread::new("memferry-idle");
+static IDLE_THREAD: BlockingThread = BlockingThread::new("memferry-idle");
 /// The number of threads in `finish_releases`. While there are any, no release is put off.
 static FINISHING_THREADS: AtomicU32 = AtomicU32::new(0);
 
@@ -30,7 +30,7 @@ pub(crate) fn is_any_gpu_busy(_: &MayBlock) -> bool {
 /// Runs a release on [`GPU_THREAD`] once the application's kernels have finished, or after `MAX_DELAY`.
 pub(crate) fn when_idle(release: impl FnOnce(&MayBlock) + Send + 'static) {
     let deadline = Instant::now() + MAX_DELAY;
-    WAITING_THREAD.run(move |may_block| {
+    IDLE_THREAD.run(move |may_block| {
         while FINISHING_THREADS.load(Relaxed) == 0 && Instant::now() < deadline && is_any_gpu_busy(may_block)
         {
             std::thread::sleep(POLL_INTERVAL);
@@ -48,7 +48,7 @@ pub(crate) fn drop_when_idle(value: impl Send + 'static) {
 /// its contexts or exit, and no thread of ours should be inside the driver then.
 pub(crate) fn finish_releases(timeout: Duration, may_block: &MayBlock) {
     FINISHING_THREADS.fetch_add(1, Relaxed);
-    WAITING_THREAD.wait_until_idle(timeout, may_block);
+    IDLE_THREAD.wait_until_idle(timeout, may_block);
     FINISHING_THREADS.fetch_sub(1, Relaxed);
     GPU_THREAD.wait_until_idle(timeout, may_block);
 }

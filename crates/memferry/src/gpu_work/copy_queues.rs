@@ -11,7 +11,7 @@ use crate::device::{self, BusDirection, CopyList, Device, GPU_THREAD, Gpu, Span,
 use crate::events::{Event, Events, Launcher, Pending, Wakeup};
 use crate::protocol::fair_queue::Flow;
 
-/// A large kernel table is freed after one or two such periods unused.
+/// How often the kernel's large tables are checked. One that was not used between two checks is freed.
 const TABLE_PERIOD: Duration = Duration::from_secs(1);
 /// A job of up to this size takes the express queue, as does one with a positive priority.
 const EXPRESS_BYTES: u64 = 4 << 20;
@@ -31,7 +31,7 @@ struct Queue {
 }
 
 impl Queue {
-    /// Has the GPU thread fetch whatever the queue lacks.
+    /// Has the GPU thread fetch whatever the queue lacks, or wait for its stream after an error.
     fn fetch_supplies(&mut self, events: &mut Events) {
         if let Some(need) = self.copies.stream.take_need() {
             let supplied = Event::QueueSupplied { context: self.gpu.id() };
@@ -94,7 +94,8 @@ impl CopyQueues {
         unsafe { queue.copies.hold(span, launcher) };
     }
 
-    /// For the end of an application's call. A GPU that is busy loses nothing if the held copies wait for more.
+    /// Starts the held copies of each idle queue, at the end of an application's call. A queue that is busy loses
+    /// nothing if its held copies wait for more.
     pub(crate) fn start_held_copies(&mut self, events: &mut Events) {
         for queue in &mut self.queues {
             queue.copies.stream.start_if_idle();
@@ -157,8 +158,8 @@ impl CopyQueues {
     }
 
     fn queue_of(&mut self, gpu: Gpu, kind: QueueKind) -> &mut Queue {
-        let is_it = |queue: &Queue| queue.gpu.id() == gpu.id() && queue.kind == kind;
-        if let Some(index) = self.queues.iter().position(is_it) {
+        let is_wanted = |queue: &Queue| queue.gpu.id() == gpu.id() && queue.kind == kind;
+        if let Some(index) = self.queues.iter().position(is_wanted) {
             return &mut self.queues[index];
         }
         // A new context is a good time to drop the queues of those that have gone.

@@ -16,7 +16,7 @@ pub(crate) struct StreamDependencies {
 }
 
 impl StreamDependencies {
-    /// `Event::StreamPassed` follows.
+    /// Makes `dependent` wait for a CUDA event. `Event::StreamPassed` follows.
     pub(crate) fn add(&mut self, event: impl Into<Arc<StreamEvent>>, dependent: Dependent) {
         let event: Arc<StreamEvent> = event.into();
         let is_its_stream = |queue: &&mut VecDeque<(Arc<StreamEvent>, _)>| {

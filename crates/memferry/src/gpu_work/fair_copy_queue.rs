@@ -11,16 +11,16 @@ use crate::error::{Error, Result};
 use crate::events::Launcher;
 use crate::protocol::fair_queue::{FairQueue, Flow};
 
-/// The stream has enough work with this many bytes, which is about half a millisecond: across the bus, and among GPUs.
+/// The bytes that keep a stream busy for about half a millisecond: for copies across the bus, and for those among GPUs.
 const BUS_WINDOW: u64 = 32 << 20;
 const DEVICE_WINDOW: u64 = 1 << 30;
 /// With a second list behind the running one, the GPU does not idle while the first one's end is being noticed.
 const MIN_LISTS: usize = 2;
-/// A list counts as at least this share of the window, for the time that launching it takes.
+/// The most lists in one window. However short a list is, it is charged that share, because launching takes time.
 const MAX_LISTS: u64 = 64;
 
 pub(super) struct FairCopyQueue {
-    /// Each token has the bytes for which its list counts in the window, or 0 for a held span.
+    /// The number in each token is what its list was charged against the window, or 0 for a held span.
     pub(super) stream: CopyQueue<(Launcher, u64)>,
     window: u64,
     /// The lists in the stream, and their bytes.
@@ -51,7 +51,8 @@ impl FairCopyQueue {
         self.waiting.insert(self.last_number, (list, launcher));
     }
 
-    /// A held span takes no turn, since the GPU copies such spans faster than they can be prepared.
+    /// Queues a short copy that shares a launch with others. It takes no turn, since the GPU copies such spans faster
+    /// than they can be prepared.
     ///
     /// # Safety
     ///

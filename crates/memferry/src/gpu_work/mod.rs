@@ -1,4 +1,4 @@
-//! A worker's work on GPUs, which rings no doorbell and so has to be polled.
+//! A worker's work on GPUs, which wakes nobody when it ends and so has to be polled.
 
 mod copy_queues;
 mod dependencies;

@@ -1,7 +1,7 @@
 //! Mapping a peer's GPU buffers, on the GPU thread.
 //!
 //! VMM chunks and pools take descriptors, which only their owner can make. We ask for those that the cache lacks, a few
-//! at a time, and close each once it is mapped. So thousands of chunks need no more open files than ten.
+//! at a time, and close each once it is mapped. So even thousands of chunks need only a few open files.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
@@ -21,8 +21,8 @@ use crate::sys::blocking::MayBlock;
 /// The most descriptors that one side has asked for and not yet closed.
 pub(super) const MAX_DESCRIPTOR_REQUESTS: usize = 8;
 
-/// One extent of a buffer that an import lacks.
-struct Lacking {
+/// An extent of a peer's buffer that an import has yet to map.
+struct UnmappedExtent {
     import: u64,
     exporter: u64,
     gpu: Gpu,
@@ -30,7 +30,7 @@ struct Lacking {
     index: usize,
 }
 
-impl Lacking {
+impl UnmappedExtent {
     fn wanted(&self) -> Option<Wanted<'_>> {
         let exported = self.buffer.export.as_ref()?;
         Some(Wanted { exporter: self.exporter, exported, index: self.index, gpu: self.gpu })
@@ -44,7 +44,7 @@ impl Lacking {
 }
 
 /// What could be mapped without descriptors, and what is left.
-type FirstPass = Result<(Vec<Import>, Vec<Lacking>), String>;
+type FirstPass = Result<(Vec<Import>, Vec<UnmappedExtent>), String>;
 
 struct Task {
     peer: PeerIndex,
@@ -60,14 +60,14 @@ struct Task {
 /// An `AskDescriptor` that we have sent. Frames call its number `question`.
 enum DescriptorRequest {
     /// The descriptor comes on the socket, ahead of the frame that answers.
-    Asked(Lacking, Option<OwnedFd>),
+    Asked(UnmappedExtent, Option<OwnedFd>),
     /// The GPU thread is mapping the extent, for the import with this number.
     Opening(u64, Pending<Result<Import, String>>),
 }
 
 #[derive(Default)]
 struct DescriptorRequests {
-    waiting: VecDeque<Lacking>,
+    waiting: VecDeque<UnmappedExtent>,
     open: FxHashMap<u64, DescriptorRequest>,
     last_number: u64,
 }
@@ -94,7 +94,7 @@ impl Importer {
             for buffer in buffers {
                 // A buffer with no export counts as one extent, which fails to open.
                 for index in 0..buffer.export.as_ref().map_or(1, |export| export.extents.len()) {
-                    let extent = Lacking { import, exporter, gpu, buffer: buffer.clone(), index };
+                    let extent = UnmappedExtent { import, exporter, gpu, buffer: buffer.clone(), index };
                     match extent.open(None, may_block)? {
                         Some(mapping) => mapped.push(mapping),
                         None => lacking.push(extent),
@@ -132,7 +132,7 @@ impl Importer {
         });
         task.report_if_over(events);
         let peer = task.peer;
-        self.ask(peer, links, events);
+        self.ask_for_descriptors(peer, links, events);
     }
 
     pub(super) fn handle_descriptor(&mut self, peer: PeerIndex, question: u64, descriptor: Option<OwnedFd>) {
@@ -154,7 +154,7 @@ impl Importer {
             return Err(Error::protocol("it answers what was not asked"));
         };
         if !self.is_wanted(extent.import) {
-            self.ask(peer, links, events);
+            self.ask_for_descriptors(peer, links, events);
             return Ok(());
         }
         let import = extent.import;
@@ -179,7 +179,7 @@ impl Importer {
         {
             task.add(mapping, events);
         }
-        self.ask(peer, links, events);
+        self.ask_for_descriptors(peer, links, events);
     }
 
     fn is_wanted(&self, import: u64) -> bool {
@@ -187,7 +187,7 @@ impl Importer {
     }
 
     /// Asks for as many descriptors as may be open at once.
-    fn ask(&mut self, peer: PeerIndex, links: &mut Links, events: &mut Events) {
+    fn ask_for_descriptors(&mut self, peer: PeerIndex, links: &mut Links, events: &mut Events) {
         let requests = &mut self.requests[peer];
         while requests.open.len() < MAX_DESCRIPTOR_REQUESTS
             && let Some(lacking) = requests.waiting.pop_front()
@@ -209,7 +209,7 @@ impl Importer {
 }
 
 impl Task {
-    /// Takes the outcome for one of the extents that it lacked.
+    /// Records the outcome for one of the extents that needed a descriptor.
     fn add(&mut self, mapping: Result<Import, String>, events: &mut Events) {
         self.lacking -= 1;
         match (&mut self.outcome, mapping) {

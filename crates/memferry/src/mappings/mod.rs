@@ -29,7 +29,8 @@ use crate::protocol::signal::Signal;
 use crate::sys::blocking::MAPPING_THREAD;
 use crate::sys::poll::Flag;
 
-/// An allocation that is not sent again for this long is unmapped too, so that an idle worker comes to rest.
+/// A peer is told to unmap an allocation that has not been sent for this long, even if it has not been freed, so that
+/// an idle worker can stop sweeping.
 const MAX_WATCH: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -180,8 +181,8 @@ impl Mappings {
         self.importer.finish(import)
     }
 
-    /// The application has its buffer back, and may free it without telling us. The peer's mapping would keep the
-    /// memory, so the sweeps look whether it is still allocated.
+    /// Has the sweeps check whether a buffer that went back to the application is still allocated. The application may
+    /// free it without telling us, and the peer's mapping would then keep the memory.
     pub(crate) fn watch_for_free(
         &mut self,
         peer: PeerIndex,
@@ -193,7 +194,8 @@ impl Mappings {
         events.request(Wakeup::Sweep);
     }
 
-    /// Tells the peer to unmap a segment. Whatever it started on the segment before holds the mapping by itself.
+    /// Tells the peer to unmap a segment. Any copy that the peer has already started on it keeps the mapping until it
+    /// ends.
     pub(crate) fn withdraw_segment(
         &mut self,
         peer: PeerIndex,
@@ -240,7 +242,7 @@ impl Mappings {
         }
         let exporter = links[peer].incarnation();
         let extents = Extents::Named(extents);
-        // A busy GPU thread may be in the middle of closing one that has already left the table.
+        // A busy GPU thread may be in the middle of closing a mapping that has already left the import cache.
         if imports::has_any(exporter, &extents) || GPU_THREAD.is_busy() {
             let unmapped = Event::Mappings(MappingEvent::RegionUnmapped(id, region));
             events.run_blocking(&GPU_THREAD, unmapped, move |may_block| {
@@ -267,7 +269,7 @@ impl Mappings {
         self.peers[peer].segments.drop_imports();
         let id = links[peer].id;
         let exporter = links[peer].incarnation();
-        // A busy GPU thread may be in the middle of opening or closing a mapping that is not in the table.
+        // A busy GPU thread may be in the middle of opening or closing a mapping that is not in the import cache.
         if imports::has_any(exporter, &Extents::All)
             || (self.peers[peer].has_imported && GPU_THREAD.is_busy())
         {
@@ -316,7 +318,7 @@ impl Mappings {
     /// A descriptor is on the socket before any frame names it, but the service thread may not have read it yet.
     fn catch_up_with_socket(&mut self, peer: PeerIndex, links: &mut Links, events: &mut Events) {
         self.read_socket(peer, links, events);
-        // That may have swallowed a doorbell.
+        // Reading the socket may have consumed a doorbell.
         events.request(Wakeup::Poll);
     }
 

@@ -21,13 +21,14 @@ pub(super) struct Segments {
     last_export: u64,
     /// The peer's segments, by the numbers of its exports.
     imports: FxHashMap<u64, Arc<PeerSegment>>,
-    /// The latest of those, each of which holds a descriptor until it is mapped.
+    /// The imports that may not be mapped yet. Each holds a descriptor until it is.
     being_mapped: Vec<Weak<PeerSegment>>,
     has_ever_dropped_import: bool,
 }
 
 impl Segments {
-    /// The number by which frames name the segment.
+    /// Passes the segment's descriptor to the peer, unless it has it already. Returns the number by which frames name
+    /// the segment.
     pub(super) fn export(
         &mut self,
         segment: &Segment,
@@ -45,7 +46,7 @@ impl Segments {
         })
     }
 
-    /// The number of the segment's export, if it had one.
+    /// Forgets the segment's export, and returns its number if it had one.
     pub(super) fn withdraw(&mut self, segment: u64) -> Option<u64> {
         self.exports.remove(&segment)
     }
@@ -55,7 +56,8 @@ impl Segments {
         self.exports.keys().copied()
     }
 
-    /// False if the peer has sent more descriptors than the link allows in flight. Their buffers move like heap memory.
+    /// False if the peer has sent more descriptors than the link allows in flight. The buffers of the excess ones move
+    /// like heap memory.
     pub(super) fn may_import(&mut self) -> bool {
         self.being_mapped
             .retain(|segment| segment.upgrade().is_some_and(|segment| segment.is_being_mapped()));

@@ -30,6 +30,7 @@ static SUBSCRIBERS: PerProcess<Mutex<Vec<Sender<Event>>>> = PerProcess::new();
 /// Returns a channel that gets every event of this process from now on, in order, until it is dropped. Events that are
 /// not taken pile up. They are queued, not passed to a callback, because they can arise deep inside any library.
 pub fn subscribe() -> Receiver<Event> {
+    // The first call subscribes to the hooks' events.
     are_hooked();
     let (sender, receiver) = channel();
     SUBSCRIBERS.lock().push(sender);

@@ -120,12 +120,14 @@ impl Attributes {
 }
 
 pub(crate) fn find(address: u64) -> Result<Found> {
+    // The first call subscribes to the hooks' reports.
     allocations::are_hooked();
     // Reports of host memory are used even when the cache is off, since nothing else identifies a shared buffer.
     let is_used = |found: &Found| ENABLED.load(Relaxed) || found.attributes().kind == MemoryKind::Host;
     reported(address).filter(is_used).map_or_else(|| find_unreported(address), Ok)
 }
 
+/// Like `find`, but it ignores reports, which may cover only a part of an allocation.
 pub(crate) fn find_unreported(address: u64) -> Result<Found> {
     let seen =
         SEEN.read().containing(address).map(|(_, seen)| seen.clone()).filter(|_| ENABLED.load(Relaxed));

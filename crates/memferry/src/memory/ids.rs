@@ -124,12 +124,12 @@ pub(crate) fn narrow<I: Copy + TryInto<u32>>(ids: &[I], may_block: &MayBlock) ->
 /// Whether narrowing `ids` would give the `known` list.
 pub(crate) fn are_equal<I: Copy + TryInto<u32>>(ids: &[I], known: &[u32]) -> bool {
     let is = |id: I, known: u32| id.try_into().is_ok() & (id.try_into().unwrap_or(0) == known);
-    let start_alike = |count: usize| {
+    let prefix_matches = |count: usize| {
         with_wide_vectors(|| {
             ids[..count].iter().zip(known).fold(true, |all, (&id, &known)| all & is(id, known))
         })
     };
-    ids.len() == known.len() && start_alike(ids.len().min(4)) && start_alike(ids.len())
+    ids.len() == known.len() && prefix_matches(ids.len().min(4)) && prefix_matches(ids.len())
 }
 
 /// The address at which a GPU can read the ids, if there is one. A buffer that is not pinned yet is pinned in the

@@ -344,7 +344,8 @@ pub(crate) fn limit_idle(count: Option<u64>, bytes: Option<u64>, may_block: &May
     }
 }
 
-/// Whether every mapping must be closed before its exporter hears that the transfer is over.
+/// Whether every mapping must be closed before its exporter hears that the transfer is over, because the limits allow
+/// no idle one.
 pub(crate) fn closes_before_completion() -> bool {
     MAX_IDLE_COUNT.load(Relaxed) == 0 || MAX_IDLE_BYTES.load(Relaxed) == 0
 }

@@ -196,7 +196,8 @@ impl Local {
         self.allocations().iter().any(|allocation| allocation.lacks_handles())
     }
 
-    /// Asks the driver for the handles by which peers map a buffer on a GPU. This must come before it is described.
+    /// Asks the driver for the handles by which peers map a buffer on a GPU. Call it before describing the buffer to a
+    /// peer.
     #[inline]
     pub(crate) fn fetch_handles(&self, may_block: &MayBlock) {
         if let Some(gpu) = self.gpu() {
@@ -243,6 +244,7 @@ impl Local {
         unsafe { self.copy(bytes.as_ptr() as u64, self.at(offset, bytes.len())?, bytes.len(), may_block) }
     }
 
+    /// The address at `offset`, if `length` bytes from there lie within the buffer.
     pub(crate) fn at(&self, offset: u64, length: usize) -> Result<u64> {
         if offset.checked_add(length as u64).is_some_and(|end| end <= self.length) {
             return Ok(self.address + offset);
@@ -251,6 +253,9 @@ impl Local {
         Err(Error::new(ErrorKind::OutOfBounds, message))
     }
 
+    /// # Safety
+    ///
+    /// Both ranges must be valid, and the destination must be free to be written.
     unsafe fn copy(&self, source: u64, destination: u64, length: usize, may_block: &MayBlock) -> Result<()> {
         // SAFETY: the caller vouches for both ranges.
         unsafe {

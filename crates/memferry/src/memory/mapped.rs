@@ -10,8 +10,8 @@ use crate::sys::blocking::{HOST_THREAD, MAPPING_THREAD, MayBlock};
 use crate::sys::fork::Generation;
 use crate::sys::memfd::Mapping;
 
-/// Unmapping takes time for each page, so larger mappings than this go to the host thread, so that they do not delay the
-/// mapping thread.
+/// Unmapping takes time for each page, so the host thread unmaps anything larger than this, and the mapping thread is
+/// not delayed.
 const SLOW_TO_UNMAP: u64 = 32 << 20;
 
 /// A mapping that may be dropped anywhere, also under a worker's lock.

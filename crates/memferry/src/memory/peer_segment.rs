@@ -11,7 +11,7 @@ use crate::sys::memfd::{self, Mapping};
 /// A segment that a peer has passed to us. Frames can name it at once, while the mapping thread has yet to map it.
 pub(crate) struct PeerSegment {
     pub(crate) length: u64,
-    /// Set to `None` if it could not be mapped.
+    /// Unset while the segment is being mapped, and `None` if that has failed.
     mapping: OnceLock<Option<Arc<Mapped>>>,
 }
 

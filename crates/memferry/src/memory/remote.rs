@@ -114,7 +114,7 @@ impl Remote {
         })
     }
 
-    /// A number that is a multiple of a small power of two only if the buffer is so aligned, wherever we find it.
+    /// A value whose low bits are zero only if the buffer is that aligned both at the peer and in our mapping of it.
     pub(crate) fn alignment_bits(&self) -> u64 {
         self.address | if let Kind::Shared { offset, .. } = self.kind { offset } else { 0 }
     }

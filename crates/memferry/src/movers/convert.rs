@@ -16,7 +16,7 @@ use crate::sys::with_wide_vectors;
 
 /// This many elements stay in the first-level cache in all their forms.
 const CHUNK: usize = 1024;
-/// The NaN that PyTorch's scalar code rounds every other to.
+/// The bf16 NaN to which PyTorch's scalar code rounds every NaN.
 const BF16_NAN: u32 = 0x7fc0;
 
 /// What is done to the elements of a run.
@@ -90,6 +90,10 @@ impl Converter {
     }
 
     /// Reads elements into `wide`, which loses nothing.
+    ///
+    /// # Safety
+    ///
+    /// As for `convert`.
     unsafe fn load(&mut self, Elements { kind, step }: Elements, address: u64, count: usize) {
         // SAFETY: the array has room for a chunk, and the caller vouches for the elements.
         unsafe {
@@ -108,6 +112,10 @@ impl Converter {
     }
 
     /// Writes elements from `wide`, rounded to the nearest and ties to even.
+    ///
+    /// # Safety
+    ///
+    /// As for `convert`.
     unsafe fn store(&mut self, Elements { kind, step }: Elements, address: u64, count: usize) {
         let (wide, narrow) = (&self.wide[..count], &mut self.narrow[..count]);
         match kind {
@@ -151,8 +159,8 @@ mod avx2 {
 
     /// The elements in one cache line of the source.
     const STEP: u64 = 16;
-    /// A long run is read at this many places at once. One core gets half as much again from memory that way, because
-    /// the processor prefetches for each place.
+    /// A long run is read at this many places at once. One core reads memory about 50% faster that way, because the
+    /// processor prefetches for each place.
     const STREAMS: u64 = 4;
     /// From this many elements on, each stream has a few pages of its own.
     const LONG_RUN: u64 = STREAMS * PAGE;

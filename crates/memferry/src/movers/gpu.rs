@@ -21,7 +21,8 @@ use crate::protocol::shape::{Items, PlacedShape, Shape, Side};
 /// The kind of path under which this mover's events come back to it.
 const KIND: PathKind = PathKind::CudaIpc;
 
-/// The launch that a whole batch came to, kept so that the batch can run again without a look at each of its buffers.
+/// The single launch that copies a whole batch, kept so that the batch can run again without a look at each of its
+/// buffers.
 #[derive(Default)]
 pub(crate) struct KeptLaunch(OnceLock<(Arc<CopyList>, Vec<Imported>)>);
 
@@ -32,7 +33,7 @@ impl KeptLaunch {
     }
 }
 
-/// The launch that copies a whole transfer and sums its blocks on the way, if the transfer comes to one.
+/// The launch that copies a whole transfer and sums its blocks on the way, if one launch is enough.
 #[derive(Default)]
 pub(crate) struct SummingLaunch(OnceLock<Arc<CopyList>>);
 

@@ -26,7 +26,7 @@ use crate::protocol::fair_queue::Flow;
 use crate::protocol::frame::{Frame, JobError, JobLabel, Rights, WindowRequest};
 use crate::protocol::select::PathKind;
 
-/// A turn counts as at least this many bytes, for the time that it takes however few it copies.
+/// A turn is charged at least this many bytes, because even a tiny copy takes time.
 const MIN_CHARGE: u64 = 16 << 10;
 
 /// Our side of one leg of a transfer.
@@ -40,7 +40,7 @@ pub(crate) struct Job<'a> {
     pub(crate) leg: &'a Leg,
     /// Our buffers are parts of regions, so what is set up for them is worth keeping.
     pub(crate) is_in_regions: bool,
-    /// Where to find the launch that this job came to before, or else to leave it for the next time.
+    /// Holds the launch from an earlier run of the same batch, or else takes this job's launch for the next run.
     pub(crate) kept: Option<&'a Arc<KeptLaunch>>,
     /// Where to leave a launch that also makes checksums. It is set only if our kernel copies the whole transfer.
     pub(crate) summing: Option<&'a Arc<SummingLaunch>>,
@@ -214,7 +214,7 @@ pub(crate) struct MoverId(usize);
 /// One of each mover.
 pub(crate) struct Movers {
     all: [Box<dyn Mover>; TABLE.len()],
-    /// A bit for each that has ever had a job. The others need not be asked whether they have work.
+    /// A bit for each mover that has ever had a job. The others need not be asked whether they have work.
     used: u32,
 }
 

@@ -58,17 +58,12 @@ impl Packer {
         self.total
     }
 
-    /// Takes this many of the bytes that are left off the front, so that another thread can copy them.
+    /// Takes this many of the bytes that are left off the front, so that they can be copied later or by another thread.
     pub(super) fn split_front(&mut self, bytes: u64) -> Self {
         let front = Self { left: bytes, ..self.clone() };
-        self.skip(bytes);
-        front
-    }
-
-    /// Steps over this many of the bytes that are left, which a clone copies.
-    pub(super) fn skip(&mut self, bytes: u64) {
         self.cursor.skip(bytes);
         self.left -= bytes;
+        front
     }
 
     /// How much to put into the next slot of this size.

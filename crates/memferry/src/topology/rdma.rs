@@ -17,8 +17,9 @@ const DEFAULT_PKEY: u16 = 0xffff;
 const ROCE_TRAFFIC_CLASS: u8 = 106;
 /// One queue pair's reads reach about 300 Gb/s, so a port gets a queue pair for each 200 Gb/s of its rate.
 const MEGABITS_PER_QUEUE_PAIR: u32 = 200_000;
-/// A queue pair uses one member of a bond, which the driver chooses in turn or by a hash. With only one for each member,
-/// two would often share a member: the queue pair for small messages takes a turn between a rail's first and second.
+/// A queue pair uses one member of a bond, which the driver chooses in turn or by a hash. With only one for each
+/// member, two would often share a member: the queue pair for small messages is created between a rail's first and
+/// second, and so takes a turn too.
 const QUEUE_PAIRS_PER_BOND_MEMBER: u32 = 2;
 
 #[derive(Clone)]
@@ -164,6 +165,7 @@ pub(crate) fn has_peer_memory() -> bool {
     ["nvidia_peermem", "nv_peer_mem"].iter().any(|module| SYSFS.join("module").join(module).exists())
 }
 
+/// Whether these ports may reach GPU memory: one of them is on a PCI device, or the peer-memory module is loaded.
 pub(crate) fn reach_gpus(ports: &[Port]) -> bool {
     ports.iter().any(|port| port.pci_location.is_some()) || has_peer_memory()
 }

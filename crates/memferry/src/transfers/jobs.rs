@@ -39,7 +39,7 @@ pub(super) struct NewJob {
 }
 
 impl NewJob {
-    /// What asks the peer to do its part. `describe` tells it how to map one of our buffers.
+    /// The request that asks the peer to do its part. `describe` tells it how to map one of our buffers.
     fn request(&self, mut describe: impl FnMut(&Local) -> BufferInfo) -> CopyRequest {
         let item = |Piece { local, target, shape, .. }: &Piece| {
             let address = local.address;
@@ -76,8 +76,7 @@ pub(super) struct FinishedJob {
 enum OurPart {
     /// There is none, or it is over.
     Nothing,
-    /// It may not touch the peer's memory before some revocations of the peer's have been handled, or before
-    /// the peer's shared buffers are mapped.
+    /// The job waits until we have handled the peer's pending revocations, or have mapped its shared buffers.
     Parked,
     Running(MoverId),
     /// The peer is to make the copy, and the GPU thread is fetching the handles to our buffers for it.
@@ -110,7 +109,7 @@ struct PeerJobs {
     /// The jobs that the peer asked for, by its numbers for them.
     served: FxHashMap<u64, JobId>,
     parked: Vec<JobId>,
-    /// How many have a part of ours that is not over.
+    /// The number of jobs in which our own part is not over.
     local: u32,
 }
 
@@ -139,6 +138,7 @@ impl Jobs {
         self.begin_our_part(id, cx);
     }
 
+    /// Asks the peer to make the copy. If the peer needs GPU handles that we lack, the GPU thread fetches them first.
     pub(super) fn start_at_peer(&mut self, job: NewJob, cx: &mut Cx) {
         let lacking =
             if job.kind == PathKind::CudaIpc { job.leg.buffers_lacking_handles() } else { Vec::new() };
@@ -153,6 +153,7 @@ impl Jobs {
         self.jobs.entry(id).and_modify(|job| job.ours = OurPart::FetchingHandles);
     }
 
+    /// Asks the peer once the GPU thread has fetched the handles, unless the job was stopped meanwhile.
     pub(super) fn resume_with_handles(&mut self, id: JobId, cx: &mut Cx) {
         self.end_our_part(id, cx);
         match self.jobs.entry(id) {
@@ -227,7 +228,7 @@ impl Jobs {
         }
     }
 
-    /// The peer touches nothing of the job any more.
+    /// Takes the peer's answer, after which it touches nothing of the job.
     pub(super) fn handle_answer(
         &mut self,
         peer: PeerIndex,
@@ -333,7 +334,7 @@ impl Jobs {
         self.jobs.values().any(|job| job.theirs == PeersPart::Claimed)
     }
 
-    /// In the order they were started.
+    /// A peer's jobs, in the order they were started.
     fn ids_of(&self, peer: PeerIndex) -> Vec<JobId> {
         let mut ids: Vec<_> = self.peers[peer].all.iter().copied().collect();
         ids.sort_unstable();
@@ -400,7 +401,7 @@ impl Jobs {
             return;
         };
         let peer = job.spec.peer;
-        let link = &mut cx.links[job.spec.peer];
+        let link = &mut cx.links[peer];
         let has_begun_access = job.spec.accesses_peer() && !matches!(job.ours, OurPart::FetchingHandles);
         job.ours = OurPart::Nothing;
         if let Some(access) = link.access().filter(|_| has_begun_access) {

@@ -202,7 +202,8 @@ impl Transfers {
     ) {
         let Some(transfer) = self.transfers.get_mut(&id) else { return };
         let (peer, kind) = (transfer.peer, route.kind());
-        // The peer has mapped our buffer to make the copy. Unless that is a region's, no revocation will undo it.
+        // The peer has mapped our buffer to make the copy. Unless the buffer is part of a region, no revocation will
+        // undo that mapping.
         if route == Route::Peer(PathKind::CudaIpc) && !transfer.is_in_regions {
             leg.pieces.iter().for_each(|piece| cx.watch_for_free(peer, &piece.local));
         }

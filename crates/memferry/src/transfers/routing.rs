@@ -16,7 +16,8 @@ use crate::protocol::placement::Placement;
 use crate::protocol::select::{Choice, Class, Facts, PathKind, Route, select};
 use crate::protocol::shape::{Direction, Shape};
 
-/// Between containers, CUDA IPC may never work, and finding that out takes milliseconds. So it is tried this seldom.
+/// Between containers, CUDA IPC may never work, and finding that out takes milliseconds. So after a failure it is not
+/// tried again for this long.
 const GPU_RETRY: Duration = Duration::from_secs(10);
 const GPU_ROUTES: [Route; 3] =
     [Route::Own(PathKind::CudaIpc), Route::Peer(PathKind::CudaIpc), Route::Both(PathKind::GpuStaged)];
@@ -40,7 +41,8 @@ impl RouteHistory {
         self.slow.is_none() && self.routes.is_empty()
     }
 
-    /// A route that was given up for no cause worth naming was given up because the peer is exiting.
+    /// Whether a slow route deserves a warning. It does not if a faster one was refused without a cause, as happens
+    /// when the peer is exiting.
     fn is_worth_telling(&self) -> bool {
         self.routes.is_empty() || self.cause.is_some()
     }
@@ -86,7 +88,7 @@ fn residences(route: Route, local: Class, remote: Class) -> [Residence; 2] {
         _ => Residence::Host,
     };
     match [local, remote].map(residence) {
-        // Our context maps the buffers of all of the peer's.
+        // Our context can map buffers from any of the peer's contexts, so those can share a leg.
         [ours, Residence::Gpu(_)] if route == Route::Own(PathKind::CudaIpc) => [ours, Residence::AnyGpu],
         residences => residences,
     }
@@ -94,7 +96,7 @@ fn residences(route: Route, local: Class, remote: Class) -> [Residence; 2] {
 
 #[derive(Default)]
 struct PeerRoutes {
-    /// When no way of mapping the peer's GPU memory last worked, and why.
+    /// When every way of mapping the peer's GPU memory last failed, and why.
     gpu_refusal: Option<(Instant, Option<String>)>,
     /// What the `explain` setting has already said about this peer.
     explained: FxHashSet<String>,
@@ -104,8 +106,8 @@ struct PeerRoutes {
 pub(super) struct Router(PeerTable<PeerRoutes>);
 
 impl Router {
-    /// How we can fetch a message by ourselves, if we can and there is nothing to tell the user. Most messages come to
-    /// this, and it spares them `plan`.
+    /// How we can fetch a message by ourselves, if we can and there is nothing to tell the user. That holds for most
+    /// messages, which then skip `plan`.
     pub(super) fn direct_fetch_path(
         &self,
         peer: PeerIndex,

@@ -1,4 +1,5 @@
-//! Checking a peer's request for a copy. The peer has checked it too, but our memory does not rest on that.
+//! Checking a peer's request for a copy. The peer has checked it too, but the safety of our memory must not depend on
+//! that.
 
 use std::sync::Arc;
 

@@ -26,7 +26,7 @@ const WORTH_SHARING: u64 = 48 << 10;
 const OWN_OVERHEAD: u64 = 8 << 10;
 const UNEVEN_FROM: u64 = 256 << 10;
 /// From this size on, a copy is worth waking the service thread of a peer whose application is computing. The sender of
-/// a message usually polls for its end, whereas the owner of a region is seldom there.
+/// a message usually polls for its end, whereas the owner of a region seldom polls.
 const WORTH_WAKING_A_SENDER: u64 = 2 << 20;
 const WORTH_WAKING_AN_OWNER: u64 = 64 << 10;
 /// A peer that has copied on our GPU this recently is likely to do so again.
@@ -77,7 +77,8 @@ impl Sharing {
                 if !local.lacks_handles() {
                     return Share::All(leg);
                 }
-                // A later message into this allocation can be left to the peer.
+                // Fetch the handles in the background, so that a later message into this allocation can be left to the
+                // peer.
                 let local = local.clone();
                 GPU_THREAD.run(move |may_block| local.fetch_handles(may_block));
                 Share::Nothing(leg)

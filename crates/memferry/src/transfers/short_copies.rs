@@ -37,7 +37,8 @@ fn report(owner: TransferOwner, result: Result<Option<PathKind>>, cx: &mut Cx) {
 }
 
 impl ShortCopies {
-    /// Starts to fetch a message by CUDA IPC. It returns false if that is long, or takes more than a launch.
+    /// Starts to fetch a message by CUDA IPC. Returns false if the message is long, or needs more than a launch, such
+    /// as a new mapping.
     pub(super) fn try_fetch(
         &mut self,
         peer: PeerIndex,

@@ -1,4 +1,5 @@
-//! Tests that need the engine's insides: the seeded simulation, and the bodies of the fuzz targets.
+//! Tests that need the engine's insides: the seeded simulation, the limits on a peer, and the bodies of the fuzz
+//! targets.
 
 mod attack;
 #[cfg_attr(not(fuzzing), allow(unreachable_pub))]

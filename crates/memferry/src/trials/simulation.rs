@@ -219,7 +219,7 @@ impl Run {
     }
 
     /// The result of a finished request, or `None` if it was cancelled or its peer died.
-    fn ending<T: Outcome>(&self, other: usize, request: Request<T>) -> Option<T> {
+    fn result_of<T: Outcome>(&self, other: usize, request: Request<T>) -> Option<T> {
         assert!(request.peek(), "a request hangs");
         let is_expected =
             |kind| kind == ErrorKind::Cancelled || (kind == ErrorKind::PeerLost && self.dead == Some(other));
@@ -237,7 +237,7 @@ impl Run {
                 let senders = (0..WORKERS).filter(|&sender| from.is_none_or(|from| from == sender));
                 senders.for_each(|sender| taken.entry((sender, at)).or_default().push(posted));
                 still_posted.push(request);
-            } else if let Some(got) = self.ending(from.or(self.dead).unwrap_or(at), request) {
+            } else if let Some(got) = self.result_of(from.or(self.dead).unwrap_or(at), request) {
                 let bytes = &bytes_of(&got.buffer)[..got.length as usize];
                 assert!(bytes == payload(id_in(bytes), bytes.len()), "a message is damaged");
                 let took = Posted { took: Some(id_in(bytes)), ..posted };
@@ -274,7 +274,7 @@ impl Run {
         }
     }
 
-    fn check_the_rest(&mut self, (at, other): (usize, usize)) {
+    fn check_stream_and_rma(&mut self, (at, other): (usize, usize)) {
         let traffic = self.traffic.get_mut(&(at, other)).unwrap();
         let (sends, writes, reads) =
             (take(&mut traffic.sends), take(&mut traffic.writes), take(&mut traffic.reads));
@@ -282,12 +282,13 @@ impl Run {
             (take(&mut traffic.puts), take(&mut traffic.gets), take(&mut traffic.atomics));
         let (remote, is_dead) = (&self.traffic[&(other, at)], self.dead == Some(other));
         assert!(sends.iter().all(|(_, request)| request.peek()), "a send waits for the dead");
-        writes.into_iter().for_each(|write| drop(self.ending(other, write)));
+        writes.into_iter().for_each(|write| drop(self.result_of(other, write)));
 
         let (mut read, mut wants_more) = (Vec::new(), false);
         for request in reads {
             wants_more |= !request.peek();
-            if let Some(done) = (request.peek() || is_dead).then(|| self.ending(other, request)).flatten() {
+            if let Some(done) = (request.peek() || is_dead).then(|| self.result_of(other, request)).flatten()
+            {
                 read.extend(&bytes_of(&done.buffer)[..done.length as usize]);
             }
         }
@@ -296,13 +297,13 @@ impl Run {
             "the stream differs"
         );
 
-        for got in gets.into_iter().filter_map(|get| self.ending(other, get)) {
+        for got in gets.into_iter().filter_map(|get| self.result_of(other, get)) {
             assert!(bytes_of(&got.buffer) == payload(0, got.length as usize), "a get is damaged");
         }
         let landed: Vec<_> =
-            (1..).zip(puts).filter_map(|(slot, put)| self.ending(other, put).map(|_| slot)).collect();
+            (1..).zip(puts).filter_map(|(slot, put)| self.result_of(other, put).map(|_| slot)).collect();
         let mut seen: Vec<_> =
-            atomics.into_iter().filter_map(|it| Some(self.ending(other, it)?.previous)).collect();
+            atomics.into_iter().filter_map(|it| Some(self.result_of(other, it)?.previous)).collect();
         let (mut notified, mut counter) = (remote.notified.clone(), [0; 8]);
         [&mut seen, &mut notified].into_iter().for_each(|numbers| numbers.sort_unstable());
         remote.region.read(0, 0, &mut counter).unwrap();
@@ -317,7 +318,7 @@ fn simulate(wiring: Wiring) {
             run.play();
             run.check_messages();
             let pairs: Vec<_> = run.traffic.keys().copied().filter(|(at, _)| Some(*at) != run.dead).collect();
-            pairs.into_iter().for_each(|pair| run.check_the_rest(pair));
+            pairs.into_iter().for_each(|pair| run.check_stream_and_rma(pair));
             run.rig.shut_down();
         });
         assert!(outcome.is_ok(), "seed {seed}");

@@ -34,25 +34,23 @@ pub(crate) struct GpuAllocation {
 }
 
 impl GpuAllocation {
+    /// An allocation that the driver has described.
     pub(crate) fn described(attributes: Attributes, memory: DeviceMemory) -> Result<Self> {
-        let (accessible, owner) = (memory.accessible, memory.owner.context().map_err(Error::cuda)?);
-        Ok(Self {
-            attributes,
-            accessible,
-            owner,
-            described: Some(memory),
-            handle: OnceLock::new(),
-            fabric_handle: OnceLock::new(),
-            is_exported: AtomicBool::new(false),
-        })
+        let owner = memory.owner.context().map_err(Error::cuda)?;
+        Ok(Self::new(attributes, owner, Some(memory)))
     }
 
+    /// An allocation in a primary context, known only from the application's report.
     pub(crate) fn reported(attributes: Attributes, primary: &'static Context) -> Self {
+        Self::new(attributes, Some(primary), None)
+    }
+
+    fn new(attributes: Attributes, owner: Option<&'static Context>, described: Option<DeviceMemory>) -> Self {
         Self {
             attributes,
-            accessible: true,
-            owner: Some(primary),
-            described: None,
+            accessible: described.as_ref().is_none_or(|memory| memory.accessible),
+            owner,
+            described,
             handle: OnceLock::new(),
             fabric_handle: OnceLock::new(),
             is_exported: AtomicBool::new(false),
@@ -77,6 +75,7 @@ impl GpuAllocation {
         self.handle.get().filter(|_| self.is_exported.load(Relaxed)).map(|(extent, _)| *extent)
     }
 
+    /// The kinds of handle that the allocation supports, whether or not they have been fetched.
     pub(crate) fn handles(&self) -> Handles {
         let mut handles = Handles::of(self.attributes.export);
         handles.descriptor |=
@@ -94,6 +93,7 @@ impl GpuAllocation {
         }
     }
 
+    /// Asks the driver for the handles, unless they are cached. A failure is not cached, so the next call asks again.
     #[inline]
     pub(crate) fn fetch_handles(&self, gpu: CudaDevice, may_block: &MayBlock) {
         if self.lacks_handles()
@@ -127,7 +127,8 @@ impl GpuAllocation {
         Ok(())
     }
 
-    /// The extent and handle to give to a peer, or `None` if [`fetch_handles`](Self::fetch_handles) got none.
+    /// The extent and handle to give to a peer, or `None` if [`fetch_handles`](Self::fetch_handles) got none. From then
+    /// on the allocation counts as exported.
     pub(crate) fn export(&self) -> Option<&(Extent, Handle)> {
         self.handle.get().inspect(|_| self.is_exported.store(true, Relaxed))
     }
@@ -176,6 +177,7 @@ fn name_of(buffer_id: u64) -> u64 {
     SECRET.hash_one(buffer_id)
 }
 
+/// Whether the extent's address still holds the allocation that was exported under its name.
 pub(crate) fn is_allocated(extent: &Extent) -> bool {
     buffer_id_at(extent.base).map(name_of) == Some(extent.name)
 }

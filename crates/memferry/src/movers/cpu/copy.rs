@@ -176,14 +176,14 @@ impl CpuCopy {
     ) -> Result<u64, JobError> {
         let writes = self.is_outgoing();
         let (mut ranges, mut bytes) = (VmCopy::new(), 0);
-        // Each as its place in our buffer, its place in the bounce buffer, and its length.
+        // Each bounced range is its address in our buffer, its address in the bounce buffer, and its length.
         let (mut bounced, mut bounce_used) = (Vec::new(), 0);
         while !ranges.is_full()
             && bounce_used < BOUNCE_BYTES
             && let Some(ByteCopy { from, to, length }) = self.next_range((limit - bytes).min(BOUNCE_BYTES))
         {
             let (mut ours, theirs) = if writes { (from, to) } else { (to, from) };
-            // A bad pointer must still meet the kernel, which reports it.
+            // A bad pointer is not bounced, so that the kernel reports it and we do not fault on it.
             if would_crawl(from, to, length) && process::is_accessible(ours, length, !writes) {
                 bounce.resize((2 * BOUNCE_BYTES + LINE) as usize, 0);
                 let free = bounce.as_mut_ptr() as u64 + bounce_used;

@@ -123,6 +123,9 @@ impl BulkPair {
         unsafe { self.post_chain(Chain { job, length: works.len() as u32, bytes, bounce }, &works) }
     }
 
+    /// # Safety
+    ///
+    /// As for `post`.
     unsafe fn post_chain(&mut self, chain: Chain, works: &[Work]) -> Result<()> {
         let job = chain.job;
         self.room -= chain.length;

@@ -49,7 +49,7 @@ impl RdmaJobs {
         self.0.get(&id).map(|job| job.peer)
     }
 
-    /// Gets what a job lacks, or else begins to post it.
+    /// Asks for the windows, keys or queue pairs that a job lacks, or else begins to post it.
     pub(super) fn advance(
         &mut self,
         id: JobId,

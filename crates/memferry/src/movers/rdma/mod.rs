@@ -295,7 +295,7 @@ impl Mover for RdmaMover {
         self.closing.contains_key(&peer)
     }
 
-    /// The deadlines of set-ups and probes need the service thread to wake, and a link that rests is not polled.
+    /// The deadlines of set-ups and probes need the service thread to wake, and an idle link is not polled.
     fn sweep(&mut self, cx: &mut Cx) -> bool {
         let probing = self.connections.iter().filter(|(_, connection)| connection.rails.has_deadlines());
         let probing = Vec::from_iter(probing.map(|(peer, _)| *peer));

@@ -23,7 +23,7 @@ const SURVEY_LASTS: Duration = Duration::from_secs(1);
 
 /// A NIC that the worker has opened. All its connections share it.
 pub(super) struct OpenNic {
-    /// Tells it from the worker's other NICs.
+    /// Distinguishes this NIC from the worker's others.
     pub(super) index: usize,
     pub(super) nic: Arc<dyn Nic>,
     /// See `PortInfo::flush_byte`.
@@ -73,7 +73,7 @@ impl OpenPort {
     }
 }
 
-/// The ports that could be used at one time. There is at least one.
+/// The ports that were usable when they were last examined. There is at least one.
 pub(super) struct Survey {
     pub(super) ports: Vec<OpenPort>,
     gpus: Gpus,

@@ -39,7 +39,7 @@ pub(super) enum Progress {
     Open(BulkPair),
 }
 
-/// It owns a queue pair, so the host thread should drop it.
+/// A queue pair that is being opened. Destroying one can block, so the host thread should drop this.
 pub(super) struct Opening {
     stage: Stage,
     state: State,
@@ -57,8 +57,8 @@ struct State {
     has_peer_passed: bool,
 }
 
-/// Makes a call on the host thread, after which this peer's set-up or queue pairs are looked at.
-pub(super) fn run<T: Send + 'static>(
+/// Makes a call on the host thread, after which the mover advances this peer's set-up or queue pairs.
+pub(super) fn run_on_host_thread<T: Send + 'static>(
     peer: PeerIndex,
     cx: &mut Cx,
     call: impl FnOnce(&MayBlock) -> T + Send + 'static,
@@ -83,7 +83,8 @@ impl Opening {
             is_peer_connected: false,
             has_peer_passed: false,
         };
-        let creating = run(peer, cx, move |may_block| BulkPair::new(id, &ours, &theirs, may_block));
+        let creating =
+            run_on_host_thread(peer, cx, move |may_block| BulkPair::new(id, &ours, &theirs, may_block));
         Self { stage: Stage::Creating(creating), state }
     }
 
@@ -128,7 +129,7 @@ impl Opening {
                     let outcome = pair.connect(&destination, may_block);
                     (pair, outcome)
                 };
-                (Stage::Connecting(run(state.peer, cx, connect)), None)
+                (Stage::Connecting(run_on_host_thread(state.peer, cx, connect)), None)
             }
             Stage::Connecting(call) => match call.take() {
                 None => return waiting(Stage::Connecting(call), state),

@@ -64,11 +64,11 @@ impl Rails {
         let ports = in_order(side, ours, theirs);
         let plan = RailPlan::new([&ports[0], &ports[1]]);
         if plan.aligned.is_empty() {
-            return Err(unreachable(&why_apart(&ports[side], &ports[1 - side])));
+            return Err(unreachable(&why_unreachable(&ports[side], &ports[1 - side])));
         }
         for (index, ours) in survey.ports.iter().enumerate() {
             if !plan.aligned.iter().any(|rail| rail.port(side) == index) {
-                let cause = why_apart(&ports[side][index..=index], &ports[1 - side]);
+                let cause = why_unreachable(&ports[side][index..=index], &ports[1 - side]);
                 warn_of_lost_port(&format!("{}: {cause}", ours.port.name()));
             }
         }
@@ -126,7 +126,7 @@ impl Rails {
         self.costs.entry(gpu.map(Device::id)).or_insert_with(|| self.survey.costs(gpu))
     }
 
-    /// Whether the peer could have given these costs of its ports.
+    /// Whether there is one cost for each of the peer's ports.
     pub(super) fn are_peers_costs(&self, costs: &[Cost]) -> bool {
         costs.len() == self.ports[1 - self.side].len()
     }
@@ -138,6 +138,7 @@ impl Rails {
         theirs: &[Cost],
         may_cross: bool,
     ) -> Result<Vec<Rail>, JobError> {
+        // This fills the cache that the next line borrows from.
         self.costs(gpu);
         let costs = in_order(self.side, &self.costs[&gpu.map(Device::id)][..], theirs);
         let mut rails =
@@ -237,7 +238,7 @@ impl Rails {
                     log!(INFO, "RDMA goes without a crossed rail from {account}")
                 }
                 0 => warn_of_lost_port(&account),
-                // While the rail's first queue pair is not open, any warning about the rail is that one's to give.
+                // If the rail's first queue pair is not open either, only its loss is worth a warning.
                 _ if !self.open.iter().any(|pair| pair.id == id.rail.first_pair()) => {}
                 _ => warn_if_new(format!("RDMA has too few queue pairs to fill {account}")),
             }
@@ -252,7 +253,7 @@ impl Rails {
 }
 
 /// Why none of our ports can reach any of the peer's.
-fn why_apart(ours: &[PortInfo], theirs: &[PortInfo]) -> String {
+fn why_unreachable(ours: &[PortInfo], theirs: &[PortInfo]) -> String {
     let mut pairs = ours.iter().flat_map(|ours| theirs.iter().map(move |theirs| (ours, theirs)));
     match pairs.find(|(ours, theirs)| ours.gid.may_reach(&theirs.gid)) {
         Some((ours, theirs)) => format!(

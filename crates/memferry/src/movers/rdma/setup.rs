@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::nics::{Nics, Survey, unreachable};
-use super::opening::{CONNECT_ATTEMPTS, run};
+use super::opening::{CONNECT_ATTEMPTS, run_on_host_thread};
 use super::rails::{Rails, send_step};
 use crate::cx::Cx;
 use crate::device::Gpu;
@@ -57,7 +57,7 @@ struct Heard {
     cause_of_giving_up: Option<String>,
 }
 
-/// It owns queue pairs, so the host thread should drop it.
+/// One connection's move to RDMA. It owns queue pairs, so the host thread should drop it.
 pub(super) struct Setup {
     peer: PeerIndex,
     began: Instant,
@@ -82,7 +82,7 @@ impl Setup {
             let (ports, reaches_gpus) = (survey.describe(gpu), survey.reaches_gpus);
             Ok((survey, Ports { ports, reaches_gpus, sequence: sys::random()? as u32 }))
         };
-        let stage = Some(Stage::Surveying(run(peer, cx, survey)));
+        let stage = Some(Stage::Surveying(run_on_host_thread(peer, cx, survey)));
         cx.events.request(Wakeup::Sweep);
         Self { peer, began: cx.now(), stage, heard: Heard::default(), rails: None, reach_gpus: [false; 2] }
     }
@@ -110,9 +110,9 @@ impl Setup {
     }
 
     pub(super) fn advance(&mut self, cx: &mut Cx) -> Progress {
-        // Ordinary frames follow this step at once, so it cannot wait for the host thread.
+        // Ordinary frames follow the peer's `GiveUp` at once, so handling it cannot wait for the host thread.
         if let Some(cause) = &self.heard.cause_of_giving_up {
-            return self.do_without(&format!("the peer reports: {cause}"), cx);
+            return self.fall_back_to_tcp(&format!("the peer reports: {cause}"), cx);
         }
         if cx.now() - self.began > cx.settings.connect_timeout {
             let error = unreachable("the peer did not finish setting up RDMA within the connect_timeout");
@@ -129,7 +129,7 @@ impl Setup {
                 }
                 Err(cause) => {
                     send_step(self.peer, Step::GiveUp(cause.to_string()), cx);
-                    return self.do_without(&cause.to_string(), cx);
+                    return self.fall_back_to_tcp(&cause.to_string(), cx);
                 }
             }
         }
@@ -167,7 +167,7 @@ impl Setup {
                 let ours = rails.our_port(rail).clone();
                 let create =
                     move |may_block: &MayBlock| RdmaChannel::new(&*ours.nic.nic, &ours.port, may_block);
-                Stage::CreatingLink(rail, run(peer, cx, create))
+                Stage::CreatingLink(rail, run_on_host_thread(peer, cx, create))
             }
             Stage::CreatingLink(rail, call) if let Some(channel) = call.take() => {
                 let channel = channel?;
@@ -180,7 +180,7 @@ impl Setup {
                 let destination = rails.destination(rail, number);
                 Stage::ConnectingLink(
                     rail,
-                    run(peer, cx, move |may_block| connect(channel, &destination, may_block)),
+                    run_on_host_thread(peer, cx, move |may_block| connect(channel, &destination, may_block)),
                 )
             }
             Stage::ConnectingLink(rail, call) if let Some(channel) = call.take() => {
@@ -216,7 +216,7 @@ impl Setup {
     }
 
     /// Goes on by TCP, if the settings allow that.
-    fn do_without(&self, cause: &str, cx: &mut Cx) -> Progress {
+    fn fall_back_to_tcp(&self, cause: &str, cx: &mut Cx) -> Progress {
         let account = format!("a connection goes by TCP, not by RDMA: {cause}");
         let error = match cx.links[self.peer].placement.switches {
             Switches { tcp: false, .. } => {
@@ -249,7 +249,8 @@ fn is_probing(first: Rail, rails: &mut Rails, cx: &mut Cx) -> bool {
     rails.is_opening()
 }
 
-/// The rail's own queue pair has just found the neighbour, so this seldom has to try again.
+/// Connects the link's queue pair. The rail's own queue pair has just found the neighbour, so this seldom has to try
+/// again.
 fn connect(mut channel: RdmaChannel, destination: &Destination, may_block: &MayBlock) -> Result<RdmaChannel> {
     let mut attempts = 1;
     loop {

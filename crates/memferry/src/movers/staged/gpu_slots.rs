@@ -48,7 +48,7 @@ pub(in crate::movers) struct IncomingGpuSlot {
 
 #[derive(Default)]
 pub(in crate::movers) struct GpuSlots {
-    /// Each with when a slot of it was last taken or given back.
+    /// The pools, each with the time at which one of its slots was last taken or given back.
     pools: FxHashMap<PoolId, (StagingPool, Instant)>,
     /// The slots that are taken for each peer, by their numbers.
     taken: PeerTable<FxHashMap<u64, GpuSlot>>,

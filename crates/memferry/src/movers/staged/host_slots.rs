@@ -58,7 +58,7 @@ impl RegisteredAreas {
 
 #[derive(Default)]
 struct PeerSlots {
-    /// Known once a job has been prepared.
+    /// The staging areas, which are known once a job has been prepared.
     areas: Option<StagingAreas>,
     /// A bit for each of our slots that is being packed, or is with the peer.
     taken: u32,

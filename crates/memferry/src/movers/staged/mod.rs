@@ -247,7 +247,8 @@ impl<S: Slots> Mover for StagedMover<S> {
                 }
                 job.unannounced -= length;
                 job.arrived.push_back(slot);
-                // Otherwise it is already among the blocked.
+                // A job that is not prepared, or has earlier slots waiting, is in `blocked` and will be resumed from
+                // there.
                 if job.is_prepared && job.arrived.len() == 1 {
                     self.unpack(id, cx);
                 }
@@ -397,8 +398,7 @@ impl<S: Slots> StagedMover<S> {
                 Ok(())
             });
         } else if job.user.gpu.is_none() && job.packer.total() > COPY_AT_ONCE {
-            let packer = job.packer.clone();
-            job.packer.skip(length_of(&ranges));
+            let packer = job.packer.split_front(length_of(&ranges));
             job.steps.push_back(Step { slot, ranges, packer });
             return self.runnable.push(id, job.flow);
         }

@@ -59,7 +59,7 @@ impl PoolRange {
 /// The slabs that could be allocated, and why the next could not.
 type Growth = (Vec<Slab>, Option<Error>);
 
-/// Dropping it waits for the GPU.
+/// One context's staging memory, which grows a slab at a time. Dropping it waits for the GPU.
 pub(super) struct StagingPool {
     gpu: Gpu,
     /// Its slabs are mapped by other hosts.
@@ -76,7 +76,7 @@ pub(super) struct StagingPool {
 }
 
 impl StagingPool {
-    /// It allocates nothing yet, and never more than `limit`.
+    /// An empty pool, which never grows beyond `limit` bytes.
     pub(super) fn new(gpu: Gpu, on_fabric: bool, limit: u64) -> Self {
         let granularity = gpu.granularity(on_fabric);
         let slab_size = limit.min(MAX_SLAB) / granularity * granularity;
@@ -99,7 +99,7 @@ impl StagingPool {
         }
         self.collect_growth()?;
         let room = self.room_for(peer);
-        // A peer that is about to give ranges back does better to wait for those than to launch for a sliver.
+        // A peer that is about to give ranges back does better to wait for those than to spend a launch on a few bytes.
         if room < wanted && room < self.held_by[peer] {
             return Ok(Vec::new());
         }

@@ -18,8 +18,8 @@ use crate::movers::packer::Packer;
 use crate::peer_id::PeerIndex;
 use crate::protocol::frame::JobError;
 
-/// A busy connection has a bulk lane for each I/O thread of either side, and at least this many, so that one flow's
-/// congestion window or rate limit is not the connection's.
+/// A busy connection has a bulk lane for each I/O thread of either side, and at least this many, so that one TCP flow's
+/// congestion window or rate limit does not cap the whole connection.
 const MIN_BULK_LANES: usize = 4;
 /// Bulk lanes are closed, and slots are freed, after this long without a job that needs them.
 const LANE_IDLE_TIME: Duration = Duration::from_secs(10);
@@ -47,7 +47,7 @@ pub(super) struct Connection {
     needed_lanes: Instant,
     /// When there last was any job.
     had_jobs: Instant,
-    /// When there last was a lane, or no job that needed one.
+    /// When the connection last had a lane, or had no job that needed one.
     was_served: Instant,
 }
 
@@ -166,7 +166,7 @@ impl Connection {
         self.report_failure(cx) | busy | has_adopted | self.lanes.is_any_due()
     }
 
-    /// Returns whether there were any.
+    /// Acts on the lanes' reports, and returns whether there were any.
     fn handle_reports(&mut self, common: &mut Common, cx: &mut Cx) -> bool {
         if !self.shared.has_reports() {
             return false;
@@ -217,12 +217,11 @@ impl Connection {
 
     pub(super) fn handle_lane_closed(
         &mut self,
-        lane: (LaneNumber, u64, bool),
+        (number, sent, is_answer): (LaneNumber, u64, bool),
         common: &mut Common,
         cx: &mut Cx,
     ) {
         self.adopt_lanes(common, cx);
-        let (number, sent, is_answer) = lane;
         let closed = self.lanes.handle_closed(number, sent, is_answer, cx);
         let retired = closed.and_then(|()| self.lanes.advance_retirements(&mut common.threads, cx));
         self.note_outcome(retired);

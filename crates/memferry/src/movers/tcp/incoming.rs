@@ -40,10 +40,10 @@ struct Job {
 
 #[derive(Default)]
 pub(super) struct Incoming {
-    /// By the labels that the peer gives them.
+    /// The jobs that expect bytes, by the labels that the peer gives them.
     jobs: FxHashMap<JobLabel, Job>,
-    /// The highest numbers of the jobs that we, and that the peer, have asked for and that the worker has dealt with. A
-    /// segment can overtake its job, and with a higher number it has to wait for that.
+    /// The highest job numbers that the worker has handled: of our own jobs, and of those that the peer asked for. A
+    /// segment with a higher number has overtaken its job, and waits for it.
     pub(super) last_numbers: [u64; 2],
     pub(super) slots: SlotPool,
 }
@@ -53,8 +53,8 @@ impl Incoming {
         self.jobs.insert(label, Job { id, flow, needs_slots, missing: [(0, packer)].into(), in_flight: 0 });
     }
 
-    /// `None` if there is nowhere to put the segment yet. Unless its destination is `Nowhere`, the lane must call
-    /// `finish_segment`. An error is the peer's violation of the protocol.
+    /// Finds a segment's destination, or returns `None` if it has none yet. Unless its destination is `Nowhere`, the
+    /// lane must call `finish_segment`. An error is the peer's violation of the protocol.
     pub(super) fn place(&mut self, header: &Header) -> Result<Option<Destination>> {
         let (label, offset, length) = (header.label(), header.offset, header.length());
         let does_not_fit = || Error::protocol("a segment does not fit its copy");
@@ -90,7 +90,8 @@ impl Incoming {
 }
 
 impl Job {
-    /// `None` unless all of these bytes are missing, and they end at the job's end or where a segment may.
+    /// Removes these bytes from `missing`. Returns `None` unless all of them are missing, and they end at the job's end
+    /// or at a multiple of `SEGMENT_ALIGNMENT`.
     fn take_missing(&mut self, offset: u64, length: u64) -> Option<Packer> {
         let end = offset.checked_add(length)?;
         let (&start, run) = self.missing.range(..=offset).next_back()?;

@@ -22,7 +22,7 @@ use crate::sys::process::with_signals_blocked;
 
 /// A thread exits after this long without work, unless it is the last.
 const LINGER: Duration = Duration::from_millis(500);
-/// The last thread only waits for something to happen.
+/// The last thread does not exit, so its timeout can be long.
 const WAIT_ALONE: Duration = Duration::from_secs(3600);
 /// The poller's token for the flag that announces woken lanes.
 const WOKEN: u64 = u64::MAX;
@@ -54,7 +54,8 @@ struct State {
 
 struct Served {
     lane: Arc<Lane>,
-    /// How often the lane has come up since it was last let go. Only the thread that raises this from 0 serves it.
+    /// How often the lane has been woken or found ready since a thread last finished serving it. Only the thread that
+    /// raises this from 0 serves it.
     wakeups: AtomicUsize,
 }
 
@@ -129,7 +130,7 @@ impl Pool {
         }
         while let Some((key, served)) = self.next_lane() {
             if self.waiting.fetch_sub(1, SeqCst) == 1 {
-                // The threads that there are will do the work of one that cannot be started.
+                // If no thread can be started, the existing ones do its work.
                 let _ = self.add_thread();
             }
             self.serve(key, &served);
@@ -187,7 +188,8 @@ impl Pool {
         }
     }
 
-    /// Returns whether this thread should give the lane another turn. Otherwise the lane comes up again by itself.
+    /// Returns whether this thread should give the lane another turn. Otherwise a later wake-up or its socket's
+    /// readiness gives it one.
     fn take_turn(&self, key: LaneKey, lane: &Lane, io: &mut LaneIo) -> bool {
         let turn = catch_unwind(AssertUnwindSafe(|| io.take_turn(lane, true))).unwrap_or_else(|_| {
             let message = "an I/O thread panicked; this is a bug in memferry";

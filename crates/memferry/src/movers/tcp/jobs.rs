@@ -13,7 +13,7 @@ pub(super) struct TcpJob {
     pub(super) label: JobLabel,
     pub(super) is_outgoing: bool,
     bytes: u64,
-    /// How many of the lanes and the staging still have a part in it.
+    /// How many `release` calls are still to come: one for the lanes, and one for the staging if the job is staged.
     holds: u8,
     /// Set when it is cancelled, or has failed.
     outcome: Option<Result<(), JobError>>,
@@ -44,7 +44,7 @@ impl TcpJobs {
         self.bytes[peer].try_into().unwrap_or(u64::MAX)
     }
 
-    /// Gives a job its outcome, and returns it unless it has been stopped before or is done.
+    /// Sets a job's outcome and returns the job, unless it has been stopped before or is done.
     pub(super) fn stop(&mut self, id: JobId, outcome: Result<(), JobError>) -> Option<&TcpJob> {
         let job = self.jobs.get_mut(&id).filter(|job| job.outcome.is_none())?;
         job.outcome = Some(outcome);

@@ -174,7 +174,7 @@ impl LaneIo {
         !matches!(self.reading, Reading::Header(0))
     }
 
-    /// Lets go of every job for good, but keeps the socket, whose end the peer would take for a failure.
+    /// Lets go of every job for good. The socket stays open, because the peer would take its closing for a failure.
     pub(super) fn stop(&mut self) {
         self.is_stopped = true;
         self.unsent.clear();

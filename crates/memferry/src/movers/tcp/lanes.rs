@@ -48,7 +48,7 @@ impl Default for Threads {
 }
 
 impl Threads {
-    /// `None` if the settings allow none, or none can be started.
+    /// Starts the threads if need be. Returns `None` if the settings allow none, or none can be started.
     fn get(&mut self, cx: &Cx) -> Option<&IoThreads> {
         if self.running.is_none() && cx.settings.io_threads > 0 {
             let started = IoThreads::start(cx.settings.io_threads.into(), self.cpus);
@@ -124,7 +124,7 @@ impl Lanes {
                 .keep_alive(timeout)
                 .map_err(|cause| Error::system("turn keep-alives on", cause))?;
         }
-        // Without the option, a lane only holds more.
+        // If the option cannot be set, the kernel merely queues more of the lane's data.
         let _ = channel.socket.limit_unsent(MAX_UNSENT);
         let class = if self.counts()[Class::Express as usize] == 0 { Class::Express } else { Class::Bulk };
         let io_threads = (class == Class::Bulk).then(|| threads.get(cx)).flatten();
@@ -149,7 +149,7 @@ impl Lanes {
         Ok(())
     }
 
-    /// Call when lanes have come or retired.
+    /// Updates the lanes' quanta and the counts in `Outgoing`, after lanes were added or retired.
     fn recount(&mut self, threads: &Threads) {
         let counts = self.counts();
         let share = (THREADS_QUANTUM / counts[Class::Bulk as usize].max(1)).min(MAX_THREAD_QUANTUM);
@@ -244,7 +244,7 @@ impl Lanes {
         self.entries.len() > self.counts()[Class::Express as usize]
     }
 
-    /// Call when a lane has reported a failure.
+    /// Retires the lanes that have failed while idle. Any other failure of a lane is returned.
     pub(super) fn retire_failed(&mut self, threads: &mut Threads, cx: &mut Cx) -> Result<()> {
         for entry in &mut self.entries {
             let guard = entry.lane.io.lock();

@@ -69,7 +69,7 @@ impl Job {
 
 #[derive(Default)]
 struct Queue {
-    /// The jobs that have bytes ready, and the sum of those.
+    /// The jobs that have bytes ready, and the total of those bytes.
     turns: FairQueue,
     bytes: u64,
     lanes: usize,

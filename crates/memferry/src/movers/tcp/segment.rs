@@ -10,7 +10,8 @@ use crate::protocol::frame::JobLabel;
 use crate::sys::process::MAX_RANGES;
 
 pub(super) const MAX_SEGMENT: u64 = 1 << 20;
-/// Jobs are cut only at multiples of this. So no element is cut in two, and a peer cannot shred a job into crumbs.
+/// Jobs are cut only at multiples of this. So no element is cut in two, and a peer cannot split a job into countless
+/// tiny runs.
 pub(super) const SEGMENT_ALIGNMENT: u64 = 64 << 10;
 /// A job of up to this size is *short*: it is one segment, and may take the express lane.
 pub(super) const SHORT_JOB: u64 = 256 << 10;
@@ -54,7 +55,7 @@ impl Header {
 #[derive(Default)]
 pub(super) struct Remainder {
     ranges: VecDeque<Range<u64>>,
-    /// Has the bytes that follow the ranges.
+    /// Walks the bytes that follow those in `ranges`.
     scattered: Option<Packer>,
     bytes: u64,
 }

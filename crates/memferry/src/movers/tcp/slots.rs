@@ -35,7 +35,7 @@ pub(super) type Slot = u64;
 #[derive(Default)]
 pub(super) struct SlotPool {
     free: Vec<Slot>,
-    /// Each with the priority of the job that has it.
+    /// The slots in use, each with the priority of its job.
     taken: Vec<(Slot, i8)>,
 }
 
@@ -70,14 +70,14 @@ impl SlotPool {
     }
 }
 
-/// Counts a worker's sets of extra slots, by its strong count.
+/// Counts a worker's sets of extra slots: each connection that has a set holds a clone of the `Arc`.
 #[derive(Clone, Default)]
 pub(super) struct ExtraSets(Arc<()>);
 
 /// The memory of the slots, which is made when jobs first need it.
 #[derive(Default)]
 pub(super) struct SlotMemory {
-    /// That of the connection's own slots, and then that of any extra ones.
+    /// The mapping of the connection's own slots, and then that of any extra ones.
     mappings: Vec<Arc<Mapped>>,
     /// The mappings that the mapping thread is making, in the same order.
     being_mapped: VecDeque<Pending<Result<Mapped>>>,

@@ -25,7 +25,8 @@ use crate::protocol::fair_queue::{FairQueue, Flow};
 use crate::protocol::frame::JobError;
 use crate::protocol::select::PathKind;
 
-/// A launch may have to wait for its turn on a GPU that others use, so it packs up to one in this many of the slots.
+/// A launch may have to wait for its turn on a GPU that others use, so it packs several slots: up to their number
+/// divided by this.
 const PACKED_SHARE: usize = 3;
 
 struct StagedJob {
@@ -46,7 +47,7 @@ enum Launch {
     Unpacks(JobId, Vec<Slot>),
 }
 
-/// One direction.
+/// The slots and the queue of jobs for one direction.
 #[derive(Default)]
 struct Half {
     memory: SlotMemory,
@@ -86,7 +87,7 @@ impl Staging {
         self.sending.memory.exists() || self.receiving.memory.exists()
     }
 
-    /// No job may be left, here or on the lanes.
+    /// Frees the slots. No job may be left, here or on the lanes.
     pub(super) fn free_memory(&mut self) {
         let mut state = self.shared.lock();
         (state.outgoing.slots, state.incoming.slots) = Default::default();
@@ -136,7 +137,7 @@ impl Staging {
         self.release_if_over(id, jobs, cx);
     }
 
-    /// Starts the launches that can start. An error is for the caller to stop that job with, and to call again.
+    /// Starts the launches that can start. After an error, the caller must stop the job that it names and call again.
     pub(super) fn advance(&mut self, cx: &mut Cx) -> Result<(), (JobId, JobError)> {
         self.add_new_slots(true, cx)?;
         self.add_new_slots(false, cx)?;
@@ -185,7 +186,7 @@ impl Staging {
         let most = if job.gpu.is_some() { slots.capacity() / PACKED_SHARE } else { 1 };
         let wanted =
             part_size(job.flow.bytes, most as u64 * MAX_SEGMENT).min(job.left).div_ceil(MAX_SEGMENT) as usize;
-        // A job that may pass others makes do with the slots that are reserved for that.
+        // A job that may use the reserved slots does not wait for a full launch: one slot is enough.
         if slots.available(job.flow) < if slots.may_pass(job.flow) { 1 } else { wanted } {
             return Ok(false);
         }

@@ -43,7 +43,7 @@ struct Shared {
     exports: Mutex<KeptExports>,
 }
 
-/// Tells one buffer from any other that exists, even at the same address.
+/// Distinguishes a buffer from any other that exists, even at the same address.
 pub(super) type BufferKey = (u64, usize);
 
 pub(super) fn key_of(buffer: &Arc<Local>) -> BufferKey {

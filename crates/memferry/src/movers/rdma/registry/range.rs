@@ -74,7 +74,7 @@ struct Memory {
     export: Export,
 }
 
-/// Dropping it deregisters the memory, which the host thread should do.
+/// A range of addresses, and its registrations. Dropping it deregisters the memory, which the host thread should do.
 pub(in crate::movers::rdma) struct RegisteredRange {
     memory: Memory,
     /// The access that its users are likely to need.
@@ -159,7 +159,7 @@ impl Memory {
             attempt(preferred).or_else(|error| if may_do_with_less { attempt(needed) } else { Err(error) })
         };
         attempt_both().or_else(|error| {
-            // A GPU's BAR1 may be full.
+            // A GPU's BAR1 may be full, so drop the idle registrations and try again.
             let idle = if self.sample.is_on_gpu() { shared.gpu_cache.lock().take_idle() } else { Vec::new() };
             let has_made_room = !release(idle).is_empty();
             if has_made_room { attempt_both() } else { Err(error) }
