@@ -115,7 +115,8 @@ async def _until(subject: object, notify: _Notify) -> None:
         watches.remove(subject, wake)
 
 
-async def _until_finished(request: Request[Any]) -> None:
+async def until_finished(request: Request[Any]) -> None:
+    """Waits for the request, and does not raise its error. Cancelling the wait leaves the request running."""
     await _until(request, request._notify)
 
 
@@ -130,12 +131,12 @@ def _is_due_to_ctrl_c(cancellation: asyncio.CancelledError) -> bool:
 
 async def await_request(request: Request[Any]) -> Any:
     try:
-        await _until_finished(request)
+        await until_finished(request)
     except asyncio.CancelledError as cancellation:
         request.cancel()
         timeout = _CANCEL_TIMEOUT_AFTER_CTRL_C if _is_due_to_ctrl_c(cancellation) else _CANCEL_TIMEOUT
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(_until_finished(request), timeout)
+            await asyncio.wait_for(until_finished(request), timeout)
         raise
     return request.wait()
 

@@ -15,6 +15,7 @@ _DLPACK_HOST = (1, 3)
 _DLPACK_CUDA = (2, 13)
 # `Py_TPFLAGS_HAVE_GC`: the objects of a type with this flag can refer to others, and so be part of a cycle.
 _HAS_GC = 1 << 14
+_HOLDS_OBJECTS = "the array holds Python objects, which mean nothing elsewhere; serialise them"
 _MASKED = "the array has a mask; move its data and its mask apart"
 
 
@@ -74,6 +75,11 @@ class Layout(NamedTuple):
         return True
 
 
+def is_torch_tensor(value: object) -> bool:
+    """This does not import PyTorch: a program that has not imported it has no tensors."""
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor)
+
+
 def _of_torch(torch: Any, tensor: Any) -> Layout:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise InvalidArgumentError(
@@ -103,9 +109,7 @@ def _of_torch(torch: Any, tensor: Any) -> Layout:
 def _of_memoryview(view: memoryview) -> Layout:
     # In a struct format, field names stand between colons. Skip them, since they may contain an "O".
     if any("O" in types for types in view.format.split(":")[::2]):
-        raise InvalidArgumentError(
-            "the array holds Python objects, which mean nothing elsewhere; serialise them"
-        )
+        raise InvalidArgumentError(_HOLDS_OBJECTS)
     strides = None if view.c_contiguous else view.strides
     address = _native.address_of(view if view.ndim else view.cast("B"))
     return Layout(
@@ -195,9 +199,7 @@ def layout_of(buffer: Any) -> Layout:
             buffer.address, (buffer.length,), None, 1, buffer.writable, False, buffer, None, buffer.owner
         )
     if getattr(getattr(buffer, "dtype", None), "hasobject", False):
-        raise InvalidArgumentError(
-            "the array holds Python objects, which mean nothing elsewhere; serialise them"
-        )
+        raise InvalidArgumentError(_HOLDS_OBJECTS)
     if (masked := sys.modules.get("numpy.ma")) and isinstance(buffer, masked.MaskedArray):
         raise InvalidArgumentError(_MASKED)
     if interface := getattr(buffer, "__cuda_array_interface__", None):
@@ -221,8 +223,9 @@ def describe(
 ) -> tuple[int, int, bool, bool, object, bool, _streams.Source | None, list[tuple[int, int]] | None]:
     """The span of memory that a buffer covers. With `exact`, the buffer must be C-contiguous.
 
-    The flag after the owner says whether that could lead back to a region or request. The last item is `None` for a
-    C-contiguous buffer. Otherwise it has the size and stride of each axis, the fastest first, starting
+    It returns the address, the length, whether the memory is writable, whether it is known to be on the host, its
+    owner, whether the owner could refer back to a region or request, its stream source, and its axes. The axes are
+    `None` for a C-contiguous buffer. Otherwise they are the size and stride of each axis, the fastest first, starting
     with the bytes of one element.
     """
     if type(buffer) is bytearray or (type(buffer) is bytes and not writes):

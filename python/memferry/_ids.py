@@ -9,7 +9,7 @@ from collections.abc import Set as AbstractSet
 from typing import Any, NamedTuple
 
 from memferry import _streams
-from memferry._buffers import layout_of
+from memferry._buffers import is_torch_tensor, layout_of
 from memferry._errors import InvalidArgumentError
 
 
@@ -23,12 +23,8 @@ class GpuArray(NamedTuple):
     stream_source: _streams.Source | None
 
 
-def _is_torch(values: Any) -> bool:
-    return (torch := sys.modules.get("torch")) is not None and isinstance(values, torch.Tensor)
-
-
 def _has_ids_on_gpu(values: Any) -> bool:
-    if _is_torch(values):
+    if is_torch_tensor(values):
         torch = sys.modules["torch"]
         return bool(values.is_cuda and values.dtype in (torch.int32, torch.int64))
     return getattr(values, "__cuda_array_interface__", {}).get("typestr") in ("<i4", "<i8")
@@ -52,7 +48,7 @@ def for_snapshot(values: Any) -> tuple[GpuArray, _streams.Stream] | None:
     """The array and its current stream, if a kernel on that stream can read the ids."""
     if getattr(values, "ndim", 1) == 0 or not _has_ids_on_gpu(values):
         return None
-    if _is_torch(values):
+    if is_torch_tensor(values):
         return _tensor_for_snapshot(values)
     found = _gpu_array(values)
     stream = found.stream_source() if found and found.stream_source else None
@@ -70,6 +66,7 @@ def _tensor_for_snapshot(tensor: Any) -> tuple[GpuArray, _streams.Stream] | None
 
 
 def in_place(values: Any) -> GpuArray:
+    """The ids or count of a prepared batch, which its kernels read where they are."""
     if not (_has_ids_on_gpu(values) and (found := _gpu_array(values))):
         raise InvalidArgumentError(
             "a prepared batch reads its ids and count where they are, "
@@ -82,7 +79,7 @@ def integers_on_host(values: Any) -> Any:
     """Converts integers to a host buffer. An array on a GPU is copied, which waits for its stream."""
     if getattr(values, "ndim", 1) == 0 or isinstance(values, int):
         raise InvalidArgumentError("ids, offsets and lengths are lists or arrays, not single numbers")
-    if _is_torch(values):
+    if is_torch_tensor(values):
         if values.is_floating_point() or values.is_complex() or values.dtype is sys.modules["torch"].bool:
             raise InvalidArgumentError(f"ids, offsets and lengths must be integers, not {values.dtype}")
         values = values.cpu()
@@ -112,7 +109,7 @@ def checksum_bytes(values: Any) -> bytes:
         if any(not -(1 << 63) <= number < 1 << 64 for number in numbers):
             raise InvalidArgumentError("a checksum has 64 bits")
         return array.array("Q", [number % (1 << 64) for number in numbers]).tobytes()
-    if _is_torch(values) or hasattr(values, "__cuda_array_interface__"):
+    if is_torch_tensor(values) or hasattr(values, "__cuda_array_interface__"):
         values = integers_on_host(values)
     try:
         view = memoryview(values)

@@ -12,9 +12,9 @@ from memferry._native import Batch, Region, RemoteRegion
 from memferry._slabs import HUGE_PAGE, SlabPool
 
 # Neighbouring host tensors share a slab up to this size, so one that is kept holds at most this much of the others.
-_SHARED_SLAB = 2 * HUGE_PAGE
+_MAX_SHARED_SLAB_BYTES = 2 * HUGE_PAGE
 # Fewer bytes than these would waste most of a slab, and come from PyTorch's allocator.
-_LEAST_IN_SLAB = HUGE_PAGE // 2
+_MIN_SLAB_BYTES = HUGE_PAGE // 2
 # PyTorch aligns its own host tensors to this.
 _ALIGNMENT = 64
 
@@ -33,7 +33,7 @@ class Sparse(NamedTuple):
 
 
 class Form(NamedTuple):
-    """What it takes, beside its shape and type, to make a tensor again."""
+    """What a receiver needs to rebuild a tensor, besides its shape and type."""
 
     # "cpu" or "cuda". A receiver uses its own current GPU.
     device: str
@@ -91,7 +91,7 @@ class Destination:
     def __init__(self, metas: Sequence[Meta], forms: Sequence[Form], pool: SlabPool) -> None:
         # Tensors, of which each is a slab or one part.
         self.buffers: list[Any] = []
-        # By their index among the buffers.
+        # The slabs, by their index in `buffers`.
         self._slabs: dict[int, memoryview] = {}
         self._pool = pool
         self._metas: list[Meta] = []
@@ -107,7 +107,7 @@ class Destination:
                 if form.device != "cpu" or not size:
                     self._add_tensor(part, form.device)
                     continue
-                if end + size > _SHARED_SLAB:
+                if end + size > _MAX_SHARED_SLAB_BYTES:
                     self._add_slab(slots, end)
                     slots, end = [], 0
                 slots.append((part, end, size))
@@ -121,7 +121,7 @@ class Destination:
         self.buffers.append(tensor)
 
     def _add_slab(self, slots: list[tuple[int, int, int]], length: int) -> None:
-        if length < _LEAST_IN_SLAB:
+        if length < _MIN_SLAB_BYTES:
             for part, _, _ in slots:
                 self._add_tensor(part, "cpu")
             return
@@ -140,7 +140,7 @@ class Destination:
         return batch
 
     def parts(self) -> list[Any]:
-        """Each has a storage of its own, so that saving or pickling it leaves its neighbours out."""
+        """The parts, as tensors. Each has a storage of its own, so that saving or pickling it leaves its neighbours out."""
         parts = []
         for part, (shape, dtype) in enumerate(self._metas):
             index, offset, size = self._places[part]
@@ -164,7 +164,7 @@ def check_targets(forms: Sequence[Form], targets: Sequence[Any]) -> None:
 
 
 def assemble(forms: Sequence[Form], parts: Sequence[Any]) -> list[Any]:
-    """The tensors again, of which dense ones are contiguous."""
+    """Rebuilds the tensors that `take_apart` was given. The dense ones are contiguous."""
     remaining = iter(parts)
     return [_sparse_tensor(form.sparse, remaining) if form.sparse else next(remaining) for form in forms]
 

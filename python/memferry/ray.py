@@ -34,8 +34,8 @@ _logger = logging.getLogger("memferry")
 _NAME = "MEMFERRY"
 # How often a wait checks for an abort, in seconds.
 _ABORT_CHECK_INTERVAL = 0.05
-# How long a peer gets to let go of our tensors, in seconds.
-_PATIENCE = 1.0
+# How long a peer gets to release our tensors, in seconds.
+_RELEASE_TIMEOUT = 1.0
 # An abort may overtake its fetch, or come after its end, so the latest are remembered.
 _REMEMBERED_ABORTS = 4096
 
@@ -86,7 +86,7 @@ class _Fetch(FetchRequest):  # type: ignore[misc]
         if self.forms is not None:
             return
         try:
-            self.request.wait(_PATIENCE)
+            self.request.wait(_RELEASE_TIMEOUT)
         except memferry.WaitTimeoutError:
             _logger.warning(
                 "the source of %s is stalled, and may still write to its target buffers", self.obj_id
@@ -152,7 +152,7 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: object, tensors: object) -> None:
         for region in self._regions.pop(obj_id, []):
-            _let_go(region)
+            _revoke_and_wait(region)
 
     def send_multiple_tensors(
         self, tensors: object, tensor_transport_metadata: object, communicator_metadata: object
@@ -212,7 +212,7 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
             except memferry.Error as error:
                 raise _failure(fetch.obj_id, error) from error
         if fetch.region is not None:
-            _let_go(fetch.region)
+            _revoke_and_wait(fetch.region)
             fetch.region = None
         return list(fetch.tensors) if fetch.forms is None else _tensors.assemble(fetch.forms, fetch.tensors)
 
@@ -238,13 +238,13 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
             return ticket in self._aborted
 
 
-def _let_go(region: memferry.Region) -> None:
+def _revoke_and_wait(region: memferry.Region) -> None:
     """Revokes the region and waits for that, since one that is only dropped holds its tensors until our next call.
 
     If a peer is stalled, this gives up, and the tensors stay held for as long as the peer could touch them.
     """
     with contextlib.suppress(memferry.WaitTimeoutError):
-        region.revoke().wait(_PATIENCE)
+        region.revoke().wait(_RELEASE_TIMEOUT)
 
 
 def _failure(obj_id: str, cause: object) -> Exception:

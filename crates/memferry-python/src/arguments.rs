@@ -6,6 +6,9 @@ use pyo3::types::PyInt;
 
 use crate::exit;
 
+/// An argument that may be any Python object.
+pub(crate) type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+
 pub(crate) trait InArgument<T> {
     /// Puts the argument's name before the error's message. The class and the traceback stay as they are.
     fn in_argument(self, name: &str) -> PyResult<T>;

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 
-use crate::arguments::{InArgument, arg};
+use crate::arguments::{Any, InArgument, arg};
 use crate::errors::{class_of, invalid, raise};
 use crate::fork::ProcessLocal;
 use crate::ids::Ids;
@@ -99,8 +99,6 @@ impl Batch {
         (contents.inner.clone().unwrap_or_default(), contents.stream_sources.to_vec(py))
     }
 }
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 #[pymethods]
 impl Batch {
@@ -213,7 +211,7 @@ impl Batch {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        // Whoever holds the lock is in a call on the batch, which is then no garbage.
+        // If the lock is held, some thread is in a call on the batch, so the batch is not garbage.
         let Some(contents) = self.0.try_lock() else { return Ok(()) };
         contents.regions.objects.iter().try_for_each(|region| visit.call(region))?;
         contents.stream_sources.objects.iter().try_for_each(|source| visit.call(source))

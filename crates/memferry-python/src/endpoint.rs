@@ -7,7 +7,7 @@ use std::sync::Arc;
 use memferry::Buffer;
 use pyo3::prelude::*;
 
-use crate::arguments::{InArgument, arg};
+use crate::arguments::{Any, InArgument, arg};
 use crate::atomics::atomic;
 use crate::batch::Batch;
 use crate::buffers::{BorrowedBuffer, Use};
@@ -23,8 +23,6 @@ use crate::request::Request;
 use crate::streams::StreamChoice;
 use crate::view::{EXPECTED_REMOTE, View};
 use crate::worker_handle::WorkerHandle;
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// A connection to a worker. It lasts until either side closes it or dies; then every request on it fails.
 ///
@@ -232,19 +230,13 @@ impl Endpoint {
         Ok(match size {
             4 => {
                 let atomic = atomic::<u32>(operation, value, expected)?;
-                Request::new(
-                    &self.handle,
-                    "atomic",
-                    self.start(py, streams, |peer| peer.atomic(view, atomic))?,
-                )
+                let request = self.start(py, streams, |peer| peer.atomic(view, atomic))?;
+                Request::new(&self.handle, "atomic", request)
             }
             8 => {
                 let atomic = atomic::<u64>(operation, value, expected)?;
-                Request::new(
-                    &self.handle,
-                    "atomic",
-                    self.start(py, streams, |peer| peer.atomic(view, atomic))?,
-                )
+                let request = self.start(py, streams, |peer| peer.atomic(view, atomic))?;
+                Request::new(&self.handle, "atomic", request)
             }
             _ => return Err(invalid(format!("an atomic's size is 4 or 8 bytes, not {size}"))),
         })

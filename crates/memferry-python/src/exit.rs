@@ -29,13 +29,13 @@ pub(crate) fn has_begun() -> bool {
     EXITING_THREAD.get().is_some()
 }
 
-fn is_left_behind() -> bool {
+fn is_other_thread_exiting() -> bool {
     EXITING_THREAD.get().is_some_and(|&thread| thread != current_thread())
 }
 
 /// Raises `SystemExit` if another thread is ending the interpreter.
 pub(crate) fn check() -> PyResult<()> {
-    if is_left_behind() { Err(PySystemExit::new_err(())) } else { Ok(()) }
+    if is_other_thread_exiting() { Err(PySystemExit::new_err(())) } else { Ok(()) }
 }
 
 /// Room for the C library's `struct _pthread_cleanup_buffer`.
@@ -57,7 +57,7 @@ struct Cleanup(*mut CleanupBuffer);
 impl Cleanup {
     fn push() -> Self {
         extern "C" fn park(_: *mut c_void) {
-            while is_left_behind() {
+            while is_other_thread_exiting() {
                 std::thread::park();
             }
         }

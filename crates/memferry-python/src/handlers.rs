@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use crate::message::Message;
 use crate::worker_handle::WorkerHandle;
 
-/// What this thread's innermost `progress` or `wait` has come to.
+/// What the handlers have done so far in this thread's innermost `progress` or `wait`.
 #[derive(Default)]
 pub(crate) struct Dispatch {
     /// The exception that the call will raise.

@@ -13,7 +13,7 @@ pub(crate) enum Ids {
 }
 
 impl Ids {
-    /// Of an array on a GPU, this queues a snapshot on the array's current stream.
+    /// For an array on a GPU, this queues a snapshot on the array's current stream.
     pub(crate) fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         if let Some(integers) = in_host_memory(object)? {
             return Ok(Self::Host(integers));
@@ -23,7 +23,7 @@ impl Ids {
         let Some((array, stream)) = found.extract::<Option<(GpuArray, Bound<'_, PyAny>)>>()? else {
             return converted(object).map(Self::Host);
         };
-        let (ids, stream) = (array.ids(), streams::found(&stream)?);
+        let (ids, stream) = (array.ids(), streams::from_tuple(&stream)?);
         py.detach(|| ids.snapshot(stream)).map(Self::Snapshot).or_raise()
     }
 

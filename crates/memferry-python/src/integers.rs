@@ -104,7 +104,7 @@ fn of_array(py: Python<'_>, array: PyUntypedBuffer) -> PyResult<Integers> {
     macro_rules! widen {
         ($($type:ty),*) => {$(
             if let Ok(typed) = array.as_typed::<$type>() {
-                // What is too large for this is too large for any buffer, and fails as that.
+                // A value above `i64::MAX` lies outside any buffer, so it saturates and then fails the bounds check.
                 let wide = typed.to_vec(py)?.into_iter().map(|value| value.try_into().unwrap_or(i64::MAX));
                 return Ok(Integers::Copied(wide.collect()));
             }

@@ -56,7 +56,7 @@ pub(crate) struct Message {
     /// The header of an active message. It is empty for a tagged one.
     #[pyo3(get)]
     header: Py<PyBytes>,
-    /// The payload if it arrived eagerly, as small ones from host memory do, and otherwise `None`.
+    /// The payload if it came inline, as small ones from host memory do, and otherwise `None`.
     #[pyo3(get)]
     payload: Option<Py<PyBytes>>,
     handle: Arc<WorkerHandle>,

@@ -7,7 +7,6 @@ use pyo3::types::{PyBool, PyBytes};
 use crate::python;
 
 /// The argument `checksums`: false, true, or the values to expect.
-#[derive(Default)]
 pub(crate) struct ChecksumChoice(pub(crate) Option<Checksums>);
 
 impl FromPyObject<'_, '_> for ChecksumChoice {

@@ -72,7 +72,7 @@ impl SharedRequest {
 
     pub(crate) fn with<T>(&self, call: impl FnOnce(&dyn AnyRequest) -> T) -> T {
         let result = call(&**self.request.read());
-        // An event loop that found the lock taken relies on whoever held it.
+        // An event loop that found the lock taken could not set its waker, so whoever held the lock polls for it.
         if !self.awaiters.is_empty() {
             self.try_poll();
         }

@@ -8,7 +8,7 @@ use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::arguments::{InArgument, arg};
+use crate::arguments::{Any, InArgument, arg};
 use crate::errors::{OrRaise, invalid, raise};
 use crate::exit;
 use crate::fork::ProcessLocal;
@@ -16,10 +16,8 @@ use crate::ids::GpuArray;
 use crate::region::Region;
 use crate::streams::StreamChoice;
 use crate::view::{EXPECTED_LOCAL, SecondSide, View};
-use crate::waiting::{wait_in_destructor, wait_in_slices};
+use crate::waiting::{wait_in_destructor, wait_without_gil};
 use crate::worker_handle::WorkerHandle;
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// The arguments of `prepare_get`, `prepare_put` and `prepare_copy`.
 pub(crate) struct Arguments<'a, 'py> {
@@ -70,7 +68,7 @@ impl PreparedBatch {
         let regions = [ours.unbind()].into_iter().chain(theirs.into_own_region()).collect();
 
         let request = py.detach(|| prepare(&batch));
-        let waited = wait_in_slices(py, timeout, |slice| Ok(py.detach(|| request.wait_timeout(slice))));
+        let waited = wait_without_gil(py, timeout, |slice| request.wait_timeout(slice));
         if !matches!(waited, Ok(true)) {
             py.detach(move || request.cancel());
             waited?;
@@ -118,7 +116,7 @@ impl PreparedBatch {
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let inner = self.inner.checked()?;
         let request = py.detach(|| inner.close());
-        wait_in_slices(py, None, |slice| Ok(py.detach(|| request.wait_timeout(slice)))).map(drop)
+        wait_without_gil(py, None, |slice| request.wait_timeout(slice)).map(drop)
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

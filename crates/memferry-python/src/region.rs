@@ -30,8 +30,8 @@ use crate::{abbreviated, exit, key, pins};
 /// How long dropping a pinned region waits for peers to release it. After that, it is unpinned when they have.
 const UNPIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A peer that runs answers a revocation within this time, which lets one collection free the region's cycle.
-const ANSWER_TIME: Duration = Duration::from_millis(2);
+/// A running peer answers a revocation within this time. Waiting that long lets one collection free the region's cycle.
+const REVOCATION_ROUND_TRIP: Duration = Duration::from_millis(2);
 
 pub(crate) type Registered = memferry::Region<Vec<BorrowedBuffer>>;
 
@@ -89,7 +89,7 @@ struct State {
     inner: ProcessLocal<RwLock<Option<Arc<Registered>>>>,
     /// It is locked only under the GIL.
     owners: Mutex<Owners>,
-    /// That callback has revoked the region, and nothing touches its memory.
+    /// The callback has revoked the region, and nothing touches its memory.
     is_collected: AtomicBool,
 }
 
@@ -108,7 +108,7 @@ impl State {
         let is_quiesced = wait_in_destructor(py, STOP_TIMEOUT, |slice| request.wait_quiesced(slice));
         self.is_collected.store(is_quiesced, Relaxed);
         py.detach(|| {
-            let _ = request.wait_timeout(ANSWER_TIME);
+            let _ = request.wait_timeout(REVOCATION_ROUND_TRIP);
             drop(request);
         });
     }
@@ -141,9 +141,10 @@ impl Region {
         let (py, worker) = (buffers.object().py(), handle.worker()?);
         let mut parts = buffers.borrow(&worker, pin)?;
         let is_pinned_on_request = parts.iter().any(BorrowedBuffer::is_pinned_on_request);
-        let natural = if parts.iter().all(|part| part.writable) { Access::ReadWrite } else { Access::Read };
-        let access = access.map_or(Ok(natural), access_named)?;
-        if access != Access::Read && natural == Access::Read {
+        let default_access =
+            if parts.iter().all(|part| part.writable) { Access::ReadWrite } else { Access::Read };
+        let access = access.map_or(Ok(default_access), access_named)?;
+        if access != Access::Read && default_access == Access::Read {
             return Err(raise(
                 "AccessDeniedError",
                 "the buffer is read-only, so peers cannot put into it; register a copy, or pass access='read'",

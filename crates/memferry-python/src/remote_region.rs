@@ -82,7 +82,7 @@ impl RemoteRegion {
         View::new(this.into_any(), part, offset, block_stride, (row_size, row_stride))
     }
 
-    pub(crate) fn __repr__(&self) -> String {
+    fn __repr__(&self) -> String {
         format!("RemoteRegion(peer={:?}, lengths={})", self.peer, abbreviated(self.inner.lengths()))
     }
 }

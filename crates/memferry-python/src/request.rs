@@ -12,7 +12,7 @@ use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyType, PyWeakrefReference};
 
-use crate::arguments::{InArgument, arg};
+use crate::arguments::{Any, InArgument, arg};
 use crate::cycles::{self, Owners, STOP_TIMEOUT};
 use crate::endpoint::Endpoint;
 use crate::errors::{OrRaise, class_of, from_error, raise};
@@ -22,18 +22,16 @@ use crate::options::{ChecksumChoice, checksum_array};
 use crate::outcomes::{Summarise, Summary};
 use crate::pending::{AnyRequest, SharedRequest};
 use crate::region::Region;
-use crate::waiting::{duration, wait_in_destructor, wait_in_slices};
+use crate::waiting::{duration, wait_in_destructor, wait_without_gil};
 use crate::worker_handle::WorkerHandle;
 use crate::{exit, python, streams};
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// What a request shares with the callback that runs before it is garbage-collected.
 struct State {
     request: ProcessLocal<SharedRequest>,
     /// It is locked only under the GIL.
     owners: Mutex<Owners>,
-    /// That callback is still to come, and will cancel the request.
+    /// The callback is still to come, and will cancel the request.
     stops_when_collected: AtomicBool,
 }
 
@@ -103,12 +101,14 @@ impl Request {
         self
     }
 
+    /// Keeps the regions of a copy alive until its result has been taken.
     pub(crate) fn keeping(mut self, regions: Vec<Py<Region>>) -> Self {
         self.regions = regions.into();
         self
     }
 
-    /// Makes the object of a receive or a read. Since dropping those cancels them, so does finding them in a cycle.
+    /// Makes the Python object of a receive or a read. Dropping such a request cancels it, so the garbage collector
+    /// cancels one that it finds in an unreachable cycle too.
     pub(crate) fn into_receive(self, py: Python<'_>) -> PyResult<Bound<'_, Self>> {
         let object = Bound::new(py, self)?;
         let Self { state, collection_hook, .. } = object.get();
@@ -180,7 +180,7 @@ impl Request {
         #[pyo3(from_py_with = arg::timeout)] timeout: Option<f64>,
     ) -> PyResult<Py<PyAny>> {
         let request = self.state.request.checked()?;
-        wait_in_slices(py, timeout, |slice| Ok(py.detach(|| request.wait(slice))))?;
+        wait_without_gil(py, timeout, |slice| request.wait(slice))?;
         let result = self.taken_result(py).ok_or_else(|| {
             raise(
                 "WaitTimeoutError",

@@ -51,7 +51,7 @@ impl StreamChoice {
             Self::Current => {
                 let mut streams = Vec::new();
                 for source in sources {
-                    let found = wrap(source.call0(py)?.bind(py))?;
+                    let found = from_optional_tuple(source.call0(py)?.bind(py))?;
                     streams.extend(found.filter(|stream| !streams.contains(stream)));
                 }
                 Ok(streams)
@@ -60,17 +60,18 @@ impl StreamChoice {
     }
 }
 
+/// Converts a stream that the caller has named: a framework's stream object, or a handle.
 pub(crate) fn named(object: &Bound<'_, PyAny>) -> PyResult<CudaStream> {
-    found(&python!(object.py(), "_streams", "describe")?.call1((object,))?)
+    from_tuple(&python!(object.py(), "_streams", "describe")?.call1((object,))?)
 }
 
-/// Converts a `Stream` of `_streams.py`.
-pub(crate) fn found(stream: &Bound<'_, PyAny>) -> PyResult<CudaStream> {
-    wrap(stream)?.ok_or_else(|| crate::errors::invalid("the object is not a CUDA stream"))
+/// Converts a `Stream` of `_streams.py`, which is a handle and its GPU.
+pub(crate) fn from_tuple(stream: &Bound<'_, PyAny>) -> PyResult<CudaStream> {
+    from_optional_tuple(stream)?.ok_or_else(|| crate::errors::invalid("the object is not a CUDA stream"))
 }
 
 /// Converts `None`, or a tuple of a stream handle and its GPU if that is known.
-fn wrap(found: &Bound<'_, PyAny>) -> PyResult<Option<CudaStream>> {
+fn from_optional_tuple(found: &Bound<'_, PyAny>) -> PyResult<Option<CudaStream>> {
     Ok(found.extract::<Option<(usize, Option<u32>)>>()?.map(|(handle, gpu)| {
         // SAFETY: the stream is used only during the Python call that named it, or for which it is current.
         let stream = unsafe { CudaStream::from_raw(handle as _) };

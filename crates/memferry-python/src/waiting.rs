@@ -50,6 +50,15 @@ pub(crate) fn wait_in_slices(
     }
 }
 
+/// `wait_in_slices`, for a `wait` that blocks and cannot fail. The GIL is released during each slice.
+pub(crate) fn wait_without_gil(
+    py: Python<'_>,
+    timeout: Option<f64>,
+    wait: impl Fn(Duration) -> bool + Sync,
+) -> PyResult<bool> {
+    wait_in_slices(py, timeout, |slice| Ok(py.detach(|| wait(slice))))
+}
+
 /// Waits without the GIL where no exception can be raised, as in a destructor. Returns whether `wait` succeeded in time.
 ///
 /// Ctrl-C ends the wait, and is raised when Python next has control.

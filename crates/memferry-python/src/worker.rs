@@ -11,7 +11,7 @@ use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyMapping, PyTuple};
 
-use crate::arguments::{InArgument, arg};
+use crate::arguments::{Any, InArgument, arg};
 use crate::batch::Batch;
 use crate::buffers::{BorrowedBuffer, Use};
 use crate::cycles::Owners;
@@ -33,8 +33,6 @@ use crate::view::{EXPECTED_LOCAL, View};
 use crate::waiting::{SLICE, call_interruptibly, wait_in_slices};
 use crate::worker_handle::WorkerHandle;
 use crate::{exit, python};
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 fn filter<'a>(tag: Option<u64>, mask: Option<u64>, peer: Option<&'a Bound<'_, Endpoint>>) -> Filter<'a> {
     let filter = tag.map_or(Filter::any(), |tag| Filter::tag(tag).mask(mask.unwrap_or(u64::MAX)));
@@ -74,13 +72,13 @@ impl Worker {
         let (result, dispatch) = self.call(py, |worker| handlers::dispatch(deadline, || call(worker)))?;
         dispatch.error.map_or(Ok(()), Err)?;
         if !dispatch.has_run_handler {
-            // Closing the worker ends a wait, and is no news.
+            // Closing the worker also ends a wait. This then raises `ClosedError`, instead of reporting news.
             self.handle.worker()?;
         }
         Ok(result)
     }
 
-    /// Releases what a closed worker has no use for.
+    /// Drops the handlers and closes the listeners of a closed worker.
     fn release(&self, py: Python<'_>) {
         self.handlers.clear(py);
         let listeners = std::mem::take(&mut *self.listeners.lock());

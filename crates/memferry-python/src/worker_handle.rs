@@ -12,7 +12,7 @@ use crate::errors::{OrRaise, raise};
 use crate::fork::ProcessLocal;
 use crate::inbox::{Awaiters, Inbox};
 use crate::settings::Settings;
-use crate::waiting::{self, wait_in_destructor, wait_in_slices};
+use crate::waiting::{self, wait_in_destructor, wait_without_gil};
 use crate::{exit, logs};
 
 /// The workers that are open or closing. It is locked only under the GIL, and so never during a `fork`.
@@ -20,7 +20,7 @@ static ALL_WORKERS: Mutex<Vec<Weak<ProcessLocal<Lifetime>>>> = Mutex::new(Vec::n
 
 /// A worker, and how far its closing has come.
 ///
-/// A thread of its own closes it. So any number of callers can wait for that, Ctrl-C and an event loop can stop waiting,
+/// A dedicated thread closes the worker. So any number of callers can wait for that, Ctrl-C and an event loop can stop waiting,
 /// and it does not matter which calls other threads are in.
 struct Lifetime {
     /// `None` once closing has begun.
@@ -57,7 +57,7 @@ impl Lifetime {
     }
 
     fn wait_closed(&self, py: Python<'_>) -> PyResult<()> {
-        wait_in_slices(py, None, |slice| Ok(py.detach(|| self.closes_within(slice)))).map(drop)
+        wait_without_gil(py, None, |slice| self.closes_within(slice)).map(drop)
     }
 }
 

@@ -25,13 +25,13 @@ pub(crate) struct CopyThreads {
 }
 
 impl CopyThreads {
-    /// Without a `count`, it is chosen from the processors that affinity and the cgroup's quota allow.
+    /// Without a `count`, the number of threads is chosen from the processors that affinity and the cgroup's quota allow.
     pub(crate) fn new(count: Option<u8>) -> Self {
         let automatic = || automatic_count(std::thread::available_parallelism().map_or(1, usize::from));
         Self { pool: ThreadPool::new(count.map_or_else(automatic, usize::from)), running: VecDeque::new() }
     }
 
-    /// With 0, movers copy on the thread that drives the worker.
+    /// The number of copy threads. With 0, movers copy on the thread that drives the worker.
     pub(crate) fn count(&self) -> usize {
         self.pool.size()
     }

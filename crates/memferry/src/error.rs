@@ -55,9 +55,16 @@ struct Details {
     kind: ErrorKind,
     message: String,
     truncated: Option<(u64, u64)>,
-    /// The peer has reported it, so its cause lies there.
+    /// The peer has reported the error, so its cause lies there.
     is_from_peer: bool,
+    /// The message already ends with the peer that it concerns.
     names_peer: bool,
+}
+
+impl Details {
+    fn new(kind: ErrorKind, message: String) -> Self {
+        Self { kind, message, truncated: None, is_from_peer: false, names_peer: false }
+    }
 }
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
@@ -65,32 +72,22 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details {
-            kind,
-            message: message.into(),
-            truncated: None,
-            is_from_peer: false,
-            names_peer: false,
-        }))
+        Self(Arc::new(Details::new(kind, message.into())))
     }
 
     #[cold]
     pub(crate) fn truncation(tag: u64, length: u64, room: u64) -> Self {
         let message =
             format!("the message with tag {tag} has {length} bytes, but the receive buffer only {room}");
-        let truncated = Some((tag, length));
         Self(Arc::new(Details {
-            kind: ErrorKind::Truncated,
-            message,
-            truncated,
-            is_from_peer: false,
-            names_peer: false,
+            truncated: Some((tag, length)),
+            ..Details::new(ErrorKind::Truncated, message)
         }))
     }
 
     pub(crate) fn reported_by_peer(kind: ErrorKind, message: &str) -> Self {
         let message = format!("the peer reports: {message}");
-        Self(Arc::new(Details { kind, message, truncated: None, is_from_peer: true, names_peer: false }))
+        Self(Arc::new(Details { is_from_peer: true, ..Details::new(kind, message) }))
     }
 
     /// False if the cause lies in this process alone, so that naming a peer would mislead.

@@ -1,7 +1,7 @@
-//! What the parts of a worker report upwards.
+//! What a worker's modules report to the engine.
 //!
-//! A part never calls the one above it. It pushes an [`Event`], which the engine hands to whoever deals with it before
-//! the worker is unlocked. A part also says here when it wants to run again, and starts its blocking calls from here.
+//! A module never calls one in a higher layer. It pushes an [`Event`], which the engine dispatches before the worker is
+//! unlocked. A module also says here when it wants to run again, and starts its blocking calls from here.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -21,7 +21,7 @@ use crate::requests::{Report, RequestKey};
 use crate::sys::blocking::{BlockingThread, MayBlock};
 use crate::sys::poll::Flag;
 
-/// The time between two sweeps, while any part asks for them.
+/// The time between two sweeps, while any module asks for them.
 pub(crate) const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(crate) type JobId = u64;
@@ -91,7 +91,7 @@ pub(crate) enum Event {
     IdsFetched(u64),
     /// The GPU thread has copied the payload of this offer to the host. The connection is not removed before that.
     OfferDownloaded(PeerIndex, u64),
-    /// A part of a job of summing is over. With a `thread`, it was a step on that one of the summing threads.
+    /// A step of a checksum job has finished. `thread` is the index of the checksum thread that ran it, if one did.
     SumAdvanced {
         job: u64,
         thread: Option<usize>,
@@ -141,7 +141,7 @@ pub(crate) struct EndedConnection {
     pub(crate) closes: Vec<RequestKey>,
 }
 
-/// Who queued a copy on a GPU, with a token of their choice.
+/// The module that queued a copy on a GPU, with a token of its choice.
 #[derive(Clone, Copy)]
 pub(crate) enum Launcher {
     Mover(PathKind, u64),
@@ -160,14 +160,15 @@ pub(crate) enum Dependent {
     Read { from: ByteStreamId, number: u64 },
 }
 
-/// Who started a transfer, and what they need to know when it is over.
+/// The module that started a transfer, and what it needs to know when the transfer has finished.
 #[derive(Clone, Copy)]
 pub(crate) enum TransferOwner {
     /// A get or a put.
     Operation(u64),
     /// The payload of a message, on its way into a receive. `offer` is `None` if it came inline.
     Receive { request: RequestKey, report: Report, offer: Option<u64> },
-    /// Some bytes of the byte stream from this peer: the move into a read, or the write being set aside, with this number.
+    /// Bytes of a peer's byte stream. If `is_aside`, they are an unread write that is being buffered in our memory.
+    /// Otherwise they are moving into a read. `number` is that of the write, or of the move.
     ByteStream { from: ByteStreamId, number: u64, is_aside: bool },
 }
 
@@ -183,13 +184,13 @@ pub(crate) struct TransferOutcome {
 }
 
 impl TransferOutcome {
-    /// The outcome of a transfer about which there is nothing else to say.
+    /// An outcome with this result, and every flag false.
     pub(crate) fn of(result: Result<Option<PathKind>>) -> Self {
         Self { result, peer_may_have_mapped: false, was_copied_twice: false, needs_ids_on_host: false }
     }
 }
 
-/// Whose buffers were taken from the NICs.
+/// The region or offer whose buffers have been deregistered from the NICs.
 #[derive(Clone, Copy)]
 pub(crate) enum Deregistered {
     Region(RegionId),
@@ -230,7 +231,7 @@ impl From<u64> for Token {
     }
 }
 
-/// When a part wants to run again without being prompted by a descriptor.
+/// When a module wants to run again without being prompted by a descriptor.
 #[derive(Clone, Copy)]
 pub(crate) enum Wakeup {
     /// At once: there may be work that no doorbell will announce.

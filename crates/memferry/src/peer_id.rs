@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 /// A connection's index. It is reused, but only after every request, transfer and job on it has finished.
 pub(crate) type PeerIndex = usize;
 
-/// Names a connection for good, in the whole process: a serial number above its index.
+/// A connection's id, which is unique in the process and never reused. The low bits are its index, and the others a
+/// serial number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct PeerId(pub(crate) u64);
 
@@ -38,7 +39,7 @@ pub(crate) struct ByteStreamId {
     pub(crate) number: u32,
 }
 
-/// One part's state for each connection. An entry starts as the default when it is first changed.
+/// One module's state for each connection. An entry starts as the default when it is first changed.
 #[derive(Default)]
 pub(crate) struct PeerTable<T> {
     entries: Vec<T>,

@@ -2,7 +2,8 @@
 
 The modules, in the order in which a sync uses them:
 
-- `weights` has the public class. `shards` and `manifest` describe what each side holds.
+- `weights` has the public class. `shards` and `manifest` describe what each side holds, and `local` is
+  what all plans of one `Weights` share.
 - `matching` intersects the two sides' `boxes` into `copies`.
 - `plan` divides those into `subplans`, one for each peer. A run is made of `steps`, one for each subplan.
 - `numbering` chooses a run's version at the sender, and `versions` tracks it at the destination.

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from memferry._asyncio import _until_finished
+from memferry._asyncio import until_finished
 from memferry._native import Done, Request
 
 _T = TypeVar("_T")
@@ -85,7 +85,7 @@ async def finish(request: Request[_D]) -> _D:
     cancellation = None
     while True:
         try:
-            await _until_finished(request)
+            await until_finished(request)
             break
         except asyncio.CancelledError as error:
             cancellation = error

@@ -19,7 +19,8 @@ from memferry._weights.manifest import ConnectionInfo
 
 _TAG_PREFIX = 0x6D66 << 48
 _MAX_MESSAGE = 8192
-_MAX_ERROR = 500
+# An error's message is cut to this many characters, so that its reply fits `_MAX_MESSAGE`.
+MAX_ERROR_LENGTH = 500
 # After waiting this many seconds for a peer, we check that it is still there.
 _CHECK_INTERVAL = 0.25
 # A peer that leaves a ping unanswered for this many seconds is passed over as a relay.
@@ -103,5 +104,8 @@ async def _answer(worker: Worker, message: Received, handler: Handler) -> None:
             await finish(worker.recv(body, tag + 1, peer=message.peer))
         reply = [None, await handler(message.peer, method, bytes(body), arguments)]
     except Exception as error:  # noqa: BLE001 (the caller would otherwise wait for ever)
-        reply = [type(error).__name__, (str(error) if isinstance(error, Error) else repr(error))[:_MAX_ERROR]]
+        reply = [
+            type(error).__name__,
+            (str(error) if isinstance(error, Error) else repr(error))[:MAX_ERROR_LENGTH],
+        ]
     message.peer.send(json.dumps(reply).encode(), tag)

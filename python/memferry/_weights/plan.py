@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from memferry._asyncio import _until_finished
+from memferry._asyncio import until_finished
 from memferry._errors import Error, InvalidArgumentError, WaitTimeoutError
 from memferry._futures import FutureMethods
 from memferry._native import Done, Request
@@ -95,7 +95,7 @@ class Run(FutureMethods):
             step.hold_stream(stream, timeout)
 
     def __await__(self) -> Generator[Any, None, "Self"]:
-        return self._finished().__await__()
+        return self._await_result().__await__()
 
     def __repr__(self) -> str:
         pending = sum(not step.wait(0.0) for step in self._steps)
@@ -105,7 +105,7 @@ class Run(FutureMethods):
         for step in self._steps:
             await step.finished()
 
-    async def _finished(self) -> "Self":
+    async def _await_result(self) -> "Self":
         try:
             await self._until_finished()
         except asyncio.CancelledError:
@@ -211,7 +211,7 @@ class Plan:
             async with subplan.run_lock:
                 for step in direct:
                     await step.finished()
-                await _until_finished(ready)
+                await until_finished(ready)
                 ready.wait()
                 return await subplan.run(status, move)
 

@@ -65,7 +65,7 @@ class _Sender:
                     return None
             reason = f"it has been silent for {calls.PING_TIMEOUT} s"
         except Error as error:
-            reason = str(error)[:500]
+            reason = str(error)[: calls.MAX_ERROR_LENGTH]
         self._upstreams.pop(relay, None)
         return reason
 

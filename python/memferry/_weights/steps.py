@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from memferry._asyncio import _until_finished
+from memferry._asyncio import until_finished
 from memferry._errors import CancelledError, Error, WaitTimeoutError
 from memferry._native import Done, Request
 from memferry._weights import background
@@ -90,9 +90,11 @@ class DirectStep(Step):
     def __init__(self, subplan: Subplan, status: RunStatus, stream: Any) -> None:
         super().__init__(subplan)
         self._status, self._lock, self._is_cancelled = status, threading.Lock(), False
+        # The transfer has finished, and its outcome has been recorded.
         self._has_concluded = False
         # The request that publishes the last status. A pull needs none.
         self._publication: Request[Done] | None = None
+        # The last status has been published too, or that has failed.
         self._is_over = False
         first = subplan.publish(status._replace(state=State.WRITING))
         if first and not first.is_finished():
@@ -140,9 +142,9 @@ class DirectStep(Step):
         return True
 
     async def finished(self) -> None:
-        await _until_finished(self._request)
+        await until_finished(self._request)
         if request := self._conclude():
-            await _until_finished(request)
+            await until_finished(request)
 
     def cancel(self) -> None:
         if not self._request.is_finished():

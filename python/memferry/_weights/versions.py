@@ -59,7 +59,9 @@ class Writer:
     status: RunStatus = RunStatus()  # noqa: RUF009 (it is immutable)
     # When we first saw the status, by the tracker's logical clock.
     seen: int = 0
+    # Its sender went away in the middle of a run.
     is_lost: bool = False
+    # `wait_version` has raised its failure, or later runs have overwritten what that left.
     is_reported: bool = False
 
     def __post_init__(self) -> None:

@@ -12,7 +12,7 @@ use super::transfer::Transfer;
 use crate::errors::invalid;
 use crate::integers::integers;
 
-/// A stretch of fewer blocks is cheaper as spans than as a `blocks` entry of the batch.
+/// Fewer blocks than this are cheaper as spans than as a `blocks` entry of the batch.
 const MIN_BLOCKS: usize = 16;
 /// How many ids are checked at a time, in a loop that has no branch and so is vectorised.
 const CHUNK: usize = 64;

@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use memferry::{Batch, Endpoint, RawBuffer, Region, RemoteRegion, Span};
 
 use super::fault::Fault;
-use super::peer::Grant;
-use super::registry::Registration;
+use super::peer::RemoteEntry;
+use super::registry::LocalEntry;
 
 /// The spans between one of our ranges and one of the peer's.
 struct Group<'a> {
-    local: &'a Registration,
-    remote: &'a Grant,
+    local: &'a LocalEntry,
+    remote: &'a RemoteEntry,
     spans: Vec<Span>,
 }
 
@@ -48,7 +48,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Adds a span, or lengthens the previous one between these ranges if it follows that on both sides.
-    pub(super) fn add_span(&mut self, local: &'a Registration, remote: &'a Grant, span: Span) {
+    pub(super) fn add_span(&mut self, local: &'a LocalEntry, remote: &'a RemoteEntry, span: Span) {
         let pair = (local.serial, remote.serial);
         let position = match self.latest {
             Some((latest, position)) if latest == pair => position,
@@ -73,8 +73,8 @@ impl<'a> Builder<'a> {
     /// Adds blocks, of which `pieces` do not follow their predecessor on both sides.
     pub(super) fn add_blocks(
         &mut self,
-        local: &Registration,
-        remote: &Grant,
+        local: &LocalEntry,
+        remote: &RemoteEntry,
         Blocks { ids, offsets, strides, size }: Blocks<'_>,
         pieces: usize,
     ) -> Result<(), Fault> {
@@ -97,13 +97,13 @@ impl<'a> Builder<'a> {
 
     fn extend(
         &mut self,
-        local: &Registration,
-        remote: &Grant,
+        local: &LocalEntry,
+        remote: &RemoteEntry,
         add: impl FnOnce(Batch, &Region<RawBuffer>, &RemoteRegion) -> Batch,
     ) -> Result<(), Fault> {
         let theirs = remote.open(self.endpoint)?;
         let ours = local.region.read();
-        let ours = ours.as_ref().ok_or(Fault::NotRegistered(local.extent))?;
+        let ours = ours.as_ref().ok_or(Fault::NotRegistered(local.range))?;
         self.plan.batch = add(std::mem::take(&mut self.plan.batch), ours, theirs);
         Ok(())
     }

@@ -18,7 +18,7 @@ use rustix::io::Errno;
 
 use super::registry::Registry;
 use crate::errors::{OrRaise, raise};
-use crate::waiting::{self, wait_in_slices};
+use crate::waiting::{self, wait_without_gil};
 use crate::worker_handle::WorkerHandle;
 
 const QUESTION: u64 = 1 << 63;
@@ -101,7 +101,7 @@ fn receive<B: Buffer + Sync>(
 ) -> PyResult<B> {
     let worker = handle.worker()?;
     let request = py.detach(move || worker.recv(buffer, filter));
-    if !wait_in_slices(py, Some(timeout), |slice| Ok(py.detach(|| request.wait_timeout(slice))))? {
+    if !wait_without_gil(py, Some(timeout), |slice| request.wait_timeout(slice))? {
         return Err(raise("WaitTimeoutError", "the peer has not said in time what it has registered"));
     }
     Ok(py.detach(|| request.wait()).or_raise()?.buffer)

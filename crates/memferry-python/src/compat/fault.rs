@@ -2,14 +2,14 @@
 
 use pyo3::PyErr;
 
-use super::table::Extent;
+use super::table::AddressRange;
 use crate::errors::{from_error, invalid, raise};
 
 pub(super) enum Fault {
     /// No range of ours covers these bytes.
-    NotRegistered(Extent),
+    NotRegistered(AddressRange),
     /// No range of the peer's is known to cover these bytes.
-    NotGranted(Extent),
+    NotRegisteredAtPeer(AddressRange),
     Invalid(String),
     Library(memferry::Error),
 }
@@ -23,12 +23,12 @@ impl From<memferry::Error> for Fault {
 impl From<Fault> for PyErr {
     fn from(fault: Fault) -> Self {
         match fault {
-            Fault::NotRegistered(extent) => {
-                raise("OutOfBoundsError", format!("{extent} are not within a range that is registered here"))
+            Fault::NotRegistered(range) => {
+                raise("OutOfBoundsError", format!("{range} are not within a range that is registered here"))
             }
             // The stand-in for Mooncake tells this from the above, to ask the peer for its ranges again.
-            Fault::NotGranted(extent) => {
-                raise("InvalidKeyError", format!("{extent} are not within a range that the peer registered"))
+            Fault::NotRegisteredAtPeer(range) => {
+                raise("InvalidKeyError", format!("{range} are not within a range that the peer registered"))
             }
             Fault::Invalid(message) => invalid(message),
             Fault::Library(error) => from_error(&error),

@@ -3,15 +3,16 @@
 use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::table::Extent;
+use super::table::AddressRange;
 use crate::errors::raise;
 
 const MAGIC: &[u8] = b"memferry-node";
 const VERSION: u8 = 1;
 
+/// A registered range, with its region's key.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Listed<'a> {
-    pub(super) extent: Extent,
+pub(super) struct ListedRange<'a> {
+    pub(super) range: AddressRange,
     pub(super) serial: u64,
     #[serde(with = "serde_bytes")]
     pub(super) key: &'a [u8],
@@ -27,7 +28,7 @@ pub(super) struct Metadata<'a> {
     pub(super) revision: u64,
     /// Whether `ranges` is the whole table.
     pub(super) is_complete: bool,
-    pub(super) ranges: Vec<Listed<'a>>,
+    pub(super) ranges: Vec<ListedRange<'a>>,
 }
 
 impl<'a> Metadata<'a> {

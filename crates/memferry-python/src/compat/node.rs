@@ -16,12 +16,12 @@ use super::metadata::Metadata;
 use super::peer::Peer;
 use super::registry::{Registry, make_regions};
 use super::runs::Runs;
-use super::table::{Extent, Finder, rows};
+use super::table::{AddressRange, Finder, rows};
 use super::transfer::Transfer;
 use crate::errors::{OrRaise, invalid};
 use crate::fork::ProcessLocal;
 use crate::integers::integers;
-use crate::waiting::{call_interruptibly, wait_in_slices};
+use crate::waiting::{call_interruptibly, wait_without_gil};
 use crate::worker_handle::WorkerHandle;
 
 /// The limit of the `name` setting, in bytes.
@@ -45,28 +45,28 @@ pub(crate) struct Node {
     handle: Arc<WorkerHandle>,
 }
 
-fn is_on_gpu(extent: &Extent) -> bool {
-    let attributes = memferry::Attributes::of(extent.address as *const u8);
+fn is_on_gpu(range: &AddressRange) -> bool {
+    let attributes = memferry::Attributes::of(range.address as *const u8);
     attributes.is_ok_and(|attributes| !matches!(attributes.kind, MemoryKind::Host | MemoryKind::Pinned))
 }
 
-fn extents(kind: u8, descriptors: &Bound<'_, PyAny>) -> PyResult<Vec<Extent>> {
-    Ok(rows(&integers(descriptors)?, 3)?.map(|row| Extent::from_row(kind, row)).collect())
+fn ranges_of(kind: u8, descriptors: &Bound<'_, PyAny>) -> PyResult<Vec<AddressRange>> {
+    Ok(rows(&integers(descriptors)?, 3)?.map(|row| AddressRange::from_row(kind, row)).collect())
 }
 
 impl Node {
     /// Each pair is a range of ours and one of the peer's.
-    fn pair_extents(
+    fn pair_ranges(
         &self,
         peer: &Peer,
-        pairs: impl Iterator<Item = (Extent, Extent)>,
+        pairs: impl Iterator<Item = (AddressRange, AddressRange)>,
     ) -> Result<Plan, Fault> {
         let (registry, ranges) = (self.registry.read(), peer.ranges.read());
         let (mut ours, mut theirs) = (Finder::new(&registry.table), Finder::new(&ranges.table));
         let mut builder = Builder::new(&peer.endpoint);
         for (here, there) in pairs {
             let (local, local_offset) = ours.find(&here).ok_or(Fault::NotRegistered(here))?;
-            let (remote, remote_offset) = theirs.find(&there).ok_or(Fault::NotGranted(there))?;
+            let (remote, remote_offset) = theirs.find(&there).ok_or(Fault::NotRegisteredAtPeer(there))?;
             let span = Span { local: local_offset, remote: remote_offset, length: here.length };
             builder.add_span(local, remote, span);
         }
@@ -90,42 +90,37 @@ impl Node {
 
     /// Registers all of the ranges, or none. They may overlap, and one that is registered twice is deregistered twice.
     fn register(&self, py: Python<'_>, kind: u8, descriptors: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (worker, extents) = (self.handle.worker()?, extents(kind, descriptors)?);
-        let mut regions = Vec::with_capacity(extents.len());
-        for some in extents.chunks(RANGES_AT_A_TIME) {
-            regions.extend(py.detach(|| make_regions(&worker, some)).or_raise()?);
+        let (worker, ranges) = (self.handle.worker()?, ranges_of(kind, descriptors)?);
+        let mut regions = Vec::with_capacity(ranges.len());
+        for chunk in ranges.chunks(RANGES_AT_A_TIME) {
+            regions.extend(py.detach(|| make_regions(&worker, chunk)).or_raise()?);
             py.check_signals()?;
         }
         py.detach(move || {
             let mut registry = self.registry.write();
-            extents.into_iter().zip(regions).for_each(|(extent, region)| registry.insert(extent, region));
+            ranges.into_iter().zip(regions).for_each(|(range, region)| registry.insert(range, region));
         });
         Ok(())
     }
 
     /// Deregisters all of the ranges, or none, and waits until nothing touches them any more.
     fn deregister(&self, py: Python<'_>, kind: u8, descriptors: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (registry, extents) = (self.registry.checked()?, extents(kind, descriptors)?);
-        let (registry, to_remove) = (registry.clone(), extents.clone());
+        let (registry, ranges) = (self.registry.checked()?, ranges_of(kind, descriptors)?);
+        let (registry, to_remove) = (registry.clone(), ranges.clone());
         let remove = move || registry.write().remove(&to_remove);
-        let removed = if extents.len() > RANGES_AT_A_TIME {
-            call_interruptibly(py, remove)?
-        } else {
-            py.detach(remove)
-        };
+        let removed =
+            if ranges.len() > RANGES_AT_A_TIME { call_interruptibly(py, remove)? } else { py.detach(remove) };
         let revocations = removed.map_err(Fault::NotRegistered)?;
         for revocation in revocations.iter().filter(|revocation| !revocation.peek()) {
-            wait_in_slices(py, None, |slice| Ok(py.detach(|| revocation.wait_quiesced(slice))))?;
+            wait_without_gil(py, None, |slice| revocation.wait_quiesced(slice))?;
             py.check_signals()?;
         }
         // The caller may free the memory next, and a peer's mapping would keep GPU memory allocated.
-        if revocations.iter().any(|revocation| !revocation.peek()) && extents.iter().any(is_on_gpu) {
+        if revocations.iter().any(|revocation| !revocation.peek()) && ranges.iter().any(is_on_gpu) {
             let began = Instant::now();
             for revocation in &revocations {
                 let seconds_left = (GPU_RELEASE_SECONDS - began.elapsed().as_secs_f64()).max(0.0);
-                wait_in_slices(py, Some(seconds_left), |slice| {
-                    Ok(py.detach(|| revocation.wait_timeout(slice)))
-                })?;
+                wait_without_gil(py, Some(seconds_left), |slice| revocation.wait_timeout(slice))?;
                 py.check_signals()?;
             }
         }
@@ -138,10 +133,10 @@ impl Node {
         Ok(self.registry.read().metadata(&self.name, worker.address()).encode())
     }
 
-    /// The same for only these ranges.
+    /// Like `metadata`, for only these ranges.
     fn partial_metadata(&self, kind: u8, descriptors: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
-        let (worker, extents) = (self.handle.worker()?, extents(kind, descriptors)?);
-        let encoded = (self.registry.read().partial_metadata(&self.name, worker.address(), &extents))
+        let (worker, ranges) = (self.handle.worker()?, ranges_of(kind, descriptors)?);
+        let encoded = (self.registry.read().partial_metadata(&self.name, worker.address(), &ranges))
             .map(|metadata| metadata.encode());
         Ok(encoded.map_err(Fault::NotRegistered)?)
     }
@@ -172,7 +167,7 @@ impl Node {
         Ok(port)
     }
 
-    /// Calls a node that listens at `host:port`, without waiting. Its ranges are unknown until they are looked up.
+    /// Connects to a node that listens at `host:port`, without waiting. Its ranges are unknown until they are looked up.
     fn dial(&self, py: Python<'_>, address: &str) -> PyResult<Peer> {
         let worker = self.handle.worker()?;
         let endpoint = py.detach(move || worker.connect(address)).or_raise()?;
@@ -193,7 +188,8 @@ impl Node {
             let runs = Runs::merge(&registry.read().table, kind, descriptors, Fault::NotRegistered);
             return Ok(BlockList(Side::Local(runs?)));
         };
-        let runs = Runs::merge(&peer.get().ranges.read().table, kind, descriptors, Fault::NotGranted);
+        let runs =
+            Runs::merge(&peer.get().ranges.read().table, kind, descriptors, Fault::NotRegisteredAtPeer);
         let runs = runs?;
         // Opening a region takes a round trip, which the first transfer should not have to wait for.
         for run in runs.iter() {
@@ -212,7 +208,7 @@ impl Node {
         remote_descriptors: &Bound<'_, PyAny>,
     ) -> PyResult<Transfer> {
         self.registry.checked()?;
-        let (ours, theirs) = (extents(kind, descriptors)?, extents(remote_kind, remote_descriptors)?);
+        let (ours, theirs) = (ranges_of(kind, descriptors)?, ranges_of(remote_kind, remote_descriptors)?);
         if ours.len() != theirs.len() {
             let (here, there) = (ours.len(), theirs.len());
             return Err(invalid(format!("there are {here} local descriptors but {there} remote ones")));
@@ -223,7 +219,7 @@ impl Node {
         }
         // NIXL's telemetry counts neighbouring descriptors as one only in prepared transfers.
         let descriptor_count = ours.len() as u64;
-        let plan = descriptors.py().detach(|| self.pair_extents(peer, ours.into_iter().zip(theirs)))?;
+        let plan = descriptors.py().detach(|| self.pair_ranges(peer, ours.into_iter().zip(theirs)))?;
         Ok(Transfer::new(peer, Plan { descriptor_count, ..plan }))
     }
 
@@ -244,10 +240,10 @@ impl Node {
             )));
         }
         let pairs = ours.iter().zip(theirs.iter()).zip(lengths.iter()).map(|((&here, &there), &length)| {
-            (Extent::from_row(0, &[here, length, 0]), Extent::from_row(0, &[there, length, 0]))
+            (AddressRange::from_row(0, &[here, length, 0]), AddressRange::from_row(0, &[there, length, 0]))
         });
         let pairs = pairs.filter(|(here, _)| here.length > 0);
-        let plan = addresses.py().detach(|| self.pair_extents(peer, pairs))?;
+        let plan = addresses.py().detach(|| self.pair_ranges(peer, pairs))?;
         Ok(Transfer::new(peer, plan))
     }
 

@@ -8,18 +8,18 @@ use pyo3::prelude::*;
 
 use super::directory;
 use super::metadata::Metadata;
-use super::table::{Entry, Extent, Finder, Table, rows};
+use super::table::{AddressRange, Entry, Finder, Table, rows};
 use crate::errors::OrRaise;
 use crate::fork::ProcessLocal;
 use crate::integers::integers;
 use crate::worker_handle::WorkerHandle;
 
-/// A peer's region. It is opened only at its first use, because revoking it costs a message to each who opened it.
+/// A peer's region. It is opened only at its first use, because revoking it costs a message to each peer that has it open.
 pub(super) type LazyRegion = OnceLock<RemoteRegion>;
 /// A range that the peer has registered.
-pub(super) type Grant = Entry<LazyRegion>;
+pub(super) type RemoteEntry = Entry<LazyRegion>;
 
-impl Grant {
+impl RemoteEntry {
     pub(super) fn open(&self, endpoint: &Endpoint) -> Result<&RemoteRegion, memferry::Error> {
         if let Some(region) = self.region.get() {
             return Ok(region);
@@ -44,21 +44,20 @@ impl Ranges {
         let mut previous = Table::new();
         if metadata.is_complete {
             // Complete metadata replaces the table, except for later ranges that partial metadata has brought.
-            let newer = |_: &Extent, grant: &mut Arc<Grant>| grant.serial > metadata.revision;
+            let newer = |_: &AddressRange, entry: &mut Arc<RemoteEntry>| entry.serial > metadata.revision;
             previous = std::mem::take(&mut self.table);
             self.table.extend(previous.extract_if(.., newer));
             self.revision = metadata.revision;
         }
         for listed in &metadata.ranges {
-            let (extent, serial) = (listed.extent, listed.serial);
-            if self.table.get(&extent).is_some_and(|known| known.serial >= serial) {
+            let (range, serial) = (listed.range, listed.serial);
+            if self.table.get(&range).is_some_and(|known| known.serial >= serial) {
                 continue;
             }
             // Keeping the old entry keeps its region open, and so its GPU memory mapped.
-            let kept = previous.remove(&extent).filter(|known| known.serial == serial);
-            let new =
-                || Arc::new(Entry { extent, serial, key: listed.key.to_vec(), region: OnceLock::new() });
-            self.table.insert(extent, kept.unwrap_or_else(new));
+            let kept = previous.remove(&range).filter(|known| known.serial == serial);
+            let new = || Arc::new(Entry { range, serial, key: listed.key.to_vec(), region: OnceLock::new() });
+            self.table.insert(range, kept.unwrap_or_else(new));
         }
     }
 }
@@ -66,7 +65,7 @@ impl Ranges {
 /// Another node, or the node itself.
 #[pyclass(frozen, module = "memferry._native")]
 pub(crate) struct Peer {
-    /// The name in its metadata, or the `host:port` at which it was called.
+    /// The name in its metadata, or the `host:port` that was dialled.
     #[pyo3(get)]
     name: String,
     pub(super) endpoint: Endpoint,
@@ -99,7 +98,7 @@ impl Peer {
         let mut descriptors = rows(&numbers, 3)?;
         let ranges = self.ranges.checked()?.read();
         let mut finder = Finder::new(&ranges.table);
-        Ok(descriptors.all(|row| finder.find(&Extent::from_row(kind, row)).is_some()))
+        Ok(descriptors.all(|row| finder.find(&AddressRange::from_row(kind, row)).is_some()))
     }
 
     /// Sends a notification without waiting for it. It raises if the connection is known to have ended.

@@ -7,7 +7,7 @@ use std::slice::ChunksExact;
 use std::sync::Arc;
 
 use super::fault::Fault;
-use super::table::{Entry, Extent, Finder, Table};
+use super::table::{AddressRange, Entry, Finder, Table};
 
 /// `count` blocks of `size` bytes in one registered range, whose ids start at `first`.
 pub(super) struct Run<R> {
@@ -56,11 +56,11 @@ impl<R> Runs<R> {
         table: &Table<R>,
         kind: u8,
         descriptors: ChunksExact<'_, i64>,
-        missing: fn(Extent) -> Fault,
+        missing: fn(AddressRange) -> Fault,
     ) -> Result<Self, Fault> {
         let (mut merged, mut finder) = (Self { runs: Vec::new(), count: 0 }, Finder::new(table));
         for (index, row) in descriptors.enumerate() {
-            let block = Extent::from_row(kind, row);
+            let block = AddressRange::from_row(kind, row);
             let (stride, count) = match *row {
                 [_, _, _, stride, count] => (stride as u64, count as u64),
                 _ => (block.length, 1),
@@ -73,8 +73,10 @@ impl<R> Runs<R> {
             if merged.count.saturating_add(count) > u32::MAX.into() {
                 return Err(Fault::Invalid("a prepared list has at most 2^32 - 1 blocks".to_owned()));
             }
-            let whole =
-                Extent { length: stride.saturating_mul(count - 1).saturating_add(block.length), ..block };
+            let whole = AddressRange {
+                length: stride.saturating_mul(count - 1).saturating_add(block.length),
+                ..block
+            };
             let (entry, offset) = finder.find(&whole).ok_or_else(|| missing(whole))?;
             merged.push(entry, offset, stride, block.length, count);
         }

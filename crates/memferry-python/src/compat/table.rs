@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::errors::invalid;
 
-/// A range of addresses. The order of the fields is that of the table.
+/// A range of addresses. The table is sorted by these fields, in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Extent {
+pub(super) struct AddressRange {
     /// NIXL's memory type. Like the device, it only has to equal the one that was registered.
     pub(super) kind: u8,
     pub(super) device: u64,
@@ -19,7 +19,7 @@ pub(super) struct Extent {
     pub(super) length: u64,
 }
 
-impl Extent {
+impl AddressRange {
     /// From a descriptor that starts with the address, the length and the device.
     pub(super) fn from_row(kind: u8, row: &[i64]) -> Self {
         Self { kind, address: row[0] as u64, length: row[1] as u64, device: row[2] as u64 }
@@ -32,7 +32,7 @@ impl Extent {
     }
 }
 
-impl fmt::Display for Extent {
+impl fmt::Display for AddressRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the {} bytes at {:#x}", self.length, self.address)?;
         if self.device != 0 {
@@ -52,7 +52,7 @@ pub(super) fn rows(numbers: &[i64], width: usize) -> PyResult<std::slice::Chunks
 
 /// A registered range, ours or a peer's, and the region that stands for it.
 pub(super) struct Entry<R> {
-    pub(super) extent: Extent,
+    pub(super) range: AddressRange,
     /// The owner's revision when it was registered, which differs for each registration of the same range.
     pub(super) serial: u64,
     pub(super) key: Vec<u8>,
@@ -60,7 +60,7 @@ pub(super) struct Entry<R> {
 }
 
 /// Registered ranges, which may overlap.
-pub(super) type Table<R> = BTreeMap<Extent, Arc<Entry<R>>>;
+pub(super) type Table<R> = BTreeMap<AddressRange, Arc<Entry<R>>>;
 
 /// Looks many ranges up in one table. Neighbours usually lie in the same entry, so that is tried first.
 pub(super) struct Finder<'a, R> {
@@ -74,19 +74,19 @@ impl<'a, R> Finder<'a, R> {
     }
 
     /// The entry that covers all of `wanted`, and how far into it that starts.
-    pub(super) fn find(&mut self, wanted: &Extent) -> Option<(&'a Arc<Entry<R>>, u64)> {
+    pub(super) fn find(&mut self, wanted: &AddressRange) -> Option<(&'a Arc<Entry<R>>, u64)> {
         let entry = match self.latest {
-            Some(latest) if latest.extent.covers(wanted) => latest,
+            Some(latest) if latest.range.covers(wanted) => latest,
             _ => self.search(wanted)?,
         };
         self.latest = Some(entry);
-        Some((entry, wanted.address - entry.extent.address))
+        Some((entry, wanted.address - entry.range.address))
     }
 
-    fn search(&self, wanted: &Extent) -> Option<&'a Arc<Entry<R>>> {
-        let first = Extent { address: 0, length: 0, ..*wanted };
-        let last = Extent { length: u64::MAX, ..*wanted };
+    fn search(&self, wanted: &AddressRange) -> Option<&'a Arc<Entry<R>>> {
+        let first = AddressRange { address: 0, length: 0, ..*wanted };
+        let last = AddressRange { length: u64::MAX, ..*wanted };
         let mut nearest_first = self.table.range(first..=last).rev().map(|(_, entry)| entry);
-        nearest_first.find(|entry| entry.extent.covers(wanted))
+        nearest_first.find(|entry| entry.range.covers(wanted))
     }
 }

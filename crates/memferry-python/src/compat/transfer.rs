@@ -13,7 +13,7 @@ use super::peer::Peer;
 use crate::errors::from_error;
 use crate::fork::ProcessLocal;
 use crate::pending::SharedRequest;
-use crate::waiting::wait_in_slices;
+use crate::waiting::wait_without_gil;
 use crate::worker_handle::WorkerHandle;
 
 /// Whether the request is known to have succeeded. It raises if it is known to have failed.
@@ -83,7 +83,7 @@ impl Transfer {
     /// Waits at most `timeout` seconds, and says whether it has succeeded. It raises if it has failed.
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
         let Some(request) = self.latest()? else { return Ok(true) };
-        wait_in_slices(py, timeout, |slice| Ok(py.detach(|| request.wait(slice))))?;
+        wait_without_gil(py, timeout, |slice| request.wait(slice))?;
         has_succeeded(&request)
     }
 

@@ -14,7 +14,8 @@ use crate::rma::{Entry, Plan, id_out_of_range};
 use crate::sys::blocking::MayBlock;
 use crate::{BlockIds, Error, Region, RemoteRegion, View};
 
-/// This and `MAX_ITEMS` keep a batch within `MAX_FRAME`, in case the peer has to make the copies.
+/// The most entries in a batch. With `MAX_ITEMS`, this keeps a batch within `MAX_FRAME`, in case the peer has to make
+/// the copies.
 const MAX_ENTRIES: usize = 1 << 20;
 
 /// One contiguous copy in a [`Batch`]. Offsets count from the start of each side's view.
@@ -38,6 +39,7 @@ pub struct Span {
 #[must_use]
 pub struct Batch {
     plan: Arc<Plan>,
+    /// The remote regions that the batch names, which stay open for as long as it exists.
     keep_open: Vec<RemoteRegion>,
     /// The first error in building the batch. Submitting the batch reports it.
     mistake: Option<Error>,
@@ -61,14 +63,9 @@ impl Batch {
     ) -> Self {
         let (local, remote) = (local.into(), remote.into());
         let earlier = self.plan.entries.last().and_then(|entry| entry.shape.as_blocks());
-        let shape = ids(Side::Initiator, local.parts(1).start, local_ids, earlier).and_then(|ours| {
-            blocks_of(
-                local,
-                ours,
-                remote,
-                ids(Side::Target, remote.parts(1).start, remote_ids, earlier)?,
-                block_size,
-            )
+        let shape = convert_ids(Side::Initiator, local.first_part(), local_ids, earlier).and_then(|ours| {
+            let theirs = convert_ids(Side::Target, remote.first_part(), remote_ids, earlier)?;
+            blocks_of(local, ours, remote, theirs, block_size)
         });
         self.add_pair(local, remote, shape)
     }
@@ -85,14 +82,9 @@ impl Batch {
         block_size: u64,
     ) -> Self {
         let (local, remote) = (local.into(), remote.into());
-        let shape = local_ids.for_side(Side::Initiator, local.parts(1).start).and_then(|ours| {
-            blocks_of(
-                local,
-                ours,
-                remote,
-                remote_ids.for_side(Side::Target, remote.parts(1).start)?,
-                block_size,
-            )
+        let shape = local_ids.for_side(Side::Initiator, local.first_part()).and_then(|ours| {
+            let theirs = remote_ids.for_side(Side::Target, remote.first_part())?;
+            blocks_of(local, ours, remote, theirs, block_size)
         });
         self.add_pair(local, remote, shape)
     }
@@ -170,8 +162,8 @@ impl Batch {
         self
     }
 
-    /// The number of blocks and spans and that of their bytes, or the first mistake. It is for the Python package, and
-    /// may change in any release.
+    /// How many blocks and spans the batch has and how many bytes, or the first error in building it. It is for the
+    /// Python package, and may change in any release.
     #[doc(hidden)]
     pub fn size(&self) -> Result<(u64, u64)> {
         self.plan().map(|plan| (plan.items, plan.bytes))
@@ -199,19 +191,19 @@ impl Batch {
         } else {
             Ok(Shape::One(Run { offsets: [0, remote.at(0)], length }))
         };
-        Self::new().unless_mistaken(|batch| {
+        Self::new().try_add(|batch| {
             let shape = shape?;
             batch.add_entry(None, remote, shape.measure()?, shape)
         })
     }
 
-    /// The block with id 0 in each part, from which a prepared batch finds all others.
+    /// A batch of the block with id 0 in each part. A prepared batch computes the other blocks' addresses from it.
     pub(super) fn first_blocks<B: Send + 'static>(
         local: View<'_, Region<B>>,
         remote: View<'_, RemoteRegion>,
         block_size: u64,
     ) -> Self {
-        Self::new().unless_mistaken(|batch| {
+        Self::new().try_add(|batch| {
             if block_size == 0 {
                 return Err(Error::invalid("the blocks of a prepared batch cannot be empty"));
             }
@@ -221,19 +213,20 @@ impl Batch {
         })
     }
 
-    /// Blocks that are summed where they lie. Both sides of its entries are ours, and it names no remote region.
+    /// The batch for `Worker::sum_blocks`. Both sides of each entry are the same local blocks, so it names no remote
+    /// region.
     pub(super) fn in_place<B: Send + 'static>(
         view: View<'_, Region<B>>,
         ids: &BlockIds,
         block_size: u64,
     ) -> Self {
-        Self::new().unless_mistaken(|batch| {
+        Self::new().try_add(|batch| {
             let parts = view.parts(view.region.lengths().len());
             let ids = ids.for_side(Side::Initiator, parts.start)?;
             let shape = blocks_of(view, ids.clone(), view, ids, block_size)?;
             let size = shape.measure()?;
             parts.map(|part| Place { region: view.region.id(), part: part as u64 }).try_for_each(|place| {
-                push(
+                push_entry(
                     Arc::make_mut(&mut batch.plan),
                     Entry { local: Some(place), remote: place, shape: shape.clone(), size },
                 )
@@ -251,11 +244,11 @@ impl Batch {
         remote: View<'_, RemoteRegion>,
         shape: Result<Shape>,
     ) -> Self {
-        self.unless_mistaken(|batch| batch.add_parts(local, remote, shape?, true))
+        self.try_add(|batch| batch.add_parts(local, remote, shape?, true))
     }
 
-    /// Adds to the batch, and keeps the first error for when it is submitted.
-    fn unless_mistaken(mut self, add: impl FnOnce(&mut Self) -> Result<()>) -> Self {
+    /// Calls `add` unless an earlier call has failed. The first error is kept for when the batch is submitted.
+    fn try_add(mut self, add: impl FnOnce(&mut Self) -> Result<()>) -> Self {
         if self.mistake.is_none() {
             self.mistake = add(&mut self).err();
         }
@@ -308,7 +301,7 @@ impl Batch {
             ));
         }
         let region = remote.region.id();
-        push(plan, Entry { local, remote: Place { region, part: remote.part as u64 }, shape, size })?;
+        push_entry(plan, Entry { local, remote: Place { region, part: remote.part as u64 }, shape, size })?;
         if plan.remote_regions.last() != Some(&region) {
             plan.remote_regions.push(region);
             self.keep_open.push(remote.region.clone());
@@ -317,8 +310,8 @@ impl Batch {
     }
 }
 
-/// Adds an entry to a plan, with its local region and its ids on a GPU.
-fn push(plan: &mut Plan, entry: Entry) -> Result<()> {
+/// Adds an entry to a plan, and records its local region and any of its ids that are on a GPU.
+fn push_entry(plan: &mut Plan, entry: Entry) -> Result<()> {
     plan.items += entry.size.items;
     if plan.items > MAX_ITEMS || plan.entries.len() == MAX_ENTRIES {
         let message = format!(
@@ -391,7 +384,7 @@ impl<P: Deref<Target: AsRemote>> AsRemote for P {
 
 /// Converts one side's ids to 32 bits. If they equal the previous entry's (`earlier`), that list is shared, because all
 /// layers of a paged cache use the same pages.
-fn ids<I: Copy + TryInto<u32>>(
+fn convert_ids<I: Copy + TryInto<u32>>(
     side: Side,
     part: usize,
     ids: &[I],

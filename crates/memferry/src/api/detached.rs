@@ -57,7 +57,7 @@ pub enum Finished {
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct Polled {
-    /// As [`Worker::progress`] returns it.
+    /// What [`Worker::progress`] would have returned.
     pub was_busy: bool,
     /// Handlers have run, or there are [events](Worker::events).
     pub has_messages_or_events: bool,

@@ -1,4 +1,4 @@
-//! Gets, puts and atomics that are over within their call, and the other short cuts to a peer's region.
+//! Fast paths to a peer's region: gets, puts and atomics that finish within their call, gathered puts, and mappings.
 
 use std::fmt;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ impl Endpoint {
         }
         Some(Position {
             endpoint: self.id(),
-            region: region.id_in_place(),
+            region: region.id_ref(),
             part: view.part as u64,
             offset: view.at(0),
         })
@@ -63,7 +63,7 @@ impl Endpoint {
         unsafe { self.try_put(from, to) }.inspect(|_| land_puts())
     }
 
-    /// The first thing that [`put_from`](Self::put_from) tries, without the wait until the peer can see the bytes. A
+    /// The fast path of [`put_from`](Self::put_from), without the wait until the peer can see the bytes. A
     /// [flush](Self::flush) makes them visible. It is for libucp, and may change in any release.
     ///
     /// # Safety
@@ -76,7 +76,7 @@ impl Endpoint {
         unsafe { self.try_copy(Direction::Put, from, to) }
     }
 
-    /// The first thing that [`get_into`](Self::get_into) tries. It is for libucp, and may change in any release.
+    /// The fast path of [`get_into`](Self::get_into). It is for libucp, and may change in any release.
     ///
     /// # Safety
     ///
@@ -88,7 +88,7 @@ impl Endpoint {
         unsafe { self.try_copy(Direction::Get, into, from) }
     }
 
-    /// The first thing that [`atomic`](Self::atomic) tries: to update the word on this thread. It is for libucp, and may
+    /// The fast path of [`atomic`](Self::atomic), which updates the word on this thread. It is for libucp, and may
     /// change in any release.
     #[doc(hidden)]
     #[inline(always)]

@@ -33,7 +33,7 @@ pub struct Endpoint {
     runtime: ManuallyDrop<Arc<Runtime>>,
     id: PeerId,
     after: Option<CudaStream>,
-    /// An `i8` that fills a word. Storing one byte would stall the wider loads that move a `Received`.
+    /// The value of an `i8`, widened to a word. Storing one byte would stall the wider loads that move a `Received`.
     priority: isize,
 }
 
@@ -79,7 +79,7 @@ impl Endpoint {
         }
     }
 
-    /// The first thing that [`send`](Self::send) tries: to finish within the call. It is for libucp, and may change in any
+    /// The fast path of [`send`](Self::send), which finishes within the call. It is for libucp, and may change in any
     /// release.
     ///
     /// # Safety
@@ -501,6 +501,7 @@ impl Endpoint {
     }
 }
 
+/// Copies a header or a notification, after checking its length. `what` names it in the error.
 pub(super) fn attachment(what: &str, bytes: &[u8]) -> Result<Vec<u8>> {
     if bytes.len() > MAX_ATTACHMENT {
         let length = bytes.len();

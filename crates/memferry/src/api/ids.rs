@@ -29,7 +29,7 @@ impl BlockIds {
         Self(narrow(ids, &MayBlock::OUTSIDE_LOCK).map(Arc::new))
     }
 
-    /// The ids, for one side of a copy that starts in this part.
+    /// The ids, or the error for one that is out of range. `side` and `part` are only for that error's message.
     pub(super) fn for_side(&self, side: Side, part: usize) -> Result<Arc<Ids>> {
         self.0.clone().map_err(|index| id_out_of_range(side, part as u64, index))
     }

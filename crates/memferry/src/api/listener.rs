@@ -23,7 +23,8 @@ pub struct Listener {
 
 impl Listener {
     pub(crate) fn open(runtime: &Arc<Runtime>, name: &str) -> Result<Self> {
-        let name = host_and_port(name.as_bytes()).ok_or_else(|| not_host_and_port(name.as_bytes(), "a"))?;
+        let name = host_and_port(name.as_bytes())
+            .ok_or_else(|| not_host_and_port(name.as_bytes(), "a host:port"))?;
         let addresses = resolve(name, ErrorKind::InvalidAddress)?;
         let (id, address) = runtime.lock()?.listen(name, &addresses)?;
         Ok(Self { runtime: runtime.clone(), id, address })
@@ -47,6 +48,7 @@ impl fmt::Debug for Listener {
     }
 }
 
+/// The trimmed text, if the bytes have the form `host:port`.
 pub(crate) fn host_and_port(bytes: &[u8]) -> Option<&str> {
     let text = std::str::from_utf8(bytes).ok()?.trim();
     let (host, port) = text.rsplit_once(':')?;
@@ -55,15 +57,16 @@ pub(crate) fn host_and_port(bytes: &[u8]) -> Option<&str> {
     ((is_name && port.parse::<u16>().is_ok()) || text.parse::<SocketAddr>().is_ok()).then_some(text)
 }
 
-/// The error never quotes what was given, which may be a token, or an address or key in some other encoding.
-pub(crate) fn not_host_and_port(bytes: &[u8], or_what: &str) -> Error {
+/// The error for bytes that are no `host:port`. It never quotes them, because they may be a token, or an address or
+/// key in some other encoding.
+pub(crate) fn not_host_and_port(bytes: &[u8], expected: &str) -> Error {
     let subject = match std::str::from_utf8(bytes) {
         Ok(text) => format!("this text of {} characters is", text.chars().count()),
         Err(_) => format!("these {} bytes are", bytes.len()),
     };
     Error::new(
         ErrorKind::InvalidAddress,
-        format!("{subject} not {or_what} host:port, such as node7:7000 or [::1]:7000"),
+        format!("{subject} not {expected}, such as node7:7000 or [::1]:7000"),
     )
 }
 
@@ -73,7 +76,7 @@ fn resolve(name: &str, kind: ErrorKind) -> Result<Vec<SocketAddr>> {
 }
 
 /// Starts connecting to a `host:port`. Resolving a host name blocks, so it runs on a thread of its own.
-pub(crate) fn connect(runtime: &Arc<Runtime>, name: &str) -> Result<PeerId> {
+pub(super) fn connect(runtime: &Arc<Runtime>, name: &str) -> Result<PeerId> {
     let endpoint = runtime.lock()?.connect_to_listener(name)?;
     if let Ok(address) = name.parse() {
         return runtime.lock()?.handle_resolved(endpoint, Ok(vec![address])).map(|()| endpoint);

@@ -3,13 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::inspect;
+use super::{inspect, stream};
 use crate::memory::read_only;
 use crate::messaging::{Arrival, Payload};
-use crate::runtime::Runtime;
-
-use super::stream;
 use crate::protocol::matching::Pattern;
+use crate::runtime::Runtime;
 use crate::{Buffer, CudaStream, Endpoint, Error, ErrorKind, Path, Received, Request};
 
 /// Which messages a receive or a probe accepts. A bare `u64` is a filter for that tag, from any peer.

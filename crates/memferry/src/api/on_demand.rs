@@ -7,12 +7,12 @@ use crate::protocol::sealed::Address;
 use crate::sys::socket::Socket;
 use crate::{Endpoint, Request, Worker};
 
-/// A call to a worker's socket that starts no handshake, and so costs neither side a connection.
+/// A liveness probe: a connect to a worker's socket that starts no handshake, and so costs neither side an endpoint.
 #[doc(hidden)]
 pub struct Knock(Option<Socket>);
 
 impl Knock {
-    /// True once the call has been accepted, which shows that the worker's process lives. False proves nothing.
+    /// True once the socket has connected, which shows that the worker's process lives. False proves nothing.
     pub fn is_answered(&self) -> bool {
         self.0.as_ref().is_some_and(Socket::is_connected)
     }
@@ -34,7 +34,7 @@ impl Worker {
         engine.peers.check_address(&address, &engine.cx)
     }
 
-    /// Begins to find out whether the worker with this address lives. It fails if that is known at once to have exited.
+    /// Starts a probe of the worker with this address. It fails at once if that worker is known to have exited.
     #[doc(hidden)]
     pub fn knock(&self, address: &[u8]) -> Result<Knock> {
         let (address, engine) = (Address::unseal(address)?, self.runtime().lock()?);
@@ -51,7 +51,7 @@ impl Worker {
 
 impl Endpoint {
     /// Undoes every [`Worker::connect`] by address that gave this endpoint. The connection closes, unless the peer has
-    /// connected to us and not let go.
+    /// connected to us too, and has not made this call on its side.
     ///
     /// No request may be pending on it. Until this one has finished, connecting again may give a connection that is
     /// about to close.

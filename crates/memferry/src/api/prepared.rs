@@ -9,7 +9,7 @@ use super::batch::check_id_counts;
 use crate::device::Device;
 use crate::device::cuda::Fault;
 use crate::error::Result;
-use crate::protocol::shape::{Direction, Side};
+use crate::protocol::shape::Direction;
 use crate::rma::{Action, LiveIds, Options, PreparedCell};
 use crate::runtime::Runtime;
 use crate::{
@@ -70,6 +70,7 @@ pub struct PreparedBatch {
     cell: Result<Arc<PreparedCell>>,
     /// How many launches had failed at the latest `check`.
     failures_seen: Mutex<u32>,
+    /// Keeps the batch's remote regions open.
     _layout: Batch,
 }
 
@@ -123,8 +124,7 @@ impl PreparedBatch {
                 format!("the count is negative or exceeds the number of ids ({})", cell.ids.ids[0].length)
             }
             Fault::BadId { is_source, index } => {
-                let side: Side =
-                    if is_source { self.direction.source() } else { self.direction.source().other() };
+                let side = if is_source { self.direction.source() } else { self.direction.source().other() };
                 let (name, limit) = (side.of(&["local", "remote"]), side.of(limits));
                 format!(
                     "the {name} block id at index {index} is outside its region, which has {limit} blocks"

@@ -7,8 +7,7 @@ use std::sync::{Arc, OnceLock};
 use super::{inspect, signals};
 use crate::device::Device;
 use crate::error::Result;
-use crate::memory::Local;
-use crate::memory::read_only;
+use crate::memory::{Local, read_only};
 use crate::peer_id::PeerId;
 use crate::peers::Loopback;
 use crate::protocol::frame::Rights;
@@ -63,7 +62,8 @@ pub struct Region<B: Send + 'static> {
 }
 
 impl<B: Send + 'static> Region<B> {
-    /// `parts` describes the memory of `buffer`. Each flag is true if that part is writable.
+    /// `parts` describes the memory of `buffer`. Each flag is true if that part is writable. `shared_id` is the id
+    /// that was given to `Worker::register_as`.
     pub(crate) fn register(
         runtime: &Arc<Runtime>,
         buffer: B,
@@ -275,7 +275,7 @@ struct Opened {
     key: Key,
     /// Why one of our own regions could not be opened as a destination. A batch that names it reports this.
     failure: Option<Error>,
-    /// The key came from the Python package, for arrays with gaps or in another order than their memory.
+    /// The key came from the Python package, and at least one of its arrays is not C-contiguous.
     has_strides: bool,
     /// Where its parts start, if it is one of our own regions.
     own_addresses: Vec<u64>,
@@ -295,7 +295,8 @@ impl RemoteRegion {
         self.0.has_strides
     }
 
-    /// For a call that treats a part as one run of bytes, which would scramble a strided array or overwrite its gaps.
+    /// Refuses a region of strided arrays. A call that treats a part as one run of bytes would scramble such an array,
+    /// or overwrite its gaps.
     pub(super) fn check_contiguous(&self) -> Result<()> {
         if self.0.has_strides {
             return Err(Error::invalid(
@@ -321,7 +322,7 @@ impl RemoteRegion {
     }
 
     #[inline]
-    pub(super) fn id_in_place(&self) -> &RegionId {
+    pub(super) fn id_ref(&self) -> &RegionId {
         &self.0.key.region
     }
 

@@ -23,7 +23,8 @@ pub struct Done<B = ()> {
     pub length: u64,
     /// The path that the bytes took.
     pub path: Path,
-    /// A `Duration` has a field of half a word, and storing that would stall the loads that move a small message's result.
+    /// The duration. A `Duration` has a 32-bit field, and storing that would stall the wider loads that move a small
+    /// message's result.
     nanoseconds: u64,
 }
 
@@ -99,7 +100,8 @@ impl<B: Send + 'static> Outcome for Received<B> {
     }
 }
 
-type Ending<T> = Result<T, Failure<<T as Outcome>::Buffer>>;
+/// What a finished request gives: its outcome, or its error and its buffer.
+type Completion<T> = Result<T, Failure<<T as Outcome>::Buffer>>;
 
 enum State<T: Outcome> {
     Pending {
@@ -108,7 +110,7 @@ enum State<T: Outcome> {
         buffer: T::Buffer,
     },
     /// The operation finished or failed within the call that started it.
-    Finished(Ending<T>),
+    Finished(Completion<T>),
     Taken,
 }
 
@@ -128,7 +130,7 @@ impl<T: Outcome> Request<T> {
         Self::started(runtime, PeerId::NOBODY, started, buffer)
     }
 
-    /// Like `new`, but a refusal counts as a failure of this endpoint.
+    /// Like `new`, but an error in `started` is counted in this endpoint's metrics.
     #[inline]
     pub(crate) fn on(endpoint: &Endpoint, started: Result<RequestKey>, buffer: T::Buffer) -> Self {
         Self::started(endpoint.runtime(), endpoint.id(), started, buffer)
@@ -192,7 +194,7 @@ impl<T: Outcome> Request<T> {
     ///
     /// If the request has already given its buffer back, by being polled to the end as a future.
     #[inline(always)]
-    pub fn wait(self) -> Ending<T> {
+    pub fn wait(self) -> Completion<T> {
         // Moving the whole state out, as safe code would, costs a third of a small message's time. Dropping it on a
         // panic would cost as much, so a panic in `wait_for` leaks the buffer.
         let this = ManuallyDrop::new(self);
@@ -234,7 +236,7 @@ impl<T: Outcome> Request<T> {
     }
 
     #[inline(always)]
-    fn end(runtime: Arc<Runtime>, result: Result<Report>, buffer: T::Buffer) -> Ending<T> {
+    fn end(runtime: Arc<Runtime>, result: Result<Report>, buffer: T::Buffer) -> Completion<T> {
         match result {
             Ok(report) => Ok(T::assemble(runtime, report, buffer)),
             Err(error) => Err(Failure { error, buffer }),
@@ -252,7 +254,7 @@ impl<T: Outcome> Request<T> {
 impl<T: Outcome> Unpin for Request<T> {}
 
 impl<T: Outcome> Future for Request<T> {
-    type Output = Ending<T>;
+    type Output = Completion<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let take_or_wake = |(runtime, key): (&Runtime, _)| match runtime.lock() {
@@ -267,7 +269,7 @@ impl<T: Outcome> Future for Request<T> {
             (State::Pending { runtime, buffer, .. }, Some(result)) => {
                 Poll::Ready(Self::end(runtime, result, buffer))
             }
-            (State::Finished(ending), _) => Poll::Ready(ending),
+            (State::Finished(completion), _) => Poll::Ready(completion),
             _ => Poll::Pending,
         }
     }

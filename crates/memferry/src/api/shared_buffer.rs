@@ -22,7 +22,7 @@ pub struct SharedBuffer {
 impl SharedBuffer {
     /// Allocates `length` bytes, aligned to a page.
     pub fn new(length: usize) -> Result<Self> {
-        Ok(Self::around(Segment::new(length.max(1) as u64, &MayBlock::OUTSIDE_LOCK)?, length))
+        Ok(Self::from_segment(Segment::new(length.max(1) as u64, &MayBlock::OUTSIDE_LOCK)?, length))
     }
 
     /// Like [`new`](Self::new), at `address` if there is one. All such buffers share one descriptor, so a peer that is
@@ -35,13 +35,13 @@ impl SharedBuffer {
     #[doc(hidden)]
     pub unsafe fn pooled(address: Option<NonNull<u8>>, length: usize) -> Result<Self> {
         // SAFETY: the caller vouches for the address.
-        Ok(Self::around(
+        Ok(Self::from_segment(
             unsafe { Segment::pooled(address, length.max(1) as u64, &MayBlock::OUTSIDE_LOCK) }?,
             length,
         ))
     }
 
-    fn around(segment: Arc<Segment>, length: usize) -> Self {
+    fn from_segment(segment: Arc<Segment>, length: usize) -> Self {
         let buffer = Self { segment, length };
         let attributes = Attributes { export: Some(Export::Descriptor), ..Attributes::new(MemoryKind::Host) };
         // SAFETY: the attributes are true, and `drop` reports the free.

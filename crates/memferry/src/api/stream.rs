@@ -17,7 +17,7 @@ use crate::{Error, Outcome, Request};
 const LEGACY: NonZeroUsize = NonZeroUsize::MIN;
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD: usize = 2;
-/// In place of an ordinal: the GPU of the calling thread's current context.
+/// The value of `CudaStream::gpu` that means the GPU of the calling thread's current context.
 const CURRENT: u64 = u64::MAX;
 
 /// One of the application's CUDA streams, which operations can start [after](crate::Endpoint::after) and which

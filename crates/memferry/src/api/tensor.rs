@@ -5,8 +5,7 @@ use std::sync::Arc;
 use crate::error::{Error, Result};
 use crate::protocol::ids::Ids;
 use crate::protocol::matrices::{Element, Elements, Matrices};
-use crate::protocol::shape::MAX_ITEMS;
-use crate::protocol::shape::{Blocks, Layout, Run, Shape};
+use crate::protocol::shape::{Blocks, Layout, MAX_ITEMS, Run, Shape};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +60,7 @@ impl Axis {
     const SINGLE: Self = Self { size: 1, strides: [0, 0] };
 }
 
-/// The shapes that together copy a tensor. Pairs are ours first, and then the peer's.
+/// The shapes that together copy a tensor. In each array of two, our side is first and the peer's second.
 pub(super) fn shapes(sizes: &[u64], offsets: [u64; 2], layouts: [TensorLayout<'_>; 2]) -> Result<Vec<Shape>> {
     if let Some(layout) = layouts.iter().find(|layout| layout.strides.len() != sizes.len()) {
         let (rank, strides) = (sizes.len(), layout.strides.len());
@@ -96,7 +95,7 @@ pub(super) fn shapes(sizes: &[u64], offsets: [u64; 2], layouts: [TensorLayout<'_
     }
 }
 
-/// Joins each axis with the next wherever it only continues that on both sides.
+/// Merges each axis with the next one if, on both sides, its stride is that axis's size times its stride.
 fn merge(axes: Vec<Axis>) -> Vec<Axis> {
     let mut merged: Vec<Axis> = Vec::new();
     for inner in axes {
@@ -138,7 +137,7 @@ fn matrices(mut axes: Vec<Axis>, offsets: [u64; 2], kinds: [Element; 2]) -> Resu
     Ok(vec![Shape::Matrices(Arc::new(matrices))])
 }
 
-/// The innermost axis gives the rows of a block, and the next its ids.
+/// Describes a copy without a cast as blocks. The innermost axis gives the rows of a block, and the next its ids.
 fn rows_of_bytes(mut axes: Vec<Axis>, offsets: [u64; 2], row_size: u64) -> Result<Vec<Shape>> {
     let Some(rows) = axes.pop() else { return Ok(vec![Shape::One(Run { offsets, length: row_size })]) };
     let blocks = axes.pop_if(|axis| axis.size <= MAX_ITEMS).unwrap_or(Axis::SINGLE);

@@ -25,7 +25,7 @@ pub struct View<'a, R> {
     has_offset: bool,
 }
 
-/// In place of a part's index. No region has that many parts.
+/// The value of `part` that selects every part. No region has that many parts.
 const EVERY_PART: usize = usize::MAX;
 
 impl<R> View<'_, R> {
@@ -43,6 +43,11 @@ impl<R> View<'_, R> {
     /// The parts that the view stands for, in a region that has `count`.
     pub(crate) fn parts(&self, count: usize) -> Range<usize> {
         if self.is_every_part() { 0..count } else { self.part..self.part + 1 }
+    }
+
+    /// The index of the first part that the view stands for.
+    pub(super) fn first_part(&self) -> usize {
+        if self.is_every_part() { 0 } else { self.part }
     }
 
     pub(crate) fn is_every_part(&self) -> bool {
@@ -64,7 +69,7 @@ impl<R> View<'_, R> {
         Self { rows: Some((size, stride)), ..self }
     }
 
-    /// Whether the caller has said where in memory the bytes are.
+    /// Whether the caller has given an offset or strides, and so addresses bytes rather than the elements of an array.
     #[inline]
     pub(crate) fn is_explicit(&self) -> bool {
         self.has_offset || self.is_strided()

@@ -70,7 +70,7 @@ pub enum Event {
 pub struct Worker {
     runtime: Arc<Runtime>,
     address: Vec<u8>,
-    /// By id. The one under `None` takes the ids that have no handler of their own.
+    /// The handlers of active messages, by id. The one under `None` takes the ids that have no handler of their own.
     handlers: Mutex<HashMap<Option<u64>, Handler>>,
     /// Held while handlers run, so that they run one at a time and in order.
     dispatching: Mutex<()>,
@@ -97,6 +97,7 @@ impl Worker {
         Ok(Self::around(runtime.clone(), Some(runtime.start_service()?)))
     }
 
+    /// Wraps a runtime. Only tests have no service thread.
     pub(crate) fn around(runtime: Arc<Runtime>, service: Option<JoinHandle<()>>) -> Self {
         let address = runtime.with(|engine| engine.peers.address().seal());
         Self {
@@ -141,7 +142,9 @@ impl Worker {
             None if Address::is_sealed(&bytes) => {
                 self.runtime.connect(Address::unseal(&bytes)?, &MayBlock::OUTSIDE_LOCK)?
             }
-            None => return Err(listener::not_host_and_port(given, "a memferry worker address or a")),
+            None => {
+                return Err(listener::not_host_and_port(given, "a memferry worker address or a host:port"));
+            }
         };
         Ok(self.endpoint(id))
     }
@@ -211,7 +214,7 @@ impl Worker {
     /// Describes the message that a receive would take now, and leaves it in place.
     pub fn probe<'a>(&self, filter: impl Into<Filter<'a>>) -> Option<Envelope> {
         let pattern = filter.into().pattern();
-        self.caught_up(|engine| {
+        self.with_engine_caught_up(|engine| {
             engine
                 .messaging
                 .probe(pattern, &mut engine.cx)
@@ -224,7 +227,9 @@ impl Worker {
         let filter = filter.into();
         let message = Message::new(
             &self.runtime,
-            self.caught_up(|engine| engine.messaging.claim_probed(filter.pattern(), &mut engine.cx))?,
+            self.with_engine_caught_up(|engine| {
+                engine.messaging.claim_probed(filter.pattern(), &mut engine.cx)
+            })?,
         );
         Some(match filter.after {
             Some(stream) => message.after(stream),
@@ -248,6 +253,7 @@ impl Worker {
     }
 
     fn install_handler(&self, id: Option<u64>, handler: Handler) {
+        // The old handler is dropped only after the locks are released, because its captures may call the worker.
         let _replaced =
             self.runtime.generation.is_current().then(|| self.handlers.lock().insert(id, handler));
         self.with_engine(|engine| engine.messaging.accept_active(id, &mut engine.cx));
@@ -370,7 +376,8 @@ impl Worker {
 
     /// Takes the notifications that have arrived.
     pub fn notifications(&self) -> Vec<Notification> {
-        let arrived = self.caught_up(|engine| engine.messaging.take_notifications(&mut engine.cx));
+        let arrived =
+            self.with_engine_caught_up(|engine| engine.messaging.take_notifications(&mut engine.cx));
         arrived
             .into_iter()
             .map(|it| Notification { peer: self.endpoint(it.sender), bytes: it.bytes })
@@ -520,14 +527,16 @@ impl Worker {
         Endpoint::new(self.runtime.clone(), id)
     }
 
+    /// `Runtime::with`, for a closure that borrows several fields of the engine at once, which a guard does not allow.
     fn with_engine<T: Default>(&self, call: impl FnOnce(&mut Engine) -> T) -> T {
         self.runtime.with(|engine| call(engine))
     }
 
-    fn caught_up<T: Default>(&self, look: impl FnOnce(&mut Engine) -> T) -> T {
+    /// Like `with_engine`, after taking in everything that peers had sent before the call.
+    fn with_engine_caught_up<T: Default>(&self, call: impl FnOnce(&mut Engine) -> T) -> T {
         self.runtime.with(|engine| {
             engine.catch_up();
-            look(engine)
+            call(engine)
         })
     }
 
@@ -559,6 +568,7 @@ impl Worker {
     }
 }
 
+/// The buffer's memory, and whether it is writable.
 fn describe(buffer: &mut impl Buffer) -> (Memory, bool) {
     buffer.memory_mut().map_or_else(|| (buffer.memory(), false), |memory| (memory, true))
 }

@@ -1,4 +1,4 @@
-"""Reaching peers by `host:port`, and seeing transfers through to an end after which they touch nothing."""
+"""Connecting to peers by `host:port`, and running transfers until they no longer touch memory."""
 
 import ipaddress
 import logging
@@ -17,7 +17,7 @@ _logger = logging.getLogger("memferry")
 _DEFAULT_TIMEOUT = 30
 _SECONDS_PER_BYTE = 1e-9
 # How long a cancelled transfer has to stop, in seconds, before its connection is closed.
-_PATIENCE = 1.0
+_CANCEL_TIMEOUT = 1.0
 _CONNECTION_ENDED = (
     ConnectionError,
     memferry.ProtocolError,
@@ -111,7 +111,10 @@ class Peers:
         return Attempt(request, peer, transfer, deadline, look_up)
 
     def wait(self, attempt: Attempt, blocks: bool) -> bool:
-        """Gives `True` on success, or `False` while it runs unless it `blocks`. After an error it touches no memory."""
+        """Returns `True` once the transfer has succeeded. Without `blocks`, it returns `False` while the transfer runs.
+
+        If this raises, the transfer no longer touches memory.
+        """
         try:
             if attempt.transfer.wait(max(attempt.deadline - time.monotonic(), 0) if blocks else 0):
                 return True
@@ -134,7 +137,7 @@ class Peers:
         """Returns when the transfer has stopped, because the caller will then reuse its memory."""
         attempt.transfer.cancel()
         try:
-            if not attempt.transfer.wait(_PATIENCE):
+            if not attempt.transfer.wait(_CANCEL_TIMEOUT):
                 _logger.warning(
                     "%s does not answer; closing the connection to end a transfer", attempt.peer.name
                 )

@@ -160,7 +160,7 @@ class TransferEngine:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        """The three may be lists or arrays. They make one batch, and so on a GPU one launch."""
+        """The addresses and lengths may be lists or arrays. They make one batch, and so on a GPU one launch."""
         notification = _notifications.header(notify.name) + notify.msg.encode() if notify else None
         columns = (buffers, peer_buffer_addresses, lengths)
         try:

@@ -117,11 +117,11 @@ class nixl_agent:
         self._num_threads = config.num_threads
         self._has_telemetry = _collects_telemetry(config)
         self._header = _notifications.header(agent_name)
-        # Creating the first backend starts it.
+        # The node is started when the first backend is created.
         self._started_node: Node | None = None
-        # Once it has memory or peers, it can no longer be handed to the real NIXL.
+        # Once the agent has memory or peers, it can no longer be handed to the real NIXL.
         self._is_in_use = False
-        # By name. It is read without the lock.
+        # The added agents, by name. This is read without the lock.
         self._peers: dict[str, Peer] = {}
         # Reentrant, because Ray calls the agent from `__del__`.
         self._lock = threading.RLock()

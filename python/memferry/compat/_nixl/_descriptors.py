@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from memferry._buffers import is_torch_tensor
 from memferry.compat._nixl._errors import made_by_real_nixl, nixlNotFoundError
 
 if TYPE_CHECKING:
@@ -46,11 +47,6 @@ MEMORY_TYPES = {
 def is_ndarray(value: object) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray)
-
-
-def _is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def flatten(table: Any, width: int) -> "array[int]":
@@ -206,12 +202,12 @@ def convert(wanted: type[_List], descs: Any, mem_type: str | None) -> _List | No
         if isinstance(descs[0], tuple):
             if mem_type is not None and len(descs[0]) == wanted.FIELDS:
                 return wanted(MEMORY_TYPES[mem_type], descs)
-        elif _is_tensor(descs[0]):
+        elif is_torch_tensor(descs[0]):
             return wanted.of_tensors(descs)
     elif is_ndarray(descs):
         if mem_type is not None and descs.shape[1:] == (WIDTH,):
             return wanted(MEMORY_TYPES[mem_type], descs)
-    elif _is_tensor(descs):
+    elif is_torch_tensor(descs):
         return wanted.of_tensors([descs])
     elif type(descs).__name__ == wanted.__name__:
         raise made_by_real_nixl("the descriptors come")

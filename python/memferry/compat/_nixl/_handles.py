@@ -8,7 +8,7 @@ from memferry.compat._nixl._bindings import nixlXferTelemetry
 from memferry.compat._nixl._errors import nixlInvalidParamError, nixlNotPostedError, nixlRepostActiveError
 
 # How long releasing a transfer waits for it to stop, in seconds. Only a stalled peer takes longer.
-_PATIENCE = 1.0
+_CANCEL_TIMEOUT = 1.0
 
 
 class nixl_prepped_dlist_handle:
@@ -108,7 +108,7 @@ class nixl_xfer_handle:
         if self._transfer is not None and self._started and not self._ended:
             if self._deadline is None:
                 self._transfer.cancel()
-                self._deadline = time.monotonic() + _PATIENCE
+                self._deadline = time.monotonic() + _CANCEL_TIMEOUT
             # A caller that tries again, as vLLM does at each step, is not kept waiting again.
             if not _has_stopped(self._transfer, max(self._deadline - time.monotonic(), 0)):
                 raise nixlRepostActiveError(

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from memferry._slabs import HUGE_PAGE
 
 # A range of this length holds a whole huge page wherever it starts.
-_LEAST_LENGTH = 2 * HUGE_PAGE
+_MIN_LENGTH = 2 * HUGE_PAGE
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -18,10 +18,10 @@ _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 def ask_for(addresses: Sequence[int], lengths: Sequence[int]) -> None:
     """Only pages that lie wholly within a range are advised, so the read takes no more memory than without."""
-    if max(lengths) < _LEAST_LENGTH:
+    if max(lengths) < _MIN_LENGTH:
         return
     for address, length in zip(addresses, lengths, strict=True):
-        if length >= _LEAST_LENGTH:
+        if length >= _MIN_LENGTH:
             skipped = -address % HUGE_PAGE
             # A kernel without huge pages refuses, which does no harm.
             _madvise(address + skipped, (length - skipped) // HUGE_PAGE * HUGE_PAGE, mmap.MADV_HUGEPAGE)

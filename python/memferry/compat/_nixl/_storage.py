@@ -37,7 +37,7 @@ def plugin_agent() -> Any:
 
 
 def plugins() -> list[str]:
-    """Those of the real NIXL."""
+    """The plugins of the real NIXL, or none if it is not installed."""
     return list(plugin_agent().get_plugin_list()) if plugin_agent() else []
 
 

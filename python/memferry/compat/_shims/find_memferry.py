@@ -1,7 +1,7 @@
 """Imports the memferry that this file is part of, if the running Python has none.
 
-`memferry run` may be installed apart from the program that it starts, as pipx does. It needs no other package, so it can
-be loaded from where it is. A build for Python 3.11 or later suits all of those, but a build for 3.10 only 3.10.
+`memferry run` may be installed apart from the program that it starts, as pipx does. memferry needs no other package, so
+it can be loaded from where it is. The wheel for Python 3.11 also loads in later versions, but that for 3.10 only in 3.10.
 """
 
 import importlib.util
