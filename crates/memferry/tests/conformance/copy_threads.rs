@@ -1,5 +1,6 @@
 //! Long copies in host memory, on the copy threads.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use memferry::{Access, Batch, Buffer, ErrorKind, Path, Worker};
@@ -85,20 +86,28 @@ fn running_threads() -> usize {
     names.filter(|name| name.trim() == "memferry-copy").count()
 }
 
-/// Idle threads exit, so on a busy machine it may take several copies to see them.
-#[track_caller]
-fn assert_soon(mut copy_and_see_threads: impl FnMut() -> bool) {
-    assert!((0..10).any(|_| copy_and_see_threads()), "no copy thread has run");
+/// The most copy threads that ran at once during the work. Idle threads exit, so on a busy machine they may be gone afterwards.
+fn most_threads_during(work: impl FnOnce()) -> usize {
+    let (working, finished) = mpsc::channel::<()>();
+    let watcher = std::thread::spawn(move || {
+        let mut most = 0;
+        while finished.recv_timeout(Duration::from_millis(10)) == Err(RecvTimeoutError::Timeout) {
+            most = most.max(running_threads());
+        }
+        most.max(running_threads())
+    });
+    work();
+    drop(working);
+    watcher.join().unwrap()
 }
 
 fn this_path_uses_the_threads(side: &mut Side) {
-    assert_soon(|| {
+    let ours = most_threads_during(|| {
         CONTIGUOUS.get_and_put(side, side.first, side.path(MIB), |bytes| side.buffer(bytes));
-        let ours = running_threads();
-        let theirs = side.twin.exchange(&[ours as u8])[0];
-        assert!(ours <= THREADS);
-        ours > 0 || theirs > 0
     });
+    let theirs = side.twin.exchange(&[ours as u8])[0];
+    assert!(ours <= THREADS);
+    assert!(ours > 0 || theirs > 0, "no copy thread has run");
 }
 
 fn scattered_and_contiguous_copies_land_exactly(side: &mut Side) {
@@ -174,12 +183,12 @@ fn a_denial_falls_back_to_staging(side: &mut Side) {
     WIDE_ROWS.get_and_put(side, side.first, Path::Staged, |bytes| side.buffer(bytes));
 }
 
-/// Copies between two regions of the worker, and returns how many threads there are straight afterwards.
-fn threads_after(worker: &Worker, pages: Pages) -> usize {
+/// Copies between two regions of the worker, and returns how many copy threads that took.
+fn threads_used(worker: &Worker, pages: Pages) -> usize {
     let [source, destination] =
         [1, 2].map(|seed| pages.cache(worker, seed, |bytes| allocate(Kind::Heap, bytes)));
-    assert_eq!(worker.copy(&pages.batch(&source, &destination), None).wait().unwrap().path, Path::InProcess);
-    let threads = running_threads();
+    let batch = pages.batch(&source, &destination);
+    let threads = most_threads_during(|| assert_eq!(worker.copy(&batch, None).wait().unwrap().path, Path::InProcess));
     pages.assert_put(&destination, [1, 2]);
     threads
 }
@@ -187,10 +196,10 @@ fn threads_after(worker: &Worker, pages: Pages) -> usize {
 fn threads_come_with_a_long_copy_and_go_again() {
     let worker = Worker::new().unwrap();
     for pages in [Pages::of(1, 8), Pages::of(1, MIB), Pages::of(1000, KIB)] {
-        assert_eq!(threads_after(&worker, pages), 0);
+        assert_eq!(threads_used(&worker, pages), 0);
     }
     for _ in 0..2 {
-        assert_soon(|| (1..=THREADS).contains(&threads_after(&worker, WIDE_ROWS)));
+        assert!((1..=THREADS).contains(&threads_used(&worker, WIDE_ROWS)));
         eventually(|| running_threads() == 0);
     }
 }
@@ -198,7 +207,7 @@ fn threads_come_with_a_long_copy_and_go_again() {
 fn there_are_none_if_the_setting_is_zero() {
     let worker = Worker::builder().set("copy_threads", 0).build().unwrap();
     for pages in [CONTIGUOUS, WIDE_ROWS, NARROW_ROWS] {
-        assert_eq!(threads_after(&worker, pages), 0);
+        assert_eq!(threads_used(&worker, pages), 0);
     }
 }
 
@@ -216,7 +225,7 @@ fn a_child_of_fork_starts_its_own() {
             assert_eq!(running_threads(), 0);
             fails(worker.copy(&batch, None).wait(), ErrorKind::Closed);
             let own = Worker::new().unwrap();
-            assert_soon(|| threads_after(&own, CONTIGUOUS) > 0);
+            assert!(threads_used(&own, CONTIGUOUS) > 0);
             exit_child();
         }
         copies.into_iter().for_each(|copy| assert_eq!(copy.wait().unwrap().path, Path::InProcess));

@@ -86,7 +86,8 @@ fn idle_mappings_are_bounded_by_count_and_bytes(side: &mut Side) {
     if !side.first {
         let buffers = [0, 1, 2, 3].map(|seed| Arc::new(side.buffer(&pattern(seed, MIB))));
         order.into_iter().for_each(|index| drop(side.peer.send(buffers[index].clone(), 1).wait().unwrap()));
-        return;
+        // Freeing the buffers would close the mappings that the other side counts.
+        return side.twin.meet();
     }
     let limit =
         |count, bytes: usize| drop(Worker::builder().idle_gpu_mappings(count, bytes as u64).build().unwrap());
@@ -98,6 +99,7 @@ fn idle_mappings_are_bounded_by_count_and_bytes(side: &mut Side) {
     }
     limit(3, 2 * MIB + 1);
     assert_eq!(open_mappings(), 2);
+    side.twin.meet();
 }
 
 fn a_mapping_in_use_is_never_closed(side: &mut Side) {
@@ -128,8 +130,11 @@ fn a_freed_allocations_mapping_is_closed_when_its_address_returns(side: &mut Sid
         if side.first {
             receive(side, seed, size);
             assert_eq!((opens(), open_mappings()), (seed, 1));
+            side.twin.meet();
         } else {
-            side.peer.send(side.buffer(&pattern(seed, size)), 1).wait().unwrap();
+            // The buffer is freed only after the other side has counted its mapping.
+            let _sent = side.peer.send(side.buffer(&pattern(seed, size)), 1).wait().unwrap();
+            side.twin.meet();
         }
     }
 }
