@@ -35,8 +35,9 @@ pub(crate) fn settings(link: Option<Link>) -> WorkerBuilder {
 /// A worker for a peer on this host. Unless the user chose devices, it listens on loopback only, so that it
 /// opens no port to other hosts.
 pub(crate) fn local_worker(link: Option<Link>) -> Result<Worker> {
-    let is_chosen =
-        ["MEMFERRY_NET_DEVICES", "UCX_NET_DEVICES"].iter().any(|name| std::env::var_os(name).is_some());
+    let is_chosen = diagnostics::settings(&settings(link))?
+        .iter()
+        .any(|setting| setting.name == "net_devices" && setting.origin != "default");
     let mut devices = vec!["lo".to_owned()];
     if link == Some(Link::Rdma) {
         let all = diagnostics::inventory(&settings(link))?.devices;

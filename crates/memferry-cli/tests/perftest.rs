@@ -40,7 +40,9 @@ fn every_test_runs_and_its_columns_agree() {
 
 #[test]
 fn a_server_runs_a_clients_batch_file() {
-    let mut server = perftest("-p 0").stderr(Stdio::piped()).spawn().unwrap();
+    let mut server = perftest("-p 0");
+    let mut server =
+        server.env("MEMFERRY_LISTEN_WITHOUT_TOKEN", "no").stderr(Stdio::piped()).spawn().unwrap();
     let mut said = BufReader::new(server.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
     let port = said.find_map(|line| Some(line.strip_prefix("listening at 127.0.0.1:")?.to_owned())).unwrap();
     let file = concat!(env!("CARGO_TARGET_TMPDIR"), "/batch");

@@ -43,8 +43,12 @@ pub(crate) fn run(installation: &Installation, options: &Options) -> Result<()> 
 /// The server's address. A client can make the server allocate memory, so it listens beyond loopback only with
 /// a token or `listen_without_token`.
 fn listening_address(options: &Options) -> Result<String> {
-    let opens = |setting: &diagnostics::Setting| {
-        matches!(setting.name, "token" | "listen_without_token") && setting.origin != "default"
+    let opens = |setting: &diagnostics::Setting| match setting.name {
+        "token" => setting.origin != "default",
+        "listen_without_token" => {
+            ["yes", "y", "on", "true", "1"].contains(&setting.value.to_lowercase().as_str())
+        }
+        _ => false,
     };
     let is_open = diagnostics::settings(&Worker::builder())?.iter().any(opens);
     if !is_open {
