@@ -25,8 +25,9 @@ pub(super) fn choice<T: Copy>(text: &str, choices: &[(&[&str], T)]) -> Parsed<T>
     choices.iter().find(|(spellings, _)| is_it(spellings)).map(|(_, value)| *value).ok_or_else(|| {
         let usual: Vec<_> = choices.iter().map(|(spellings, _)| spellings[0]).collect();
         let all = choices.iter().flat_map(|(spellings, _)| spellings.iter().copied());
-        let guess = nearest(text, all).map_or("", |(_, guess)| guess);
-        format!("expected one of {}; did you mean `{guess}`?", usual.join(", "))
+        let near = nearest(text, all).filter(|&(edits, _)| 2 * edits <= text.len());
+        let guess = near.map(|(_, guess)| format!("; did you mean `{guess}`?")).unwrap_or_default();
+        format!("expected one of {}{guess}", usual.join(", "))
     })
 }
 

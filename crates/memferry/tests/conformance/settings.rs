@@ -126,6 +126,8 @@ fn mistakes_get_the_nearest_valid_name_or_value() {
     ] {
         assert_says(&with(name, value).build().unwrap_err(), ErrorKind::InvalidArgument, words);
     }
+    let unlike_any = with("strict", "maybe").build().unwrap_err().to_string();
+    assert!(unlike_any.ends_with("expected one of yes, no"), "{unlike_any}");
 }
 
 /// Two workers of this process, connected.
