@@ -366,7 +366,7 @@ impl Drop for RelaxedCapture {
     }
 }
 
-fn primary_is_active(driver: &Driver, ordinal: i32) -> Result<bool> {
+pub(crate) fn primary_is_active(driver: &Driver, ordinal: i32) -> Result<bool> {
     let mut active = 0;
     // SAFETY: both pointers are writable.
     unsafe { driver.cuDevicePrimaryCtxGetState(ordinal, &mut 0, &mut active)? };

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_int};
 
+use crate::context::primary_is_active;
 use crate::rdma::NicWrites;
 use crate::{Result, driver};
 
@@ -71,6 +72,19 @@ impl Gpu {
                 attribute(RDMA_FLUSH_OPTIONS).unwrap_or(0),
             ),
         })
+    }
+
+    /// The GPU of the calling thread's context, or else of any active primary one. This never blocks or initialises CUDA.
+    pub fn in_use() -> Option<Self> {
+        let driver = driver().ok()?;
+        let (mut ordinal, mut count) = (0, 0);
+        // SAFETY: the pointer is to a local.
+        if unsafe { driver.cuCtxGetDevice(&mut ordinal) }.is_err() {
+            // SAFETY: the pointer is to a local.
+            unsafe { driver.cuDeviceGetCount(&mut count).ok()? };
+            ordinal = (0..count).find(|&ordinal| primary_is_active(driver, ordinal).unwrap_or(false))?;
+        }
+        Self::with_ordinal(ordinal).ok()
     }
 
     /// The GPU's PCI address, as sysfs names it.

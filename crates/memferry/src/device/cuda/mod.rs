@@ -45,6 +45,11 @@ impl CudaDevice {
         Context::any().map(Self)
     }
 
+    /// The PCI address of the GPU that [`any`](Self::any) would find. Unlike `any`, this never blocks.
+    pub(crate) fn pci_address_of_any() -> Option<String> {
+        GpuInfo::in_use()?.pci_address().ok()
+    }
+
     /// The first GPU's primary context, which this creates if need be.
     pub(crate) fn first(_: &MayBlock) -> Result<Self> {
         Context::primary(0).map(Self).map_err(Error::cuda)

@@ -83,13 +83,17 @@ pub(super) struct Survey {
 impl Survey {
     /// How well each port suits a GPU, or else host memory.
     pub(super) fn costs(&self, gpu: Option<Gpu>) -> Vec<Cost> {
-        let ports: Vec<_> = self.ports.iter().map(|open| open.port.clone()).collect();
-        self.gpus.costs(&ports, gpu.and_then(Device::pci_address).as_deref())
+        self.costs_at(gpu.and_then(Device::pci_address).as_deref())
     }
 
-    /// What a peer is told of the ports. `gpu` is the one that the application works on, if any.
-    pub(super) fn describe(&self, gpu: Option<Gpu>) -> Vec<PortInfo> {
-        self.ports.iter().zip(self.costs(gpu)).map(|(port, cost)| port.describe(cost)).collect()
+    fn costs_at(&self, gpu_address: Option<&str>) -> Vec<Cost> {
+        let ports: Vec<_> = self.ports.iter().map(|open| open.port.clone()).collect();
+        self.gpus.costs(&ports, gpu_address)
+    }
+
+    /// What a peer is told of the ports. `gpu_address` is the PCI address of the GPU that the application works on, if any.
+    pub(super) fn describe(&self, gpu_address: Option<&str>) -> Vec<PortInfo> {
+        self.ports.iter().zip(self.costs_at(gpu_address)).map(|(port, cost)| port.describe(cost)).collect()
     }
 }
 

@@ -76,10 +76,10 @@ pub(super) fn out_of_order() -> Error {
 
 impl Setup {
     pub(super) fn begin(peer: PeerIndex, nics: &Nics, cx: &mut Cx) -> Self {
-        let (nics, settings, gpu) = (nics.clone(), cx.settings.clone(), Gpu::any());
+        let (nics, settings, gpu_address) = (nics.clone(), cx.settings.clone(), Gpu::pci_address_of_any());
         let survey = move |may_block: &MayBlock| {
             let survey = nics.survey(&settings, may_block)?;
-            let (ports, reaches_gpus) = (survey.describe(gpu), survey.reaches_gpus);
+            let (ports, reaches_gpus) = (survey.describe(gpu_address.as_deref()), survey.reaches_gpus);
             Ok((survey, Ports { ports, reaches_gpus, sequence: sys::random()? as u32 }))
         };
         let stage = Some(Stage::Surveying(run_on_host_thread(peer, cx, survey)));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use memferry::{Access, Batch, ErrorKind, Path};
 use memferry_testkit::rdma::{self, Card, Slot};
-use memferry_testkit::{assert_bytes, pattern};
+use memferry_testkit::{assert_bytes, cuda, pattern, sim};
 
 use super::{Pair, assert_warned, carriers_of, host, plug};
 use crate::support::{KIB, Kind, MIB, Warnings, allocate_on, assert_says};
@@ -24,6 +24,7 @@ pub(super) const AS_RANK_5: &[(&str, fn())] =
 pub(super) const ON_GPUS: &[(&str, fn())] = &[
     ("eight_gpus_beside_eight_equal_nics_use_eight", eight_gpus_beside_eight_equal_nics_use_eight),
     ("each_gpu_of_a_process_uses_its_own_nic", each_gpu_of_a_process_uses_its_own_nic),
+    ("choosing_a_nic_pins_no_memory", choosing_a_nic_pins_no_memory),
     ("where_only_like_nics_connect_those_are_used", where_only_like_nics_connect_those_are_used),
     ("a_gpu_with_no_nic_on_its_socket_is_a_slow_path", a_gpu_with_no_nic_on_its_socket_is_a_slow_path),
 ];
@@ -116,6 +117,14 @@ fn plug_server(network_of: fn(u8) -> u8) -> Vec<u8> {
         rdma::plug_gpu(index, slot);
         Card { slot: Some(slot), network: network_of(index), ..Card::infiniband(index) }
     })
+}
+
+/// The NIC is chosen under the worker's lock, so the choice must not pin memory, as the first use of a context does.
+fn choosing_a_nic_pins_no_memory() {
+    let cards = plug_server(|_| 0);
+    let _current = cuda::enter(cuda::create_context(2));
+    let _pair = Pair::on(&cards);
+    assert_eq!(sim::calls(c"cuMemHostAlloc"), 0);
 }
 
 fn each_gpu_of_a_process_uses_its_own_nic() {
