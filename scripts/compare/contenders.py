@@ -197,7 +197,7 @@ class Contenders:
             _, _, latency, *_, rate = map(float, final[1][1:].split(","))
             # Whichever was printed with more digits.
             us = latency if latency > 30 else 1e6 / rate
-            paths = [(int(sent), path) for path, sent in re.findall(r"by (\S+), (\d+) bytes out", output)]
+            paths = [(int(sent), path) for path, sent in re.findall(r"by (\S+), (\d+) bytes sent", output)]
             return {"median_us": us, "path": max(paths, default=(0, ""))[1]}
 
         return probe

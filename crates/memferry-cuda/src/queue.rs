@@ -277,7 +277,7 @@ impl<T> CopyQueue<T> {
     }
 
     /// Whether the next [`poll`](Self::poll) would give the copy engines another batch of a list.
-    pub fn needs_feeding(&self) -> bool {
+    pub fn has_batch_to_submit(&self) -> bool {
         matches!(self.waiting.front(), Some((Copies::ForEngines(..), _)))
             && self.running.len() < MAX_RUNNING
             && self.stream != 0

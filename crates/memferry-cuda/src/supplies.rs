@@ -1,4 +1,5 @@
-//! What a [`CopyQueue`](crate::CopyQueue) needs but cannot get without blocking: its stream, the kernel, and tables.
+//! What a [`CopyQueue`](crate::CopyQueue) needs but cannot get without blocking: its stream, the kernel, tables, and after
+//! an error the end of the work that it has already launched.
 
 use crate::driver::Handle;
 use crate::pinned::PinnedBuffer;

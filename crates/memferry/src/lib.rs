@@ -74,7 +74,7 @@ pub use api::{
     SkipReason, Span, TensorLayout, Transfer, View, Word, Worker, WorkerBuilder, advise,
 };
 #[doc(hidden)]
-pub use api::{Finished, Knock, MappedPart, Matched, Polled, PostOutcome, ReceiveId};
+pub use api::{Finished, LivenessCheck, MappedPart, Matched, Polled, PostOutcome, ReceiveId};
 pub use counters::{Counters, Tally};
 pub use device::{Attributes, Export, MemoryKind};
 pub use error::{Error, ErrorKind, Failure};

@@ -65,7 +65,7 @@ pub(super) fn fail_connection(worker: &Worker, connection: &Endpoint, status: St
 pub(crate) fn describe_traffic(connection: &Endpoint) -> Vec<String> {
     let describe = |Counters { path, sent, received, .. }: &Counters| {
         format!(
-            "by {path}, {} bytes out in {} transfers and {} in in {}",
+            "by {path}, {} bytes sent in {} transfers and {} bytes received in {}",
             sent.bytes, sent.transfers, received.bytes, received.transfers
         )
     };

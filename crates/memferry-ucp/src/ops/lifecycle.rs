@@ -12,7 +12,7 @@ use crate::state::worker::Worker;
 
 pub(crate) fn create(context: Arc<Context>, params: &Fields<ucp_worker_params_t>) -> Result<Handle<Worker>> {
     let worker = Worker::create(context, params)?;
-    worker.core().connect_patiently();
+    worker.core().enable_long_connects();
     worker.active.subscribe(worker.core());
     Ok(worker)
 }

@@ -26,7 +26,7 @@ pub(crate) fn create(worker: &Worker, address: &[u8], flags: c_uint, handles_err
     remote.set_near(is_near);
     // On one host it is known at once whether the worker has gone, and UCX says so here.
     if is_near && !worker.remotes.is_connected(&remote) && !remote.has_program_eps() {
-        worker.core().knock(address)?;
+        worker.core().check_liveness(address)?;
     }
     let number = remote.add_program_ep();
     // A handler may already have been given this endpoint to reply on.

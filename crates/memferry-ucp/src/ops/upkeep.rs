@@ -59,10 +59,10 @@ pub(super) fn connect_waiting(worker: &Worker) -> c_uint {
 
 /// Stands in for UCX's keep-alives on endpoints that have no connection.
 ///
-/// An endpoint whose peer did not answer the last round's knock connects, and so fails if that peer is dead.
+/// An endpoint whose peer did not answer the last round's liveness check connects, and so fails if that peer is dead.
 fn check_unused_peers(worker: &Worker) {
-    for (ep, knock) in worker.upkeep.take_knocks() {
-        if knock.is_answered() {
+    for (ep, check) in worker.upkeep.take_liveness_checks() {
+        if check.is_answered() {
             worker.upkeep.watch(&ep);
         } else if ep.link.is_unused() && !ep.is_closed() {
             on_demand::connect(worker, &ep);
@@ -74,8 +74,8 @@ fn check_unused_peers(worker: &Worker) {
             worker.upkeep.watch(&ep);
             continue;
         }
-        match worker.core().knock(remote.address()) {
-            Ok(knock) => worker.upkeep.add_knock(ep, knock),
+        match worker.core().check_liveness(remote.address()) {
+            Ok(check) => worker.upkeep.add_liveness_check(ep, check),
             Err(_) => on_demand::connect(worker, &ep),
         }
     }

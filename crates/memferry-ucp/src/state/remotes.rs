@@ -17,8 +17,8 @@ pub(crate) struct Remote {
     open: Cell<u32>,
     /// The latest connection, whichever side made it. One that has ended stays here if it has stream bytes left to read.
     connection: RefCell<Option<Endpoint>>,
-    /// Our last [`Endpoint::let_go`], until it has been answered.
-    letting_go: RefCell<Option<memferry::Request>>,
+    /// Our last [`Endpoint::release_hold`], until it has been answered.
+    hold_release: RefCell<Option<memferry::Request>>,
     /// The remote worker's program has closed all its endpoints to us.
     has_closed_all: Cell<bool>,
 }
@@ -66,7 +66,7 @@ impl Remote {
 
     /// False while it is unknown whether the connection that we let go of will close.
     pub(crate) fn may_connect(&self) -> bool {
-        let mut request = self.letting_go.borrow_mut();
+        let mut request = self.hold_release.borrow_mut();
         request.take_if(|request| request.peek());
         request.is_none()
     }
@@ -108,7 +108,7 @@ impl Remotes {
                 created: Cell::default(),
                 open: Cell::default(),
                 connection: RefCell::default(),
-                letting_go: RefCell::default(),
+                hold_release: RefCell::default(),
                 has_closed_all: Cell::default(),
             })
         });
@@ -177,7 +177,7 @@ impl Remotes {
         if let Some(Connection { remote, users, .. }) = self.connections.borrow_mut().get_mut(connection) {
             *users -= 1;
             if *users == 0 {
-                remote.letting_go.replace(Some(connection.let_go()));
+                remote.hold_release.replace(Some(connection.release_hold()));
             }
         }
     }

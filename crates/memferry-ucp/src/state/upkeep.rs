@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
-use memferry::Knock;
+use memferry::LivenessCheck;
 
 use super::ep::Ep;
 
 /// How often a round of checks is made.
 const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 /// How many unused endpoints have their peers checked in one round.
-const KNOCKS_PER_ROUND: usize = 8;
+const LIVENESS_CHECKS_PER_ROUND: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct Upkeep {
@@ -20,8 +20,8 @@ pub(crate) struct Upkeep {
     waiting: RefCell<Vec<Rc<Ep>>>,
     /// Unused endpoints whose program expects to hear of the peer's death, in the order in which they are checked.
     watched: RefCell<VecDeque<Weak<Ep>>>,
-    /// The endpoints of the last round, each with the knock that checks whether its peer is alive.
-    knocks: RefCell<Vec<(Rc<Ep>, Knock)>>,
+    /// The endpoints of the last round, each with the check of whether its peer is alive.
+    liveness_checks: RefCell<Vec<(Rc<Ep>, LivenessCheck)>>,
     /// Endpoints that let go of their connections once they are idle.
     retiring: RefCell<Vec<Rc<Ep>>>,
     next_round: Cell<Option<Instant>>,
@@ -55,20 +55,21 @@ impl Upkeep {
     pub(crate) fn take_watched(&self) -> Vec<Rc<Ep>> {
         let mut watched = self.watched.borrow_mut();
         let eps = std::iter::from_fn(|| watched.pop_front()).filter_map(|ep| ep.upgrade());
-        let turn = eps.filter(|ep| ep.link.is_unused() && !ep.is_closed()).take(KNOCKS_PER_ROUND).collect();
+        let turn =
+            eps.filter(|ep| ep.link.is_unused() && !ep.is_closed()).take(LIVENESS_CHECKS_PER_ROUND).collect();
         if !watched.is_empty() {
             self.schedule_round();
         }
         turn
     }
 
-    pub(crate) fn add_knock(&self, ep: Rc<Ep>, knock: Knock) {
-        self.knocks.borrow_mut().push((ep, knock));
+    pub(crate) fn add_liveness_check(&self, ep: Rc<Ep>, check: LivenessCheck) {
+        self.liveness_checks.borrow_mut().push((ep, check));
         self.schedule_round();
     }
 
-    pub(crate) fn take_knocks(&self) -> Vec<(Rc<Ep>, Knock)> {
-        self.knocks.take()
+    pub(crate) fn take_liveness_checks(&self) -> Vec<(Rc<Ep>, LivenessCheck)> {
+        self.liveness_checks.take()
     }
 
     pub(crate) fn add_retiring(&self, ep: Rc<Ep>) {

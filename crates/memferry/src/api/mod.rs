@@ -39,7 +39,7 @@ pub use ids::{BlockIds, GpuIds};
 pub use lease::Lease;
 pub use listener::Listener;
 pub use message::{Envelope, Filter, Message};
-pub use on_demand::Knock;
+pub use on_demand::LivenessCheck;
 pub use pinned::Pinned;
 pub use prepared::{GpuBatch, PreparedBatch};
 pub use region::{Access, Region, RemoteRegion};

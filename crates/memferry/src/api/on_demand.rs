@@ -7,20 +7,20 @@ use crate::protocol::sealed::Address;
 use crate::sys::socket::Socket;
 use crate::{Endpoint, Request, Worker};
 
-/// A liveness probe: a connect to a worker's socket that starts no handshake, and so costs neither side an endpoint.
+/// A check that a worker is alive. It connects to the worker's socket but starts no handshake, and so costs neither side an endpoint.
 #[doc(hidden)]
-pub struct Knock(Option<Socket>);
+pub struct LivenessCheck(Option<Socket>);
 
-impl Knock {
+impl LivenessCheck {
     /// True once the socket has connected, which shows that the worker's process lives. False proves nothing.
     pub fn is_answered(&self) -> bool {
         self.0.as_ref().is_some_and(Socket::is_connected)
     }
 }
 
-impl fmt::Debug for Knock {
+impl fmt::Debug for LivenessCheck {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Knock").field(&self.is_answered()).finish()
+        f.debug_tuple("LivenessCheck").field(&self.is_answered()).finish()
     }
 }
 
@@ -34,18 +34,18 @@ impl Worker {
         engine.peers.check_address(&address, &engine.cx)
     }
 
-    /// Starts a probe of the worker with this address. It fails at once if that worker is known to have exited.
+    /// Starts to check that the worker with this address is alive. It fails at once if that worker is known to have exited.
     #[doc(hidden)]
-    pub fn knock(&self, address: &[u8]) -> Result<Knock> {
+    pub fn check_liveness(&self, address: &[u8]) -> Result<LivenessCheck> {
         let (address, engine) = (Address::unseal(address)?, self.runtime().lock()?);
-        engine.peers.knock(&address, &engine.cx).map(Knock)
+        engine.peers.check_liveness(&address, &engine.cx).map(LivenessCheck)
     }
 
     /// Changes how later connections by address wait. If the peer's process is stopped, they wait beyond the
     /// `connect_timeout`. If no descriptor is free, they wait for one until that timeout.
     #[doc(hidden)]
-    pub fn connect_patiently(&self) {
-        self.runtime().with(|engine| engine.peers.is_patient = true);
+    pub fn enable_long_connects(&self) {
+        self.runtime().with(|engine| engine.peers.allows_long_connect = true);
     }
 }
 
@@ -56,8 +56,8 @@ impl Endpoint {
     /// No request may be pending on it. Until this one has finished, connecting again may give a connection that is
     /// about to close.
     #[doc(hidden)]
-    pub fn let_go(&self) -> Request {
-        let started = self.runtime().lock().and_then(|mut engine| engine.let_go(self.id()));
+    pub fn release_hold(&self) -> Request {
+        let started = self.runtime().lock().and_then(|mut engine| engine.release_hold(self.id()));
         Request::on(self, started, ())
     }
 }

@@ -1,4 +1,4 @@
-//! A `Cx` for the unit tests of an owner, with no engine around it. The test hands the owner its frames and events, reads
+//! A `Cx` for the unit tests of one module, with no engine around it. The test hands the module its frames and events, reads
 //! what it posted from a [`FakePeer`], and moves time with [`Cx::advance_clock`].
 
 use tracing::level_filters::LevelFilter;

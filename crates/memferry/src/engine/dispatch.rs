@@ -100,7 +100,7 @@ impl Engine {
         self.has_background_work =
             self.has_gpu_work() || self.transfers.has_work() || !self.cx.copy_threads.is_idle();
         self.has_work_besides_links = self.has_background_work
-            || self.transfers.has_shared_copies()
+            || self.transfers.has_invitations()
             || self.peers.has_due_closes()
             || self.cx.events.has_blocking_calls();
     }

@@ -101,10 +101,10 @@ impl Engine {
         self.call(|engine| engine.peers.connect(address, &mut engine.cx))
     }
 
-    pub(crate) fn let_go(&mut self, endpoint: PeerId) -> Result<RequestKey> {
+    pub(crate) fn release_hold(&mut self, endpoint: PeerId) -> Result<RequestKey> {
         let peer = self.cx.links.live(endpoint)?;
         self.call(|engine| engine.send_before_closing(peer));
-        Ok(self.call(|engine| engine.peers.let_go(peer, &mut engine.cx)))
+        Ok(self.call(|engine| engine.peers.release_hold(peer, &mut engine.cx)))
     }
 
     pub(crate) fn find_loopback(&mut self, kind: Loopback) -> Result<Option<PeerId>> {

@@ -43,7 +43,7 @@ impl Engine {
 
     /// Takes in everything that peers had sent before the call.
     pub(crate) fn catch_up(&mut self) {
-        self.cx.links.look_next_time();
+        self.cx.links.check_sockets_next_round();
         self.poll();
         for _ in 0..CATCH_UP_ROUNDS {
             if !self.poll_links(Scope::LinksOnly) {
@@ -97,7 +97,7 @@ impl Engine {
             self.dispatch_events();
             busy = true;
         }
-        busy |= self.cx.copy_queues.needs_feeding();
+        busy |= self.cx.copy_queues.has_batch_to_submit();
         if let Some((peer, request)) = self.transfers.claim_shared_copy(&mut self.cx) {
             self.serve_copy(peer, request)
                 .unwrap_or_else(|violation| self.peers.abort(peer, violation, &mut self.cx));
@@ -268,7 +268,7 @@ impl Engine {
             self.sweep();
         }
         self.peers.check_sockets_if_due(&mut self.cx);
-        self.cx.links.look_next_time();
+        self.cx.links.check_sockets_next_round();
     }
 
     /// When the service thread must wake by itself: for a sweep that some module has asked for, or to check on sockets.

@@ -121,8 +121,8 @@ impl CopyQueues {
     }
 
     /// Whether a GPU's copy engines would run dry unless somebody polls again soon.
-    pub(crate) fn needs_feeding(&self) -> bool {
-        self.queues.iter().any(|queue| queue.copies.stream.needs_feeding())
+    pub(crate) fn has_batch_to_submit(&self) -> bool {
+        self.queues.iter().any(|queue| queue.copies.stream.has_batch_to_submit())
     }
 
     pub(crate) fn handle_supplies(&mut self, context: u64, events: &mut Events) {

@@ -297,8 +297,8 @@ impl Links {
 
     /// Makes the next round check which sockets are ready, so that it misses nothing.
     #[inline]
-    pub(crate) fn look_next_time(&mut self) {
-        self.poll_set.look_next_time();
+    pub(crate) fn check_sockets_next_round(&mut self) {
+        self.poll_set.check_sockets_next_round();
     }
 
     /// Asks peers, sockets and NICs to wake the service thread. The caller must poll once more before it sleeps.

@@ -121,7 +121,7 @@ impl PollSet {
     pub(super) fn start_polling(&mut self, link: &mut PeerLink, events: &mut Events) {
         link.polling = Polling::Active;
         self.polled.push(link.id.index());
-        self.look_next_time();
+        self.check_sockets_next_round();
         // The link is not armed, so what arrives on it would wake nobody.
         events.request(Wakeup::Poll);
     }
@@ -149,7 +149,7 @@ impl PollSet {
 
     /// Makes the next round check the poller, so that it misses nothing.
     #[inline]
-    pub(super) fn look_next_time(&mut self) {
+    pub(super) fn check_sockets_next_round(&mut self) {
         self.skips = 0;
     }
 
@@ -211,7 +211,7 @@ impl PollSet {
 
     /// Asks peers, sockets and NICs to wake the service thread.
     pub(super) fn arm(&mut self, level: Wake, links: &mut Slab<PeerLink>, events: &mut Events) {
-        self.look_next_time();
+        self.check_sockets_next_round();
         for &peer in &self.polled {
             match links[peer].link.as_mut().map(|link| &mut link.medium) {
                 Some(Medium::Shm(link)) => link.arm(level),

@@ -214,7 +214,7 @@ impl ShmLink {
     }
 
     /// True if the outgoing ring is at least half empty, so that an optional frame takes no room from a necessary one.
-    pub(crate) fn is_roomy(&mut self) -> bool {
+    pub(crate) fn is_half_empty(&mut self) -> bool {
         self.writer.is_half_empty()
     }
 

@@ -77,7 +77,7 @@ impl Node {
     /// Like `turn`, but returns the chosen frames instead of handling them.
     pub(super) fn turn_keeping(&mut self, is_kept: fn(&Frame) -> bool) -> Vec<Frame> {
         let mut kept = Vec::new();
-        self.cx.links.look_next_time();
+        self.cx.links.check_sockets_next_round();
         self.cx.links.begin_round(&mut self.cx.events);
         while self.cx.links[PEER].closing().is_none()
             && let Some(frame) = next_frame(&mut self.cx.links[PEER])

@@ -155,7 +155,7 @@ pub(super) struct Connector {
     spare: Option<OwnedFd>,
     /// The `connect_timeout` does not end a call that the other side's kernel has accepted, and a lack of descriptors
     /// ends none before that timeout.
-    pub(super) is_patient: bool,
+    pub(super) allows_long_connect: bool,
 }
 
 impl Connector {
@@ -176,7 +176,7 @@ impl Connector {
             failures: Vec::new(),
             pidfd: None,
             spare: None,
-            is_patient: false,
+            allows_long_connect: false,
         }
     }
 
@@ -273,7 +273,7 @@ impl Connector {
             Err(Errno::CONNREFUSED) if candidate == Candidate::Abstract && shares_network == Some(true) => {
                 return Err(has_exited().into());
             }
-            Err(Errno::MFILE) if self.is_patient => {
+            Err(Errno::MFILE) if self.allows_long_connect => {
                 warn_once!("a connection waits for a descriptor to come free; see `ulimit -n`");
                 return Ok(None);
             }
@@ -366,7 +366,7 @@ impl Connector {
                 (self.untried, self.retries) = ([candidate].into(), 0);
                 self.first_lane = Some((link_id, channel));
                 // A peer that was stopped may have used up the timeout, and the handshake has another step.
-                if self.is_patient {
+                if self.allows_long_connect {
                     self.began = cx.now();
                 }
             }
@@ -408,7 +408,7 @@ impl Connector {
     /// Fails once no candidate is left, or no time.
     fn check_candidates_and_timeout(&mut self, own: &WorkerInfo, cx: &Cx) -> Result<()> {
         let timeout = cx.settings.connect_timeout;
-        if cx.now() - self.began > timeout && self.is_patient && self.watch_accepted_call(cx) {
+        if cx.now() - self.began > timeout && self.allows_long_connect && self.watch_accepted_call(cx) {
             warn_once!(
                 "a worker has not answered our call for {timeout:?}; we wait until it resumes or dies"
             );
@@ -491,7 +491,11 @@ pub(super) fn check_address(address: &Address, own: &Identity, settings: &Settin
 }
 
 /// Dials a worker's best candidate. `None` if that has failed in a way that proves nothing.
-pub(super) fn knock(address: &Address, own: &Identity, settings: &Settings) -> Result<Option<Socket>> {
+pub(super) fn check_liveness(
+    address: &Address,
+    own: &Identity,
+    settings: &Settings,
+) -> Result<Option<Socket>> {
     let best = Candidate::best(address, own, settings);
     let shares_network = own.info.location.site.shares_network(address.location.site) == Some(true);
     match best.map(|best| best.dial(address.location.worker, settings)) {

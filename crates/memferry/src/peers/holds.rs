@@ -15,7 +15,7 @@ use crate::requests::{Kind, Report, RequestKey};
 #[derive(Default)]
 pub(super) struct Holds {
     held: FxHashSet<PeerIndex>,
-    /// The requests of `let_go` whose answer has not come.
+    /// The requests of `release_hold` whose answer has not come.
     unanswered: FxHashMap<PeerIndex, Vec<RequestKey>>,
 }
 
@@ -28,7 +28,7 @@ impl Holds {
         self.held.contains(&peer)
     }
 
-    /// The connection has begun to close, which answers a `let_go` as well.
+    /// The connection has begun to close, which answers a `release_hold` as well.
     pub(super) fn close_peer(&mut self, peer: PeerIndex, cx: &mut Cx) {
         self.held.remove(&peer);
         self.answer(peer, cx);
@@ -43,7 +43,7 @@ impl Holds {
 
 impl Peers {
     /// Gives up our hold. The request finishes once it is known whether the connection stays.
-    pub(crate) fn let_go(&mut self, peer: PeerIndex, cx: &mut Cx) -> RequestKey {
+    pub(crate) fn release_hold(&mut self, peer: PeerIndex, cx: &mut Cx) -> RequestKey {
         let request = cx.requests.insert(Kind::Other);
         self.holds.held.remove(&peer);
         self.holds.unanswered.entry(peer).or_default().push(request);

@@ -62,8 +62,8 @@ pub(crate) enum Loopback {
 }
 
 pub(crate) struct Peers {
-    /// See [`Connector::is_patient`]. It applies to calls by address.
-    pub(crate) is_patient: bool,
+    /// See [`Connector::allows_long_connect`]. It applies to calls by address.
+    pub(crate) allows_long_connect: bool,
     identity: Identity,
     acceptor: Acceptor,
     connectors: FxHashMap<PeerIndex, Connector>,
@@ -86,7 +86,7 @@ pub(crate) struct Peers {
 impl Peers {
     pub(crate) fn new(interfaces: Vec<Interface>, cx: &Cx) -> Result<Self> {
         Ok(Self {
-            is_patient: false,
+            allows_long_connect: false,
             acceptor: Acceptor::open(&interfaces, cx)?,
             identity: Identity::new(cx.worker, &cx.settings, interfaces)?,
             connectors: FxHashMap::default(),
@@ -123,7 +123,7 @@ impl Peers {
         let peer = self.add(Some(worker), cx);
         self.holds.hold(peer);
         let mut connector = Connector::new(peer, None, Secret::new(&address.secret), cx.now());
-        connector.is_patient = self.is_patient;
+        connector.allows_long_connect = self.allows_long_connect;
         let ports = self.identity.routes_to(&address);
         connector.set_target(address.location, &ports, &self.identity.info, &cx.settings);
         self.connectors.insert(peer, connector);
@@ -142,10 +142,10 @@ impl Peers {
     }
 
     /// Dials the best socket of another worker, with no handshake to follow. It fails if the worker has exited.
-    pub(crate) fn knock(&self, address: &Address, cx: &Cx) -> Result<Option<Socket>> {
+    pub(crate) fn check_liveness(&self, address: &Address, cx: &Cx) -> Result<Option<Socket>> {
         match address.location.worker == cx.worker {
             true => Ok(None),
-            false => connector::knock(address, &self.identity, &cx.settings),
+            false => connector::check_liveness(address, &self.identity, &cx.settings),
         }
     }
 

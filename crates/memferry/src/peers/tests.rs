@@ -116,7 +116,7 @@ fn a_close_is_over_only_when_both_sides_have_said_goodbye() {
             }
         }
         assert!(has_heard_goodbye(&mut peer) && owner.peers.is_close_over(peer.index, &mut owner.cx));
-        assert!(!owner.cx.requests.is_finished(close), "the other owners have yet to finish");
+        assert!(!owner.cx.requests.is_finished(close), "the other modules have yet to finish");
         owner.peers.remove(peer.index, &mut owner.cx);
         assert!(!owner.cx.requests.is_finished(close), "the link has yet to be unmapped");
         owner.finish_blocking_calls();

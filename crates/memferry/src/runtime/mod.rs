@@ -34,7 +34,7 @@ use crate::sys::process;
 use crate::topology;
 
 /// How long a drop waits for peers to detach, and how long `shut_down` waits before it warns of one that holds it up.
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(1);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What the worker's lock guards.
 struct State {
@@ -175,7 +175,7 @@ impl Runtime {
         let Ok(mut engine) = self.lock() else { return };
         engine.begin_shutdown(Error::worker_dropped());
         let is_quiesced = |engine: &mut Guard<'_>| engine.try_quiesce_all().is_empty();
-        if engine.poll_until(None, Some(SHUTDOWN_PATIENCE), is_quiesced) {
+        if engine.poll_until(None, Some(SHUTDOWN_TIMEOUT), is_quiesced) {
             return;
         }
         for peer in engine.try_quiesce_all() {
@@ -190,14 +190,13 @@ impl Runtime {
     }
 
     /// Closes every connection, and returns whether the service thread has stopped. It gives up once the network has
-    /// taken nothing of what we sent for `SHUTDOWN_PATIENCE`.
+    /// taken nothing of what we sent for `SHUTDOWN_TIMEOUT`.
     pub(crate) fn shut_down_for_drop(&self, is_exiting: fn() -> bool) -> bool {
         let Ok(mut engine) = self.lock() else { return false };
         engine.begin_shutdown(Error::worker_dropped());
         engine.call_service();
         let mut undelivered = engine.cx.links.undelivered();
-        while !engine
-            .wait_until(Some(SHUTDOWN_PATIENCE), |engine| engine.attention().service == Mode::Stopped)
+        while !engine.wait_until(Some(SHUTDOWN_TIMEOUT), |engine| engine.attention().service == Mode::Stopped)
         {
             let before = std::mem::replace(&mut undelivered, engine.cx.links.undelivered());
             // The application may free its buffers when this returns, and never asked the peer to copy them. A

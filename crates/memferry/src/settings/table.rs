@@ -107,17 +107,17 @@ table! {
     gpu_peer_access = "no", switch,
         "Lets memferry enable peer access between two GPUs of this process when it first copies between them. The application's own `cudaDeviceEnablePeerAccess` then reports that it is enabled already";
     gpu_mapping_cache | UCX_CUDA_IPC_CACHE = "yes", switch,
-        "Whether peers' GPU memory stays mapped while unused. For the whole process";
+        "Whether peers' GPU memory stays mapped while unused. The setting applies to the whole process";
     idle_gpu_mappings | UCX_CUDA_IPC_CACHE_MAX_REGIONS = "4096", count,
-        "How many such mappings stay. For the whole process";
+        "How many such mappings stay. The setting applies to the whole process";
     idle_gpu_bytes | UCX_CUDA_IPC_CACHE_MAX_SIZE = "16 GiB", bytes,
-        "How much memory they may cover. For the whole process";
+        "How much memory they may cover. The setting applies to the whole process";
     attribute_cache | UCX_MEMTYPE_CACHE = "yes", yes_or_try,
-        "Whether what is known about GPU pointers is remembered. Without, the driver is asked in full each time. For the whole process";
+        "Whether what is known about GPU pointers is remembered. If not, the driver is asked in full each time. The setting applies to the whole process";
     explain | UCX_PROTO_INFO = "no", explain,
         "Logs each kind of transfer on each endpoint once: its path, and why each faster one lost";
     log_level | UCX_LOG_LEVEL = "warn", level,
-        "What goes to standard error in a program with no `tracing` subscriber: `off`, `error`, `warn`, `info` or `debug`. For the whole process";
+        "What goes to standard error in a program with no `tracing` subscriber: `off`, `error`, `warn`, `info` or `debug`. The setting applies to the whole process";
 }
 
 fn text(text: &str) -> Parsed<Option<String>> {

@@ -29,7 +29,7 @@ static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
 /// True if `rep movsb` would be slow, in `memcpy` and in the kernel alike. On Zen 3 it is up to twenty times slower
 /// when the destination lies 1 to 31 bytes further into its page than the source, as two results of `malloc` often do.
 #[inline]
-pub(crate) fn would_crawl(from: u64, to: u64, length: u64) -> bool {
+pub(crate) fn is_movsb_slow(from: u64, to: u64, length: u64) -> bool {
     length >= LONG as u64 && (1..32).contains(&(to.wrapping_sub(from) % PAGE)) && *IS_AMD
 }
 
@@ -79,7 +79,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
             );
         }
         if length >= LONG
-            && (length < WORTH_BYPASSING || would_crawl(from as u64, to as u64, length as u64))
+            && (length < WORTH_BYPASSING || is_movsb_slow(from as u64, to as u64, length as u64))
             && *IS_AMD
         {
             copy_in_short_pieces(from, to, length);

@@ -369,7 +369,7 @@ impl Transfers {
         self.sharing.has_deadlines()
     }
 
-    pub(crate) fn has_shared_copies(&self) -> bool {
+    pub(crate) fn has_invitations(&self) -> bool {
         self.sharing.has_invitations()
     }
 

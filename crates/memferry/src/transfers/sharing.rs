@@ -63,7 +63,7 @@ fn fits_in_ring<'a>(shapes: impl Iterator<Item = &'a Shape>) -> bool {
 }
 
 fn has_room_for_invitation(link: &mut PeerLink) -> bool {
-    !link.has_output() && link.shm().is_some_and(|link| link.claims.has_free() && link.is_roomy())
+    !link.has_output() && link.shm().is_some_and(|link| link.claims.has_free() && link.is_half_empty())
 }
 
 impl Sharing {

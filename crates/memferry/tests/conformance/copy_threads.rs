@@ -188,7 +188,8 @@ fn threads_used(worker: &Worker, pages: Pages) -> usize {
     let [source, destination] =
         [1, 2].map(|seed| pages.cache(worker, seed, |bytes| allocate(Kind::Heap, bytes)));
     let batch = pages.batch(&source, &destination);
-    let threads = most_threads_during(|| assert_eq!(worker.copy(&batch, None).wait().unwrap().path, Path::InProcess));
+    let threads =
+        most_threads_during(|| assert_eq!(worker.copy(&batch, None).wait().unwrap().path, Path::InProcess));
     pages.assert_put(&destination, [1, 2]);
     threads
 }

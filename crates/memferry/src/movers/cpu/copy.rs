@@ -10,7 +10,7 @@ use crate::movers::convert::{Conversion, Converter};
 use crate::movers::gather::{self, ByteCopy};
 use crate::protocol::frame::JobError;
 use crate::protocol::shape::{Cursor, Side};
-use crate::sys::copy::{LINE, copy, copy_overlapping, copy_part_of, would_crawl};
+use crate::sys::copy::{LINE, copy, copy_overlapping, copy_part_of, is_movsb_slow};
 use crate::sys::process::{self, MAX_RANGES, OtherProcess, VmCopy};
 
 /// The most that one step moves, so that the worker soon attends to other things.
@@ -184,7 +184,7 @@ impl CpuCopy {
         {
             let (mut ours, theirs) = if writes { (from, to) } else { (to, from) };
             // A bad pointer is not bounced, so that the kernel reports it and we do not fault on it.
-            if would_crawl(from, to, length) && process::is_accessible(ours, length, !writes) {
+            if is_movsb_slow(from, to, length) && process::is_accessible(ours, length, !writes) {
                 bounce.resize((2 * BOUNCE_BYTES + LINE) as usize, 0);
                 let free = bounce.as_mut_ptr() as u64 + bounce_used;
                 let aligned = free + theirs.wrapping_sub(free) % LINE;
