@@ -21,7 +21,7 @@ skipped+=(lanes garbage_ends small_messages_take_two io_threads_come a_peer_that
 skipped+=(takes_every_interface a_slow_link)
 # It makes up `/proc/self/maps`, and ignores a limit on the address space.
 skipped+=(a_kill_at_any_point scribbled_rings without_host_memory)
-# These fork while other threads run, and fail there.
+# QEMU 7.2 aborts when the child of a process with several threads starts a thread, as these cases do after `fork`.
 skipped+=(a_child_gets_errors at_the_fork)
 
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
