@@ -28,6 +28,7 @@ git archive "$release" | tar -x -C "$old"
 # The release's tests look for the simulated driver under their own target directory.
 cargo test --no-run
 scripts/install_for_tests.sh
+rm -rf "$old/target"
 ln -s "$PWD/target" "$old/target"
 pytest=$PWD/target/python/bin/pytest
 cd "$old"

@@ -17,7 +17,7 @@ use crate::rdma::{self, Card, Machine};
 const CASE_VARIABLE: &str = "MEMFERRY_TEST_CASE";
 /// A case that runs longer than this counts as hung. No healthy case comes near it, except on an emulated
 /// processor.
-const TIME_LIMIT: Duration = Duration::from_secs(90);
+const TIME_LIMIT: Duration = Duration::from_secs(180);
 
 fn is_in_guest() -> bool {
     std::env::var_os("MEMFERRY_TEST_IN_GUEST").is_some()
