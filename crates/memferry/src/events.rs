@@ -44,8 +44,8 @@ pub(crate) enum Event {
     LinkMemoryCreated,
     /// The blocking call that a connection waited for after its handshake is over.
     LinkPrepared(PeerId),
-    /// The link of a removed connection has been freed, so the application may learn of its end.
-    LinkFreed(Box<EndedConnection>),
+    /// The link of a removed connection has been freed, so the requests to close it may finish.
+    LinkFreed(PeerId),
 
     /// A request that waited for its frame to enter the link has finished.
     Sent(RequestKey, Result<Report>),
@@ -130,15 +130,6 @@ pub(crate) enum MappingEvent {
     SegmentsUnmapped(PeerId, RegionId),
     /// All of a closing peer's memory has been unmapped.
     PeerUnmapped(PeerId),
-}
-
-/// What the application is told when a connection has ended.
-pub(crate) struct EndedConnection {
-    pub(crate) id: PeerId,
-    /// Why the peer has left, or `None` if it never joined.
-    pub(crate) reason: Option<Error>,
-    /// The application's requests to close it.
-    pub(crate) closes: Vec<RequestKey>,
 }
 
 /// The module that queued a copy on a GPU, with a token of its choice.

@@ -119,8 +119,8 @@ impl Engine {
             Event::LanesWanted(peer, count) => peers.open_lanes(peer, count, cx),
             Event::LinkMemoryCreated => peers.handle_link_memory_created(cx),
             Event::LinkPrepared(id) => peers.handle_link_prepared(id, cx),
-            Event::LinkFreed(ended) => {
-                peers.handle_link_freed(*ended, cx);
+            Event::LinkFreed(id) => {
+                peers.handle_link_freed(id, cx);
                 if self.shutdown.is_some() {
                     // The service thread finishes the shutdown.
                     cx.alarm.set();

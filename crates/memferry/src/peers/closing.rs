@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{CloseStage, Peers};
 use crate::cx::Cx;
 use crate::error::{Error, ErrorKind};
-use crate::events::{EndedConnection, Event, Wakeup};
+use crate::events::{Event, Wakeup};
 use crate::link::HangUp;
 use crate::peer_id::{PeerId, PeerIndex};
 use crate::requests::{Kind, Report, RequestKey};
@@ -22,7 +22,10 @@ impl Peers {
     pub(crate) fn close(&mut self, id: PeerId, cx: &mut Cx) -> RequestKey {
         let request = cx.requests.insert(Kind::Other);
         let Some(peer) = cx.links.find(id) else {
-            cx.requests.finish(request, Ok(Report::EMPTY));
+            match self.freeing.get_mut(&id) {
+                Some(closes) => closes.push(request),
+                None => cx.requests.finish(request, Ok(Report::EMPTY)),
+            }
             return request;
         };
         self.close_by_choice(peer, Error::new(ErrorKind::Closed, "the connection was closed"), cx);
@@ -267,20 +270,23 @@ impl Peers {
         let closes = self.closes.remove(peer).map(|close| close.requests).unwrap_or_default();
         closes.iter().for_each(|&request| cx.requests.set_kind(request, Kind::Other));
         let link = &cx.links[peer];
+        let (id, freeing_thread) = (link.id, link.freeing_thread());
         let reason = link.closing().filter(|_| link.has_link()).cloned();
-        let freed = Event::LinkFreed(Box::new(EndedConnection { id: link.id, reason, closes }));
-        let freeing_thread = link.freeing_thread();
         cx.links.remove(peer, &mut cx.events);
+        // `Left` does not wait for the link to be freed: an application whose request has just failed looks for it at once.
+        if reason.is_some() {
+            self.report((id, reason), cx);
+        }
+        self.freeing.insert(id, closes);
         match freeing_thread {
-            Some(thread) => cx.events.push_after_queued_calls(thread, freed),
-            None => cx.events.push(freed),
+            Some(thread) => cx.events.push_after_queued_calls(thread, Event::LinkFreed(id)),
+            None => cx.events.push(Event::LinkFreed(id)),
         }
     }
 
-    pub(crate) fn handle_link_freed(&mut self, ended: EndedConnection, cx: &mut Cx) {
-        ended.closes.into_iter().for_each(|close| cx.requests.finish(close, Ok(Report::EMPTY)));
-        if ended.reason.is_some() {
-            self.report((ended.id, ended.reason), cx);
+    pub(crate) fn handle_link_freed(&mut self, id: PeerId, cx: &mut Cx) {
+        for close in self.freeing.remove(&id).unwrap_or_default() {
+            cx.requests.finish(close, Ok(Report::EMPTY));
         }
     }
 }

@@ -42,6 +42,7 @@ use crate::protocol::frame::Frame;
 use crate::protocol::handshake::{Answer, Features, Secret, WorkerInfo};
 use crate::protocol::obstacle::Obstacle;
 use crate::protocol::sealed::{Address, WorkerId};
+use crate::requests::RequestKey;
 use crate::sys::process::{self, OtherProcess};
 use crate::sys::socket::Socket;
 use crate::topology::Interface;
@@ -80,6 +81,8 @@ pub(crate) struct Peers {
     heartbeats: Heartbeats,
     holds: Holds,
     closes: Closes,
+    /// The removed connections whose links are still being freed, each with the requests to close it.
+    freeing: FxHashMap<PeerId, Vec<RequestKey>>,
     changes: VecDeque<Change>,
 }
 
@@ -100,6 +103,7 @@ impl Peers {
             heartbeats: Heartbeats::default(),
             holds: Holds::default(),
             closes: Closes::default(),
+            freeing: FxHashMap::default(),
             changes: VecDeque::new(),
         })
     }

@@ -82,7 +82,7 @@ impl Owner {
                 match event {
                     Event::LinkMemoryCreated => peers.handle_link_memory_created(cx),
                     Event::LinkPrepared(id) => peers.handle_link_prepared(id, cx),
-                    Event::LinkFreed(ended) => peers.handle_link_freed(*ended, cx),
+                    Event::LinkFreed(id) => peers.handle_link_freed(id, cx),
                     other => others.push(other),
                 }
             }
@@ -122,6 +122,20 @@ fn a_close_is_over_only_when_both_sides_have_said_goodbye() {
         owner.finish_blocking_calls();
         success(&mut owner.cx, close);
     }
+}
+
+#[test]
+fn a_departure_is_reported_at_once_but_a_close_waits_until_the_link_is_freed() {
+    let mut owner = Owner::new(&[]);
+    let mut peer = owner.connect(worker_info());
+    owner.hear_hang_up(&mut peer);
+    owner.peers.remove(peer.index, &mut owner.cx);
+    assert!(owner.peers.take_changes().iter().any(|(id, reason)| *id == peer.id && reason.is_some()));
+
+    let close = owner.peers.close(peer.id, &mut owner.cx);
+    assert!(!owner.cx.requests.is_finished(close), "the link has yet to be unmapped");
+    owner.finish_blocking_calls();
+    success(&mut owner.cx, close);
 }
 
 #[test]

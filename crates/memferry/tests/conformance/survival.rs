@@ -86,6 +86,7 @@ fn a_kill_at_any_point_fails_its_requests_and_leaves_nothing(side: &mut Side) {
     assert_bytes(&contents(&region.revoke().wait().unwrap().buffer), &source);
     to_bystander.send(b"unharmed".to_vec(), 1).wait().unwrap();
     assert_eq!(bystander.recv(vec![0; 8], 1).wait().unwrap().buffer, b"unharmed");
+    side.peer.close().wait().unwrap();
     // Only the link to the bystander is left, and this process maps both of its ends.
     let links = mappings("memferry-link");
     for link in &links {
