@@ -78,8 +78,9 @@ impl Pair {
 fn hold_a_region(twin: &Twin) -> ! {
     let worker = Worker::builder().set("host_id", "local").set("transports", "sm").build().unwrap();
     let owner = worker.connect(twin.recv()).unwrap();
-    let _opened = owner.open(&twin.recv()).unwrap();
-    owner.flush().wait().unwrap();
+    let opened = owner.open(&twin.recv()).unwrap();
+    // A get shows that the owner has seen the region opened. On shared memory, a flush would not.
+    owner.get_into(vec![0u8], &opened, None).wait().unwrap();
     twin.meet();
     twin.await_death()
 }
