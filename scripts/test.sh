@@ -8,7 +8,13 @@ nice scripts/install_for_tests.sh &
 installing=$!
 
 # Many cases spend their time waiting for a timeout, so more of them run at once than there are processors.
-RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((2 * $(nproc)))} \
-  cargo test --no-fail-fast -- --skip ::soak:: --skip ::open_mpi --skip ::perftest::
+threads=${RUST_TEST_THREADS:-$((2 * $(nproc)))}
+mkdir -p target
+if ! RUST_TEST_THREADS=$threads cargo test --no-fail-fast -- --skip ::soak:: --skip ::open_mpi --skip ::perftest:: 2>&1 |
+  tee target/rust-tests.log; then
+  # The output of later suites buries a failure, so it is repeated at the end.
+  sed -n '/^failures:$/,/^test result/p; /^error: test failed/,+3p' target/rust-tests.log
+  exit 1
+fi
 wait $installing
 target/python/bin/pytest --numprocesses auto --maxprocesses 8 -m "not extended"

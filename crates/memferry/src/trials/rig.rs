@@ -1,11 +1,15 @@
 //! Workers on one thread, joined by real links, that do nothing until they are told to take a step.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::events::Event;
 use crate::runtime::Runtime;
 use crate::sys::blocking::MayBlock;
 use crate::{Endpoint, Worker};
+
+/// A worker that stops waits for its I/O thread, which a busy machine can hold up for any number of steps.
+const TIME_TO_STOP: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Wiring {
@@ -97,6 +101,9 @@ impl Rig {
                 .filter(|runtime| runtime.with(|engine| engine.step_towards_shutdown()))
                 .count()
         };
-        assert!((0..100_000).any(|_| stopped() == self.runtimes.len()), "a worker does not stop");
+        let began = Instant::now();
+        while stopped() < self.runtimes.len() {
+            assert!(began.elapsed() < TIME_TO_STOP, "a worker does not stop");
+        }
     }
 }
