@@ -1,6 +1,6 @@
 //! Snapshots of counters and metrics, and what a peer says about itself.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use pyo3::prelude::*;
 
@@ -155,8 +155,23 @@ impl PeerInfo {
     }
 }
 
-/// A worker's address, name, metrics and peers. Each peer has a key that is unique within its worker.
-type Snapshot = (Vec<u8>, Option<String>, Metrics, Vec<(String, PeerInfo, Metrics)>);
+/// A worker's address, name, metrics and peers.
+type Snapshot = (Vec<u8>, Option<String>, Metrics, Vec<PeerSnapshot>);
+/// The string is a key that is unique within the peer's worker.
+type PeerSnapshot = (String, PeerInfo, Metrics);
+
+/// A connection that ends during this call is left out, because it has lost some of its counts, and Prometheus would read
+/// the decrease as a counter reset.
+fn snapshots_of_peers(worker: &memferry::Worker) -> Vec<PeerSnapshot> {
+    let key_of = |peer: &memferry::Endpoint| format!("{peer:?}");
+    let measured: Vec<_> = worker.endpoints().into_iter().map(|peer| (peer.metrics(), peer)).collect();
+    let still_open: HashSet<_> = worker.endpoints().iter().map(key_of).collect();
+    measured
+        .into_iter()
+        .filter(|(_, peer)| still_open.contains(&key_of(peer)))
+        .filter_map(|(metrics, peer)| Some((key_of(&peer), PeerInfo(peer.peer_info()?), metrics.into())))
+        .collect()
+}
 
 /// For the Prometheus collector: a snapshot of these workers or, if there are none, of every worker in the process. A
 /// closed worker has no snapshot.
@@ -166,12 +181,8 @@ pub(crate) fn snapshots(py: Python<'_>, workers: Vec<Py<Worker>>, with_peers: bo
         true => open_workers(),
         false => workers.iter().filter_map(|worker| worker.get().handle().worker().ok()).collect(),
     };
-    let of_peer = |peer: memferry::Endpoint| {
-        Some((format!("{peer:?}"), PeerInfo(peer.peer_info()?), peer.metrics().into()))
-    };
     let snapshot = |worker: &memferry::Worker| {
-        let peers = if with_peers { worker.endpoints() } else { Vec::new() };
-        let peers = peers.into_iter().filter_map(of_peer).collect();
+        let peers = if with_peers { snapshots_of_peers(worker) } else { Vec::new() };
         (worker.address().to_vec(), worker.name(), worker.metrics().into(), peers)
     };
     crate::exit::protect_thread();
