@@ -50,6 +50,8 @@ pub(crate) fn cases() -> Vec<Case> {
             an_offloaded_cache_is_checked,
         ));
     }
+    // A NIC can register the first pair's memory but not the second's, which goes by `rdma-staged`.
+    cases.extend([[Cuda, Cuda], [Managed, Managed]].map(|kinds| series(Gpu::Simulated, (Rdma, kinds))));
     let between_gpus = Setup { placement: Processes, kinds: [Cuda; 2] };
     cases.push(between_gpus.case(
         Gpu::Simulated,

@@ -9,6 +9,7 @@ mod drivers;
 mod events;
 mod fabric;
 mod gpu_ids;
+mod manual;
 mod prepared;
 mod reclaiming;
 mod replays;
@@ -44,7 +45,7 @@ pub(crate) fn cases() -> Vec<Case> {
         let needs_no_mapping = streams::CASES.iter().filter(|(name, _)| !name.ends_with("eviction"));
         cases.extend(needs_no_mapping.map(|&(name, scenario)| over_tcp.case(gpu, name, scenario)));
         cases.extend(
-            [advice::cases, events::cases, gpu_ids::cases, prepared::cases, reclaiming::cases]
+            [advice::cases, events::cases, gpu_ids::cases, manual::cases, prepared::cases, reclaiming::cases]
                 .into_iter()
                 .flat_map(|cases| cases(gpu)),
         );
