@@ -1,6 +1,6 @@
 //! Copies between a GPU and host memory, over the PCIe bus, that leave the GPU to the application's kernels.
 //!
-//! The copy engines take no multiprocessors, but cost half a microsecond for each span. Our kernel has no such cost,
+//! The copy engines take no multiprocessors, but cost up to a microsecond for each span. Our kernel has no such cost,
 //! but each of its blocks takes a multiprocessor, and stores that queue for the bus slow everybody's memory accesses.
 //! So long spans go to the copy engines, and short ones to no more blocks than it takes to fill the bus.
 

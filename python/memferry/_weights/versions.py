@@ -61,7 +61,7 @@ class Writer:
     seen: int = 0
     # Its sender went away in the middle of a run.
     is_lost: bool = False
-    # `wait_version` has raised its failure, or later runs have overwritten what that left.
+    # `wait_version` has raised this writer's failure, or later runs have overwritten its partial data.
     is_reported: bool = False
 
     def __post_init__(self) -> None:

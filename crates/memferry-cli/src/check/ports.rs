@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use memferry::diagnostics::{Capabilities, DeviceClass, Inventory};
 use serde::{Deserialize, Serialize};
 
-/// A port counts as a carrier if it moved at least one part in this many of what the busiest one did.
+/// A port counts as a carrier if it moved at least 1/`CARRIER_SHARE` of the busiest port's bytes.
 const CARRIER_SHARE: u64 = 8;
 
 /// An RDMA port or a network interface that the settings allow between hosts.

@@ -40,7 +40,7 @@ pub(crate) enum Origin {
         /// On the client, holds the port that the client reports as its own, so that no other client gets it.
         _port: Option<UdpSocket>,
     },
-    /// As the sender of an active message. The program has closed the endpoint that owned this connection.
+    /// Only to name an active message's sender, after the program has closed the connection's own endpoint.
     Sender,
 }
 

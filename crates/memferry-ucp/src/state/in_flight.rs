@@ -34,7 +34,7 @@ impl InFlight {
         self.operations.borrow_mut().pop_front();
     }
 
-    /// Says whether a call may wait for this operation, which is so unless it is the last one that a call waited for.
+    /// Records a wait for this operation. Returns false if the previous wait was for it too, and the caller must not wait again.
     pub(crate) fn claim_wait_for(&self, operation: Token) -> bool {
         self.last_awaited.replace(Some(operation)) != Some(operation)
     }

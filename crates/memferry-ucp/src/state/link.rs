@@ -77,7 +77,7 @@ impl Link {
         self.state.replace(State::Waiting(Vec::new()));
     }
 
-    /// Makes a link that has no operations unused again, which drops its connection.
+    /// Drops an idle link's connection, and returns the link to its unused state.
     pub(crate) fn reset(&self) {
         self.state.replace(State::Unused);
     }

@@ -110,8 +110,8 @@ impl Engine {
         messaging.close_peer(peer, &reason, transfers, cx);
     }
 
-    /// Has a close advance at the end of this round of progress. It cannot do so sooner, since it may remove its link
-    /// from among those being polled.
+    /// Schedules a close's next stage for the end of this round of progress. It cannot run sooner, since it may remove
+    /// its link from among those being polled.
     pub(super) fn schedule_close(&mut self, peer: PeerIndex) {
         self.peers.mark_close_due(peer);
         self.cx.events.request(Wakeup::Poll);

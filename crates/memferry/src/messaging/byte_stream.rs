@@ -561,7 +561,7 @@ impl ByteStream {
         }
     }
 
-    /// Cancels a read. One that has been given bytes already succeeds with those, so that none is lost.
+    /// Cancels a read. A partly filled read succeeds with the bytes that it has, so that none is lost.
     pub(super) fn cancel_read(&mut self, number: u64, cx: &mut Cx) {
         match self.reads.get_mut(number) {
             Some(read) if read.assigned > 0 => read.wanted = Some(read.assigned),

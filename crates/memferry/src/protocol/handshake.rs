@@ -151,7 +151,7 @@ impl Features {
 
 /// What a worker tells a new peer about itself.
 ///
-/// It ends its message, which is padded with zeros. So a later release may add fields at the end: an older release
+/// This comes last in its zero-padded message. So a later release may add fields at the end: an older release
 /// ignores them, and a newer one reads them as zeros from an older one.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct WorkerInfo {

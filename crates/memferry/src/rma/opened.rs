@@ -30,7 +30,7 @@ type RemoteParts = Arc<[Arc<Remote>]>;
 
 enum State {
     Opening,
-    /// The region's shared buffers are being mapped. This holds the state that follows.
+    /// The region's shared buffers are being mapped. The field is the state to enter once they are.
     Mapping(Box<State>),
     Open {
         rights: Rights,

@@ -110,13 +110,13 @@ class Peers:
         deadline = time.monotonic() + self._timeout + transfer.length * _SECONDS_PER_BYTE
         return Attempt(request, peer, transfer, deadline, look_up)
 
-    def wait(self, attempt: Attempt, blocks: bool) -> bool:
-        """Returns `True` once the transfer has succeeded. Without `blocks`, it returns `False` while the transfer runs.
+    def wait(self, attempt: Attempt, blocking: bool) -> bool:
+        """Returns `True` once the transfer has succeeded. Without `blocking`, it returns `False` while the transfer runs.
 
         If this raises, the transfer no longer touches memory.
         """
         try:
-            if attempt.transfer.wait(max(attempt.deadline - time.monotonic(), 0) if blocks else 0):
+            if attempt.transfer.wait(max(attempt.deadline - time.monotonic(), 0) if blocking else 0):
                 return True
         except memferry.RevokedError:
             # The peer may have registered the same addresses anew.
@@ -124,11 +124,11 @@ class Peers:
                 raise
             again = self.start(attempt.request, look_up=True)
             attempt.peer, attempt.transfer, attempt.is_up_to_date = again.peer, again.transfer, True
-            return self.wait(attempt, blocks)
+            return self.wait(attempt, blocking)
         except _CONNECTION_ENDED:
             self._forget(attempt.peer)
             raise
-        if not blocks and time.monotonic() < attempt.deadline:
+        if not blocking and time.monotonic() < attempt.deadline:
             return False
         self._abort(attempt)
         raise memferry.WaitTimeoutError(f"it has not finished within MC_TRANSFER_TIMEOUT, {self._timeout} s")

@@ -166,7 +166,7 @@ class TransferEngine:
         try:
             peers = self._peers()
             attempt = peers.start(Request(target_hostname, columns, _writes(opcode), notification))
-            peers.wait(attempt, blocks=True)
+            peers.wait(attempt, blocking=True)
         except memferry.Error as error:
             return _failure(f"a transfer with {target_hostname}", error)
         return 0
@@ -293,21 +293,21 @@ class TransferEngine:
 
     def transfer_check_status(self, batch_id: int) -> int:
         """1 if it has succeeded, 0 while it runs, -1 if it failed and -2 if its time ran out. Its end frees the id."""
-        return self._status(batch_id, blocks=False)
+        return self._status(batch_id, blocking=False)
 
     def get_batch_transfer_status(self, batch_ids: Sequence[int]) -> int:
         """Waits for all of them, also after one has failed, and gives 0 if all succeeded."""
-        statuses = [self._status(batch_id, blocks=True) for batch_id in dict.fromkeys(batch_ids)]
+        statuses = [self._status(batch_id, blocking=True) for batch_id in dict.fromkeys(batch_ids)]
         return 0 if all(status == _COMPLETED for status in statuses) else _FAILED
 
-    def _status(self, batch_id: int, blocks: bool) -> int:
+    def _status(self, batch_id: int, blocking: bool) -> int:
         attempt = self._batches.get(batch_id)
         if attempt is None:
             return _failure(
                 "checking a transfer", f"there is no batch {batch_id}, or its end was already reported"
             )
         try:
-            if not self._peers().wait(attempt, blocks):
+            if not self._peers().wait(attempt, blocking):
                 return _IN_PROGRESS
             status = _COMPLETED
         except memferry.Error as error:

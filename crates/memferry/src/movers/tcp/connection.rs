@@ -47,7 +47,7 @@ pub(super) struct Connection {
     needed_lanes: Instant,
     /// When there last was any job.
     had_jobs: Instant,
-    /// When the connection last had a lane, or had no job that needed one.
+    /// The last time at which the connection was not stuck with jobs but no lane.
     was_served: Instant,
 }
 
