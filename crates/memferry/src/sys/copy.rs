@@ -26,11 +26,27 @@ static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
     false
 });
 
+/// Zen 5 has no slow case of `rep movsb`, and working around one there halves the speed of `process_vm_*`.
+static IS_AMD_BEFORE_ZEN_5: LazyLock<bool> = LazyLock::new(|| {
+    #[cfg(target_arch = "x86_64")]
+    return *IS_AMD && is_before_zen_5(__cpuid(1).eax);
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+});
+
+/// Decodes the family from an AMD processor's CPUID signature.
+#[cfg(target_arch = "x86_64")]
+fn is_before_zen_5(signature: u32) -> bool {
+    const ZEN_5_FAMILY: u32 = 0x1a;
+    let (base_family, extended_family) = ((signature >> 8) & 0xf, (signature >> 20) & 0xff);
+    base_family + extended_family < ZEN_5_FAMILY
+}
+
 /// True if `rep movsb` would be slow, in `memcpy` and in the kernel alike. On Zen 3 it is up to twenty times slower
 /// when the destination lies 1 to 31 bytes further into its page than the source, as two results of `malloc` often do.
 #[inline]
 pub(crate) fn is_movsb_slow(from: u64, to: u64, length: u64) -> bool {
-    length >= LONG as u64 && (1..32).contains(&(to.wrapping_sub(from) % PAGE)) && *IS_AMD
+    length >= LONG as u64 && (1..32).contains(&(to.wrapping_sub(from) % PAGE)) && *IS_AMD_BEFORE_ZEN_5
 }
 
 /// `memmove`, called from assembly. The compiler must assume that assembly does nothing undefined, so to it this is a
@@ -235,6 +251,13 @@ pub(crate) fn prefetch(_address: *const u8) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn only_processors_before_zen_5_avoid_rep_movsb() {
+        let (milan, genoa, turin) = (0x00a0_0f11, 0x00a1_0f11, 0x00b0_0f21);
+        assert_eq!([milan, genoa, turin].map(is_before_zen_5), [true, true, false]);
+    }
 
     #[test]
     fn a_streaming_copy_writes_its_range_alone_at_any_alignment() {
