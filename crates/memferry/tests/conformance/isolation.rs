@@ -99,42 +99,65 @@ fn race_gets(side: &Side, gets: &[(&Endpoint, usize)]) -> Option<usize> {
     Some(place)
 }
 
+/// Checks that the request which is started last has at most `allowed` others finish before it. On the first side, `race`
+/// returns that number.
+///
+/// The requests compete only while the threads that serve them run. If the operating system suspends one of those at the
+/// wrong moment, the other requests get a head start, so a lost race is repeated. Unfair scheduling loses every time.
+fn assert_overtakes(side: &Side, allowed: usize, race: impl Fn() -> Option<usize>) {
+    const ATTEMPTS: usize = 3;
+    let mut places = Vec::new();
+    for _ in 0..ATTEMPTS {
+        let lost = race().filter(|&place| place > allowed);
+        let has_twin_lost = side.twin.exchange(&[u8::from(lost.is_some())]) == [1];
+        if lost.is_none() && !has_twin_lost {
+            return;
+        }
+        places.extend(lost);
+    }
+    assert!(!side.first, "{places:?} requests finished earlier, and at most {allowed} may");
+}
+
 fn a_short_get_passes_long_ones(side: &mut Side) {
     let gets = [LONG, LONG, LONG, 2 * MIB].map(|length| (&side.peer, length));
-    assert!(race_gets(side, &gets).is_none_or(|place| place == 0));
+    assert_overtakes(side, 0, || race_gets(side, &gets));
 }
 
 fn a_get_with_priority_passes_earlier_ones(side: &mut Side) {
     let (peer, urgent) = (&side.peer, &side.peer.with_priority(1));
     let gets = [peer, peer, peer, peer, urgent].map(|peer| (peer, LONG));
-    assert!(race_gets(side, &gets).is_none_or(|place| place <= 1));
+    assert_overtakes(side, 1, || race_gets(side, &gets));
 }
 
 fn a_put_with_priority_passes_earlier_ones(side: &mut Side) {
-    if side.first {
-        let key = side.twin.recv();
-        let priorities = [-1, -1, -1, -1, 0];
-        let put = |(index, buffer): (usize, Any)| {
-            let peer = side.peer.with_priority(priorities[index]);
-            peer.put_from(buffer, &peer.open(&key).unwrap(), None)
-        };
-        let buffers = priorities.map(|_| side.buffer(&pattern(1, LONG)));
-        assert!(place_of_the_last(side, buffers.into(), put).0 <= 1);
-        side.twin.meet();
-    } else {
+    assert_overtakes(side, 1, || race_puts(side, [-1, -1, -1, -1, 0]));
+}
+
+/// Like `race_gets`, for long puts with these priorities.
+fn race_puts(side: &Side, priorities: [i8; 5]) -> Option<usize> {
+    if !side.first {
         let _region = side.share(&vec![0; LONG]);
         side.twin.meet();
+        return None;
     }
+    let key = side.twin.recv();
+    let put = |(index, buffer): (usize, Any)| {
+        let peer = side.peer.with_priority(priorities[index]);
+        peer.put_from(buffer, &peer.open(&key).unwrap(), None)
+    };
+    let buffers = priorities.map(|_| side.buffer(&pattern(1, LONG)));
+    let (place, _) = place_of_the_last(side, buffers.into(), put);
+    side.twin.meet();
+    Some(place)
 }
 
 fn a_send_with_priority_passes_earlier_ones(side: &mut Side) {
-    if side.first {
-        side.twin.meet();
-        let priorities = [0, 0, 0, 0, 5];
-        let send = |(index, buffer): (usize, Any)| side.peer.with_priority(priorities[index]).send(buffer, 1);
-        let buffers = (0..5).map(|seed| side.buffer(&pattern(seed, LONG))).collect();
-        assert!(place_of_the_last(side, buffers, send).0 <= 1);
-    } else {
+    assert_overtakes(side, 1, || race_sends(side, [0, 0, 0, 0, 5]));
+}
+
+/// Like `race_gets`, for long messages with these priorities.
+fn race_sends(side: &Side, priorities: [i8; 5]) -> Option<usize> {
+    if !side.first {
         let count = if needs_warm_up(side) { 10 } else { 5 };
         let receives: Vec<_> = (0..count).map(|_| side.worker.recv(side.poisoned(LONG), 1)).collect();
         side.twin.meet();
@@ -142,7 +165,12 @@ fn a_send_with_priority_passes_earlier_ones(side: &mut Side) {
         for (seed, receive) in (0..5).cycle().zip(receives) {
             assert_bytes(&contents(&receive.wait().unwrap().buffer), &pattern(seed, LONG));
         }
+        return None;
     }
+    side.twin.meet();
+    let send = |(index, buffer): (usize, Any)| side.peer.with_priority(priorities[index]).send(buffer, 1);
+    let buffers = (0..5).map(|seed| side.buffer(&pattern(seed, LONG))).collect();
+    Some(place_of_the_last(side, buffers, send).0)
 }
 
 /// The first side's separate connections to the second. The second side gets none.
@@ -167,8 +195,7 @@ fn one_peers_flood_does_not_hold_up_another(side: &mut Side) {
     let other = more_connections(side, &side.worker, 1).pop().unwrap_or_else(|| side.peer.clone());
     let mut gets = vec![(&side.peer, 8 * MIB); FLOOD];
     gets.push((&other, 8 * MIB));
-    let place = race_gets(side, &gets);
-    assert!(place.is_none_or(|place| place < FLOOD - 4), "{place:?}");
+    assert_overtakes(side, FLOOD - 5, || race_gets(side, &gets));
 }
 
 /// Whether a thread of this process sleeps, and how often it has gone to sleep.
