@@ -3,9 +3,13 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-# The package is built in the time that the Rust tests leave idle.
-nice scripts/install_for_tests.sh &
+# The package is built in the time that the Rust tests leave idle. Job control gives the build a process group of its own,
+# so that all of it can be stopped if a test fails.
+set -m
+nice scripts/install_for_tests.sh </dev/null &
 installing=$!
+set +m
+trap 'kill -- -$installing 2>/dev/null || true' EXIT
 
 # Many cases spend their time waiting for a timeout, so more of them run at once than there are processors.
 threads=${RUST_TEST_THREADS:-$((2 * $(nproc)))}
@@ -17,4 +21,5 @@ if ! RUST_TEST_THREADS=$threads cargo test --no-fail-fast -- --skip ::soak:: --s
   exit 1
 fi
 wait $installing
+trap - EXIT
 target/python/bin/pytest --numprocesses auto --maxprocesses 8 -m "not extended"
