@@ -1,15 +1,18 @@
 """Pushes over TCP between processes: relays, patches, and peers that die or stop in mid-run."""
 
+import contextlib
 import functools
 import hashlib
 import os
 import signal
 import threading
 import time
+from unittest import mock
 
 import memferry
 import pytest
 from memferry import Shard, Weights
+from memferry._weights.fan_out import Chain
 from remote import Raised
 
 numpy = pytest.importorskip("numpy")
@@ -68,12 +71,8 @@ class Node:
         )
         return digest(self.array)
 
-    def await_mixed(self):
-        while self.weights.version is not None:
-            time.sleep(0.001)
-
     def stop_amid(self):
-        """Arranges for this process to stop as soon as a run has changed its first element."""
+        """Arranges for this process to stop soon after a run has changed its first element. The run may end first."""
 
         def watch(before):
             while self.array[0, 0] == before:
@@ -100,6 +99,26 @@ def trainer_of(node, replicas, **options):
     trainer = node(True, **options)
     trainer.plan_for([replica.contact() for replica in replicas])
     return trainer
+
+
+@contextlib.contextmanager
+def paused_halfway(trainer, peer, seed, **options):
+    """Starts a run that goes in chunks, and keeps it from sending the middle one to this peer until the block ends."""
+    reached, released, copy = threading.Event(), threading.Event(), Chain._copy
+
+    async def copy_once_released(chain, subplan, chunk):
+        if (subplan.index, chunk) == (peer, len(chain._replicas.chunks) // 2):
+            reached.set()
+            released.wait(60)
+        return await copy(chain, subplan, chunk)
+
+    with mock.patch.object(Chain, "_copy", copy_once_released):
+        run = trainer.start(seed, **options)
+        assert reached.wait(60)
+    try:
+        yield run
+    finally:
+        released.set()
 
 
 def test_replicas_relay_so_that_one_model_leaves_the_trainer(node):
@@ -157,9 +176,9 @@ def test_a_delta_after_a_cancelled_run_is_whole(node):
     replica = node()
     trainer = trainer_of(node, [replica])
     trainer.start(1, delta=True).wait(60)
-    run = trainer.start(2, delta=True)
-    replica.await_mixed()
-    run.cancel()
+    with paused_halfway(trainer, 0, 2, delta=True) as run:
+        assert replica.version() is None
+        run.cancel()
     with pytest.raises(memferry.CancelledError):
         run.wait(60)
     with pytest.raises(memferry.Error, match="version 2 failed"):
@@ -174,8 +193,8 @@ def test_a_replica_that_stops_or_dies_in_mid_run_holds_up_no_other(node, remote,
     trainer, others = trainer_of(node, replicas), replicas[:victim] + replicas[victim + 1 :]
 
     def start_and_stop_it(version):
-        replicas[victim].stop_amid()
-        run = trainer.start(version)
+        with paused_halfway(trainer, victim, version) as run:
+            replicas[victim].stop()
         assert {replica.wait_version(version) for replica in others} == {digest_of_model(version)}
         with pytest.raises(memferry.WaitTimeoutError, match=f"pending for peer {victim}$"):
             run.wait(0.3)
@@ -215,17 +234,19 @@ def test_a_relay_that_is_killed_while_it_passes_chunks_on(node, remote):
 
 @pytest.mark.parametrize("transports", ["tcp", "all"])
 def test_a_trainer_that_dies_in_mid_run_leaves_the_weights_mixed(node, remote, transports):
-    replica, trainer = remote(Node, False, transports), remote(Node, True, transports)
-    trainer.plan_for([replica.contact()])
-    trainer.push(1)
-    # The stopped replica keeps the run from finishing before the trainer dies.
-    replica.stop_amid()
-    trainer.begin_push(2)
-    replica.await_stop()
-    trainer.kill()
-    replica.resume()
     with pytest.raises(Raised, match="PeerLostError: the run of version 2 lost its sender"):
-        replica.wait_version(2)
+        for _ in range(5):
+            replica, trainer = remote(Node, False, transports), remote(Node, True, transports)
+            trainer.plan_for([replica.contact()])
+            trainer.push(1)
+            # The stopped replica keeps the run from finishing before the trainer dies.
+            replica.stop_amid()
+            trainer.begin_push(2)
+            replica.await_stop()
+            trainer.kill()
+            replica.resume()
+            # If the replica stopped too late, its weights are whole, and the test tries again.
+            assert replica.wait_version(2) == digest_of_model(2)
     assert replica.version() is None
     restarted = trainer_of(node, [replica], transports=transports)
     assert restarted.start(7, delta=True).wait(60).length == LENGTH
