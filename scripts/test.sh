@@ -9,7 +9,7 @@ set -m
 nice scripts/install_for_tests.sh </dev/null &
 installing=$!
 set +m
-trap 'kill -- -$installing 2>/dev/null || true' EXIT
+trap 'kill %1 2>/dev/null || true' EXIT
 
 # Many cases spend their time waiting for a timeout, so more of them run at once than there are processors.
 threads=${RUST_TEST_THREADS:-$((2 * $(nproc)))}
@@ -21,5 +21,4 @@ if ! RUST_TEST_THREADS=$threads cargo test --no-fail-fast -- --skip ::soak:: --s
   exit 1
 fi
 wait $installing
-trap - EXIT
 target/python/bin/pytest --numprocesses auto --maxprocesses 8 -m "not extended"

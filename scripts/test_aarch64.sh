@@ -14,7 +14,7 @@ mount -t binfmt_misc none /proc/sys/fs/binfmt_misc
 # An ELF header has the machine at offset 18, and 183 is aarch64.
 printf '%s' ":aarch64:M:18:\\xb7\\x00::$(command -v qemu-aarch64):" >/proc/sys/fs/binfmt_misc/register
 
-# QEMU lacks `process_vm_*`, which these cases take or the simulated NICs are built on.
+# QEMU lacks `process_vm_*`. These cases use it, directly or through the simulated NICs.
 skipped=(host::processes:: sim::processes::heap_ denied:: rdma containers::apart moves_up)
 skipped+=(sim::processes::{shared_pinned,pinned_heap,pinned_pinned}::)
 skipped+=(cpu_process_vm nic::suite::simulated tests::a_served_copy_is_answered tests::a_share_that_the_peer)
@@ -24,7 +24,7 @@ skipped+=(takes_every_interface a_slow_link)
 # It makes up `/proc/self/maps`, and ignores a limit on the address space.
 skipped+=(a_kill_at_any_point scribbled_rings without_host_memory)
 # QEMU 7.2 aborts when the child of a process with several threads starts a thread, as these cases do after `fork`.
-skipped+=(a_child_gets_errors at_the_fork a_child_of_fork)
+skipped+=(a_child_gets_errors at_the_fork a_child_of_fork_starts_its_own)
 
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 cargo test --target aarch64-unknown-linux-gnu --no-fail-fast -p memferry -p memferry-cuda \

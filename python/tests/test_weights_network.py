@@ -72,7 +72,10 @@ class Node:
         return digest(self.array)
 
     def stop_amid(self):
-        """Arranges for this process to stop soon after a run has changed its first element. The run may end first."""
+        """Arranges for this process to stop soon after a run has changed its first element.
+
+        The run may finish before the process stops.
+        """
 
         def watch(before):
             while self.array[0, 0] == before:
@@ -103,7 +106,10 @@ def trainer_of(node, replicas, **options):
 
 @contextlib.contextmanager
 def paused_halfway(trainer, peer, seed, **options):
-    """Starts a run that goes in chunks, and keeps it from sending the middle one to this peer until the block ends."""
+    """Starts a run that goes in chunks, and pauses it just before it sends `peer` the middle one.
+
+    That blocks this process's background thread, for all peers, until the `with` block ends.
+    """
     reached, released, copy = threading.Event(), threading.Event(), Chain._copy
 
     async def copy_once_released(chain, subplan, chunk):
@@ -176,7 +182,7 @@ def test_a_delta_after_a_cancelled_run_is_whole(node):
     replica = node()
     trainer = trainer_of(node, [replica])
     trainer.start(1, delta=True).wait(60)
-    with paused_halfway(trainer, 0, 2, delta=True) as run:
+    with paused_halfway(trainer, peer=0, seed=2, delta=True) as run:
         assert replica.version() is None
         run.cancel()
     with pytest.raises(memferry.CancelledError):
@@ -196,6 +202,9 @@ def test_a_replica_that_stops_or_dies_in_mid_run_holds_up_no_other(node, remote,
         with paused_halfway(trainer, victim, version) as run:
             replicas[victim].stop()
         assert {replica.wait_version(version) for replica in others} == {digest_of_model(version)}
+        # The other replicas have their weights before the trainer hears of it.
+        while "pending=1," not in repr(run):
+            time.sleep(0.001)
         with pytest.raises(memferry.WaitTimeoutError, match=f"pending for peer {victim}$"):
             run.wait(0.3)
         return run
@@ -245,7 +254,7 @@ def test_a_trainer_that_dies_in_mid_run_leaves_the_weights_mixed(node, remote, t
             replica.await_stop()
             trainer.kill()
             replica.resume()
-            # If the replica stopped too late, its weights are whole, and the test tries again.
+            # This should raise. If the replica stopped too late, its weights are whole, and the loop tries again.
             assert replica.wait_version(2) == digest_of_model(2)
     assert replica.version() is None
     restarted = trainer_of(node, [replica], transports=transports)

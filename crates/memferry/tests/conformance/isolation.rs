@@ -103,19 +103,22 @@ fn race_gets(side: &Side, gets: &[(&Endpoint, usize)]) -> Option<usize> {
 /// returns that number.
 ///
 /// The requests compete only while the threads that serve them run. If the operating system suspends one of those at the
-/// wrong moment, the other requests get a head start, so a lost race is repeated. Unfair scheduling loses every time.
+/// wrong moment, the other requests get a head start, so a lost race is repeated. If memferry itself is unfair,
+/// every attempt is lost.
 fn assert_overtakes(side: &Side, allowed: usize, race: impl Fn() -> Option<usize>) {
     const ATTEMPTS: usize = 3;
     let mut places = Vec::new();
     for _ in 0..ATTEMPTS {
-        let lost = race().filter(|&place| place > allowed);
-        let has_twin_lost = side.twin.exchange(&[u8::from(lost.is_some())]) == [1];
-        if lost.is_none() && !has_twin_lost {
+        // Only the first side knows the place, so it tells the second.
+        let place = race()
+            .inspect(|&place| side.twin.send(&place.to_le_bytes()))
+            .unwrap_or_else(|| usize::from_le_bytes(side.twin.recv().try_into().unwrap()));
+        if place <= allowed {
             return;
         }
-        places.extend(lost);
+        places.push(place);
     }
-    assert!(!side.first, "{places:?} requests finished earlier, and at most {allowed} may");
+    panic!("in each attempt, more than {allowed} requests finished before the last one: {places:?}");
 }
 
 fn a_short_get_passes_long_ones(side: &mut Side) {
@@ -195,6 +198,7 @@ fn one_peers_flood_does_not_hold_up_another(side: &mut Side) {
     let other = more_connections(side, &side.worker, 1).pop().unwrap_or_else(|| side.peer.clone());
     let mut gets = vec![(&side.peer, 8 * MIB); FLOOD];
     gets.push((&other, 8 * MIB));
+    // The other peer's get must overtake at least five of the flood.
     assert_overtakes(side, FLOOD - 5, || race_gets(side, &gets));
 }
 
